@@ -1,0 +1,1 @@
+"""Raw text records in, exact and reproducible batches out."""

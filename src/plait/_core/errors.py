@@ -1,0 +1,96 @@
+"""The errors that plait raises, and the words that they share."""
+
+from __future__ import annotations
+
+import difflib
+import reprlib
+from collections.abc import Collection, Iterable
+from typing import NamedTuple
+
+
+class Error(ValueError):
+    """The base of plait's errors."""
+
+
+class SpecError(Error):
+    """A spec, a recipe or a loader was declared in a way that cannot work."""
+
+
+class StoreError(Error):
+    """A prepared dataset is missing, damaged, too new or in the way."""
+
+
+class RecordError(Error):
+    """A record, or the file that holds it, cannot be used. Says where, in which field, what is wrong and the cure."""
+
+    def __init__(self, where: str, field: str | None, problem: str, cure: str) -> None:
+        super().__init__(where, field, problem, cure)
+        self.where, self.field, self.problem, self.cure = where, field, problem, cure
+
+    def __str__(self) -> str:
+        field = f", field {self.field!r}" if self.field else ""
+        return f"{self.where}{field}: {self.problem}. {self.cure}."
+
+
+class Origin(NamedTuple):
+    """Where a record stands in its source, as in `train.jsonl, line 12`."""
+
+    file: str | None
+    unit: str
+    number: int
+
+    def __str__(self) -> str:
+        place = f"{self.unit} {self.number}"
+        return f"{self.file}, {place}" if self.file else place
+
+
+class Fault(Exception):
+    """What is wrong with a record, found by code that does not know where the record came from.
+
+    `reason` is a few fixed words, such as "missing column", by which skipped records are counted.
+    `problem` starts in lower case and `cure` with a capital; neither ends with a full stop.
+    """
+
+    def __init__(self, reason: str, field: str | None, problem: str, cure: str) -> None:
+        super().__init__(reason, field, problem, cure)
+        self.reason, self.field, self.problem, self.cure = reason, field, problem, cure
+
+    def at(self, where: Origin | str) -> RecordError:
+        return RecordError(str(where), self.field, self.problem, self.cure)
+
+
+_SHORT = reprlib.Repr()
+_SHORT.maxstring = _SHORT.maxother = 60
+_SHORT.maxlevel = 2
+_SHORT.maxlist = _SHORT.maxtuple = 12
+
+
+def show(value: object) -> str:
+    """A user's value for a message: short, and with control characters escaped."""
+    return _SHORT.repr(value)
+
+
+def nearest(name: object, known: Iterable[object]) -> str | None:
+    """The known name that `name` most likely misspells."""
+    by_lower = {str(other).lower(): str(other) for other in known}
+    close = difflib.get_close_matches(str(name).lower(), by_lower, n=1)
+    return by_lower[close[0]] if close else None
+
+
+def suggest(name: object, known: Iterable[object]) -> str:
+    """A cure for an unknown name: the nearest real one, or else all of them."""
+    known = list(known)
+    close = nearest(name, known)
+    return f"The nearest is {show(close)}" if close else f"Choose from {show(known)}"
+
+
+def require_one_of(argument: str, value: object, allowed: Collection[object]) -> None:
+    if value not in tuple(allowed):
+        raise SpecError(f"{argument} cannot be {show(value)}. {suggest(value, allowed)}.")
+
+
+def require_count(argument: str, value: object, *, least: int = 1, optional: bool = False) -> None:
+    if value is None and optional:
+        return
+    if not isinstance(value, int) or isinstance(value, bool) or value < least:
+        raise SpecError(f"{argument} must be a whole number of at least {least}, not {show(value)}.")

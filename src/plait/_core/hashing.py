@@ -1,0 +1,50 @@
+"""Fingerprints of content, and random draws that are pure functions of their keys.
+
+Stored keys and saved loader states depend on every bit of these functions, so they never change.
+"""
+
+from __future__ import annotations
+
+import json
+from itertools import pairwise
+
+import numpy as np
+import xxhash
+
+from plait._core.ragged import Array, Ragged
+
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_FIRST, _SECOND = np.uint64(0xBF58476D1CE4E5B9), np.uint64(0x94D049BB133111EB)
+
+
+def fingerprint(*parts: object) -> str:
+    """32 hex digits for any JSON values."""
+    return xxhash.xxh3_128_hexdigest(json.dumps(parts).encode())
+
+
+def salt(*parts: object) -> np.uint64:
+    """A key for any JSON values, such as a seed, an epoch and the name of what is drawn."""
+    return np.uint64(int(fingerprint(*parts)[:16], 16))
+
+
+def mix(keys: Array, other: Array | np.uint64 | int) -> Array:
+    """Hash each key with `other` into a uint64, by SplitMix64's finaliser. For a fixed `other`, no two keys collide."""
+    mixed = keys.astype(np.uint64, copy=False) * _GOLDEN
+    mixed = mixed + np.asarray(other).astype(np.uint64, copy=False)
+    for shift, factor in ((30, _FIRST), (27, _SECOND)):
+        mixed ^= mixed >> np.uint64(shift)
+        mixed *= factor
+    mixed ^= mixed >> np.uint64(31)
+    return mixed
+
+
+def below(keys: Array, bounds: Array | int) -> Array:
+    """Turn hashed keys into uniform draws from `range(bound)`."""
+    return (keys % np.asarray(bounds).astype(np.uint64)).astype(np.int64)
+
+
+def row_keys(rows: Ragged) -> Array:
+    """A uint64 for the bytes of each row."""
+    data, digest = rows.values.view(np.uint8).data, xxhash.xxh3_64_intdigest
+    bounds = (rows.offsets * rows.values.itemsize).tolist()
+    return np.array([digest(data[start:stop]) for start, stop in pairwise(bounds)], np.uint64)

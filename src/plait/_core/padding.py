@@ -1,0 +1,65 @@
+"""The kernels that turn ragged rows into rectangles. Each copies whole rows, never single tokens."""
+
+from __future__ import annotations
+
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from plait._core.ragged import Array
+
+
+def padded_width(lengths: Array, multiple: int | None = None) -> int:
+    longest = int(lengths.max()) if len(lengths) else 0
+    return -(-longest // multiple) * multiple if multiple else longest
+
+
+def length_mask(lengths: Array, width: int, *, left: bool = False, dtype: Any = np.int64) -> Array:
+    """Lengths [1, 2] at width 3 give [[1, 0, 0], [1, 1, 0]], or with `left` [[0, 0, 1], [0, 1, 1]]."""
+    return _steps(width, left, dtype)[lengths]
+
+
+def pad_rows(
+    values: Array, starts: Array, lengths: Array, width: int, fill: float, *, left: bool = False, dtype: Any = np.int64
+) -> Array:
+    """Row `i` is `values[starts[i]:starts[i] + lengths[i]]`, filled up to `width` on the right or the left."""
+    rows = gather_windows(values, starts + lengths - width if left else starts, width)
+    if fill == 0 and rows.dtype.kind in "iu":  # a product in the store's narrow type is the cheapest mask
+        rows *= length_mask(lengths, width, left=left, dtype=rows.dtype)
+        return rows.astype(dtype, copy=False)
+    rows = rows.astype(dtype, copy=False)
+    np.copyto(rows, fill, where=length_mask(width - lengths, width, left=not left, dtype=np.bool_))
+    return rows
+
+
+def gather_windows(values: Array, starts: Array, width: int) -> Array:
+    """Row `i` is `values[starts[i]:starts[i] + width]`, with zeros where that runs over either end."""
+    if not len(starts) or not width:
+        return np.zeros((len(starts), width), values.dtype)
+    last = len(values) - width
+    if starts.min() >= 0 and starts.max() <= last:
+        return _windows(values, width)[starts]
+    zeros = np.zeros(width, values.dtype)
+    if last < width:
+        return _windows(np.concatenate([zeros, values, zeros]), width)[starts + width]
+    # `values` may be a map of gigabytes, so only its two ends are copied.
+    rows = _windows(values, width)[np.minimum(np.maximum(starts, 0), last)]
+    ends = _windows(np.concatenate([values[last:], zeros, values[:width]]), width)
+    over = ((starts < 0) | (starts > last)).nonzero()[0]
+    rows[over] = ends[np.where(starts[over] < 0, starts[over] + 2 * width, starts[over] - last)]
+    return rows
+
+
+def _windows(values: Array, width: int) -> Array:
+    """As `sliding_window_view`, whose checks cost more than gathering a batch."""
+    step = values.itemsize
+    return np.ndarray((len(values) - width + 1, width), values.dtype, values, 0, (step, step))
+
+
+@lru_cache(maxsize=256)
+def _steps(width: int, left: bool, dtype: Any) -> Array:
+    """A view whose row `n` holds `n` ones."""
+    step = np.zeros(2 * width, dtype)
+    step[slice(width, None) if left else slice(width)] = 1
+    return _windows(step, width) if left else _windows(step, width)[::-1]

@@ -1,0 +1,103 @@
+"""Rows of unequal length in one flat array, and the arithmetic on their lengths."""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+
+
+@dataclass(frozen=True, slots=True)
+class Ragged:
+    """Row `i` is `values[offsets[i]:offsets[i + 1]]`: [[7, 8], [], [9]] is values [7, 8, 9], offsets [0, 2, 2, 3]."""
+
+    values: Array
+    offsets: Array
+
+    @classmethod
+    def from_lengths(cls, values: Array, lengths: Array | Sequence[int]) -> Ragged:
+        return cls(values, offsets_of(lengths))
+
+    @classmethod
+    def from_lists(cls, rows: Iterable[list[int]]) -> Ragged:
+        """Lists of ids as uint32. Raises TypeError or OverflowError for anything else."""
+        flat, offsets = (
+            array("I"),
+            [0],
+        )  # `array` converts Python ints several times faster than NumPy, unsigned fastest
+        for row in rows:
+            flat.fromlist(row)
+            offsets.append(len(flat))
+        return cls(np.frombuffer(flat, np.uint32), np.array(offsets, np.int64))
+
+    @classmethod
+    def concatenate(cls, pieces: Sequence[Ragged]) -> Ragged:
+        values = np.concatenate([piece.flat for piece in pieces])
+        return cls.from_lengths(values, np.concatenate([piece.lengths for piece in pieces]))
+
+    def __len__(self) -> int:
+        return len(self.offsets) - 1
+
+    def __getitem__(self, row: int) -> Array:
+        return self.values[self.offsets[row] : self.offsets[row + 1]]
+
+    @property
+    def starts(self) -> Array:
+        return self.offsets[:-1]
+
+    @property
+    def lengths(self) -> Array:
+        return self.offsets[1:] - self.offsets[:-1]
+
+    @property
+    def flat(self) -> Array:
+        """The values of these rows alone, which after `between` are fewer than `values`."""
+        return self.values[self.offsets[0] : self.offsets[-1]]
+
+    def between(self, start: int, stop: int) -> Ragged:
+        """Consecutive rows, without a copy."""
+        return Ragged(self.values, self.offsets[start : stop + 1])
+
+    def take(self, rows: Array) -> Ragged:
+        starts, lengths = extents(self.offsets, rows)
+        return Ragged.from_lengths(self.values[ranges(starts, lengths)], lengths)
+
+    def reduce(self, operation: np.ufunc, dtype: Any = None) -> Array:
+        """One value a row, such as its sum under `np.add`; 0 for an empty row."""
+        result = np.zeros(len(self), dtype or self.values.dtype)
+        filled = self.lengths > 0
+        if filled.any():
+            result[filled] = operation.reduceat(self.flat, self.starts[filled] - self.offsets[0], dtype=dtype)
+        return result
+
+
+def offsets_of(lengths: Array | Sequence[int]) -> Array:
+    """[2, 0, 1] gives [0, 2, 2, 3]."""
+    offsets = np.zeros(len(lengths) + 1, np.int64)
+    np.add.accumulate(lengths, dtype=np.int64, out=offsets[1:])
+    return offsets
+
+
+def extents(offsets: Array, rows: Array) -> tuple[Array, Array]:
+    """The starts and the lengths of some rows."""
+    starts = offsets.take(rows)
+    return starts, offsets[1:].take(rows) - starts
+
+
+def owners(lengths: Array) -> Array:
+    """The row of each value: [2, 0, 1] gives [0, 0, 2]."""
+    return np.arange(len(lengths)).repeat(lengths)
+
+
+def ranges(starts: Array | int, lengths: Array) -> Array:
+    """All ranges, end to end: starts [10, 20] and lengths [2, 1] give [10, 11, 20]."""
+    offsets = offsets_of(lengths)
+    indices = (starts - offsets[:-1]).repeat(lengths)
+    indices += np.arange(offsets[-1])
+    return indices
