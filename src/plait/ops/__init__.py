@@ -1,0 +1,25 @@
+"""The small tensor operations that lead from a batch to a loss. They take the batch's own dicts, and need torch."""
+
+from plait.ops._apply import apply
+from plait.ops._choices import allowed_log_probs, answer_log_probs, choice_scores, prefix_allowed_tokens_fn
+from plait.ops._groups import in_batch_targets, regroup
+from plait.ops._positions import gather_at, scatter_at
+from plait.ops._prefix import prepend
+from plait.ops._ranks import gather_ranks
+from plait.ops._sequences import pool, sequence_scores
+
+__all__ = [
+    "allowed_log_probs",
+    "answer_log_probs",
+    "apply",
+    "choice_scores",
+    "gather_at",
+    "gather_ranks",
+    "in_batch_targets",
+    "pool",
+    "prefix_allowed_tokens_fn",
+    "prepend",
+    "regroup",
+    "scatter_at",
+    "sequence_scores",
+]

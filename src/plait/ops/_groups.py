@@ -1,0 +1,49 @@
+"""Groups: their members side by side, and as in-batch negatives."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from plait._core.errors import Error
+from plait.ops._ranks import gather_ranks, gather_sizes, this_rank
+from plait.ops._streams import IGNORE, size_mask, starts_of, sum_into
+
+
+def regroup(values: Tensor, group: Mapping[str, Any], *, fill: float = 0) -> tuple[Tensor, Tensor]:
+    """Flat values [N, ...] as [B, G, ...], with G the largest size, and a mask [B, G] of the real ones.
+
+    Values [1, 2, 3] and sizes [2, 0, 1] give [[1, 2], [0, 0], [3, 0]]. Only `group["sizes"]` is read, so positions
+    can be regrouped too.
+    """
+    sizes = group["sizes"]
+    if len(values) != (members := int(sizes.sum())):
+        raise Error(f"values must have one entry for each of the group's {members} members, not {len(values)}.")
+    mask = size_mask(sizes)
+    return values.new_full((*mask.shape, *values.shape[1:]), fill).index_put((mask,), values), mask
+
+
+def in_batch_targets(group: Mapping[str, Any], *, all_ranks: bool = False) -> tuple[Tensor, Tensor]:
+    """For scores [B, N] of every record against every member: each record's positive column, and its false negatives.
+
+        positives, false_negatives = ops.in_batch_targets(batch["passages"])
+        loss = cross_entropy(scores.masked_fill(false_negatives, -inf), positives)
+
+    A record's positives are the members of its first `Take`. Its column is the first of them, or -100, which
+    `cross_entropy` ignores, if it has none. The mask [B, N] marks every other column that equals one of them.
+
+    With `all_ranks`, the columns are those of `gather_ranks(members)`, and every rank must make this call.
+    """
+    sizes, owner, keys = group["sizes"], group["owner"], group["key"]
+    positive = group["role"] == 0
+    columns = starts_of(sizes)
+    all_keys = keys
+    if all_ranks:
+        columns = columns + sum(gather_sizes(keys)[: this_rank()])
+        all_keys = gather_ranks(keys)
+    columns = columns.where(sum_into(positive.long(), owner, len(sizes)) > 0, IGNORE)
+    equal = sum_into((keys[positive, None] == all_keys).int(), owner[positive], len(sizes)) > 0
+    return columns, equal & (torch.arange(len(all_keys), device=keys.device) != columns[:, None])
