@@ -1,0 +1,60 @@
+"""The cache: a folder of stores, each named by its key."""
+
+from __future__ import annotations
+
+import os
+import re
+import shutil
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from plait._core.errors import StoreError
+from plait._store.folder import LOCK, editions, locked
+from plait._store.leases import without_readers
+from plait._store.manifest import MANIFEST, Manifest, read_manifest
+
+SOURCE = "source.txt"  # for people alone: a store itself does not know where its records came from
+
+
+class Entry(NamedTuple):
+    folder: Path
+    source: str
+    size: int
+    modified: float
+    manifest: Manifest | None
+
+
+def cache_folder() -> Path:
+    import platformdirs
+
+    return Path(os.environ.get("PLAIT_CACHE") or platformdirs.user_cache_dir("plait")).expanduser().absolute()
+
+
+def entries() -> list[Entry]:
+    """Finished and unfinished stores, oldest first. The cache may share its folder with other things."""
+    folders = (folder for folder in cache_folder().glob("*") if re.fullmatch("[0-9a-f]{32}", folder.name))
+    found = [_entry(folder) for folder in folders if (folder / LOCK).exists() or (folder / SOURCE).exists()]
+    return sorted(found, key=lambda entry: entry.modified)
+
+
+def remove(folder: Path) -> bool:
+    """Delete a cached store, unless a process is building it or has it open."""
+    with ExitStack() as stack:
+        if not stack.enter_context(locked(folder, wait=0)):
+            return False
+        if not all(stack.enter_context(without_readers(edition)) for edition in editions(folder)):
+            return False
+        (folder / MANIFEST).unlink(missing_ok=True)  # first, so that nothing half-deleted opens
+    shutil.rmtree(folder)
+    return True
+
+
+def _entry(folder: Path) -> Entry:
+    manifest, source, size = None, "", 0
+    with suppress(StoreError):
+        manifest = read_manifest(folder)
+    with suppress(FileNotFoundError):  # a build may be renaming its files
+        size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+        source = (folder / SOURCE).read_text("utf-8")
+    return Entry(folder, source, size, folder.stat().st_mtime, manifest)

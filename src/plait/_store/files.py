@@ -1,0 +1,59 @@
+"""Writing files with their checksums."""
+
+from __future__ import annotations
+
+import hashlib
+import io
+import os
+import sys
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import xxhash
+
+from plait._store.joining import Streamed
+
+Bytes = bytes | memoryview
+
+
+class Seal(NamedTuple):
+    """What a file must be."""
+
+    size: int
+    checksum: str
+
+
+def write(path: Path, blocks: Iterable[Bytes]) -> Seal:
+    digest = xxhash.xxh3_128()
+    with path.open("wb") as file:
+        for block in blocks:
+            file.write(block)
+            digest.update(block)
+        return Seal(file.tell(), digest.hexdigest())
+
+
+def seal_of(path: Path) -> Seal:
+    with path.open("rb") as file:
+        return Seal(path.stat().st_size, hashlib.file_digest(file, xxhash.xxh3_128).hexdigest())  # type: ignore[arg-type]
+
+
+def npy(column: Streamed) -> Iterator[Bytes]:
+    header = io.BytesIO()
+    np.lib.format.write_array_header_1_0(
+        header, {"descr": column.dtype.str, "fortran_order": False, "shape": column.shape}
+    )
+    yield header.getvalue()
+    yield from column.bytes()
+
+
+def flush(path: Path) -> None:
+    """Wait until a file, or a folder's list of names, would survive a power cut."""
+    if sys.platform == "win32" and path.is_dir():
+        return
+    descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,42 @@
+"""Leases: how readers keep an edition's files on disk while a rebuild replaces it.
+
+A map alone would not do: a worker that starts later opens the files by path, and on a network file system a file
+deleted by one machine vanishes under the others. A lease is a shared `flock`, so it ends with its process. Where there
+is no `flock` there are no leases, and a reader that comes too late gets an error.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+import weakref
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+if sys.platform != "win32":
+    import fcntl
+
+READERS = "readers.lock"
+
+
+def lease(edition: Path, holder: object) -> None:
+    """Keep the edition for as long as `holder` lives."""
+    if sys.platform != "win32":
+        with suppress(OSError):
+            descriptor = os.open(edition / READERS, os.O_RDONLY)
+            weakref.finalize(holder, os.close, descriptor)
+            fcntl.flock(descriptor, fcntl.LOCK_SH)
+
+
+@contextmanager
+def without_readers(edition: Path) -> Iterator[bool]:
+    """Whether nobody reads the edition. If so, nobody starts to until the block ends."""
+    with ExitStack() as stack:
+        free = True
+        if sys.platform != "win32":
+            try:
+                fcntl.flock(stack.enter_context((edition / READERS).open("r+b")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except OSError as error:
+                free = not isinstance(error, BlockingIOError)
+        yield free
