@@ -1,0 +1,106 @@
+"""A worker's job: from one slice of the input to one part on disk."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from functools import lru_cache
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from plait._core.columns import concatenate
+from plait._core.errors import StoreError
+from plait._core.hashing import fingerprint
+from plait._dataset.summary import Skipped
+from plait._reading import Slice
+from plait._spec import Spec
+from plait._spec.encoding import RecordEncoder, StoredTable, TableEncoder
+from plait._spec.saving import hold_tokenizers
+from plait._store.joining import Streamed
+from plait._store.parts import Part, read_part, write_part
+
+SKIPPED = "/skipped"  # a part's own listing, whose numbers count from the part's first record
+
+
+class JoinedTable(NamedTuple):
+    rows: Part
+    lookup: Part
+    pooled: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Job:
+    """What all parts of one input share. `key` covers everything but the slice that decides a part's content."""
+
+    key: str
+    parts: Path
+    spec: Spec | None
+    saved_spec: Path
+    skip: bool
+    fast: bool
+    table: str | None = None
+    pooled: tuple[str, ...] = ()
+    tables: Mapping[str, JoinedTable] = field(default_factory=dict)
+
+    def for_sending(self) -> Job:
+        """Tokenizers are megabytes, so other processes read the spec from disk, once each."""
+        return replace(self, spec=None)
+
+    def run(self, number: int, piece: Slice, advance: Callable[[int], None] = lambda size: None) -> Part:
+        if not self.parts.is_dir():
+            raise StoreError(
+                f"A worker cannot see {self.parts}. Give out a folder that all workers share, under the same path."
+            )
+        path = self.parts / f"{number}-{fingerprint(self.key, piece.digest)}.part"
+        part = read_part(path)
+        if part is None or not self._may_reuse(part, piece):
+            return self._encode(piece, path, advance)
+        advance(piece.size)
+        return part
+
+    def _may_reuse(self, part: Part, piece: Slice) -> bool:
+        if not part.notes["reasons"]:
+            return True
+        # Its listing names files and lines, which are no part of the content and may have changed.
+        return self.skip and part.notes["start"] == str(next(piece.chunks()).origin(0))
+
+    def _encode(self, piece: Slice, path: Path, advance: Callable[[int], None]) -> Part:
+        encoder = self._encoder()
+        chunks, skipped = [], []
+        records, start = 0, None
+        for chunk in piece.chunks():
+            encoded = encoder.encode(chunk.records)
+            for index, fault in sorted(encoded.faults.items()):
+                error = fault.at(chunk.origin(index))
+                if not self.skip:
+                    raise error
+                skipped.append(Skipped(records + index, error.where, fault.field, fault.reason, str(error)))
+            if chunk.records:
+                start = start or str(chunk.origin(0))
+            chunks.append(encoded.columns)
+            records += len(chunk.records)
+            advance(chunk.size)
+        columns = concatenate(chunks or [encoder.encode([]).columns])
+        columns[SKIPPED] = np.frombuffer(b"".join(record._line() for record in skipped), np.uint8)
+        notes = {"records": records, "start": start, "reasons": Counter(record.reason for record in skipped)}
+        return write_part(path, {name: Streamed.of(column) for name, column in columns.items()}, notes)
+
+    def _encoder(self) -> RecordEncoder | TableEncoder:
+        spec = self.spec or _read_spec(self.saved_spec, self.key)
+        if self.table is not None:
+            return TableEncoder(spec, self.table, self.pooled, fast=self.fast)
+        tables = {
+            name: StoredTable({**table.rows, **table.lookup}, table.pooled) for name, table in self.tables.items()
+        }
+        return RecordEncoder(spec, tables, fast=self.fast)
+
+
+@lru_cache(maxsize=2)
+def _read_spec(folder: Path, key: str) -> Spec:
+    """`key` tells apart the specs that one folder holds in turn."""
+    spec = Spec.from_pretrained(folder)
+    hold_tokenizers(spec)
+    return spec

@@ -1,0 +1,150 @@
+"""`prepare`: find the store for this input and this spec, or build it, once."""
+
+from __future__ import annotations
+
+import errno
+import os
+import warnings
+from collections.abc import Mapping
+from concurrent.futures import Executor
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Literal
+
+from plait._core.errors import RecordError, SpecError, StoreError, require_count, require_one_of, show
+from plait._dataset.building import Build
+from plait._dataset.dataset import LISTING, SPEC, Dataset
+from plait._dataset.progress import progress
+from plait._reading import Source, SourceLike, scan
+from plait._spec import Spec
+from plait._spec.encoding import check_tables, source_columns, spec_fingerprint, table_columns
+from plait._store.cache import SOURCE, cache_folder
+from plait._store.folder import Draft, claim, is_tidy, locked, tidy
+from plait._store.manifest import Damaged, read_manifest
+from plait._store.store import Store, open_store
+
+
+def prepare(
+    source: SourceLike,
+    spec: Spec,
+    *,
+    out: str | os.PathLike[str] | None = None,
+    tables: Mapping[str, SourceLike] | None = None,
+    on_error: Literal["raise", "skip"] = "raise",
+    executor: Executor | None = None,
+    fast: bool = False,
+    part_records: int = 32_768,
+) -> Dataset:
+    """Tokenize `source` once into a memory-mapped store, or open the store that the same content gave before.
+
+        data = prepare("train.jsonl", recipes.retrieval("intfloat/e5-small-v2"), tables={"corpus": "passages.jsonl"})
+
+    It is safe to kill, and to call from every rank at once: one builds, and the others wait for it.
+
+    Args:
+        source: A file, a glob, a folder, a URL, a `Source`, a `datasets.Dataset` or a list of dicts.
+        spec: What a batch holds.
+        out: The store's folder; by default one in the cache. An outdated store there is rebuilt, and a folder that
+            holds anything else is refused.
+        tables: The sources, by name, in which records look up their members by id.
+        on_error: "skip" counts and lists bad records in `Dataset.summary`, where "raise" stops at the first.
+        executor: Runs the parts elsewhere, on workers that share `out` with this process. The store is the same.
+        fast: Tokenize with tokie wherever it gives the same ids. Needs the extra `fast`.
+        part_records: The most records in a part, the unit of work. A text that recurs in a part is stored once.
+    """
+    _check(spec, out, tables, executor)
+    require_one_of("on_error", on_error, ("raise", "skip"))
+    require_count("part_records", part_records)
+    tables = dict(sorted((tables or {}).items()))
+    check_tables(spec, tables)
+    name = _name(source)
+    with ExitStack() as stack:
+        with progress(f"Reading {name}"):
+            records = stack.enter_context(scan(source, source_columns(spec), part_records=part_records))
+            rows = {
+                table: stack.enter_context(scan(tables[table], table_columns(spec), part_records=part_records))
+                for table in tables
+            }
+        build = Build(
+            spec, spec_fingerprint(spec), name, records, rows, on_error == "skip", part_records, executor, fast
+        )
+        folder = cache_folder() / build.key if out is None else Path(out).expanduser().absolute()
+        store = _current(folder, build.key) or _build_once(build, folder, cached=out is None)
+    if not is_tidy(folder):
+        with suppress(OSError), locked(folder, wait=0) as alone:  # the folder may be read-only
+            if alone and read_manifest(folder) == store.manifest:
+                tidy(folder)
+    data = Dataset(store, spec)
+    _warn_of_skips(data)
+    return data
+
+
+def _check(spec: object, out: object, tables: object, executor: object) -> None:
+    if not isinstance(spec, Spec):
+        raise SpecError(f"spec must be a plait.Spec, not {show(spec)}. Call a recipe, as in recipes.text(tokenizer).")
+    if not isinstance(out, str | os.PathLike | None) or "://" in str(out):
+        raise StoreError(f"out must be a folder on this machine or a mounted one, not {show(out)}: stores are mapped.")
+    if not isinstance(tables, Mapping | None):
+        raise SpecError(f"tables must map names to sources, as in {{'corpus': 'corpus.jsonl'}}, not {show(tables)}.")
+    if executor is not None and not isinstance(executor, Executor):
+        raise SpecError(
+            f"executor must be a concurrent.futures.Executor, not {show(executor)}. For Dask, pass client.get_executor()."
+        )
+
+
+def _name(source: object) -> str:
+    path = source.path if isinstance(source, Source) else source
+    return str(path) if isinstance(path, str | os.PathLike) else "the source"
+
+
+def _current(folder: Path, key: str) -> Store | None:
+    """The store, if it is the one wanted and seems whole. This writes nothing and waits for nobody."""
+    with suppress(Damaged):
+        if (manifest := read_manifest(folder)) and manifest.key == key:
+            store = Store(folder, manifest)
+            store.verify(f"{SPEC}/")
+            return store
+    return None
+
+
+def _build_once(build: Build, folder: Path, *, cached: bool) -> Store:
+    try:
+        if cached:
+            folder.mkdir(parents=True, exist_ok=True)
+            (folder / SOURCE).write_text(build.name, "utf-8", "backslashreplace")
+        else:
+            claim(folder)
+        with ExitStack() as stack:
+            with progress(f"Waiting for another process that prepares {folder}"):
+                stack.enter_context(locked(folder, wait=-1))
+            return _current(folder, build.key) or _build(build, folder, cached=cached)
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            cure = "Free some space and run prepare again: finished parts are kept"
+        elif error.errno in (errno.EACCES, errno.EROFS) and Path(error.filename or "").is_relative_to(folder.parent):
+            cure = "Set out, or PLAIT_CACHE, to a folder that you may write"
+        else:
+            raise
+        raise StoreError(f"Cannot write the store in {folder}: {os.strerror(error.errno).lower()}. {cure}.") from error
+
+
+def _build(build: Build, folder: Path, *, cached: bool) -> Store:
+    with Draft(folder) as draft:
+        try:
+            build.write(draft)
+        except RecordError:
+            if cached:  # the mended input will have another key, and so another folder
+                draft.drop_parts()
+            raise
+    return open_store(folder)
+
+
+def _warn_of_skips(data: Dataset) -> None:
+    summary, in_tables = data.summary, data._store.manifest.about["skipped_in_tables"]
+    if summary.skipped or in_tables:
+        counts = f"{summary.skipped:,} of {data._total:,} records"
+        counts += f", and {in_tables:,} of the tables' rows" if in_tables else ""
+        warnings.warn(
+            f"Skipped {counts}. summary.skipped_records() lists them, as does {data._store.edition / LISTING}.",
+            stacklevel=3,
+        )

@@ -1,0 +1,54 @@
+"""What became of every record."""
+
+from __future__ import annotations
+
+import io
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from plait._core.ragged import Array
+
+
+class Skipped(NamedTuple):
+    """A record that `on_error="skip"` left out. `number` counts the source's records from 0; a table's row has None."""
+
+    number: int | None
+    where: str
+    field: str | None
+    reason: str
+    message: str
+
+    def _line(self) -> bytes:
+        return json.dumps(self._asdict()).encode() + b"\n"
+
+
+@dataclass(frozen=True)
+class Summary:
+    """Each record of the source is `kept` whole, `cut` to fit, or `skipped`, and `reasons` counts the skipped ones.
+
+    `dropped` counts the input for which the source's `map` returned nothing, which never became a record.
+    """
+
+    kept: int
+    cut: int
+    skipped: int
+    dropped: int
+    reasons: dict[str, int]
+    _listing: Array = field(repr=False, compare=False)
+
+    def skipped_records(self) -> Iterator[Skipped]:
+        """The skipped records in source order, then the skipped rows of tables."""
+        return read_listing(self._listing)
+
+    def __str__(self) -> str:
+        text = f"{self.kept + self.cut + self.skipped:,} records: {self.kept:,} kept whole, {self.cut:,} cut"
+        text += f", {self.skipped:,} skipped"
+        if self.reasons:
+            text += f" ({', '.join(f'{reason}: {count:,}' for reason, count in self.reasons.items())})"
+        return text + (f"; map dropped {self.dropped:,} more" if self.dropped else "")
+
+
+def read_listing(listing: Array) -> Iterator[Skipped]:
+    return (Skipped(**json.loads(line)) for line in io.BytesIO(listing.data))
