@@ -1,0 +1,7 @@
+"""From files and objects to numbered slices of plain records, each of which knows where it came from."""
+
+from plait._reading.scanning import Scan, read_records, scan
+from plait._reading.slices import Chunk, Slice
+from plait._reading.source import Source, SourceLike
+
+__all__ = ["Chunk", "Scan", "Slice", "Source", "SourceLike", "read_records", "scan"]

@@ -1,0 +1,103 @@
+"""CSV and TSV, strictly, with every cell a string."""
+
+from __future__ import annotations
+
+import csv
+import json
+from collections.abc import Iterable, Iterator
+from functools import partial
+from itertools import islice
+from typing import IO
+
+from plait._core.errors import Fault, RecordError, show
+from plait._reading.files import File
+from plait._reading.headers import Header, find_header, same_names, without_empty_end
+from plait._reading.records import MAX_RECORD_BYTES, Entry, carry, too_large
+from plait._reading.slices import Piece
+from plait._reading.source import Request
+
+
+def pieces(file: File, stored: IO[bytes], request: Request) -> Iterator[Piece]:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_BYTES))  # the module has no limit per reader
+    encoding, quoted = request.source.encoding, request.source.quoting
+    header = find_header(file, file.head(encoding), request)
+    if header is None:
+        return
+    if quoted is None:
+        quoted = (file.suffix == "csv" and header.delimiter != "\t") or _is_quoted(file, header, encoding)
+    with file.as_text(stored, encoding, newline="") as text:
+        yield from carry(_entries(file, _body(file, text, header), header, quoted=quoted), request.most_records)
+
+
+def _body(file: File, text: IO[str], header: Header) -> Iterator[str]:
+    lines = enumerate(iter(partial(text.readline, MAX_RECORD_BYTES + 1), ""), 1)
+    for number, line in islice(lines, header.lines, None):
+        if len(line) > MAX_RECORD_BYTES:
+            raise too_large().at(file.line(number))
+        yield line
+
+
+def _is_quoted(file: File, header: Header, encoding: str | None) -> bool:
+    """Whether all of the file parses strictly as quoted, and not by chance.
+
+    Two stray quotes can pair up and swallow the rows between them. So where every line is a whole row as it stands,
+    a cell of several lines, or a quote that no CSV writer would have left bare, shows that quotes are text.
+    """
+    width, lines = len(header.names), list[str]()
+    rectangular, suspect = True, False
+
+    def noted(line: str) -> str:
+        lines.append(line)
+        return line
+
+    with file.open() as stored, file.as_text(stored, encoding, newline="") as text:
+        try:
+            for cells in csv.reader(map(noted, _body(file, text, header)), delimiter=header.delimiter, strict=True):
+                rectangular &= all(line.count(header.delimiter) == width - 1 for line in lines if line.strip())
+                if len(lines) > 1:
+                    rectangular &= width > 1
+                    suspect = True
+                elif '"' in lines[0]:
+                    suspect |= any('"' in cell and cell.replace('"', '""') not in lines[0] for cell in cells)
+                lines.clear()
+        except csv.Error:
+            return False
+    return not (rectangular and suspect)
+
+
+def _entries(file: File, lines: Iterable[str], header: Header, *, quoted: bool) -> Iterator[Entry]:
+    reader = csv.reader(
+        lines,
+        delimiter=header.delimiter,
+        quoting=csv.QUOTE_MINIMAL if quoted else csv.QUOTE_NONE,
+        skipinitialspace=header.spaced,
+        strict=True,
+    )
+    names, width = header.names, len(header.names)
+    origin = file.line(header.lines + 1)
+    try:
+        for cells in reader:
+            filled = len(without_empty_end(cells))
+            if filled and not filled <= width <= len(cells):
+                yield origin, _ragged(cells, header, quoted=quoted)
+            elif filled and not _is_header_again(cells, names):
+                yield origin, json.dumps(dict(zip(names, cells, strict=False)))
+            origin = file.line(header.lines + reader.line_num + 1)
+    except csv.Error as error:
+        if "field limit" in str(error):
+            raise too_large().at(origin) from None
+        cure = "Close the quote, and double each quote inside a cell. If quotes are plain text here, pass quoting=False"
+        raise RecordError(str(origin), None, f"the row's quotes do not pair up ({error})", cure) from None
+
+
+def _is_header_again(cells: list[str], names: list[str]) -> bool:
+    """Files that were joined end to end repeat it."""
+    return len(names) > 1 and len(cells[-1]) <= len(names[-1]) + 4 < len(cells[-1]) + 8 and same_names(cells, names)
+
+
+def _ragged(cells: list[str], header: Header, *, quoted: bool) -> Fault:
+    problem = f"the row has {len(cells)} cells, {show(cells)}, for the {len(header.names)} columns {show(header.names)}"
+    cure = f"Give each row one cell a column, and quote a cell that holds {header.delimiter!r} or a line break"
+    if not quoted:
+        cure += ". Quotes were read as text here; quoting=True changes that"
+    return Fault("wrong number of cells", None, problem, cure)

@@ -1,0 +1,53 @@
+"""Which reader a file gets."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from typing import IO
+
+from plait._core.errors import RecordError
+from plait._reading import delimited, json_lines, json_values
+from plait._reading.files import File
+from plait._reading.finding import FORMATS
+from plait._reading.slices import Piece
+from plait._reading.source import Request
+
+_BINARY_SUFFIXES = {"arrow", "feather", "npy", "npz", "ods", "pickle", "pkl", "pt", "tar", "xls", "xlsx", "zip", "zst"}
+
+
+def file_pieces(file: File, size: int, request: Request) -> Iterator[Piece]:
+    """The file's pieces, whose sizes add up to `size`."""
+    reader = _reader(file, request)
+    with file.open() as stored:
+        held, given = None, 0
+        for piece in reader(file, stored, request):
+            if held:
+                yield held
+                given += held.size
+            held = piece._replace(
+                size=max(0, min(stored.tell() - given if file.compression else piece.size, size - given))
+            )
+        if held:
+            yield held._replace(size=size - given)
+
+
+def _reader(file: File, request: Request) -> Callable[[File, IO[bytes], Request], Iterator[Piece]]:
+    kind = FORMATS.get(file.suffix)
+    if file.suffix in _BINARY_SUFFIXES:
+        cure = "Save it as JSON Lines, CSV or Parquet, or load it yourself and pass the records"
+        raise RecordError(file.name, None, f"plait does not read .{file.suffix} files", cure)
+    if request.source.columns is not None and kind in ("json", "parquet"):
+        problem = "columns= names the cells of a CSV or TSV file, but this file names its own columns"
+        raise RecordError(file.name, None, problem, "Leave it out, and rename columns with map= if you need to")
+    if kind == "parquet":
+        from plait._reading import parquet  # pyarrow takes long to import
+
+        return parquet.pieces
+    if kind == "delimited" or request.source.columns is not None:
+        return delimited.pieces
+    head = file.head(request.source.encoding)
+    if head.startswith("version https://git-lfs"):
+        raise RecordError(file.name, None, "this is a Git LFS pointer, not the data", "Run git lfs pull")
+    if kind is None and not head.lstrip().startswith(("{", "[")):
+        return delimited.pieces
+    return json_lines.pieces if json_values.is_one_a_line(head) else json_values.pieces

@@ -1,0 +1,109 @@
+"""Records that are Python objects: given as a list or a dataset, or made by `map`."""
+
+from __future__ import annotations
+
+import datetime
+import decimal
+import json
+import os
+import sys
+import traceback
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any
+
+from plait._core.errors import Fault, Origin, show, suggest
+from plait._reading.labels import label_names, with_label_names
+from plait._reading.records import MAX_RECORD_BYTES, not_a_record, too_deep, too_large
+from plait._reading.slices import Record
+from plait._reading.source import Request
+
+
+def is_dataset(given: object) -> bool:
+    datasets = sys.modules.get("datasets")  # whoever has one has imported it
+    return isinstance(given, tuple(getattr(datasets, name, ()) for name in ("Dataset", "IterableDataset")))
+
+
+def given_records(given: Iterable[Any], request: Request) -> Iterator[tuple[Origin, Record]]:
+    """Numbered from 0, as Python does, and copied, so that a `map` that changes them leaves the user's alone."""
+    for number, record in enumerate(_dataset_rows(given, request) if is_dataset(given) else given):
+        yield Origin(None, "record", number), dict(record) if isinstance(record, Mapping) else not_a_record(record)
+
+
+def mapped(function: Callable[[Any], Any], origin: Origin, record: dict[str, Any]) -> Iterator[tuple[Origin, Record]]:
+    columns = list(record)
+    try:
+        result = function(record)
+        if isinstance(result, Mapping | str | bytes) or not isinstance(result, Iterable):
+            result = [result]
+        for number, output in enumerate((output for output in result if output is not None), 1):
+            where = origin if number == 1 else Origin(origin.file, f"{origin.unit} {origin.number}, output", number)
+            yield where, dict(output) if isinstance(output, Mapping) else _wrong_output(output)
+    except Exception as error:
+        yield origin, _map_failed(error, columns)
+
+
+def as_json(record: Record, wanted: Callable[[str], bool]) -> str | Fault:
+    """A column that is not wanted keeps only its name, so that a misspelt column can be told the nearest real one."""
+    if isinstance(record, Fault):
+        return record
+    columns = {str(name): value if wanted(name) else None for name, value in record.items()}
+    try:
+        text = _encode(columns)
+    except RecursionError:
+        return too_deep()
+    except (TypeError, ValueError):
+        return next(filter(None, map(_unstorable, columns.items())))
+    return text if len(text) <= MAX_RECORD_BYTES else too_large()
+
+
+def _dataset_rows(dataset: Any, request: Request) -> Iterator[dict[str, Any]]:
+    if getattr(dataset, "format", {}).get("type") == "custom":  # its transform may read and make any column
+        yield from dataset
+        return
+    features = dataset.features.to_dict() if dataset.features else {}
+    labels, unread = label_names(features, request), dict.fromkeys(features)
+    dataset = dataset.with_format(None)
+    if features:  # decoding images or audio that nobody reads would take most of the time
+        read = [name for name in features if request.wants(name) or name in labels]
+        dataset = dataset.select_columns(read or list(features)[:1])
+    for batch in dataset.iter(256):
+        for values in zip(*batch.values(), strict=True):
+            yield with_label_names(unread | dict(zip(batch, values, strict=True)), labels)
+
+
+def _plain(value: Any) -> Any:
+    if hasattr(value, "tolist"):  # NumPy, torch, pandas
+        return value.tolist()
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, range):
+        return list(value)
+    if isinstance(value, datetime.date | datetime.time | decimal.Decimal | uuid.UUID | os.PathLike):
+        return str(value)
+    raise TypeError(f"it holds a value of type {type(value).__name__}")
+
+
+_encode = json.JSONEncoder(default=_plain, check_circular=False, separators=(",", ":")).encode
+
+
+def _unstorable(column: tuple[str, Any]) -> Fault | None:
+    try:
+        _encode(column[1])
+    except (TypeError, ValueError) as error:
+        cure = "Use text, numbers, lists, dicts and arrays"
+        return Fault("wrong type", column[0], f"this column cannot be read: {error}", cure)
+    return None
+
+
+def _wrong_output(output: object) -> Fault:
+    return Fault("map failed", None, f"map gave {show(output)}", "Return a dict, a list or generator of dicts, or None")
+
+
+def _map_failed(error: Exception, columns: list[str]) -> Fault:
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    problem = f"map raised {type(error).__name__}: {str(error)[:200]} (at {frame.filename}:{frame.lineno})"
+    cure = "Mend the function, or have it return None for such a record"
+    if isinstance(error, KeyError) and error.args and error.args[0] not in columns:
+        cure = f"The record has no such column. {suggest(error.args[0], columns)}"
+    return Fault("map failed", None, problem, cure)

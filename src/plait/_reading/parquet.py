@@ -1,0 +1,111 @@
+"""Parquet. A worker reads its own row groups, and only the columns that are wanted."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from typing import IO, Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import xxhash
+
+from plait._core.errors import Origin, RecordError
+from plait._core.hashing import fingerprint
+from plait._reading.files import File
+from plait._reading.labels import LabelNames, label_names, with_label_names
+from plait._reading.slices import CHUNK_BYTES, CHUNK_RECORDS, SLICE_BYTES, Chunk, Piece, Record
+from plait._reading.source import Request
+
+
+@dataclass(frozen=True)
+class _RowGroup:
+    file: File
+    index: int
+    first_row: int
+    columns: list[str]
+    labels: LabelNames
+    batch_rows: int
+
+    def digest(self, stream: IO[bytes], table: Any) -> str:
+        state = xxhash.xxh3_128(fingerprint(self.first_row, table.schema_arrow.to_string(), self.labels).encode())
+        for column in _stored_columns(table, self.index, self.columns):
+            stream.seek(min(column.data_page_offset, column.dictionary_page_offset or column.data_page_offset))
+            for left in range(column.total_compressed_size, 0, -CHUNK_BYTES):
+                state.update(stream.read(min(left, CHUNK_BYTES)))
+        return state.hexdigest()
+
+    def batches(self, table: Any) -> Iterator[tuple[int, Any]]:
+        row = self.first_row
+        for batch in table.iter_batches(self.batch_rows, [self.index], self.columns, use_threads=False):
+            yield row, batch
+            row += batch.num_rows
+
+    def chunk(self, first_row: int, batch: Any, names: list[str]) -> list[Chunk]:
+        unread = dict.fromkeys(names)  # so that a misspelt column can be told the nearest real one
+        with _explained(self.file):
+            records: list[Record] = [with_label_names(unread | row, self.labels) for row in batch.to_pylist()]
+        return [Chunk(records, [Origin(self.file.name, "row", first_row + row) for row in range(len(records))])]
+
+    def read(self, digest: str) -> Iterator[Chunk]:
+        with self.file.open() as stream, _explained(self.file):
+            table = _open(stream)
+            if self.index >= table.num_row_groups or self.digest(stream, table) != digest:
+                raise self.file.changed()
+            for row, batch in self.batches(table):
+                yield from self.chunk(row, batch, table.schema_arrow.names)
+
+
+def pieces(file: File, stored: IO[bytes], request: Request) -> Iterator[Piece]:
+    with file.as_bytes(stored) as stream, _explained(file):
+        size, table = stream.seek(0, 2), _open(stream)
+        names = table.schema_arrow.names
+        labels = label_names(_features(table.schema_arrow), request)
+        columns = [name for name in names if request.wants(name) or name in labels] or names[:1]
+        first_row = 0
+        for index in range(table.num_row_groups):
+            rows = table.metadata.row_group(index).num_rows
+            if not rows:
+                continue
+            weight = sum(column.total_uncompressed_size for column in _stored_columns(table, index, columns))
+            batch_rows = max(1, min(request.most_records, CHUNK_RECORDS, rows * CHUNK_BYTES // max(weight, 1)))
+            group = _RowGroup(file, index, first_row, columns, labels, batch_rows)
+            digest, share = group.digest(stream, table), size / table.metadata.num_rows
+            if file.sliceable and rows <= request.most_records and weight <= SLICE_BYTES:
+                yield Piece(partial(group.read, digest), digest, rows, weight, int(rows * share), False)
+            else:  # Parquet cannot seek to a row, so each worker would decode this group from its start
+                for row, batch in group.batches(table):
+                    read, count = partial(group.chunk, row, batch, names), batch.num_rows
+                    yield Piece(read, fingerprint(digest, row, count), count, batch.nbytes, int(count * share), True)
+            first_row += rows
+
+
+def _open(stream: IO[bytes]) -> Any:
+    return pq.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)  # or it holds a whole row group
+
+
+def _features(schema: Any) -> dict[str, Any]:
+    try:
+        return dict(json.loads(schema.metadata[b"huggingface"])["info"]["features"])
+    except (TypeError, LookupError, ValueError):
+        return {}
+
+
+def _stored_columns(table: Any, index: int, names: list[str]) -> list[Any]:
+    """A nested column is stored as one column a leaf."""
+    group = table.metadata.row_group(index)
+    prefixes = tuple(f"{name}." for name in names)
+    leaves = map(group.column, range(group.num_columns))
+    return [leaf for leaf in leaves if f"{leaf.path_in_schema}.".startswith(prefixes)]
+
+
+@contextmanager
+def _explained(file: File) -> Iterator[None]:
+    try:
+        yield
+    except (pa.ArrowException, OSError, UnicodeError) as error:
+        problem = f"the file cannot be read as Parquet ({str(error).strip().rstrip('.')})"
+        raise RecordError(file.name, None, problem, "Copy it again, or give it the ending of its format") from error

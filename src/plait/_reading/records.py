@@ -1,0 +1,96 @@
+"""One record as JSON text: how it is parsed, its limits, and how the driver carries it to a worker."""
+
+from __future__ import annotations
+
+import gc
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+from typing import Any, TypeAlias
+
+import xxhash
+
+from plait._core.errors import Fault, Origin, show
+from plait._reading.slices import CHUNK_BYTES, CHUNK_RECORDS, Chunk, Piece, Record, runs
+
+MAX_RECORD_BYTES = 256 << 20
+MAX_NESTING = 100
+
+Entry: TypeAlias = tuple[Origin, str | Fault]
+
+_decode = json.JSONDecoder().decode
+
+
+def parse_all(texts: Sequence[str | Fault]) -> list[Record]:
+    records = [text if isinstance(text, Fault) else _parse(text) for text in texts]
+    if _nest_too_deeply(records):
+        return [too_deep() if _nest_too_deeply([record]) else record for record in records]
+    return records
+
+
+def carry(entries: Iterable[Entry], most_records: int) -> Iterator[Piece]:
+    """Pieces that hold records as JSON text, which is several times smaller than the objects it stands for."""
+    for run in runs(entries, _measure, min(most_records, CHUNK_RECORDS), CHUNK_BYTES):
+        data = "\0".join([describe(entry) for entry in run]).encode(errors="surrogatepass")
+        yield Piece(partial(_unpack, run), xxhash.xxh3_128_hexdigest(data), len(run), len(data), len(data), True)
+
+
+def describe(entry: Entry) -> str:
+    """All of an entry that a digest covers: not the name of its file."""
+    origin, text = entry
+    return f"{origin.unit} {origin.number} {text}"
+
+
+def invalid_json(error: ValueError) -> Fault:
+    problem = str(error).partition(";")[0]  # what follows is advice for Python programmers
+    if isinstance(error, json.JSONDecodeError):
+        near = error.doc[max(error.pos - 25, 0) : error.pos + 25].strip()
+        problem = f"{error.msg.removesuffix(' at')} near {show(near)}"
+    return Fault("invalid JSON", None, f"this is not valid JSON ({problem})", "Mend the record, or remove it")
+
+
+def not_a_record(value: object) -> Fault:
+    problem = f"a record must be an object with named columns, not {show(value)}"
+    return Fault("not an object", None, problem, 'Write each record as in {"text": ...}')
+
+
+def too_large() -> Fault:
+    problem = f"the record is over the limit of {MAX_RECORD_BYTES >> 20} MB"
+    return Fault("too large", None, problem, "Split it, and save one record a line or an array of records")
+
+
+def too_deep() -> Fault:
+    problem = f"the record nests lists and objects over the limit of {MAX_NESTING} levels"
+    return Fault("nested too deeply", None, problem, "Flatten it")
+
+
+def wrong_encoding(encoding: str | None) -> Fault:
+    cure = "Name the file's encoding with encoding= (--encoding), such as 'cp1252' or 'utf-16', or save it as UTF-8"
+    return Fault("wrong encoding", None, f"this is not {encoding or 'UTF-8'} text", cure)
+
+
+def _parse(text: str) -> Record:
+    try:
+        value = _decode(text)
+    except ValueError as error:
+        return invalid_json(error)
+    except RecursionError:
+        return too_deep()
+    return value if isinstance(value, dict) else not_a_record(value)
+
+
+def _nest_too_deeply(records: list[Record]) -> bool:
+    level: list[Any] = [record for record in records if isinstance(record, dict)]
+    for _ in range(MAX_NESTING):
+        level = gc.get_referents(*level)  # the contents of all those lists and dicts, with no loop in Python
+        if not level:
+            return False
+    return any(isinstance(value, list | dict) for value in level)
+
+
+def _measure(entry: Entry) -> tuple[int, int]:
+    return 1, len(entry[1]) if isinstance(entry[1], str) else 0
+
+
+def _unpack(entries: list[Entry]) -> list[Chunk]:
+    return [Chunk(parse_all([text for _, text in entries]), [origin for origin, _ in entries])]

@@ -1,0 +1,94 @@
+"""What the user says about the input."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, TypeAlias
+
+from plait._core.errors import SpecError, show
+
+PathLike: TypeAlias = str | os.PathLike[str]
+Input: TypeAlias = PathLike | Iterable[PathLike] | Iterable[Mapping[str, Any]]
+
+
+@dataclass(frozen=True)
+class Source:
+    """Records, and how to read them.
+
+        Source("cola_dev.tsv", columns=["source", "label", "mark", "sentence"])
+        Source("nq/*.jsonl.gz", map=lambda record: {"query": record["question"], "pos": record["ctxs"]})
+
+    Args:
+        path: A file, folder, glob or fsspec URL, or a list of those; a `datasets.Dataset`; or any iterable of dicts.
+        columns: Names for the cells of a CSV or TSV file that has no header.
+        encoding: The encoding of text files, if it is not UTF-8.
+        quoting: Whether double quotes enclose cells (True) or are text (False). By default they enclose cells
+            in a CSV file, and in a TSV file only if all of it parses strictly that way.
+        map: Turns each record into None, a dict, or a list or generator of dicts. It runs once, in this process.
+    """
+
+    path: Input
+    _: KW_ONLY
+    columns: Sequence[str] | None = None
+    encoding: str | None = None
+    quoting: bool | None = None
+    map: Callable[[dict[str, Any]], Mapping[str, Any] | Iterable[Mapping[str, Any]] | None] | None = None
+
+    def __post_init__(self) -> None:
+        _check_input(self.path)
+        if self.columns is not None and not _are_distinct_names(self.columns):
+            raise SpecError(f"columns must be a list of distinct names, one a cell, not {show(self.columns)}.")
+        if self.encoding is not None and not _is_text_encoding(self.encoding):
+            raise SpecError(f"encoding cannot be {show(self.encoding)}. Name one such as 'cp1252' or 'utf-16'.")
+        if not isinstance(self.quoting, bool | None):
+            raise SpecError(
+                f"quoting must be True (quotes enclose cells), False (quotes are text) or None, "
+                f"not {show(self.quoting)}."
+            )
+        if self.map is not None and not callable(self.map):
+            raise SpecError(f"map must be a function from a record to 0, 1 or many records, not {show(self.map)}.")
+
+
+SourceLike: TypeAlias = Source | Input
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the reader of each format is asked for."""
+
+    source: Source
+    wanted: Collection[str] | None  # None under `map`, which may read any column
+    most_records: int  # in one slice
+
+    def wants(self, column: str) -> bool:
+        return self.wanted is None or column in self.wanted
+
+
+def _check_input(given: object) -> None:
+    if isinstance(given, Mapping):
+        raise SpecError(
+            f"A source cannot be a {type(given).__name__} (its keys are {show(list(given))}). "
+            "Pass one of its splits, or a list with one dict a record."
+        )
+    if type(given).__name__ == "DataFrame":
+        raise SpecError("A source cannot be a DataFrame. Pass its rows as dicts, as in frame.to_dict('records').")
+    if isinstance(given, bytes) or not isinstance(given, os.PathLike | Iterable):
+        raise SpecError(f"A source must be a path, a list of paths or an iterable of dicts, not {show(given)}.")
+
+
+def _are_distinct_names(names: object) -> bool:
+    return (
+        isinstance(names, list | tuple)
+        and all(isinstance(name, str) for name in names)
+        and 0 < len(names) == len(set(names))
+    )
+
+
+def _is_text_encoding(name: str) -> bool:
+    try:
+        "a".encode(name)
+    except (LookupError, TypeError):
+        return False
+    return True
