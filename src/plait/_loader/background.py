@@ -1,0 +1,117 @@
+"""Make batches ahead of their use, on a thread or in processes. Leaving early stops all that was started."""
+
+from __future__ import annotations
+
+import multiprocessing
+import signal
+import threading
+import traceback
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from multiprocessing.connection import Connection
+from multiprocessing.process import BaseProcess
+from queue import Empty, Queue
+from typing import Any, TypeVar
+
+import numpy as np
+
+from plait._core.ragged import Ragged
+
+T = TypeVar("T")
+_END = object()
+
+
+def prefetched(items: Iterable[T], depth: int) -> Generator[T, None, None]:
+    """The same items, made on a thread up to `depth` ahead."""
+    ready: Queue[Any] = Queue(depth)
+    stopping = threading.Event()
+
+    def produce() -> None:
+        try:
+            for item in items:
+                ready.put(item)
+                if stopping.is_set():
+                    return
+            ready.put(_END)
+        except BaseException as error:
+            ready.put(error)
+
+    thread = threading.Thread(target=produce, name="plait-prefetch", daemon=True)
+    thread.start()
+    try:
+        while (item := ready.get()) is not _END:
+            if isinstance(item, BaseException):
+                raise item
+            yield item
+    finally:
+        stopping.set()
+        with suppress(Empty):  # makes room for the one item that the thread may still put
+            ready.get_nowait()
+        thread.join()
+
+
+@contextmanager
+def in_workers(
+    build: Callable[[Ragged], Iterable[T]], batches: Ragged, count: int, start_method: str | None
+) -> Iterator[Iterator[T]]:
+    """What `build(batches)` gives, from processes that take the batches in turn.
+
+    Each has a pipe of its own, which holds it back when it is ahead, and whose end shows at once that it has died.
+    """
+    context: Any = multiprocessing.get_context(start_method)
+    count = min(count, len(batches))
+    pipes: list[Connection] = []
+    workers: list[BaseProcess] = []
+    try:
+        for _ in range(count):
+            ours, theirs = context.Pipe()
+            pipes.append(ours)
+            with theirs:
+                worker = context.Process(target=_work, args=(build, theirs, pipes), name="plait-worker", daemon=True)
+                worker.start()
+            workers.append(worker)
+        for number, (pipe, worker) in enumerate(zip(pipes, workers, strict=True)):
+            with _watching(worker):
+                pipe.send(batches.take(np.arange(number, len(batches), count)))
+        yield (_receive(pipes[turn % count], workers[turn % count]) for turn in range(len(batches)))
+    finally:
+        for worker in workers:
+            worker.kill()  # it only reads, and may have inherited a handler that ignores gentler signals
+            worker.join()
+        for pipe in pipes:
+            pipe.close()
+
+
+def _work(build: Callable[[Ragged], Iterable[T]], pipe: Connection, parents_pipes: Sequence[Connection]) -> None:
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # a trainer's handler, inherited by fork, would keep it alive at exit
+    for other in parents_pipes:  # while a copy is open here, the parent's death would go unnoticed
+        other.close()
+    with suppress(EOFError, ConnectionError):
+        batches = pipe.recv()
+        try:
+            for item in build(batches):
+                pipe.send(item)
+        except Exception as error:
+            error.add_note(f"In a loader's worker:\n{traceback.format_exc()}")
+            pipe.send(error)
+
+
+def _receive(pipe: Connection, worker: BaseProcess) -> Any:
+    with _watching(worker):
+        item = pipe.recv()
+    if isinstance(item, Exception):
+        raise item
+    return item
+
+
+@contextmanager
+def _watching(worker: BaseProcess) -> Iterator[None]:
+    try:
+        yield
+    except (EOFError, OSError) as error:
+        worker.join(timeout=5)
+        raise RuntimeError(
+            f"The loader's worker {worker.pid} died with exit code {worker.exitcode}. If that is -9, memory may have "
+            "run out: lower num_workers. The loader's state still counts only the batches that were delivered."
+        ) from error

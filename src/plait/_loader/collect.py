@@ -1,0 +1,95 @@
+"""Run a function over a loader, and put what it returns back in the source's order."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Mapping
+from contextlib import closing, nullcontext
+from itertools import chain, pairwise
+from typing import Any
+
+import numpy as np
+
+from plait._core.errors import Error, show, suggest
+from plait._core.ragged import offsets_of
+from plait._loader.loader import Loader
+from plait._loader.outputs import Outputs, is_tensor, map_leaves
+from plait._loader.world import process_group
+from plait._spec.batch import Batch
+
+
+def collect(loader: Loader, fn: Callable[[Batch], Any], *, group: str | None = None) -> Outputs:
+    """What `fn` gives for each record: a list in the source's order, with None for a record that was skipped.
+
+        vectors = plait.collect(loader, lambda batch: embed(**batch.to(device))).stack()
+
+    `fn` takes a batch, and runs without gradients. It returns a tensor, an array or a list with one entry for each
+    record, or tuples and mappings of those. With `group`, it returns one entry for each member of that group, and
+    each record gets those of its own members. Tensors are moved to the CPU.
+
+    The whole current epoch is run, whatever the loader's position or `drop_last`, and the loader does not move.
+    Under torch.distributed every rank must make the call, and every rank gets all the outputs.
+    """
+    if not isinstance(loader, Loader):
+        raise Error(f"loader must be a plait.Loader, not {show(loader)}. Wrap a dataset in one.")
+    gather = _gatherer(loader._world_size)
+    torch, results = sys.modules.get("torch"), []
+    with closing(loader._every_record()) as batches:
+        for batch in batches:
+            info, sizes = batch.info, None if group is None else _sizes(batch, group)
+            torch = torch or sys.modules.get("torch")  # the first batch may be what imports it
+            with torch.no_grad() if torch else nullcontext():
+                output = fn(batch)  # fillers too, as fn may wait for the other ranks
+            if not info.filler:
+                count = len(info.records) if sizes is None else sum(sizes)
+                results.append((info.records.tolist(), sizes, _checked(output, count, group)))
+    outputs = Outputs([None] * loader._plans.data._total)
+    for records, sizes, output in chain.from_iterable(gather(results)):
+        places = range(len(records)) if sizes is None else [slice(*ends) for ends in pairwise(offsets_of(sizes))]
+        for record, place in zip(records, places, strict=True):
+            outputs[record] = map_leaves(lambda leaf, place=place: leaf[place], output)  # type: ignore[misc]
+    return outputs
+
+
+def _gatherer(world_size: int) -> Callable[[Any], list[Any]]:
+    if world_size == 1:
+        return lambda own: [own]
+    distributed = process_group()
+    if distributed is None or distributed.get_world_size() != world_size:
+        raise Error(
+            f"The loader is one of {world_size} ranks, but torch.distributed is not running with that many, so the "
+            "others' outputs cannot be had. Start it first, or make a loader with world_size=1."
+        )
+
+    def gather(own: Any) -> list[Any]:
+        shares = [None] * world_size
+        distributed.all_gather_object(shares, own)
+        return shares
+
+    return gather
+
+
+def _sizes(batch: Batch, group: str) -> list[int]:
+    groups = [name for name, value in batch.items() if isinstance(value, Mapping) and "sizes" in value]
+    if group not in groups:
+        cure = suggest(group, groups) if groups else "It has none, so leave group out"
+        raise Error(f"The batch has no group {show(group)}. {cure}.")
+    return batch[group]["sizes"].tolist()
+
+
+def _checked(output: Any, count: int, group: str | None) -> Any:
+    """A copy of `output` on the CPU, once every part of it is known to have `count` entries."""
+    unit = "record" if group is None else f"member of {group!r}"
+
+    def check(leaf: Any) -> Any:
+        if not isinstance(leaf, list) and not ((is_tensor(leaf) or isinstance(leaf, np.ndarray)) and leaf.ndim):
+            raise Error(f"fn must return a tensor, an array or a list with an entry for each {unit}, not {show(leaf)}.")
+        if len(leaf) != count:
+            cure = "If they are a group's members, name it with group=" if group is None else "Return one for each"
+            raise Error(f"fn must return an entry for each {unit}, here {count}, but it gave {len(leaf)}. {cure}.")
+        # A copy, since a slice such as hidden[:, 0] would keep all that it was cut from alive.
+        return leaf.detach().to("cpu", copy=True) if is_tensor(leaf) else leaf.copy()
+
+    if output is None:
+        raise Error(f"fn returned None. Return a tensor, an array or a list with an entry for each {unit}.")
+    return map_leaves(check, output)

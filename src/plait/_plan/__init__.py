@@ -1,0 +1,19 @@
+"""Which records go together, in which order and to which rank. The planner sees lengths alone, never tokens."""
+
+from plait._plan.cost import Footprints, batch_costs
+from plait._plan.distinct import shared_keys
+from plait._plan.limits import check_limits
+from plait._plan.planner import Settings, plan_epoch
+from plait._plan.ranks import Share, count_steps, deal
+
+__all__ = [
+    "Footprints",
+    "Settings",
+    "Share",
+    "batch_costs",
+    "check_limits",
+    "count_steps",
+    "deal",
+    "plan_epoch",
+    "shared_keys",
+]

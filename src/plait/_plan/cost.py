@@ -1,0 +1,91 @@
+"""What a batch costs: the tokens of all its streams, padding included."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from plait._core.footprint import Footprint
+from plait._core.ragged import Array, Ragged, offsets_of, owners
+
+Footprints = Mapping[str, Footprint]
+_Gather = Callable[[Array], Array]
+
+
+def select(footprints: Footprints, records: Array) -> Footprints:
+    return {
+        name: replace(
+            stream,
+            rows=stream.rows.take(records),
+            longest=stream.longest.take(records),
+            tokens=stream.tokens.take(records),
+        )
+        for name, stream in footprints.items()
+    }
+
+
+def padded_widths(stream: Footprint, lengths: Array) -> Array:
+    if stream.width is not None:
+        return np.full(len(lengths), stream.width, np.int64)
+    lengths = lengths.astype(np.int64, copy=False)
+    return -(-lengths // stream.multiple) * stream.multiple if stream.multiple else lengths
+
+
+def caps(stream: Footprint) -> dict[str, tuple[Array, int]]:
+    """For each option that bounds a packed batch, what each record counts for and the bound."""
+    options = {"width": (stream.tokens, stream.width), "max_rows": (stream.rows, stream.max_rows)}
+    return {name: (sizes, most) for name, (sizes, most) in options.items() if stream.packed and most is not None}
+
+
+def record_costs(footprints: Footprints) -> Array:
+    """The cost of each record in a batch of its own."""
+    return _costs(footprints, lambda values: values, lambda values: values)
+
+
+def batch_costs(footprints: Footprints, batches: Ragged) -> Array:
+    def over_batches(operation: np.ufunc) -> _Gather:
+        return lambda values: Ragged(values.take(batches.values), batches.offsets).reduce(operation, np.int64)
+
+    return _costs(footprints, over_batches(np.add), over_batches(np.maximum))
+
+
+def count_fitting(footprints: Footprints, batches: Ragged, max_tokens: int) -> Array:
+    """How many of its records each batch can keep, from the front. No batch may be empty."""
+    records, starts, lengths = batches.values, batches.starts, batches.lengths
+    floors = owners(lengths) << 32  # lifts each batch above those before it, so that one running maximum serves all
+
+    def running_sum(values: Array) -> Array:
+        sums = offsets_of(values.take(records))
+        return sums[1:] - sums.take(starts).repeat(lengths)
+
+    def running_max(values: Array) -> Array:
+        return np.maximum.accumulate(floors + values.take(records)) - floors
+
+    fits = _costs(footprints, running_sum, running_max) <= max_tokens
+    for stream in footprints.values():
+        for sizes, most in caps(stream).values():
+            fits &= running_sum(sizes) <= most
+    return np.add.reduceat(fits, starts, dtype=np.int64)
+
+
+def least_costs(footprints: Footprints) -> Array:
+    """What each record adds to any batch at the least."""
+    return np.add.reduce(
+        [
+            stream.tokens if stream.packed else stream.rows * padded_widths(stream, stream.longest)
+            for stream in footprints.values()
+        ],
+        dtype=np.int64,
+    )
+
+
+def _costs(footprints: Footprints, total: _Gather, largest: _Gather) -> Array:
+    first, *others = (
+        padded_widths(stream, total(stream.tokens))
+        if stream.packed
+        else total(stream.rows) * padded_widths(stream, largest(stream.longest))
+        for stream in footprints.values()
+    )
+    return sum(others, first)
