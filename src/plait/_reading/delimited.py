@@ -11,7 +11,7 @@ from typing import IO
 
 from plait._core.errors import Fault, RecordError, show
 from plait._reading.files import File
-from plait._reading.headers import Header, find_header, same_names, without_empty_end
+from plait._reading.headers import Header, find_header, without_empty_end
 from plait._reading.records import MAX_RECORD_BYTES, Entry, carry, too_large
 from plait._reading.slices import Piece
 from plait._reading.source import Request
@@ -34,7 +34,7 @@ def _body(file: File, text: IO[str], header: Header) -> Iterator[str]:
     for number, line in islice(lines, header.lines, None):
         if len(line) > MAX_RECORD_BYTES:
             raise too_large().at(file.line(number))
-        yield line
+        yield line.removeprefix("\ufeff")  # files that were joined end to end keep their marks
 
 
 def _is_quoted(file: File, header: Header, encoding: str | None) -> bool:
@@ -50,6 +50,9 @@ def _is_quoted(file: File, header: Header, encoding: str | None) -> bool:
         lines.append(line)
         return line
 
+    with file.open() as stored, file.as_text(stored, encoding, newline="") as text:
+        if not any('"' in block for block in iter(partial(text.read, 1 << 20), "")):
+            return True
     with file.open() as stored, file.as_text(stored, encoding, newline="") as text:
         try:
             for cells in csv.reader(map(noted, _body(file, text, header)), delimiter=header.delimiter, strict=True):
@@ -77,10 +80,10 @@ def _entries(file: File, lines: Iterable[str], header: Header, *, quoted: bool) 
     origin = file.line(header.lines + 1)
     try:
         for cells in reader:
-            filled = len(without_empty_end(cells))
-            if filled and not filled <= width <= len(cells):
+            filled = len(cells if cells and cells[-1].strip() else without_empty_end(cells))
+            if filled and not filled <= width <= len(cells) <= header.most_cells:
                 yield origin, _ragged(cells, header, quoted=quoted)
-            elif filled and not _is_header_again(cells, names):
+            elif filled and not (width > 1 and cells[:width] == header.cells):  # joined files repeat the header
                 yield origin, json.dumps(dict(zip(names, cells, strict=False)))
             origin = file.line(header.lines + reader.line_num + 1)
     except csv.Error as error:
@@ -88,11 +91,6 @@ def _entries(file: File, lines: Iterable[str], header: Header, *, quoted: bool) 
             raise too_large().at(origin) from None
         cure = "Close the quote, and double each quote inside a cell. If quotes are plain text here, pass quoting=False"
         raise RecordError(str(origin), None, f"the row's quotes do not pair up ({error})", cure) from None
-
-
-def _is_header_again(cells: list[str], names: list[str]) -> bool:
-    """Files that were joined end to end repeat it."""
-    return len(names) > 1 and len(cells[-1]) <= len(names[-1]) + 4 < len(cells[-1]) + 8 and same_names(cells, names)
 
 
 def _ragged(cells: list[str], header: Header, *, quoted: bool) -> Fault:

@@ -19,6 +19,12 @@ from plait._reading.records import wrong_encoding
 HEAD_CHARACTERS = 1 << 18
 
 _COMPRESSIONS = {"gz": "gzip", "bz2": "bz2", "xz": "xz"}
+_NOT_TEXT = {
+    "\x1f\ufffd": ("this is a gzip file", "Add .gz to its name"),
+    "PAR1\x15": ("this is a Parquet file", "End its name with .parquet"),
+    "PK\x03\x04": ("this is a ZIP archive or a workbook", "Unpack it, or save the sheet as CSV"),
+    "version https://git-lfs": ("this is a Git LFS pointer, not the data", "Run git lfs pull"),
+}
 
 
 @dataclass(frozen=True, slots=True)
@@ -99,6 +105,9 @@ class File:
         """The start of the text, which tells how to read the rest."""
         with self.open() as stored, self.as_text(stored, encoding, errors="replace") as text:
             head = text.read(HEAD_CHARACTERS)
+        for start, (problem, cure) in _NOT_TEXT.items():
+            if head.startswith(start):
+                raise RecordError(self.name, None, problem, cure)
         if "\0" in head[:8] or head.startswith("\ufffd"):  # no line of it would be read rightly
             raise wrong_encoding(encoding).at(self.line(1))
         return head.removeprefix("\ufeff")

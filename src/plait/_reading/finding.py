@@ -23,6 +23,7 @@ FORMATS = {
 
 # A worker may be unable to reach these, or to seek in them, so the driver reads a copy.
 _COPIED_PROTOCOLS = {"http", "https", "memory", "tar", "zip"}
+_HIDDEN = re.compile(r"(^|/)(\.|~\$)")
 
 
 def find_files(paths: Iterable[PathLike], encoding: str | None, scratch: Path) -> list[File]:
@@ -38,19 +39,30 @@ def _matches(given: object) -> list[File]:
     if system.isfile(path) and not path.endswith("/"):
         return [_file(_display(url), path, system)]
     if system.isdir(path):
-        paths = [found for found in _visible_files(system.ls(path, detail=True)) if suffix_of(found) in FORMATS]
-        if not paths:
-            raise Error(
-                f"The folder {_display(url)} holds no JSON, CSV, TSV or Parquet file. "
-                f"To read its subfolders too, pass a glob such as {_display(url).rstrip('/')}/**/*.jsonl."
-            )
-        folder = _display(url).rstrip("/")
-        return [_file(f"{folder}/{posixpath.basename(found)}", found, system) for found in paths]
-    paths = _visible_files(system.glob(path, detail=True).values()) if glob.has_magic(path) else []
-    if not paths:
-        raise _missing(url, system, path)
-    paths = [found for found in paths if suffix_of(found) in FORMATS] or paths
-    return [_file(_name_of_match(url, found, system), found, system) for found in paths]
+        return _in_folder(_display(url).rstrip("/"), system, path)
+    if glob.has_magic(url) and (files := _globbed(url, system, path)):
+        return files
+    raise _missing(url, system, path)
+
+
+def _in_folder(name: str, system: Any, folder: str) -> list[File]:
+    """Not its subfolders, which are often the other splits."""
+    paths = {posixpath.basename(path): path for path in _visible_files(system.ls(folder, detail=True), folder)}
+    if {"state.json", "dataset_info.json"} <= paths.keys():
+        raise Error(f"The folder {name} holds a saved Hugging Face dataset. Pass datasets.load_from_disk({name!r}).")
+    if files := [_file(f"{name}/{base}", path, system) for base, path in paths.items() if suffix_of(base) in FORMATS]:
+        return files
+    raise Error(
+        f"The folder {name} holds no JSON, CSV, TSV or Parquet file. "
+        f"To read its subfolders too, pass a glob such as {name}/**/*.jsonl."
+    )
+
+
+def _globbed(url: str, system: Any, pattern: str) -> list[File]:
+    fixed = re.split(r"[*?[]", pattern)[0]
+    paths = _visible_files(system.glob(pattern, detail=True).values(), fixed.rpartition("/")[0])
+    paths = [path for path in paths if suffix_of(path) in FORMATS] or paths
+    return [_file(_name_of_match(url, path, system), path, system) for path in paths]
 
 
 def _locate(url: str) -> tuple[Any, str]:
@@ -89,10 +101,10 @@ def _name_of_match(pattern: str, path: str, system: Any) -> str:
     return path if Path(pattern).expanduser().is_absolute() else os.path.relpath(path)
 
 
-def _visible_files(entries: Iterable[dict[str, Any]]) -> list[str]:
-    """In natural order, without hidden files and an office program's lock files."""
+def _visible_files(entries: Iterable[dict[str, Any]], folder: str) -> list[str]:
+    """In natural order, without what is hidden below `folder` or is an office program's lock file."""
     paths = (entry["name"] for entry in entries if entry["type"] != "directory")
-    return sorted((path for path in paths if not posixpath.basename(path).startswith((".", "~$"))), key=_natural)
+    return sorted((path for path in paths if not _HIDDEN.search(path, len(folder.rstrip("/")))), key=_natural)
 
 
 def _natural(path: str) -> tuple[str, str]:

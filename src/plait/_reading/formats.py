@@ -46,8 +46,6 @@ def _reader(file: File, request: Request) -> Callable[[File, IO[bytes], Request]
     if kind == "delimited" or request.source.columns is not None:
         return delimited.pieces
     head = file.head(request.source.encoding)
-    if head.startswith("version https://git-lfs"):
-        raise RecordError(file.name, None, "this is a Git LFS pointer, not the data", "Run git lfs pull")
     if kind is None and not head.lstrip().startswith(("{", "[")):
         return delimited.pieces
     return json_lines.pieces if json_values.is_one_a_line(head) else json_values.pieces

@@ -6,8 +6,7 @@ import csv
 import io
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import suppress
+from collections.abc import Collection, Iterable
 from itertools import islice
 from typing import NamedTuple
 
@@ -17,14 +16,21 @@ from plait._reading.source import Request
 
 _SAMPLE_ROWS = 60
 _TITLE_ROWS = 20
+_LONGEST_NAME = 200
 _DECLARED_DELIMITER = re.compile(r'"?sep=(.)"?[,;\t]*\n', re.IGNORECASE)
 
 
 class Header(NamedTuple):
     delimiter: str
     names: list[str]
+    cells: list[str]  # as they are written, if they are
     lines: int  # above the first record
-    spaced: bool = False  # a space follows each delimiter
+    most_cells: int  # over the number of names if rows end with empty cells
+
+    @property
+    def spaced(self) -> bool:
+        """Whether a space follows each delimiter."""
+        return len(self.cells) > 1 and all(cell.startswith(" ") for cell in self.cells[1:])
 
 
 class _Row(NamedTuple):
@@ -33,45 +39,44 @@ class _Row(NamedTuple):
     last_line: int
 
 
-class _Guess(NamedTuple):
-    merit: tuple[int, ...]
+class _Table(NamedTuple):
+    """One way to read the top of a file: split at `delimiter`, and from row `top` on."""
+
     delimiter: str
-    row: _Row
+    rows: list[_Row]
+    top: int = 0
+
+    @property
+    def first(self) -> _Row:
+        return self.rows[self.top]
+
+    def fit(self, columns: int) -> float:
+        rows = self.rows[self.top :]
+        return sum(len(row.cells) <= columns <= row.width for row in rows) / len(rows)
+
+    def header(self, names: list[str]) -> Header:
+        widths = [row.width for row in self.rows[self.top + 1 :]]
+        padded = min(widths) if len(widths) > 1 else 0
+        return Header(self.delimiter, names, self.first.cells, self.first.last_line, max(self.first.width, padded))
 
 
 def find_header(file: File, head: str, request: Request) -> Header | None:
     """None for a file without a single cell."""
     declared = _DECLARED_DELIMITER.match(head)
     delimiters = declared[1] if declared else ",;\t|" if file.suffix == "csv" else "\t,;|"
-    top = 1 if declared else 0
-    samples = {delimiter: _sample(head, delimiter, top, request) for delimiter in delimiters}
-    samples = {delimiter: rows for delimiter, rows in samples.items() if rows}
-    if not samples or not head.strip(",;\t\n "):
+    skipped = 1 if declared else 0
+    tables = [table for mark in delimiters if (table := _sample(head, mark, skipped, request)).rows]
+    if not tables or not head.strip(",;\t\n "):
         return None
     if request.source.columns is not None:
-        return _given_header(samples, list(request.source.columns), top)
-    by_key = {_key(name): name for name in sorted(request.wanted or (), reverse=True)}
-    guesses = [guess for delimiter, rows in samples.items() for guess in _named_rows(delimiter, rows, by_key)]
-    widest = max((_first_full_row(*sample) for sample in samples.items()), key=lambda guess: guess.merit)
-    if request.wanted is not None and not guesses:
-        raise _no_header(file, widest.row, request.wanted)
-    _, delimiter, row = max(guesses, key=lambda guess: guess.merit, default=widest)
-    names = [cell.strip() for cell in row.cells]
-    names = [
-        name if request.wants(name) or by_key.get(_key(name)) in names else by_key.get(_key(name), name)
-        for name in names
-    ]
+        return _given_header(tables, list(request.source.columns), skipped)
+    table = _by_shape(tables) if request.wanted is None else _by_names(file, tables, request.wanted)
+    names = _renamed([cell.strip() for cell in table.first.cells], request.wanted or ())
     for name, count in Counter(names).items():
         if count > 1 and name and request.wants(name):
-            raise RecordError(
-                str(file.line(row.last_line)), name, f"{count} columns have this name", "Rename the others"
-            )
-    spaced = len(names) > 1 and all(cell.startswith(" ") for cell in row.cells[1:])
-    return Header(delimiter, names, row.last_line, spaced)
-
-
-def same_names(cells: Sequence[str], names: Sequence[str]) -> bool:
-    return len(cells) >= len(names) and all(_key(cell) == _key(name) for cell, name in zip(cells, names, strict=False))
+            where = str(file.line(table.first.last_line))
+            raise RecordError(where, name, f"{count} columns have this name", "Rename the others")
+    return table.header(names)
 
 
 def without_empty_end(cells: list[str]) -> list[str]:
@@ -81,52 +86,65 @@ def without_empty_end(cells: list[str]) -> list[str]:
     return cells[:end]
 
 
+def _sample(head: str, delimiter: str, skipped: int, request: Request) -> _Table:
+    quote = None if request.source.quoting is False else '"'
+    reader = csv.reader(io.StringIO(head), delimiter=delimiter, quotechar=quote)
+    rows = (_Row(without_empty_end(cells), len(cells), reader.line_num) for cells in reader)
+    return _Table(delimiter, list(islice((row for row in rows if row.cells and row.last_line > skipped), _SAMPLE_ROWS)))
+
+
+def _given_header(tables: list[_Table], names: list[str], skipped: int) -> Header:
+    table = max(tables, key=lambda table: table.fit(len(names)))
+    if list(map(_key, table.first.cells)) == list(map(_key, names)):
+        return table.header(names)
+    return Header(table.delimiter, names, [], skipped, max(len(names), min(row.width for row in table.rows)))
+
+
+def _by_names(file: File, tables: list[_Table], wanted: Collection[str]) -> _Table:
+    """The header is the row that names the most wanted columns. What stands above it is a title."""
+    keys = set(map(_key, wanted))
+
+    def named(table: _Table) -> int:
+        count = len(keys.intersection(map(_key, table.first.cells)))
+        width, above = len(table.first.cells), table.rows[: table.top]
+        below_title = all(len(row.cells) < width for row in above) or (width == 1 and len(above) <= 2)
+        return count if count > 1 or below_title else 0  # one cell among records may hold a name by chance
+
+    options = [table._replace(top=top) for table in tables for top in range(min(len(table.rows), _TITLE_ROWS))]
+    if not (options := list(filter(named, options))):
+        raise _no_header(file, _by_shape(tables).first, wanted)
+    return max(
+        options, key=lambda table: (named(table), len(table.first.cells), -table.top, table.fit(table.first.width))
+    )
+
+
+def _by_shape(tables: list[_Table]) -> _Table:
+    """With no names to look for, the header is the first row that is as wide as most."""
+    options = []
+    for table in tables:
+        if table is tables[0] or table.first.width > 1:  # or commas in one column of prose would pass for delimiters
+            usual = Counter(len(row.cells) for row in table.rows).most_common(1)[0][0]
+            options.append(table._replace(top=[len(row.cells) >= usual for row in table.rows].index(True)))
+    return max(options, key=lambda table: (table.first.width > 1, table.fit(len(table.first.cells)), table.first.width))
+
+
+def _renamed(names: list[str], wanted: Iterable[str]) -> list[str]:
+    """A wanted name that no column has exactly goes to one that differs only in case and spacing."""
+    wanted = set(wanted)
+    missing = {_key(name): name for name in sorted(wanted.difference(names), reverse=True)}
+    return [name if name in wanted else missing.get(_key(name), name) for name in names]
+
+
 def _key(name: str) -> str:
     """`Pos Scores`, `pos-scores` and `posScores` all stand for `pos_scores`."""
-    return re.sub(r"[\s_\-\ufeff]+", "", name).strip('"').casefold()
-
-
-def _sample(head: str, delimiter: str, top: int, request: Request) -> list[_Row]:
-    quoting = csv.QUOTE_NONE if request.source.quoting is False else csv.QUOTE_MINIMAL
-    reader = csv.reader(io.StringIO(head), delimiter=delimiter, quoting=quoting)
-    rows = (_Row(without_empty_end(cells), len(cells), reader.line_num) for cells in reader)
-    with suppress(csv.Error):
-        return list(islice((row for row in rows if row.cells and row.last_line > top), _SAMPLE_ROWS))
-    return []
-
-
-def _fitting(rows: list[_Row], width: int) -> int:
-    return sum(len(row.cells) <= width <= row.width for row in rows) * 100 // max(len(rows), 1)
-
-
-def _given_header(samples: dict[str, list[_Row]], names: list[str], top: int) -> Header:
-    delimiter = max(samples, key=lambda delimiter: _fitting(samples[delimiter], len(names)))
-    first = samples[delimiter][0]
-    return Header(delimiter, names, first.last_line if same_names(first.cells, names) else top)
-
-
-def _named_rows(delimiter: str, rows: list[_Row], keys: Collection[str]) -> Iterator[_Guess]:
-    """Rows that name a wanted column, unless that looks like chance and the rows above like records."""
-    for index, row in enumerate(rows[:_TITLE_ROWS]):
-        width = len(row.cells)
-        named = len({key for cell in row.cells if len(cell) < 200 and (key := _key(cell)) in keys})
-        if named >= min(2, width) or (named and all(len(above.cells) < width for above in rows[:index])):
-            yield _Guess((named, width, -index, _fitting(rows[index:], width)), delimiter, row)
-
-
-def _first_full_row(delimiter: str, rows: list[_Row]) -> _Guess:
-    """With no names to look for, the header is the first row that is as wide as most."""
-    usual = Counter(len(row.cells) for row in rows).most_common(1)[0][0]
-    index, row = next((index, row) for index, row in enumerate(rows) if len(row.cells) >= usual)
-    width = len(row.cells)
-    return _Guess((width > 1, _fitting(rows[index:], width), width), delimiter, row)
+    return re.sub(r"[\s_\-]+", "", name[:_LONGEST_NAME]).strip('"').casefold()
 
 
 def _no_header(file: File, row: _Row, wanted: Collection[str]) -> RecordError:
     problem = f"no header names a column that the spec reads, {show(sorted(wanted))}; this row is {show(row.cells)}"
     cure = f"If the file has no header, name its {row.width} columns with columns= (--columns)"
     for name in sorted(wanted):
-        if close := nearest(name, [cell for cell in row.cells if len(cell) < 200]):
+        if close := nearest(name, [cell[:_LONGEST_NAME] for cell in row.cells]):
             cure = f"The nearest to {name!r} is {show(close)}: use one name in the file and the spec. {cure}"
             break
     return RecordError(str(file.line(row.last_line)), None, problem, cure)

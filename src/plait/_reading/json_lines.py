@@ -70,13 +70,13 @@ def _read_range(file: File, first_line: int, start: int, size: int, digest: str)
 
 
 def _parse(name: str, first_line: int, data: bytes) -> list[Chunk]:
-    lines = {number: line for number, line in enumerate(data.splitlines(), first_line) if line.lstrip(_BLANK)}
-    records = parse_all([_decode(line) for line in lines.values()])
-    return [Chunk(records, [Origin(name, "line", number) for number in lines])]
+    lines = [line.lstrip(_BLANK).rstrip() for line in data.splitlines()]
+    origins = [Origin(name, "line", number) for number, line in enumerate(lines, first_line) if line]
+    return [Chunk(parse_all([_decode(line) for line in lines if line]), origins)]
 
 
 def _decode(line: bytes) -> str | Fault:
     try:
-        return line.removeprefix(codecs.BOM_UTF8).decode()
+        return line.decode()
     except UnicodeDecodeError:
         return wrong_encoding(None)

@@ -9,11 +9,10 @@ from typing import IO
 
 from plait._core.errors import Origin, RecordError, show
 from plait._reading.files import HEAD_CHARACTERS, File
-from plait._reading.records import MAX_RECORD_BYTES, Entry, carry, invalid_json, too_deep, too_large
+from plait._reading.records import MAX_RECORD_BYTES, Entry, carry, invalid_json, raw_decode, too_deep, too_large
 from plait._reading.slices import Piece
 from plait._reading.source import Request
 
-_raw_decode = json.JSONDecoder().raw_decode
 _SPACE = re.compile(r"[ \t\r\n\ufeff\x1a]*")
 _FIRST_LINE = re.compile(r"[^\r\n]*\s*")
 _LONGEST_TOKEN = 32  # a number, literal or escape this near the end of the buffer may be incomplete
@@ -27,7 +26,7 @@ def is_one_a_line(head: str) -> bool:
     if head[:second_line].strip() in ("{", "["):
         return False
     try:
-        reached = _raw_decode(head)[1]
+        reached = raw_decode(head)[1]
     except json.JSONDecodeError as error:
         return not head.startswith("[") and error.pos <= second_line
     except (ValueError, RecursionError):
@@ -100,7 +99,7 @@ class _Cursor:
     def _end_of_value(self, origin: Origin) -> int:
         while True:
             try:
-                end = _raw_decode(self._buffer, self._position)[1]
+                end = raw_decode(self._buffer, self._position)[1]
                 if self._buffer[end - 1] == "}" or not self._near_end(end) or not self._read_more():
                     return end
             except json.JSONDecodeError as error:

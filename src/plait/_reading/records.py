@@ -18,7 +18,7 @@ MAX_NESTING = 100
 
 Entry: TypeAlias = tuple[Origin, str | Fault]
 
-_decode = json.JSONDecoder().decode
+raw_decode = json.JSONDecoder().raw_decode
 
 
 def parse_all(texts: Sequence[str | Fault]) -> list[Record]:
@@ -71,7 +71,9 @@ def wrong_encoding(encoding: str | None) -> Fault:
 
 def _parse(text: str) -> Record:
     try:
-        value = _decode(text)
+        value, end = raw_decode(text)  # `loads` takes twice as long on a short record
+        if end < len(text):
+            raise json.JSONDecodeError("Extra data", text, end)
     except ValueError as error:
         return invalid_json(error)
     except RecursionError:
