@@ -1,1 +1,62 @@
-"""Raw text records in, exact and reproducible batches out."""
+"""Raw text records in, exact and reproducible batches out.
+
+spec = plait.recipes.retrieval("intfloat/e5-small-v2", group_size=8)
+data = plait.prepare("train.jsonl", spec)
+for batch in plait.Loader(data, batch_size=16):
+    ...
+"""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from plait import recipes
+from plait._core.errors import Error, RecordError, SpecError, StoreError
+from plait._dataset import Dataset, Summary, load, prepare
+from plait._fields import Chat, Group, Positions, Take, Text, Tokens, Value
+from plait._layouts import Packed
+from plait._loader import Loader, Outputs, collect
+from plait._reading import Source
+from plait._spec import Batch, Spec
+from plait._text.slot import Chunks, Slot
+
+if TYPE_CHECKING:
+    from plait import compat, integrations, ops  # noqa: F401
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Batch",
+    "Chat",
+    "Chunks",
+    "Dataset",
+    "Error",
+    "Group",
+    "Loader",
+    "Outputs",
+    "Packed",
+    "Positions",
+    "RecordError",
+    "Slot",
+    "Source",
+    "Spec",
+    "SpecError",
+    "StoreError",
+    "Summary",
+    "Take",
+    "Text",
+    "Tokens",
+    "Value",
+    "collect",
+    "load",
+    "prepare",
+    "recipes",
+]
+
+
+def __getattr__(name: str) -> Any:
+    """What needs torch or transformers loads on first use."""
+    if name in ("compat", "integrations", "ops"):
+        return importlib.import_module(f"plait.{name}")
+    if name == "check_packing":
+        return importlib.import_module("plait._check_packing").check_packing
+    raise AttributeError(f"module 'plait' has no attribute {name!r}")

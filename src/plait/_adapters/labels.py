@@ -1,0 +1,35 @@
+"""Class labels, as numbers or names, turned into the words that answer a prompt."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+
+from plait._core.errors import Fault, show, suggest
+from plait._fields.rows import Adapted, Record
+
+COLUMNS = ("label", "label_name")
+_UNLABELLED = ("", "-1", "nan")
+
+
+def adapt(record: Record, *, answers: Mapping[str, str], lower: Sequence[str]) -> Record:
+    """`answers` maps each spelling of a label to its answer. The columns in `lower` lose their case and odd spacing."""
+    columns = dict(record)
+    for name in lower:
+        if isinstance(columns.get(name), str):
+            columns[name] = " ".join(columns[name].lower().split())
+    label, name = spelling(record.get("label")), spelling(record.get("label_name"))
+    answer = answers.get(name) or answers.get(label) or answers.get(label.lower())
+    if answer is None and label not in _UNLABELLED:
+        cure = suggest(label, answers)
+        if label.isdecimal() and not any(known.isdecimal() for known in answers):
+            cure = "Copies of a task number their labels differently, so say which is which with answers={0: ...}"
+        raise Fault("answer not allowed", "label", f"the label {show(record.get('label'))} has no answer", cure)
+    return Adapted(columns | {"label": answer}, {}, record)
+
+
+def spelling(label: object) -> str:
+    """1, 1.0, True and " 1" are one label."""
+    if isinstance(label, bool) or (isinstance(label, float) and label.is_integer()):
+        label = int(label)
+    text = "" if label is None else str(label).strip()
+    return text.removesuffix(".0") if text.removesuffix(".0").lstrip("-").isdecimal() else text

@@ -1,0 +1,11 @@
+"""The fields of a spec. Each file holds a field's declaration, which users write, and the node that it compiles to."""
+
+from plait._fields.chat import Chat
+from plait._fields.group import Group
+from plait._fields.positions import Positions
+from plait._fields.take import Take
+from plait._fields.text import Text
+from plait._fields.tokens import Tokens
+from plait._fields.value import Value
+
+__all__ = ["Chat", "Group", "Positions", "Take", "Text", "Tokens", "Value"]

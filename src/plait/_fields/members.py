@@ -1,0 +1,190 @@
+"""A group's members as rows, whatever shape their lists have in the record."""
+
+from __future__ import annotations
+
+import re
+from bisect import bisect_right
+from collections.abc import Collection, Mapping, Sequence
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from plait._core.errors import Fault, show
+from plait._core.ragged import Array
+from plait._fields.rows import Record, Records, Rows, lookup, missing, paths_in
+from plait._fields.table import ID_COLUMNS, Table, id_of, id_text
+from plait._fields.take import Take
+
+_LIST_AS_TEXT = re.compile(r"""\[\s*(\]|\{.*\}\s*\]|(["']).*["']\s*\])\Z""", re.DOTALL)
+_SEQUENCES = (list, tuple, np.ndarray)
+
+
+class Block(NamedTuple):
+    """The members of one Take in one record: parallel `lists`, or else `objects`."""
+
+    size: int
+    lists: Mapping[str, Sequence[Any]]
+    objects: Sequence[Record] = ()
+
+    def column(self, path: str) -> Sequence[Any] | None:
+        if self.objects:
+            return [lookup(member, path) for member in self.objects]
+        head, _, rest = path.partition(".")
+        if path not in self.lists and head in self.lists:
+            return [lookup(value, rest) for value in self.lists[head]]
+        return self.lists.get(path)
+
+
+_EMPTY = Block(0, {})
+
+
+def read_block(records: Records, row: int, take: Take) -> Block:
+    record, name = records.records[row], take._columns[0]
+    value = lookup(record, name)
+    if value is None:
+        if not take.optional:
+            records.fail_missing(row, name)
+        return _EMPTY
+    if isinstance(value, str) and _LIST_AS_TEXT.match(value):
+        problem = f"{show(value)} looks like a list written as text"
+        raise Fault("wrong type", name, problem, "Parse it with map=, or wrap it in a list if it is one text")
+    if not isinstance(take.column, str):
+        found = {own: lookup(record, column) for own, column in take.column.items()}
+        lists = {own: v if isinstance(v, _SEQUENCES) else [v] for own, v in found.items() if v is not None}
+    elif isinstance(value, Mapping):
+        lists = {key: inner for key, inner in value.items() if inner is not None}
+        if not all(isinstance(inner, _SEQUENCES) for inner in lists.values()):
+            return Block(1, {}, [value])
+    elif not isinstance(value, _SEQUENCES):
+        return _EMPTY if take.optional and isinstance(value, str) and not value.strip() else Block(1, {"text": [value]})
+    elif any(isinstance(member, dict) for member in value):
+        return Block(len(value), {}, [member if isinstance(member, dict) else {"text": member} for member in value])
+    else:
+        lists = {"text": value}
+    sizes = {key: len(inner) for key, inner in lists.items()}
+    if len(set(sizes.values())) > 1:
+        problem = f"its parallel lists differ in length: {show(sizes)}"
+        raise Fault("unequal lists", name, problem, "Give each list one entry for each member")
+    return Block(max(sizes.values(), default=0), lists)
+
+
+class Members(Rows):
+    """Record by record, Take by Take. A member sees its own columns, then its table row's, then its record's."""
+
+    def __init__(self, records: Records, takes: Sequence[Take]) -> None:
+        self._records, self._takes, self.faults = records, takes, records.faults
+        self._blocks = [self._block(row, take) for row in range(len(records)) for take in takes]
+        self._bounds = [0, *accumulate(block.size for block in self._blocks)]
+        self.offsets = np.array(self._bounds, np.int64)
+        self.table_rows: Array | None = None
+        self._linked: Sequence[Record | None] | None = None
+        self._table_columns: Collection[str] = ()
+
+    def __len__(self) -> int:
+        return self._bounds[-1]
+
+    def link(self, name: str, table: Table, table_columns: Collection[str]) -> None:
+        """Find the members' rows in the table. A member with a row never inherits `table_columns` from its record."""
+        ids: list[str | None] = []
+        named = np.zeros(len(self), np.bool_)
+        for number, block in enumerate(self._blocks):
+            if self._takes[number % len(self._takes)].table == name:
+                named[self._bounds[number] : self._bounds[number + 1]] = True
+                self._blocks[number], block_ids = _split_ids(block)
+                ids += block_ids
+            else:
+                ids += [None] * block.size
+        self.table_rows, self._table_columns = table.find(ids), table_columns
+        self._linked = table.rows(ids, self.table_rows)
+        for row in (named & (self.table_rows < 0)).nonzero()[0].tolist():
+            problem = f"the table {name!r} has no usable row with the id {show(ids[row])}"
+            self.fail(row, Fault("unknown id", None, problem, "Add that row, or correct the id"))
+
+    def own_column(self, path: str) -> list[Any]:
+        values: list[Any] = []
+        for block in self._blocks:
+            own = block.column(path)
+            values.extend([None] * block.size if own is None else own)
+        return values
+
+    def has_own(self, paths: Collection[str]) -> Array:
+        """Whether each member brings any of these columns itself."""
+        found = np.zeros(len(self), np.bool_)
+        for number, block in enumerate(self._blocks):
+            for own in filter(None, map(block.column, paths)):
+                found[self._bounds[number] : self._bounds[number + 1]] |= [value is not None for value in own]
+        return found
+
+    def column(self, path: str, *, inherit: bool = True) -> list[Any]:
+        values = self.own_column(path)
+        if self._linked is not None:
+            values = [lookup(row, path) if own is None else own for own, row in zip(values, self._linked, strict=True)]
+        if inherit:
+            shielded = self.table_rows if path in self._table_columns else None
+            for record, value in enumerate(self._records.column(path)):
+                if value is not None:
+                    for row in range(*(self._bounds[n * len(self._takes)] for n in (record, record + 1))):
+                        if values[row] is None and (shielded is None or shielded[row] < 0):
+                            values[row] = value
+        return values
+
+    def owner(self, row: int) -> int:
+        return self._place(row)[0] // len(self._takes)
+
+    def fail(self, row: int, fault: Fault) -> None:
+        (number, place), record = self._place(row), self.owner(row)
+        take, own = self._takes[number % len(self._takes)], fault.field
+        column = take._columns[0]
+        if not isinstance(take.column, str) and own in take.column:
+            field = f"{take.column[own]}[{place}]"
+        elif self._records.source_name(record, f"{column}.{own}") != f"{column}.{own}":
+            field = f"{column}.{own}[{place}]"
+        else:
+            field = f"{column}[{place}]" + (f".{own}" if own else "")
+        self._records.fail(record, Fault(fault.reason, field, fault.problem, fault.cure))
+
+    def present(self, row: int) -> list[str]:
+        number, place = self._place(row)
+        block = self._blocks[number]
+        own = paths_in(block.objects[place]) if block.objects else list(block.lists)
+        return own + (paths_in(self._linked[row]) if self._linked else [])
+
+    def fail_missing(self, row: int, column: str) -> None:
+        if self.owner(row) in self.faults:
+            return
+        fault, present = missing(column, self.present(row)), self.present(row)
+        table = self._takes[self._place(row)[0] % len(self._takes)].table
+        if table and self.table_rows is None and not set(present).isdisjoint(ID_COLUMNS):
+            cure = f"Give the table with tables={{{table!r}: FILE}}, or --table {table}=FILE"
+            fault = Fault("missing table", None, "the member has an id but no text", cure)
+        self.fail(row, fault)
+
+    def _place(self, row: int) -> tuple[int, int]:
+        number = bisect_right(self._bounds, row) - 1
+        return number, row - self._bounds[number]
+
+    def _block(self, row: int, take: Take) -> Block:
+        if row in self.faults:
+            return _EMPTY
+        try:
+            block = read_block(self._records, row, take)
+            needed = max(take.count or 0, 1)
+            if take.short == "error" and block.size < needed and (block.size or not take.optional):
+                problem = f"it has {block.size} of the {needed} members needed"
+                raise Fault("too few members", take._columns[0], problem, "Add more, or skip it with on_error='skip'")
+        except Fault as fault:
+            self._records.fail(row, fault)
+            return _EMPTY
+        return block
+
+
+def _split_ids(block: Block) -> tuple[Block, list[str | None]]:
+    """The members' ids, and the members without a bare value that served as one."""
+    if block.objects:
+        return block, [id_of(member) for member in block.objects]
+    column = next((name for name in (*ID_COLUMNS, "text") if name in block.lists), None)
+    if column is None:
+        return block, [None] * block.size
+    ids = [id if type(id) is str else id_text(id) for id in block.lists[column]]
+    return block._replace(lists={key: inner for key, inner in block.lists.items() if key != column}), ids

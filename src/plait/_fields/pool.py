@@ -1,0 +1,43 @@
+"""Remembers the distinct rows of one stream within a part, so that each is tokenized and stored once."""
+
+from __future__ import annotations
+
+from collections.abc import Hashable, Mapping, Sequence
+
+import numpy as np
+
+from plait._core.errors import Fault
+from plait._core.ragged import Array
+
+
+class Pool:
+    def __init__(self) -> None:
+        self._seen: dict[Hashable, int] = {}
+        self.keys, self.cut = np.zeros(0, np.uint64), np.zeros(0, np.bool_)
+        self.faults: dict[int, Fault] = {}
+
+    def __len__(self) -> int:
+        return len(self.keys)
+
+    def forget(self) -> None:
+        self._seen = {}
+
+    def assign(self, identities: Sequence[Hashable] | None, count: int) -> tuple[Array, list[int]]:
+        """The pool's row for each identity, and which of them are the first of their kind. With None, all are."""
+        first = len(self)
+        if identities is None:
+            return np.arange(first, first + count, dtype=np.int32), list(range(count))
+        seen, refs = self._seen, []
+        new: list[int] = []
+        for number, identity in enumerate(identities):
+            ref = seen.get(identity)
+            if ref is None:
+                ref = seen[identity] = first + len(new)
+                new.append(number)
+            refs.append(ref)
+        return np.array(refs, np.int32), new
+
+    def extend(self, keys: Array, cut: Array, faults: Mapping[int, Fault]) -> None:
+        """Add what became of the new rows."""
+        self.faults |= {len(self) + number: fault for number, fault in faults.items()}
+        self.keys, self.cut = np.concatenate([self.keys, keys]), np.concatenate([self.cut, cut])

@@ -1,0 +1,110 @@
+"""Places in a stream that follow its cuts and its layout."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from plait._core.errors import Fault, require_one_of, show
+from plait._core.options import suggests_options
+from plait._core.ragged import Array, Ragged, owners
+from plait._fields.node import Field, Node, Part, Scene, Site, get_ragged, put_ragged
+from plait._fields.rows import Rows
+
+
+@suggests_options
+@dataclass(frozen=True)
+class Positions(Field):
+    """Places in the sibling `stream`, as `row` and `col` into its batch, and `sizes`, the count for each row.
+
+    For `Tokens`, `column` holds token indices. For `Text` it holds character spans in the text of `slot`, each
+    [start, end], {"start", "end"} or SQuAD's {"answer_start", "text"}. A span's `col` is its first token and `last`
+    its last. `index` is each place's number in the column, since a place that is `cut` away is dropped, unless
+    that is to be an "error".
+    """
+
+    column: str
+    stream: str
+    _: KW_ONLY
+    slot: str | None = None
+    cut: Literal["drop", "error"] = "drop"
+    optional: bool = False
+
+    def __post_init__(self) -> None:
+        require_one_of("cut", self.cut, ("drop", "error"))
+
+    def _compile(self, site: Site) -> PositionsNode:
+        return PositionsNode(self, site)
+
+
+class PositionsNode(Node):
+    """`slot` is None for token indices; a stream of text sets it when it learns of this field."""
+
+    def __init__(self, field: Positions, site: Site) -> None:
+        super().__init__(site)
+        self.field, self.slot, self.needs = field, field.slot, (field.stream,)
+        self.reads = {field.column: field.optional or site.inference}
+        self._stream = self.path.removesuffix(self.name) + field.stream
+
+    def encode(self, rows: Rows, part: Part) -> None:
+        column, locate = self.field.column, part.siblings[self._stream].locate
+        texts = rows.column(self.slot) if self.slot else [None] * len(rows)
+        found, sizes = [], [0] * len(rows)
+        for row, value in enumerate(rows.column(column)):
+            if value is None and not self.reads[column]:
+                rows.fail_missing(row, column)
+            if value is None or rows.owner(row) in rows.faults:
+                continue
+            try:
+                for index, (start, end) in enumerate(self._places(value, texts[row])):
+                    if tokens := locate(row, self.slot, start, end):
+                        found.append((tokens[0], tokens[1] - 1, index))
+                        sizes[row] += 1
+                    elif self.field.cut == "error":
+                        raise Fault("position cut away", column, f"the cut takes place {index}", "Raise max_length")
+            except IndexError as error:
+                rows.fail(row, Fault("bad position", column, f"{show(value)} is not within {error}", "Correct it"))
+            except Fault as fault:
+                rows.fail(row, fault)
+        put_ragged(
+            part.columns, f"{self.path}.places", Ragged.from_lengths(np.array(found, np.int32).reshape(-1, 3), sizes)
+        )
+
+    def _places(self, value: Any, text: Any) -> list[tuple[int, int]]:
+        value = value.tolist() if hasattr(value, "tolist") else value
+        if isinstance(value, Mapping) and all(isinstance(inner, list) for inner in value.values()):
+            if len({len(inner) for inner in value.values()}) > 1:
+                raise self._malformed(value)
+            value = [dict(zip(value, member, strict=True)) for member in zip(*value.values(), strict=True)]
+        is_one = not isinstance(value, list | tuple) or (self.slot and value and isinstance(value[0], int))
+        return [self._place(place, text) for place in ([value] if is_one else value)]
+
+    def _place(self, place: Any, text: Any) -> tuple[int, int]:
+        match place:
+            case int(index) if not self.slot:
+                return index, index + 1
+            case [int(start), int(end)] | {"start": int(start), "end": int(end)} if self.slot:
+                return start, end
+            case {"answer_start": int(start), "text": str(answer)} if self.slot:
+                if not str(text).startswith(answer, start):
+                    problem = f"{show(answer)} does not stand at character {start} of {self.slot!r}"
+                    raise Fault("bad position", self.field.column, problem, "Correct answer_start")
+                return start, start + len(answer)
+        raise self._malformed(place)
+
+    def _malformed(self, value: object) -> Fault:
+        expected = "a character span such as [4, 9]" if self.slot else "a token's index"
+        return Fault(
+            "wrong type", self.field.column, f"a place is {expected}, not {show(value)}", "Convert it with map="
+        )
+
+    def lay_out(self, rows: Array, scene: Scene, out: dict[str, Any]) -> None:
+        places, canvas = get_ragged(scene.columns, f"{self.path}.places").take(rows), scene.canvases[self._stream]
+        first, last, index = places.values.T.astype(np.int64, order="C")
+        row, col = canvas.locate(owners(places.lengths), first)
+        out[self.name] = {"row": row, "col": col, "sizes": places.lengths, "index": index}
+        if self.slot:
+            out[self.name]["last"] = col + last - first

@@ -1,0 +1,147 @@
+"""Records as fields see them: a column at a time, with a place to report what is wrong."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+from plait._core.errors import Fault, nearest, show
+
+Record = Mapping[str, Any]
+
+
+def lookup(value: Any, path: str) -> Any:
+    """The value at a dotted path, or None. A key that itself holds dots comes first, and a number indexes a list."""
+    if isinstance(value, dict | Mapping):
+        found = value.get(path)
+        if found is not None or "." not in path:
+            return found
+        head, _, rest = path.partition(".")
+        return lookup(value.get(head), rest)
+    head, _, rest = path.partition(".")
+    if isinstance(value, list | tuple) and head.isdecimal() and int(head) < len(value):
+        return lookup(value[int(head)], rest) if rest else value[int(head)]
+    return None
+
+
+def paths_in(value: Any, depth: int = 2) -> list[str]:
+    if not depth or not isinstance(value, Mapping):
+        return []
+    return [f"{key}.{rest}" if rest else str(key) for key in value for rest in paths_in(value[key], depth - 1) or [""]]
+
+
+def missing(column: str, present: Iterable[str]) -> Fault:
+    present = list(present)
+    if column in present:
+        return Fault("missing column", column, "it is empty", "Fill it in, or skip such records with on_error='skip'")
+    close = nearest(column, present)
+    hint = f"The nearest column is {show(close)}" if close else f"The columns are {show(present)}"
+    return Fault("missing column", column, "it is missing", f"{hint}; name the right one, or rename it with map=")
+
+
+class Rows(ABC):
+    """`faults` holds the first fault of each record."""
+
+    faults: dict[int, Fault]
+
+    @abstractmethod
+    def __len__(self) -> int: ...
+
+    @abstractmethod
+    def column(self, path: str, *, inherit: bool = True) -> list[Any]:
+        """None where it is missing. With `inherit`, a member that lacks it sees its record's."""
+
+    @abstractmethod
+    def owner(self, row: int) -> int:
+        """The row's record."""
+
+    @abstractmethod
+    def fail(self, row: int, fault: Fault) -> None: ...
+
+    @abstractmethod
+    def present(self, row: int) -> list[str]:
+        """The columns that the row has, to suggest one."""
+
+    def fail_missing(self, row: int, column: str) -> None:
+        if self.owner(row) not in self.faults:
+            self.fail(row, missing(column, self.present(row)))
+
+
+class Adapted(dict[str, Any]):
+    """An adapter's record. `names` gives the source's name for a column, so that messages speak of the user's file."""
+
+    def __init__(self, columns: Record, names: Mapping[str, str], source: Record) -> None:
+        super().__init__(columns)
+        self.names, self.source = names, source
+
+
+class Records(Rows):
+    def __init__(self, records: Sequence[Record], faults: dict[int, Fault]) -> None:
+        self.records, self.faults = records, faults
+
+    def __len__(self) -> int:
+        return len(self.records)
+
+    def column(self, path: str, *, inherit: bool = True) -> list[Any]:
+        if "." in path:
+            return [lookup(record, path) for record in self.records]
+        return [record.get(path) for record in self.records]
+
+    def owner(self, row: int) -> int:
+        return row
+
+    def fail(self, row: int, fault: Fault) -> None:
+        if row not in self.faults:
+            head, bracket, rest = (fault.field or "").partition("[")
+            field = self.source_name(row, head) + bracket + rest
+            self.faults[row] = Fault(fault.reason, field or None, fault.problem, fault.cure)
+
+    def present(self, row: int) -> list[str]:
+        record = self.records[row]
+        return paths_in(record.source if isinstance(record, Adapted) else record)
+
+    def fail_missing(self, row: int, column: str) -> None:
+        super().fail_missing(row, self.source_name(row, column))
+
+    def source_name(self, row: int, column: str) -> str:
+        record = self.records[row]
+        return record.names.get(column, column) if isinstance(record, Adapted) else column
+
+
+class Subset(Rows):
+    """Some rows of others."""
+
+    def __init__(self, rows: Rows, chosen: list[int]) -> None:
+        self._rows, self._chosen, self.faults = rows, chosen, rows.faults
+
+    def __len__(self) -> int:
+        return len(self._chosen)
+
+    def column(self, path: str, *, inherit: bool = True) -> list[Any]:
+        values = self._rows.column(path, inherit=inherit) if self._chosen else []
+        return [values[row] for row in self._chosen]
+
+    def owner(self, row: int) -> int:
+        return self._rows.owner(self._chosen[row])
+
+    def fail(self, row: int, fault: Fault) -> None:
+        self._rows.fail(self._chosen[row], fault)
+
+    def present(self, row: int) -> list[str]:
+        return self._rows.present(self._chosen[row])
+
+
+def read_texts(rows: Rows, column: str, *, optional: bool = False, inherit: bool = True) -> list[str]:
+    """A column as text. A number is written out; a faulty value is reported and reads as empty."""
+    values = rows.column(column, inherit=inherit)
+    for row in [row for row, value in enumerate(values) if type(value) is not str]:
+        value, values[row] = values[row], ""
+        if value is None or (isinstance(value, float) and value != value):  # pandas writes NaN for nothing
+            if not optional:
+                rows.fail_missing(row, column)
+        elif isinstance(value, str | int | float) and not isinstance(value, bool):
+            values[row] = str(value)
+        else:
+            rows.fail(row, Fault("wrong type", column, f"it must be text, not {show(value)}", "Convert it with map="))
+    return values

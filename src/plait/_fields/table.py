@@ -1,0 +1,93 @@
+"""A table that members name by id: in memory for `collate`, or stored and mapped for `prepare`."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from plait._core.columns import Columns
+from plait._core.ragged import Array, Ragged
+from plait._fields.rows import Record
+
+ID_COLUMNS = ("id", "_id", "docid", "doc_id")
+
+
+def id_of(row: Record) -> str | None:
+    """Ids compare as text, so that 7 and "7" are one id."""
+    value = next((row[name] for name in ID_COLUMNS if row.get(name) is not None), None)
+    return id_text(value)
+
+
+def id_text(value: object) -> str | None:
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    return str(value) if isinstance(value, str | int) and value != "" else None
+
+
+def id_keys(ids: Sequence[str | None]) -> Array:
+    """0 for a missing id."""
+    digest = xxhash.xxh3_64_intdigest
+    return np.array([digest(id.encode(errors="surrogatepass")) if id else 0 for id in ids], np.uint64)
+
+
+@dataclass(frozen=True)
+class StoredTable:
+    """The streams named in `pooled` are in `columns`, encoded once for each row. Other fields read the raw rows."""
+
+    columns: Columns
+    pooled: Sequence[str]
+
+    def find(self, ids: Sequence[str | None]) -> Array:
+        """Each id's row, or -1."""
+        known, wanted = self.columns["/table.sorted_ids"], id_keys(ids)
+        rows = np.full(len(wanted), -1)
+        if len(known):
+            order = wanted.argsort()  # a search in order stays in the cache
+            places = np.minimum(known.searchsorted(wanted[order]), len(known) - 1)
+            rows[order] = np.where(known[places] == wanted[order], self.columns["/table.order"][places], -1)
+        return rows
+
+    def rows(self, ids: Sequence[str | None], found: Array) -> list[Record | None] | None:
+        raw = Ragged(self.columns["/table.raw"], self.columns["/table.raw.offsets"])
+        if not len(raw.values):
+            return None
+        parsed = {row: json.loads(raw[row].tobytes() or b"{}") for row in set(found.tolist()) if row >= 0}
+        return [parsed.get(row) for row in found.tolist()]
+
+
+@dataclass(frozen=True)
+class MemoryTable:
+    """`pooled` names the streams that `prepare` would encode from the table alone."""
+
+    by_id: Mapping[Any, Record]
+    pooled: Sequence[str]
+    adapt: Callable[[Record], Record]
+
+    def find(self, ids: Sequence[str | None]) -> Array:
+        return np.array([-1 if self._get(id) is None else 0 for id in ids], np.int64)
+
+    def rows(self, ids: Sequence[str | None], found: Array) -> list[Record | None]:
+        return [None if row is None else self.adapt(row) for row in map(self._get, ids)]
+
+    def _get(self, id: str | None) -> Record | None:
+        row = self.by_id.get(id)
+        return self.by_id.get(int(id)) if row is None and id and id.isdecimal() and id == str(int(id)) else row
+
+
+Table = StoredTable | MemoryTable
+
+
+def index_table(columns: Columns) -> tuple[dict[str, Array], tuple[int, int] | None]:
+    """The columns by which `StoredTable` finds usable rows, and two rows that share an id, if any do."""
+    usable = columns["/table.usable"].nonzero()[0]
+    order = usable[columns["/table.id"][usable].argsort(kind="stable")]
+    ids = columns["/table.id"][order]
+    twice = (ids[1:] == ids[:-1]).nonzero()[0]
+    first = twice[order[twice + 1].argmin()] if len(twice) else None
+    duplicate = None if first is None else (int(order[first]), int(order[first + 1]))
+    return {"/table.sorted_ids": ids, "/table.order": order.astype(np.int32)}, duplicate

@@ -1,0 +1,89 @@
+"""Which members of a record's list go into a batch."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass
+from typing import Literal
+
+import numpy as np
+
+from plait._core.errors import SpecError, require_count, require_one_of, show
+from plait._core.hashing import below, mix
+from plait._core.options import suggests_options
+from plait._core.ragged import Array, Ragged, offsets_of, owners, ranges
+
+
+@suggests_options
+@dataclass(frozen=True)
+class Take:
+    """Members from one column of a record.
+
+    Args:
+        column: It holds one member, a list of them, or an object of parallel lists. A member is an object, or a bare
+            value, which fields see as `text`. A mapping such as {"text": "neg", "score": "neg_scores"} names
+            parallel columns.
+        count: How many a batch gets; None for all.
+        pick: The "first" ones, a window that moves on each epoch ("rotate"), or a fresh "random" sample.
+        sort: A member's column to order by before the pick, with "-" in front for the highest first. Ties keep
+            their order in the file.
+        sort_first: Without it, the first `count` in the file are picked, and only then sorted.
+        short: A list shorter than `count` stays short ("keep"), goes round again ("repeat") or is an "error".
+        optional: A missing column is an empty list.
+        table: If `tables=` gives this table, a member is that row of it which its id, or its bare value, names.
+    """
+
+    column: str | Mapping[str, str]
+    count: int | None = None
+    _: KW_ONLY
+    pick: Literal["first", "rotate", "random"] = "first"
+    sort: str | None = None
+    sort_first: bool = True
+    short: Literal["keep", "repeat", "error"] = "keep"
+    optional: bool = False
+    table: str | None = None
+
+    def __post_init__(self) -> None:
+        if not self.column or not isinstance(self.column, str | Mapping):
+            raise SpecError(f"A Take needs a column's name, or a mapping of names to columns, not {show(self.column)}.")
+        require_count("count", self.count, least=0, optional=True)
+        require_one_of("pick", self.pick, ("first", "rotate", "random"))
+        require_one_of("short", self.short, ("keep", "repeat", "error"))
+
+    @property
+    def _columns(self) -> list[str]:
+        return [self.column] if isinstance(self.column, str) else list(self.column.values())
+
+    @property
+    def _varies(self) -> bool:
+        return self.pick != "first" and bool(self.count)
+
+    def _sizes(self, available: Array) -> Array:
+        if self.count is None:
+            return available
+        return np.where(available > 0, self.count, 0) if self.short == "repeat" else np.minimum(available, self.count)
+
+    def _draw(self, available: Array, keys: Array, turn: int) -> Ragged:
+        """For each record, the places of its picks among its `available` members. `turn` is the epoch plus the seed."""
+        sizes = self._sizes(available)
+        record, places = owners(sizes), ranges(0, sizes)
+        if self.pick == "rotate" and self.count:
+            places += turn % (1 << 31) * self.count
+        places %= available[record]
+        if self.pick == "random" and self.count:
+            starts = offsets_of(available)[:-1]
+            places = _shuffled(starts, available, keys, self.count)[starts[record] + places] - starts[record]
+        if self.sort and (self._varies or self.short == "repeat"):
+            places = places[np.lexsort((places, record))]
+        return Ragged.from_lengths(places, sizes)
+
+
+def _shuffled(starts: Array, available: Array, keys: Array, count: int) -> Array:
+    """The first `count` steps of a Fisher-Yates shuffle of every record's members at once."""
+    members = np.arange(int(available.sum()))
+    for step in range(min(count, int(available.max(initial=0)) - 1)):
+        live = (available > step + 1).nonzero()[0]
+        here = starts[live] + step
+        there = here + below(mix(keys[live], step), available[live] - step)
+        members[here], members[there] = members[there], members[here]
+    return members

@@ -1,0 +1,134 @@
+"""A stream from a template over columns."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Literal
+
+import numpy as np
+
+from plait._core.errors import SpecError, require_one_of, suggest
+from plait._core.options import suggests_options
+from plait._fields.node import Node, Part, Site
+from plait._fields.positions import PositionsNode
+from plait._fields.rendered import Reading, Rendered, RenderedNode
+from plait._fields.rows import Rows, read_texts
+from plait._text.draft import Draft
+from plait._text.template import Template
+from plait._text.tokenizer import BARE, Tokenizer, TokenizerLike
+
+
+@suggests_options
+@dataclass(frozen=True)
+class Text(Rendered):
+    """The ids that `tokenizer` gives the whole rendered `template`.
+
+    A template holds `{column}` or `{a.dotted.path}`, `{#2}` for the token with that id, `{@name}` or `{@name[:-1]}`
+    for the tokens of a sibling stream, and `{{` and `}}` for braces.
+
+    Args:
+        pair: A template for the second segment. A member of a group may lack the first, and is then one segment.
+        special_tokens: Whether the tokenizer adds its special tokens; "target" for those of a translation's target.
+        add_eos: End with the tokenizer's end token, if it adds none itself.
+        supervise: Put every token into `labels`. A `Slot` supervises one column.
+    """
+
+    template: str
+    tokenizer: TokenizerLike
+    _: KW_ONLY
+    pair: str | None = None
+    special_tokens: bool | Literal["target"] = True
+    add_eos: bool = False
+    supervise: bool = False
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_one_of("special_tokens", self.special_tokens, (True, False, "target"))
+        object.__setattr__(self, "tokenizer", Tokenizer.of(self.tokenizer))
+        columns = self._template().columns
+        for name in self.slots.keys() - columns.keys():
+            raise SpecError(f"slots= names {name!r}, which is not in the template. {suggest(name, columns)}.")
+
+    def _template(self) -> Template:
+        texts = [self.template] if self.pair is None else [self.template, self.pair]
+        frame = {True: "single", False: None, "target": "target"}[self.special_tokens]
+        return Template.build(texts, self.slots, self.tokenizer, frame, self.add_eos)
+
+    def _compile(self, site: Site) -> TextNode:
+        return TextNode(self, site)
+
+
+class TextNode(RenderedNode):
+    def __init__(self, field: Text, site: Site) -> None:
+        whole = field._template()
+        answers = any(slot.supervise for slot in whole.columns.values())
+        frames = whole.frames[: len(whole.segments)]
+        super().__init__(field, site, field.tokenizer, frames, answers=answers, supervise_all=field.supervise)
+        if len(whole.contexts) > 1:
+            raise SpecError(f"A slot with chunks may stand only once in the template of {self.name!r}.")
+        self.template = whole.up_to_answer() if self.is_prompt else whole
+        self.needs = tuple(self.template.borrowed)
+        self._scope = self.path.removesuffix(self.name)
+        # A wholly supervised stream beside the main one is a target, which inference may lack.
+        self.may_be_empty = field.supervise and site.inference and not (answers or site.main or site.in_group)
+        self._title = whole.columns_of(0) - whole.columns_of(1) if field.pair is not None else set()
+        self._title = {name for name in self._title if site.in_group or whole.columns[name].optional}
+        self.slots = dict(self.template.columns)
+        self._answer = next((name for name, slot in whole.columns.items() if slot.choices), None)
+        if self._answer:
+            answer, slot = self._answer, whole.columns[self._answer]
+            if sum(other.supervise for other in whole.columns.values()) > 1 or field.supervise:
+                raise SpecError(f"The slot with choices must be all that {self.name!r} supervises.")
+            made_up = dict.fromkeys(whole.columns, "a") | {
+                f"@{name}": np.zeros(3, np.uint32) for name in whole.borrowed
+            }
+            self._constrain(answer, slot.choices or (), lambda choice: whole.render(made_up | {answer: choice}))
+            self.slots[answer] = slot
+        self.reads = {
+            name: slot.optional or self.may_be_empty or name in self._title or name not in self.template.columns
+            for name, slot in self.slots.items()
+        }
+
+    @property
+    def stands_alone(self) -> bool:
+        """Whether a row's tokens depend on its own columns only, so that a table can hold them."""
+        return not (self.served or self.needs or self._share_cut)
+
+    def serve(self, sibling: Node) -> None:
+        super().serve(sibling)
+        if isinstance(sibling, PositionsNode):
+            slots = [name for name, slot in self.slots.items() if not slot.chunks]
+            sibling.slot = sibling.slot or (slots[0] if len(slots) == 1 else None)
+            if sibling.slot not in slots and not (self.is_prompt and sibling.slot):
+                raise SpecError(
+                    f"{sibling.name!r} needs the slot= that its spans are in. {suggest(sibling.slot, slots)}."
+                )
+        elif isinstance(sibling, TextNode) and sibling.tokenizer.traits.digest != self.tokenizer.traits.digest:
+            raise SpecError(f"{sibling.name!r} borrows the tokens of {self.name!r}, which has another tokenizer.")
+
+    def _read(self, rows: Rows, part: Part) -> Reading:
+        texts = {
+            name: read_texts(rows, name, optional=self.reads[name], inherit=not slot.optional)
+            for name, slot in self.slots.items()
+        }
+        values: dict[str, Sequence[Any]] = dict(texts)
+        parts = list(texts.values())
+        for name in self.needs:
+            ids = values[f"@{name}"] = list(map(part.siblings[self._scope + name].ids, range(len(rows))))
+            parts.append([row.tobytes().hex() for row in ids])
+
+        def draft(row: int) -> Draft:
+            own = {name: column[row] for name, column in values.items()}
+            if self.may_be_empty and not any(own[name] for name in texts):
+                return Draft([""], [], BARE[1])
+            untitled = bool(self._title) and not any(own[name].strip() for name in self._title)
+            return self.template.render(own, first=int(untitled))
+
+        return Reading(identities_of(parts, len(rows)), draft, texts[self._answer] if self._answer else ())
+
+
+def identities_of(columns: list[list[str]], count: int) -> list[str]:
+    if len(columns) < 2:
+        return columns[0] if columns else [""] * count
+    return [f"{[*map(len, texts)]}{''.join(texts)}" for texts in zip(*columns, strict=True)]

@@ -1,0 +1,154 @@
+"""A stream from the user's own token ids."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass, field
+from itertools import chain
+from typing import Any, Literal
+
+import numpy as np
+
+from plait._core.columns import Columns
+from plait._core.errors import Fault, SpecError, require_count, require_one_of, show
+from plait._core.hashing import row_keys
+from plait._core.options import suggests_options
+from plait._core.ragged import Array, Ragged, offsets_of, ranges
+from plait._fields.node import IGNORED, Digest, Part, Scene, Sibling, Site, put_ragged
+from plait._fields.rows import Rows
+from plait._fields.stream import Stream, StreamNode, cuts_column
+from plait._fields.value import Value, converter, exact_array
+from plait._layouts import Canvas
+from plait._text.cutting import lost_range
+
+
+@suggests_options
+@dataclass(frozen=True)
+class Tokens(Stream):
+    """The list of ids in `column`.
+
+    Args:
+        pad_id: The id that fills a short row.
+        cut: Where a row over `max_length` loses tokens.
+        aligned: More keys of the stream, each from a column with one entry a token: an int64 column's name, or a
+            `Value` for another dtype. They follow the cut and are padded with 0, or with -100 if named "labels".
+    """
+
+    column: str = "input_ids"
+    _: KW_ONLY
+    pad_id: int = 0
+    cut: Literal["end", "start", "middle", "never"] = "end"
+    aligned: Mapping[str, str | Value] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_count("pad_id", self.pad_id, least=0)
+        require_one_of("cut", self.cut, ("end", "start", "middle", "never"))
+
+    def _compile(self, site: Site) -> TokensNode:
+        return TokensNode(self, site)
+
+
+class TokensNode(StreamNode):
+    def __init__(self, field: Tokens, site: Site) -> None:
+        super().__init__(site)
+        self.field, self.layout, self.limit, self.pad_id = field, field._layout(), field._limit(None), field.pad_id
+        self.aligned = {key: Value(v, "int64") if isinstance(v, str) else v for key, v in field.aligned.items()}
+        if taken := self.aligned.keys() & self._structure_keys():
+            raise SpecError(f"{self.name!r} makes {show(sorted(taken))} itself. Leave that out of aligned=.")
+        self.inputs = (*self._structure_keys(), *self.aligned)
+        self.reads = {field.column: False} | {v.column: v.optional or site.inference for v in self.aligned.values()}
+
+    def stored_rows(self, columns: Columns, rows: Array) -> Array:
+        return rows
+
+    def encode(self, rows: Rows, part: Part) -> Digest:
+        whole = _read_ids(rows, self.field.column)
+        lengths = whole.lengths
+        over = lengths > self.limit if self.limit else np.zeros(len(rows), np.bool_)
+        lost = {row: self._lost(rows, row, int(lengths[row])) for row in over.nonzero()[0].tolist()}
+        ids, kept = whole, slice(None)
+        if lost:
+            starts, stops = np.array(list(lost.values())).T
+            kept = np.delete(np.arange(len(whole.values)), ranges(whole.starts[over] + starts, stops - starts))  # type: ignore[assignment]
+            ids = Ragged.from_lengths(whole.values[kept], np.minimum(lengths, self.limit or 0))
+        keys = part.columns[f"{self.path}.key"] = row_keys(ids)
+        put_ragged(part.columns, self._ids, ids)
+        cuts = cuts_column([(start, stop - start, whole[row][start:stop]) for row, (start, stop) in lost.items()])
+        put_ragged(part.columns, f"{self.path}.cuts", Ragged(cuts, offsets_of(over)))
+        for number, (key, value) in enumerate(self.aligned.items()):
+            part.columns[f"{self.path}.aligned{number}"] = self._read_aligned(rows, key, value, lengths.tolist())[kept]
+
+        def locate(row: int, slot: str | None, start: int, end: int) -> tuple[int, int] | None:
+            if not 0 <= start < end <= lengths[row]:
+                raise IndexError(f"its {lengths[row]} tokens")
+            first, stop = lost.get(row, (0, 0))
+            if start < stop and first < end:
+                return None
+            return (start, end) if end <= first else (start - (stop - first), end - (stop - first))
+
+        part.siblings[self.path] = Sibling(ids.__getitem__, locate)
+        return Digest(keys, over)
+
+    def _lost(self, rows: Rows, row: int, length: int) -> tuple[int, int]:
+        if self.field.cut == "never":
+            problem = f"it has {length} tokens, and the limit is {self.limit}"
+            rows.fail(row, Fault("too long", self.field.column, problem, "Raise max_length, or allow a cut"))
+        return lost_range(length, self.limit or length, self.field.cut)
+
+    def _read_aligned(self, rows: Rows, key: str, value: Value, lengths: list[int]) -> Array:
+        lists, fill = rows.column(value.column), _padding_of(key)
+
+        def refuse(row: int, reason: str, problem: str) -> list[int]:
+            rows.fail(row, Fault(reason, value.column, problem, "Give it one number for each token"))
+            return [fill] * lengths[row]
+
+        for row, (entries, length) in enumerate(zip(lists, lengths, strict=True)):
+            entries = lists[row] = entries.tolist() if hasattr(entries, "tolist") else entries
+            if entries is None:
+                if not self.reads[value.column]:
+                    rows.fail_missing(row, value.column)
+                lists[row] = [fill] * length
+            elif not isinstance(entries, list | tuple) or len(entries) != length:
+                lists[row] = refuse(row, "unequal lists", f"{show(entries)} does not line up with the {length} tokens")
+        flat = exact_array(list(chain.from_iterable(lists)), value.dtype)
+        if flat is not None and flat.ndim == 1:
+            return flat
+        convert = converter(value.dtype)
+        for row, entries in enumerate(lists):
+            try:
+                lists[row] = list(map(convert, entries))
+            except ValueError as error:
+                lists[row] = refuse(row, "wrong number", f"each entry must be {error}, unlike one in {show(entries)}")
+        return np.array(list(chain.from_iterable(lists)), value.dtype)
+
+    def _lay_out_rest(self, stored: Array, starts: Array, canvas: Canvas, scene: Scene, out: dict[str, Any]) -> None:
+        for number, (key, value) in enumerate(self.aligned.items()):
+            values = canvas.fill(scene.columns[f"{self.path}.aligned{number}"], starts, _padding_of(key), value.dtype)
+            out[self.name][key] = self._as_labels(values, canvas, scene) if key == "labels" else values
+
+
+def _padding_of(key: str) -> int:
+    return IGNORED if key in ("labels", "shift_labels") else 0
+
+
+def _read_ids(rows: Rows, column: str) -> Ragged:
+    lists = rows.column(column)
+    try:
+        return Ragged.from_lists(lists)
+    except (TypeError, OverflowError):
+        pass  # arrays, tuples or a fault: go row by row
+    for row, ids in enumerate(lists):
+        lists[row] = ids.tolist() if hasattr(ids, "tolist") else list(ids) if isinstance(ids, tuple) else ids
+        try:
+            Ragged.from_lists([lists[row]])
+        except (TypeError, OverflowError):
+            lists[row] = []
+            if ids is None:
+                rows.fail_missing(row, column)
+            else:
+                problem = f"it must be a list of token ids, not {show(ids)}"
+                rows.fail(
+                    row, Fault("wrong type", column, problem, "Give whole numbers from 0 up, or use Text for text")
+                )
+    return Ragged.from_lists(lists)

@@ -1,0 +1,144 @@
+"""The batch, and the bookkeeping that travels beside it."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Collection, Mapping
+from functools import cache, cached_property
+from typing import Any
+
+import numpy as np
+
+from plait._core.errors import Error
+from plait._core.ragged import Array
+
+MODEL_INPUTS = frozenset(
+    """input_ids attention_mask token_type_ids position_ids labels shift_labels decoder_input_ids decoder_attention_mask
+    seq_idx cu_seq_lens_q cu_seq_lens_k max_length_q max_length_k use_cache""".split()  # noqa: SIM905
+)
+
+
+class Info:
+    """What a batch is made of. A trainer that rebuilds the batch loses this, so no loss should need it.
+
+    Attributes:
+        records: Each row's number in the source, from 0; -1 in a filler.
+        filler: Whether the batch only evens out the ranks. Its labels are all -100 and its masks False.
+    """
+
+    def __init__(self, records: Array, filler: bool, details: Callable[[], tuple[dict[str, Array], dict[str, Any]]]):
+        self.records, self.filler, self._find_details = records, filler, details
+
+    @property
+    def members(self) -> dict[str, Array]:
+        """For each group, each member's place in the list that its `Take` reads."""
+        return self._details[0]
+
+    @property
+    def raw(self) -> dict[str, list[Any]]:
+        """The columns named in `Spec(keep=...)`, as the source has them."""
+        return self._details[1]
+
+    @cached_property
+    def _details(self) -> tuple[dict[str, Array], dict[str, Any]]:
+        return self._find_details()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"records": self.records, "filler": self.filler, "_details": self._details}
+
+    def __repr__(self) -> str:
+        return f"Info(records={self.records.tolist()}, filler={self.filler})"
+
+
+class Batch(dict[str, Any]):
+    """What a model or a loss takes. Everything below it is a plain dict."""
+
+    _info: Info | None = None
+    _main: Collection[str] = MODEL_INPUTS
+
+    @property
+    def info(self) -> Info:
+        if self._info is None:
+            raise AttributeError("This batch was rebuilt from its items, as Trainer and DDP do, and has lost its info.")
+        return self._info
+
+    @property
+    def main(self) -> dict[str, Any]:
+        """The model's own inputs, without the other fields: `model(**batch.main)`."""
+        return {key: value for key, value in self.items() if key in self._main}
+
+    def to(self, device: Any, non_blocking: bool = False) -> Batch:
+        """The same batch with its tensors on `device`."""
+        torch = _torch()
+        return self._map(torch.Tensor, lambda tensor: tensor.to(device, non_blocking=non_blocking))
+
+    def pin_memory(self) -> Batch:
+        return self._map(_torch().Tensor, lambda tensor: tensor.pin_memory())
+
+    def copy(self) -> Batch:
+        return _rebuilt(self, self.__dict__)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _rebuilt, (dict(self), self.__dict__)
+
+    def _map(self, kind: type, change: Callable[[Any], Any]) -> Batch:
+        return _rebuilt(_mapped(self, kind, change), self.__dict__)
+
+
+def as_tensors(batch: Batch) -> Batch:
+    """Torch tensors over the same memory."""
+    return batch._map(np.ndarray, _torch().from_numpy)
+
+
+def _mapped(items: Mapping[str, Any], kind: type, change: Callable[[Any], Any]) -> dict[str, Any]:
+    return {
+        key: change(value)
+        if isinstance(value, kind)
+        else _mapped(value, kind, change)
+        if type(value) is dict
+        else value
+        for key, value in items.items()
+    }
+
+
+class _Attributes:
+    """A batch's attributes in a pytree's context. They are no part of its structure, so all compare equal."""
+
+    def __init__(self, values: dict[str, Any]) -> None:
+        self.values = values
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Attributes)
+
+    def __hash__(self) -> int:
+        return 0
+
+
+@cache
+def _torch() -> Any:
+    """torch, once it knows `Batch` as a pytree."""
+    try:
+        import torch
+        from torch.utils import _pytree as pytree
+    except ImportError as error:
+        raise Error("torch is not installed. Install it, or pass return_tensors='np'.") from error
+
+    def flatten(batch: Batch) -> tuple[list[Any], Any]:
+        return list(batch.values()), (tuple(batch), _Attributes(batch.__dict__))
+
+    def flatten_with_keys(batch: Batch) -> tuple[list[Any], Any]:
+        return [(pytree.MappingKey(key), value) for key, value in batch.items()], flatten(batch)[1]
+
+    def unflatten(values: Any, context: Any) -> Batch:
+        return _rebuilt(dict(zip(context[0], values, strict=True)), context[1].values)
+
+    pytree.register_pytree_node(Batch, flatten, unflatten, flatten_with_keys_fn=flatten_with_keys)
+    return torch
+
+
+def _rebuilt(items: Mapping[str, Any], attributes: dict[str, Any]) -> Batch:
+    if sys.modules.get("torch"):  # if a worker made the batch, this process has not yet registered the type
+        _torch()
+    batch = Batch(items)
+    batch.__dict__.update(attributes)
+    return batch

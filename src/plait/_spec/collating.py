@@ -1,0 +1,56 @@
+"""One batch straight from records: the engine's whole way, in memory."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from plait._core.errors import Fault, Origin, SpecError, require_count, show
+from plait._core.ragged import Ragged
+from plait._fields.rows import Record
+from plait._fields.table import MemoryTable, id_of
+from plait._reading import read_records
+from plait._spec.assembling import assemble
+from plait._spec.batch import Batch
+from plait._spec.compiled import Compiled
+from plait._spec.encoders import Encoder, no_id, poolable
+
+
+def collate(
+    compiled: Compiled,
+    records: Sequence[Record],
+    epoch: int | None,
+    seed: int,
+    tables: Mapping[str, Any],
+    return_tensors: str,
+) -> Batch:
+    require_count("epoch", epoch, least=0, optional=True)
+    for group in compiled.groups:
+        if epoch is None and group.varies:
+            raise SpecError(
+                f"The group {group.name!r} draws its members afresh each epoch. Pass epoch=, or use pick='first'."
+            )
+    compiled.check_tables(tables)
+    bound = {name: _in_memory(compiled, name, table) for name, table in tables.items()}
+    columns, faults = Encoder(compiled, bound, fast=False).encode(records)
+    for row, fault in faults.items():
+        raise fault.at(Origin(None, "record", row))
+    everything = Ragged(np.arange(len(records)), np.array([0, len(records)]))
+    return next(assemble(compiled, columns, everything, epoch or 0, seed, return_tensors, filler=False))
+
+
+def _in_memory(compiled: Compiled, name: str, table: Any) -> MemoryTable:
+    if not isinstance(table, Mapping):
+        rows: dict[str, Record] = {}
+        for origin, row in read_records(table, compiled.table_columns()):
+            id = id_of(row)
+            if id is None:
+                raise no_id(row).at(origin)
+            if rows.setdefault(id, row) is not row:
+                raise Fault("duplicate id", "id", f"an earlier row has the id {show(id)}", "Keep one").at(origin)
+        table = rows
+    pooled = poolable(compiled, name, list(islice(table.values(), 1000)))
+    return MemoryTable(table, pooled, compiled.adapter.table_row if compiled.adapter else dict)

@@ -1,0 +1,131 @@
+"""Records in, columns out. One encoder takes the chunks of one part, in order."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from plait._core.errors import Fault, show
+from plait._core.ragged import Array, Ragged
+from plait._fields.node import Node, Part, put_ragged
+from plait._fields.rows import Record, Records, lookup, paths_in
+from plait._fields.scope import combine
+from plait._fields.table import ID_COLUMNS, Table, id_keys, id_of
+from plait._fields.text import TextNode
+from plait._spec.compiled import Compiled
+
+
+class Encoded(NamedTuple):
+    """A faulty record keeps its row, with placeholders. `faults` goes by the record's index in the chunk."""
+
+    columns: dict[str, Array]
+    faults: dict[int, Fault]
+
+
+class Encoder:
+    def __init__(self, compiled: Compiled, tables: Mapping[str, Table], fast: bool) -> None:
+        self._compiled, self._part = compiled, Part(tables, fast)
+
+    def encode(self, records: Sequence[Record | Fault]) -> Encoded:
+        compiled, part = self._compiled, self._part
+        part.columns, part.siblings = {}, {}
+        rows = _rows_of(records, compiled.adapter.record if compiled.adapter else None)
+        keys, cut = combine([node.encode(rows, part) for node in compiled.nodes], len(rows))
+        if compiled.keep:
+            raw = _rows_of(records, None)
+            kept = list(zip(*map(raw.column, compiled.keep), strict=True))
+            for column in compiled.keep:
+                for row, record in enumerate(raw.records):
+                    if lookup(record, column) is None and column not in paths_in(record):
+                        rows.fail_missing(row, column)
+            put_ragged(part.columns, "/record.raw", _as_json_rows(kept))
+        part.columns |= {"/record.key": keys, "/record.cut": cut, "/record.usable": _usable(rows)}
+        return Encoded(part.columns, dict(sorted(rows.faults.items())))
+
+
+class TableRowEncoder:
+    """Encodes the `pooled` streams once for each row, and keeps the columns that other fields read as JSON."""
+
+    def __init__(self, compiled: Compiled, table: str, pooled: Collection[str], fast: bool) -> None:
+        nodes = member_nodes(compiled, table)
+        self._pooled = [node for node in nodes if node.path in pooled]
+        sorts = [take.sort.removeprefix("-") for group in compiled.groups for take in group.takes if take.sort]
+        reads = [column for node in nodes if node.path not in pooled for column in node.reads]
+        self._others = sorted({*reads, *sorts})
+        self._adapt = compiled.adapter.table_row if compiled.adapter else None
+        self._part = Part(fast=fast, is_table=True)
+
+    def encode(self, records: Sequence[Record | Fault]) -> Encoded:
+        part, rows = self._part, _rows_of(records, self._adapt)
+        part.columns = {}
+        ids = [id_of(record) for record in rows.records]
+        for row in [row for row, id in enumerate(ids) if id is None]:
+            rows.fail(row, no_id(rows.records[row]))
+        for node in self._pooled:
+            node.encode(rows, part)
+            del part.columns[f"{node.path}.ref"]  # members point at the rows by their number
+        raw = [{name: v for name in self._others if (v := lookup(row, name)) is not None} for row in rows.records]
+        put_ragged(part.columns, "/table.raw", _as_json_rows(raw))
+        part.columns |= {"/table.id": id_keys(ids), "/table.usable": _usable(rows)}
+        return Encoded(part.columns, dict(sorted(rows.faults.items())))
+
+
+def no_id(row: Record) -> Fault:
+    cure = f"Name its id column one of {show(ID_COLUMNS)}; it has {show(list(row))}"
+    return Fault("missing column", "id", "the table's row has no id", cure)
+
+
+def member_nodes(compiled: Compiled, table: str) -> list[Node]:
+    return [node for group in compiled.groups if group.table == table for node in group.nodes]
+
+
+def poolable(compiled: Compiled, table: str, sample: Sequence[Record]) -> tuple[str, ...]:
+    """The streams that read nothing but the table, going by its first rows."""
+    rows = _rows_of(sample, compiled.adapter.table_row if compiled.adapter else None)
+
+    def is_in_table(column: str) -> bool:
+        return any(value is not None for value in rows.column(column))
+
+    return tuple(
+        node.path
+        for node in member_nodes(compiled, table)
+        if isinstance(node, TextNode)
+        and node.stands_alone
+        and any(map(is_in_table, node.slots))
+        and all(slot.optional or is_in_table(column) for column, slot in node.slots.items())
+    )
+
+
+def _rows_of(records: Sequence[Any], adapt: Any) -> Records:
+    ready: list[Record] = []
+    faults = {}
+    for row, record in enumerate(records):
+        try:
+            if not isinstance(record, dict | Mapping):
+                problem = f"a record is an object with named columns, not {show(record)}"
+                raise (
+                    record if isinstance(record, Fault) else Fault("wrong type", None, problem, "Pass a dict for each")
+                )
+            ready.append(adapt(record) if adapt else record)
+        except Fault as fault:
+            faults[row] = fault
+            ready.append({})
+    return Records(ready, faults)
+
+
+def _usable(rows: Records) -> Array:
+    usable = np.ones(len(rows), np.bool_)
+    usable[list(rows.faults)] = False
+    return usable
+
+
+def _as_json_rows(values: Sequence[Any]) -> Ragged:
+    texts = [json.dumps(value, default=_plain).encode() if value else b"" for value in values]
+    return Ragged.from_lengths(np.frombuffer(b"".join(texts), np.uint8), [len(text) for text in texts])
+
+
+def _plain(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else str(value)

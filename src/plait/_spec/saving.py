@@ -1,0 +1,106 @@
+"""A spec as JSON: `spec.json`, and each tokenizer's definition under `tokenizers/`."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Mapping
+from dataclasses import MISSING, asdict, fields, is_dataclass
+from pathlib import Path
+from typing import Any
+
+from plait._adapters import Adapter
+from plait._core.errors import SpecError, show
+from plait._fields import Chat, Group, Positions, Take, Text, Tokens, Value
+from plait._layouts import Packed
+from plait._text.slot import Chunks, Slot
+from plait._text.tokenizer import Tokenizer, Traits
+
+VERSION = 1
+_TYPES = {
+    kind.__name__: kind for kind in (Adapter, Chat, Chunks, Group, Packed, Positions, Slot, Take, Text, Tokens, Value)
+}
+
+
+def as_json(state: Mapping[str, Any]) -> dict[str, Any]:
+    return _described(state)[0]
+
+
+def tokenizers_in(state: Mapping[str, Any]) -> list[Tokenizer]:
+    return _described(state)[1]
+
+
+def save(state: Mapping[str, Any], directory: Path) -> None:
+    description, tokenizers = _described(state)
+    (directory / "tokenizers").mkdir(parents=True, exist_ok=True)
+    for tokenizer in tokenizers:
+        definition = tokenizer.definition
+        _definition_path(directory, tokenizer.traits).write_text(definition, encoding="utf-8")
+    (directory / "spec.json").write_text(json.dumps(description, indent=1) + "\n", encoding="utf-8")
+
+
+def load(directory: Path) -> dict[str, Any]:
+    path = directory / "spec.json"
+    if not path.is_file():
+        raise SpecError(f"{directory} holds no spec.json. Give a folder that spec.save_pretrained() wrote.")
+    try:
+        saved = json.loads(path.read_text(encoding="utf-8-sig"))
+        if saved["version"] > VERSION:
+            raise SpecError(
+                f"{path} has format version {saved['version']}, and this plait reads {VERSION}. Upgrade plait."
+            )
+        traits = [Traits(**entry) for entry in saved["tokenizers"]]
+        tokenizers = [Tokenizer(entry, _definition_path(directory, entry).absolute()) for entry in traits]
+        state = {
+            key: _revived(saved[key], tokenizers) for key in ("fields", "main", "outputs", "adapter", "new_tokens")
+        }
+        return state | {"keep": tuple(saved["keep"])}
+    except SpecError:
+        raise
+    except (LookupError, TypeError, ValueError, RecursionError) as error:
+        raise SpecError(f"{path} is damaged ({error!r}). Save the spec again.") from error
+
+
+def _described(state: Mapping[str, Any]) -> tuple[dict[str, Any], list[Tokenizer]]:
+    """Options at their defaults are left out, so that a later release can add some and keep every fingerprint."""
+    tokenizers: list[Tokenizer] = []
+
+    def describe(value: Any) -> Any:
+        if isinstance(value, Tokenizer):
+            if all(known.traits != value.traits for known in tokenizers):
+                tokenizers.append(value)
+            return {"tokenizer": [known.traits for known in tokenizers].index(value.traits)}
+        if is_dataclass(value):
+            chosen = [f.name for f in fields(value) if f.default is MISSING or getattr(value, f.name) != f.default]
+            return {type(value).__name__: {name: describe(getattr(value, name)) for name in chosen}}
+        if isinstance(value, Mapping):
+            return {"mapping": {str(key): describe(inner) for key, inner in value.items()}}
+        return [describe(inner) for inner in value] if isinstance(value, list | tuple | range) else value
+
+    body = {key: describe(state[key]) for key in ("fields", "main", "outputs", "keep", "adapter", "new_tokens")}
+    traits = [asdict(tokenizer.traits) for tokenizer in tokenizers]
+    return {"format": "plait spec", "version": VERSION, **body, "tokenizers": traits}, tokenizers
+
+
+def _revived(value: Any, tokenizers: list[Tokenizer]) -> Any:
+    if isinstance(value, list):
+        return [_revived(inner, tokenizers) for inner in value]
+    if not isinstance(value, dict):
+        return value
+    ((kind, content),) = value.items()
+    if kind == "tokenizer":
+        return tokenizers[content]
+    items = {key: _revived(inner, tokenizers) for key, inner in dict(content).items()}
+    return items if kind == "mapping" else _TYPES[kind](**items)
+
+
+def _definition_path(directory: Path, traits: Traits) -> Path:
+    if not re.fullmatch("[0-9a-f]{32}", traits.digest):
+        raise SpecError(f"{show(traits.digest)} is no digest of a tokenizer. Save the spec again.")
+    return directory / "tokenizers" / f"{traits.digest}.json"
+
+
+def hold_tokenizers(spec: Any) -> None:
+    """Read the definitions now, in case their files go away."""
+    for tokenizer in tokenizers_in(spec._state):
+        tokenizer.definition  # noqa: B018

@@ -1,0 +1,113 @@
+"""The declaration of a batch."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from types import MappingProxyType
+from typing import Any, Literal
+
+from plait._adapters import Adapter
+from plait._core.errors import require_count
+from plait._core.options import suggests_options
+from plait._fields.node import Field
+from plait._fields.stream import Stream
+from plait._spec import saving
+from plait._spec.batch import Batch
+from plait._spec.collating import collate
+from plait._spec.compiled import Compiled
+
+
+@suggests_options
+class Spec:
+    """Says what a batch holds, once for training, evaluation and inference.
+
+    Args:
+        fields: The batch's entries by name.
+        main: The stream whose keys sit at the top level, so that `model(**batch.main)` works. By default the only
+            field, if that is a stream.
+        outputs: If given, the batch has just these keys, each from a dotted path: {"q": "query.input_ids"}.
+        keep: Columns to hand on as they are, in `batch.info.raw`.
+        adapter: A recipe's way from the layouts that users have to its own columns, as another spec's `adapter`.
+    """
+
+    def __init__(
+        self,
+        fields: Mapping[str, Field],
+        *,
+        main: str | None = None,
+        outputs: Mapping[str, str] | None = None,
+        keep: str | Sequence[str] = (),
+        adapter: Adapter | None = None,
+    ) -> None:
+        if main is None and isinstance(fields, Mapping) and len(fields) == 1:
+            main = next((name for name, field in fields.items() if isinstance(field, Stream)), None)
+        keep = (keep,) if isinstance(keep, str) else tuple(keep)
+        arguments = {"fields": fields, "main": main, "outputs": outputs and dict(outputs), "keep": keep}
+        self.__setstate__(arguments | {"adapter": adapter, "new_tokens": None})
+        self.collate([], epoch=0, return_tensors="np")  # finds a wrong path in `outputs` now, not after `prepare`
+
+    @property
+    def fields(self) -> Mapping[str, Field]:
+        return MappingProxyType(self._state["fields"])
+
+    @property
+    def adapter(self) -> Adapter | None:
+        return self._compiled.adapter
+
+    def collate(
+        self,
+        records: Iterable[Mapping[str, Any]],
+        *,
+        epoch: int | None = None,
+        seed: int = 0,
+        tables: Mapping[str, Any] | None = None,
+        return_tensors: Literal["pt", "np"] = "pt",
+    ) -> Batch:
+        """The batch that a `Loader` with this seed gives for these records in this epoch. It never skips a record.
+
+        A table is a mapping from ids to rows, or else any source, which is then read on each call.
+        """
+        return collate(self._compiled, list(records), epoch, seed, tables or {}, return_tensors)
+
+    def for_inference(self, *, max_new_tokens: int = 0) -> Spec:
+        """The same prompts without their answers.
+
+        A stream with an answer ends before it, after the generation prompt, and is padded on the left; if it must be
+        cut, it leaves `max_new_tokens` of its limit free. Labels and values are optional, and a group holds all its
+        members in file order.
+        """
+        require_count("max_new_tokens", max_new_tokens, least=0)
+        return self._from_state(self._state | {"new_tokens": max_new_tokens})
+
+    def save_pretrained(self, directory: str | os.PathLike[str]) -> None:
+        """Write `spec.json` and the tokenizers. Nothing in them is code."""
+        saving.save(self._state, Path(directory))
+
+    @classmethod
+    def from_pretrained(cls, directory: str | os.PathLike[str]) -> Spec:
+        return cls._from_state(saving.load(Path(directory)))
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Spec) and saving.as_json(self._state) == saving.as_json(other._state)
+
+    def __hash__(self) -> int:
+        return hash(tuple(self.fields))
+
+    def __repr__(self) -> str:
+        fields = ", ".join(f"{name!r}: {type(field).__name__}" for name, field in self.fields.items())
+        return f"Spec({{{fields}}})" + ".for_inference()" * self._compiled.inference
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self._state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        self._compiled = Compiled(**state)
+        self._state = state | {"fields": dict(state["fields"])}
+
+    @classmethod
+    def _from_state(cls, state: dict[str, Any]) -> Spec:
+        spec = cls.__new__(cls)
+        spec.__setstate__(state)
+        return spec

@@ -1,0 +1,131 @@
+"""The one module that runs the `tokenizers` library, so that a new major version changes only this file."""
+
+from __future__ import annotations
+
+import json
+import re
+import threading
+from bisect import bisect_left, bisect_right
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from plait._core.ragged import Array, Ragged
+from plait._text.tokenizer import Tokenizer
+
+HOLE = "\ufdd0"
+"""Stands in a text where ids go that are not its own. Unicode keeps this code point for a program's inner use."""
+
+_BATCH_CHARACTERS = 1 << 20  # an encoding takes about 100 bytes a token
+_ALIASES = 0xF0000  # a private plane of Unicode
+
+
+class Offsets:
+    """Where the tokens of one text stand in it. Each question is a bisection, so no list of offsets is ever built."""
+
+    def __init__(self, encoding: Any) -> None:
+        self._characters, self._tokens = encoding.token_to_chars, range(len(encoding))
+
+    def ending_after(self, character: int) -> int:
+        return bisect_right(self._tokens, character, key=lambda token: self._characters(token)[1])
+
+    def starting_from(self, character: int) -> int:
+        return bisect_left(self._tokens, character, key=lambda token: self._characters(token)[0])
+
+
+class Backend:
+    """Encodes texts without special tokens. `HOLE` is one token, and counts as a control token."""
+
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        import tokenizers
+
+        self._definition = tokenizer.definition
+        self._plain = tokenizers.Tokenizer.from_str(self._definition)
+        # Where a vocabulary has gaps, the library would hand out an id that is taken.
+        gaps = [f"\ufdd3{n}\ufdd3" for n in range(tokenizer.traits.size - self._plain.get_vocab_size())]
+        self._plain.add_special_tokens([*gaps, HOLE])
+        self.hole_id: int = self._plain.token_to_id(HOLE)
+        controls = {**tokenizer.traits.controls, HOLE: self.hole_id}
+        self.is_control = np.zeros(max(self.hole_id, tokenizer.traits.size) + 1, np.bool_)
+        self.is_control[list(controls.values())] = True
+        self.control_pattern = re.compile("|".join(map(re.escape, sorted(controls, key=len, reverse=True))))
+        self.aliases = {text: chr(_ALIASES + number) + text[1:] for number, text in enumerate(controls)}
+
+    def encode(self, texts: list[str], *, fast: bool = False) -> Ragged:
+        if fast and texts:
+            return self._fast.encode(texts)
+        return Ragged.from_lists(
+            encoding.ids
+            for batch in _batches(texts)
+            for encoding in self._plain.encode_batch_fast(batch, add_special_tokens=False)
+        )
+
+    def encode_with_offsets(self, texts: list[str], *, escaping: bool = False) -> tuple[Ragged, list[Offsets]]:
+        """With `escaping`, control tokens answer only to their `aliases`, and their usual names are plain text."""
+        backend = self._escaping if escaping and texts else self._plain
+        encodings = backend.encode_batch(texts, add_special_tokens=False) if texts else []
+        return Ragged.from_lists(encoding.ids for encoding in encodings), list(map(Offsets, encodings))
+
+    def count_controls(self, ids: Ragged) -> Array:
+        return np.diff(self.is_control.take(ids.values).nonzero()[0].searchsorted(ids.offsets))
+
+    def decode(self, ids: list[int]) -> str:
+        return self._plain.decode(ids, skip_special_tokens=False)
+
+    @cached_property
+    def parts(self) -> dict[str, Any]:
+        """The definition, less its vocabulary."""
+        parts = json.loads(self._definition)
+        return parts | {"model": {"dropout": parts["model"].get("dropout")}}
+
+    @cached_property
+    def _fast(self) -> Any:
+        from plait._text.fast import FastEncoder
+
+        return FastEncoder(self._definition, self.encode)
+
+    @cached_property
+    def _escaping(self) -> Any:
+        """Renaming reaches a Unigram model's own pieces, which `split_special_tokens` leaves in play."""
+        import tokenizers
+
+        parts, alias = json.loads(self._plain.to_str()), self.aliases.get
+        for token in parts["added_tokens"]:
+            if token["content"] in self.aliases:
+                token |= {"content": alias(token["content"]), "normalized": False}
+        model = parts["model"]
+        if isinstance(model["vocab"], dict):
+            model["vocab"] = {alias(text, text): id for text, id in model["vocab"].items()}
+        else:
+            model["vocab"] = [[alias(text, text), score] for text, score in model["vocab"]]
+        if model.get("unk_token"):
+            model["unk_token"] = alias(model["unk_token"], model["unk_token"])
+        if "merges" in model:
+            merges = (merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"])
+            model["merges"] = [pair for pair in merges if self.aliases.keys().isdisjoint([*pair, "".join(pair)])]
+        return tokenizers.Tokenizer.from_str(json.dumps(parts))
+
+
+_backends: dict[tuple[Any, ...], Backend] = {}
+_lock = threading.Lock()
+
+
+def backend_of(tokenizer: Tokenizer) -> Backend:
+    """One a process, however often its spec is copied or unpickled."""
+    key = (tokenizer.traits.digest, *tokenizer.traits.controls)
+    with _lock:
+        backend = _backends[key] = _backends.pop(key, None) or Backend(tokenizer)
+        if len(_backends) > 16:
+            del _backends[next(iter(_backends))]
+    return backend
+
+
+def _batches(texts: list[str]) -> Iterator[list[str]]:
+    start = characters = 0
+    for stop, text in enumerate(texts, 1):
+        characters += len(text)
+        if (characters >= _BATCH_CHARACTERS and stop - start >= 256) or stop == len(texts):
+            yield texts[start:stop]
+            start, characters = stop, 0

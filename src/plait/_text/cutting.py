@@ -1,0 +1,110 @@
+"""Bring a line within its limit by deleting tokens of its slots, and nothing else."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import groupby
+from typing import NamedTuple
+
+import numpy as np
+
+from plait._text.line import NO_IDS, Line, Squeezed
+from plait._text.slot import Slot
+
+
+class _Stretch(NamedTuple):
+    """`size` cuttable tokens from `start`. `span` numbers the draft's span, or is None for a context's placeholders."""
+
+    start: int
+    size: int
+    slot: Slot
+    span: int | None
+
+
+def cut(line: Line, excess: int, shared_excess: int | None = None) -> int:
+    """Delete `excess` tokens, and return how many are still too many.
+
+    Slots go in their order, and a chat's oldest exchanges just before order 0. Siblings pass the largest excess
+    among them as `shared_excess`, by which they all cut their prompts; their answers then go last.
+    """
+    shared = shared_excess is not None
+    wanted = max(excess, shared_excess or 0)
+
+    def stage(stretch: _Stretch) -> tuple[bool, int]:
+        return shared and stretch.slot.supervise, stretch.slot.order or 0
+
+    stages = [(key, list(group)) for key, group in groupby(sorted(_stretches(line), key=stage), stage)]
+    exchanges, deleted = line.source.draft.exchanges, 0
+    for key, stretches in [*stages, ((True, 1 << 62), [])]:
+        if exchanges and key >= (False, 0):
+            deleted, exchanges = deleted + _drop_exchanges(line, exchanges, wanted - deleted), ()
+        still = (excess if key[0] else wanted) - deleted
+        if still > 0 and stretches:
+            sizes = [stretch.size for stretch in stretches]
+            for stretch, keep in zip(stretches, share(sizes, sum(sizes) - still), strict=True):
+                if keep < stretch.size:
+                    deleted += _shrink(line, stretch, keep)
+    return max(0, excess - deleted)
+
+
+def share(sizes: Sequence[int], room: int) -> list[int]:
+    """Share `room` so that the longest lose first and each keeps a token: [2, 9, 9] in 11 gives [2, 4, 5]."""
+    kept, room = list(sizes), max(room, len(sizes))
+    for done, number in enumerate(sorted(range(len(sizes)), key=sizes.__getitem__)):
+        kept[number] = min(sizes[number], room // (len(sizes) - done))
+        room -= kept[number]
+    return kept
+
+
+def lost_range(size: int, keep: int, cut: str | None) -> tuple[int, int]:
+    start = {"end": keep, "start": 0}.get(cut or "", (keep + 1) // 2)
+    return start, start + size - keep
+
+
+def _stretches(line: Line) -> list[_Stretch]:
+    stretches = []
+    for number, span in enumerate(line.source.draft.spans):
+        if span.slot.cut != "never":
+            start, stop = line.within(span)
+            stretches.append(_Stretch(start, stop - start, span.slot, number))
+    if (squeezed := line.squeezed) and squeezed.context.slot.cut != "never":
+        stretches.append(_Stretch(squeezed.at, squeezed.placeholders, squeezed.context.slot, None))
+    return [stretch for stretch in stretches if stretch.size]
+
+
+def _drop_exchanges(line: Line, exchanges: Sequence[tuple[int, int]], wanted: int) -> int:
+    dropped: list[list[int]] = []
+    deleted, offsets = 0, line.source.offsets[0]
+    for characters in exchanges:
+        if deleted >= wanted:
+            break
+        start, stop = (line.bases[0] + offsets.ending_after(character) for character in characters)
+        deleted += stop - start
+        if dropped and dropped[-1][1] == start:
+            dropped[-1][1] = stop
+        else:
+            dropped.append([start, stop])
+    for start, stop in dropped:
+        line.delete(start, stop)
+    return deleted
+
+
+def _shrink(line: Line, stretch: _Stretch, keep: int) -> int:
+    if stretch.span is None:
+        return _shrink_context(line, line.squeezed, keep) if line.squeezed else 0
+    unseen, omission = 0, line.source.omission
+    if omission and omission.span == stretch.span:
+        span = line.source.draft.spans[stretch.span]
+        unseen = omission.characters * stretch.size // (span.end - span.start)
+    start, stop = lost_range(stretch.size, keep, stretch.slot.cut)
+    line.delete(stretch.start + start, stretch.start + stop, unseen)
+    return stop - start
+
+
+def _shrink_context(line: Line, squeezed: Squeezed, placeholders: int) -> int:
+    slot, before = squeezed.context.slot, squeezed.placeholders
+    keep = slot.chunks._tokens_within(placeholders, len(squeezed.ids), squeezed.ratio) if slot.chunks else 0
+    start, stop = lost_range(len(squeezed.ids), keep, slot.cut)
+    squeezed.ids = np.delete(squeezed.ids, slice(start, stop))
+    line.cuts.append((squeezed.at, stop - start, NO_IDS))  # its ids are another tokenizer's
+    return before - squeezed.placeholders

@@ -1,0 +1,138 @@
+"""One row's tokens on their way from the tokenizer to the store: labelled, then edited."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from plait._core.ragged import Array
+from plait._text.backend import Backend
+from plait._text.draft import Context, Kind, Span
+from plait._text.tokenizing import Tokenized
+
+NO_IDS = np.zeros(0, np.uint32)
+
+
+class Edit(NamedTuple):
+    """The tokens from `start` to `stop` give way to `ids`."""
+
+    start: int
+    stop: int
+    ids: Array = NO_IDS
+    kind: Kind = Kind.TEMPLATE
+
+
+@dataclass
+class Squeezed:
+    """A context in its own encoder's ids, and the one token, `at`, that its placeholders will replace."""
+
+    context: Context
+    at: int
+    ids: Array
+    ratio: int
+
+    @property
+    def placeholders(self) -> int:
+        chunks = self.context.slot.chunks
+        return chunks._placeholders(len(self.ids), self.ratio) if chunks else 0
+
+
+class Line:
+    """All places count the tokens of the whole, uncut text in its frame. `cuts` holds (place, tokens lost, their ids)."""
+
+    __slots__ = ("bases", "cuts", "edits", "ids", "kinds", "source", "squeezed")
+
+    def __init__(self, source: Tokenized, backend: Backend) -> None:
+        draft, frame = source.draft, source.draft.frame.arrays
+        pieces = [frame[0], source.ids[0], frame[1]]
+        self.bases = [len(frame[0])]
+        if len(source.ids) == 2:
+            self.bases.append(sum(map(len, pieces)))
+            pieces += [source.ids[1], frame[2]]
+        self.source, self.ids = source, np.concatenate(pieces)
+        self.kinds: Array | None = None
+        self.squeezed: Squeezed | None = None
+        self.edits: list[Edit] = []
+        self.cuts: list[tuple[int, int, Array]] = []
+        if draft.holes:
+            places = (self.ids == backend.hole_id).nonzero()[0].tolist()
+            for at, hole in zip(places, draft.holes, strict=True):
+                if isinstance(hole, Context):
+                    self.squeezed = Squeezed(hole, at, NO_IDS, 1)
+                else:
+                    self.edits.append(Edit(at, at + 1, hole, Kind.CONTENT if len(hole) > 1 else Kind.TEMPLATE))
+        if draft.stop is not None:
+            self.ids = self.ids[: self.bases[-1] + source.offsets[-1].ending_after(draft.stop)]
+
+    def __len__(self) -> int:
+        """The length after the edits so far."""
+        return self.moved(len(self.ids)) if self.edits else len(self.ids)
+
+    def touching(self, segment: int, start: int, end: int) -> tuple[int, int]:
+        first, stop = self.source.touching(segment, start, end)
+        return first + self.bases[segment], stop + self.bases[segment]
+
+    def within(self, span: Span) -> tuple[int, int]:
+        first, stop = self.source.within(span)
+        base, end = self.bases[span.segment], len(self.ids)
+        return min(first + base, end), min(stop + base, end)
+
+    def moved(self, place: int) -> int:
+        """Where the edits take a place."""
+        return place + sum(len(edit.ids) - (edit.stop - edit.start) for edit in self.edits if edit.stop <= place)
+
+    def survives(self, start: int, stop: int) -> bool:
+        return start < stop <= len(self.ids) and all(edit.stop <= start or stop <= edit.start for edit in self.edits)
+
+    def delete(self, start: int, stop: int, unseen: int = 0) -> None:
+        """`unseen` estimates the tokens that were never tokenized."""
+        self.edits.append(Edit(start, stop))
+        self.cuts.append((start, stop - start + unseen, self.ids[start:stop]))
+
+    def label(self, backend: Backend) -> None:
+        """Say what made each token. A token that merges template and answer is the answer's."""
+        draft = self.source.draft
+        kinds = self.kinds = np.zeros(len(self.ids), np.uint8)
+        for span in sorted(draft.spans, key=lambda span: span.slot.supervise):
+            first, stop = self.touching(span.segment, span.start, span.end)
+            if span.slot.supervise and not draft.turns:
+                ends = stop < len(kinds) and backend.is_control[self.ids[stop]]
+                kinds[first : stop + ends] = Kind.SUPERVISED
+            else:
+                kinds[first:stop] = Kind.CONTENT
+        for start, end in draft.turns:
+            kinds[slice(*self.touching(0, start, end))] = Kind.SUPERVISED
+
+    def edited_ids(self) -> Array:
+        return self._edited(self.ids, [edit.ids for edit in self.edits]) if self.edits else self.ids
+
+    def edited_kinds(self) -> Array:
+        kinds = np.zeros(len(self.ids), np.uint8) if self.kinds is None else self.kinds
+        # A bare id is the answer's end token if it follows the answer, which `label` has seen.
+        ends = [len(edit.ids) == 1 and kinds[edit.start] == Kind.SUPERVISED for edit in self.edits]
+        inserted = [
+            np.full(len(edit.ids), Kind.SUPERVISED if end and edit.kind == Kind.TEMPLATE else edit.kind, np.uint8)
+            for edit, end in zip(self.edits, ends, strict=True)
+        ]
+        return self._edited(kinds, inserted) if inserted else kinds
+
+    def edited_types(self) -> Array:
+        frame = self.source.draft.frame
+        types, sizes = [], []
+        for place, kinds in enumerate(frame.types):
+            types += kinds
+            if place % 2:
+                start = self.bases[place // 2]
+                sizes.append(self.moved(start + len(self.source.ids[place // 2])) - self.moved(start))
+            else:
+                sizes += [1] * len(kinds)
+        return np.repeat(np.array(types, np.uint8), sizes)[: len(self)]
+
+    def _edited(self, values: Array, inserted: list[Array]) -> Array:
+        pieces, cursor = [], 0
+        for number in sorted(range(len(inserted)), key=lambda number: self.edits[number].start):
+            pieces += [values[cursor : self.edits[number].start], inserted[number]]
+            cursor = self.edits[number].stop
+        return np.concatenate([*pieces, values[cursor:]])

@@ -1,0 +1,121 @@
+"""How one column of a template is cut, supervised, constrained or squeezed."""
+
+from __future__ import annotations
+
+from bisect import bisect_right
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Literal
+
+import numpy as np
+
+from plait._core.errors import SpecError, require_count, require_one_of, show
+from plait._core.options import suggests_options
+from plait._core.ragged import Array, Ragged, owners, ranges
+from plait._text.tokenizer import Frame, Tokenizer, TokenizerLike
+
+
+@suggests_options
+@dataclass(frozen=True)
+class Chunks:
+    """Send a slot's text to a second encoder in chunks, and leave a placeholder for each selected position.
+
+    A chunk has up to `size` tokens, special tokens included. With `ratio` k, positions k - 1, 2k - 1, ... and the
+    last are selected: size 8 and ratio 4 turn 10 tokens into chunks of 8 and 6, which select [3, 7] and [3, 5].
+    From a list of ratios each record draws one, by its prompt and `seed`. `select` names the positions instead,
+    such as [0] or [-1]. A placeholder's id is `placeholder_id`, or else the stream's pad id.
+    """
+
+    tokenizer: TokenizerLike
+    _: KW_ONLY
+    size: int = 512
+    ratio: int | Sequence[int] = 8
+    select: Sequence[int] | None = None
+    placeholder_id: int | None = None
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "tokenizer", Tokenizer.of(self.tokenizer))
+        require_count("size", self.size, least=self._frame.size + 1)
+        require_count("placeholder_id", self.placeholder_id, least=0, optional=True)
+        for ratio in self._ratios or [None]:
+            require_count("ratio", ratio)
+        if self.select is not None and not all(isinstance(place, int) for place in self.select or [None]):
+            raise SpecError(f"select must list positions in a chunk, such as [0], not {show(self.select)}.")
+        limit = self.tokenizer.traits.max_length
+        if limit and self.size > limit:
+            raise SpecError(f"A chunk of {self.size} tokens is over its encoder's limit of {limit}. Lower its size.")
+
+    @property
+    def _frame(self) -> Frame:
+        return self.tokenizer.frames["single"]
+
+    @property
+    def _ratios(self) -> list[int]:
+        return list(self.ratio) if isinstance(self.ratio, Sequence) else [self.ratio]
+
+    def _wrap(self, ids: Array) -> Array:
+        """The chunks, end to end. All but the last have `size` tokens."""
+        (before, after), step = self._frame.arrays, self.size - self._frame.size
+        pieces = [piece for start in range(0, len(ids), step) for piece in (before, ids[start : start + step], after)]
+        return np.concatenate([ids[:0], *pieces])
+
+    def _placeholders(self, tokens: int, ratio: int) -> int:
+        full, rest = divmod(tokens, self.size - self._frame.size)
+        if self.select is not None:
+            return (full + bool(rest)) * len(self.select)
+        return full * -(-self.size // ratio) + (-(-(rest + self._frame.size) // ratio) if rest else 0)
+
+    def _tokens_within(self, placeholders: int, tokens: int, ratio: int) -> int:
+        """How many of `tokens` fit, but at least one."""
+        return max(1, bisect_right(range(tokens + 1), placeholders, key=lambda n: self._placeholders(n, ratio)) - 1)
+
+    def _selected(self, lengths: Array, ratios: Array) -> Ragged:
+        """The selected positions of chunks of these lengths. One past a short chunk's end moves to that end."""
+        if self.select is not None:
+            select, last = np.array(self.select), lengths[:, None] - 1
+            places = np.clip(np.where(select < 0, last + 1 + select, select), 0, last)
+            return Ragged.from_lengths(places.ravel(), np.full(len(lengths), len(select)))
+        counts = -(-lengths // ratios)
+        chunk = owners(counts)
+        return Ragged.from_lengths(np.minimum(ranges(1, counts) * ratios[chunk], lengths[chunk]) - 1, counts)
+
+
+@suggests_options
+@dataclass(frozen=True, kw_only=True)
+class Slot:
+    """The rules for one column of a template.
+
+    Args:
+        cut: Where the text loses tokens when the stream is too long. By default "end", or "never" for an answer.
+        order: Lower orders are cut first; within one order the longest goes first. By default 0, or 1 for an answer.
+        supervise: The text is an answer: it and an end token right after it go into `labels`.
+        choices: The only answers allowed. Implies `supervise`, and adds `choices` to the batch.
+        chunks: The text goes to a second encoder, which adds `placeholders` and `chunks` to the batch.
+        optional: A missing column counts as empty text.
+        escape: Whether the name of a control token in the text stays text.
+    """
+
+    cut: Literal["end", "start", "middle", "never"] | None = None
+    order: int | None = None
+    supervise: bool = False
+    choices: Sequence[str] | None = None
+    chunks: Chunks | None = None
+    optional: bool = False
+    escape: bool = True
+
+    def __post_init__(self) -> None:
+        if self.choices is not None:
+            texts = isinstance(self.choices, list | tuple) and all(isinstance(c, str) and c for c in self.choices)
+            if not texts or not self.choices:
+                raise SpecError(f"choices must be a list of answers, such as ['no', 'yes'], not {show(self.choices)}.")
+            object.__setattr__(self, "supervise", True)
+        if self.cut is None:
+            object.__setattr__(self, "cut", "never" if self.supervise else "end")
+        if self.order is None:
+            object.__setattr__(self, "order", int(self.supervise))
+        require_one_of("cut", self.cut, ("end", "start", "middle", "never"))
+        if self.choices is not None and self.cut != "never":
+            raise SpecError("A slot with choices cannot be cut. Leave out cut=.")
+        if self.chunks is not None and self.supervise:
+            raise SpecError("A slot with chunks holds only placeholders, so it cannot be supervised.")

@@ -1,0 +1,187 @@
+"""A private, frozen copy of the user's tokenizer."""
+
+from __future__ import annotations
+
+import copy
+import json
+import os
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass, field
+from functools import cached_property, lru_cache
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+import xxhash
+
+from plait._core.errors import SpecError, show
+from plait._core.ragged import Array
+
+TokenizerLike: TypeAlias = Any
+"""A hub name, a folder or a transformers tokenizer."""
+
+# These models number their positions from the pad id plus one.
+_ROBERTA_FAMILY = ("Roberta", "XLMRoberta", "Camembert", "MPNet", "Longformer")
+
+
+@dataclass(frozen=True)
+class Frame:
+    """The special tokens around a text's segments: one list before each segment, and one after the last.
+
+    `types` alternates likewise between the type ids of those tokens and the one type id of a segment.
+    """
+
+    ids: Sequence[Sequence[int]]
+    types: Sequence[Sequence[int]]
+
+    @cached_property
+    def arrays(self) -> list[Array]:
+        return [np.array(ids, np.uint32) for ids in self.ids]
+
+    @cached_property
+    def size(self) -> int:
+        return sum(map(len, self.ids))
+
+    @property
+    def has_plain_types(self) -> bool:
+        """Whether the type ids are zeros and then ones, with the step just before the second segment."""
+        return all(kind == (place > 2) for place, kinds in enumerate(self.types) for kind in kinds)
+
+
+BARE = {1: Frame([[], []], [[], [0], []]), 2: Frame([[], [], []], [[], [0], [], [1], []])}
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What plait needs to know of a tokenizer without running it. `digest` is that of its `tokenizers` definition."""
+
+    digest: str
+    size: int
+    pad_id: int
+    bos_id: int | None
+    eos_id: int | None
+    controls: Mapping[str, int]
+    frames: Mapping[str, Any]
+    takes_types: bool
+    padding_side: str
+    first_position: int
+    max_length: int | None
+    chat_template: str | Mapping[str, str] | None
+    named_tokens: Mapping[str, str]
+
+
+@dataclass(eq=False)
+class Tokenizer:
+    """`source` is the `tokenizers` definition, or the file that holds it until it is first needed."""
+
+    traits: Traits
+    source: str | Path = field(repr=False)
+
+    @classmethod
+    def of(cls, tokenizer: TokenizerLike) -> Tokenizer:
+        if isinstance(tokenizer, Tokenizer):
+            return tokenizer
+        return _capture(_load(os.fspath(tokenizer)) if isinstance(tokenizer, str | os.PathLike) else tokenizer)
+
+    def __repr__(self) -> str:
+        return f"<tokenizer of {self.traits.size:,} tokens>"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Tokenizer, (self.traits, self.definition)
+
+    @property
+    def definition(self) -> str:
+        if isinstance(self.source, Path):
+            text = self.source.read_text(encoding="utf-8")
+            if _digest(text) != self.traits.digest:
+                raise SpecError(f"{self.source} has changed since it was saved. Save the spec again.")
+            self.source = text
+        return self.source
+
+    @cached_property
+    def frames(self) -> dict[str, Frame]:
+        """For a "single" text, a "pair" and a seq2seq "target"."""
+        return {name: Frame(**frame) for name, frame in self.traits.frames.items()}
+
+    @property
+    def dtype(self) -> Any:
+        return np.uint16 if self.traits.size <= 1 << 16 else np.uint32
+
+
+def _load(name: str) -> Any:
+    from transformers import AutoTokenizer
+
+    try:
+        return AutoTokenizer.from_pretrained(name)
+    except (OSError, ValueError) as error:
+        cause = str(error).partition("\n")[0]
+        raise SpecError(f"The tokenizer {name!r} did not load. Give a hub name or a folder. ({cause})") from error
+
+
+def _capture(tokenizer: Any) -> Tokenizer:
+    if not hasattr(tokenizer, "backend_tokenizer"):
+        raise SpecError(
+            f"A tokenizer is a hub name, a folder or a fast transformers tokenizer, not {show(tokenizer)}. "
+            "Load it with AutoTokenizer.from_pretrained(name, use_fast=True)."
+        )
+    definition, size, frames, added = _dissect(tokenizer.backend_tokenizer.to_str())
+    single, pair = frames
+    target = single
+    if getattr(tokenizer, "tgt_lang", None):  # translation models mark the target's language
+        encoding = copy.deepcopy(tokenizer)(text_target="a").encodings[0]
+        target = _frame_of(encoding)
+
+    controls = dict(added) | dict(zip(tokenizer.all_special_tokens, tokenizer.all_special_ids, strict=False))
+    if tokenizer.unk_token not in (tokenizer.eos_token, tokenizer.bos_token):
+        controls.pop(tokenizer.unk_token, None)  # ordinary text gives the unknown token too
+    pad_id = next(
+        id for id in (tokenizer.pad_token_id, tokenizer.eos_token_id, tokenizer.unk_token_id, 0) if id is not None
+    )
+    traits = Traits(
+        digest=_digest(definition),
+        size=size,
+        pad_id=pad_id,
+        bos_id=tokenizer.bos_token_id,
+        eos_id=tokenizer.eos_token_id,
+        controls={text: id for text, id in sorted(controls.items()) if id is not None},
+        frames={"single": asdict(single), "pair": asdict(pair), "target": asdict(target)},
+        takes_types="token_type_ids" in tokenizer.model_input_names,
+        padding_side=tokenizer.padding_side,
+        first_position=pad_id + 1 if type(tokenizer).__name__.startswith(_ROBERTA_FAMILY) else 0,
+        max_length=int(tokenizer.model_max_length) if tokenizer.model_max_length < 1e9 else None,
+        chat_template=copy.copy(tokenizer.chat_template),
+        named_tokens={name: text for name, text in tokenizer.special_tokens_map.items() if isinstance(text, str)},
+    )
+    return Tokenizer(traits, definition)
+
+
+@lru_cache(maxsize=8)
+def _dissect(serialized: str) -> tuple[str, int, tuple[Frame, Frame], tuple[tuple[str, int], ...]]:
+    """The definition without its settings and post-processor, its size, its frames and its special tokens."""
+    import tokenizers
+
+    parts = json.loads(serialized) | {"truncation": None, "padding": None}  # the user's last call left these behind
+    backend = tokenizers.Tokenizer.from_str(json.dumps(parts))
+    frames = _frame_of(backend.encode("a")), _frame_of(backend.encode("a", "a"))
+    vocabulary = parts["model"]["vocab"]
+    last = max(vocabulary.values()) if isinstance(vocabulary, dict) else len(vocabulary) - 1
+    size = 1 + max([last, *(token["id"] for token in parts["added_tokens"])])
+    special = tuple((token["content"], token["id"]) for token in parts["added_tokens"] if token["special"])
+    return json.dumps(parts | {"post_processor": None}, ensure_ascii=False), size, frames, special
+
+
+def _frame_of(encoding: Any) -> Frame:
+    ids: list[list[int]] = [[]]
+    types: list[list[int]] = [[]]
+    for id, kind, segment in zip(encoding.ids, encoding.type_ids, encoding.sequence_ids, strict=True):
+        if segment is None:
+            ids[-1].append(id)
+            types[-1].append(kind)
+        elif segment == len(ids) - 1:
+            ids.append([])
+            types += [[kind], []]
+    return Frame(ids, types)
+
+
+def _digest(definition: str) -> str:
+    return xxhash.xxh3_128_hexdigest(definition.encode())

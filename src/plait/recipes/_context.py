@@ -1,0 +1,67 @@
+"""A question about a context that a second encoder reads."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Unpack
+
+from plait._adapters import Adapter
+from plait._core.options import suggests_options
+from plait._fields import Chat, Group, Take, Text
+from plait._spec import Spec
+from plait._text.slot import Chunks, Slot
+from plait._text.tokenizer import Tokenizer, TokenizerLike
+from plait.recipes._options import LayoutOptions
+
+_QUESTION = "Question: {question}\nAnswer: {answer}"
+
+
+@suggests_options
+def compression(
+    tok: TokenizerLike,
+    *,
+    context_tokenizer: TokenizerLike | None = None,
+    ratio: int | Sequence[int] = 8,
+    chunk_length: int = 512,
+    max_length: int | None = None,
+    template: str = "{context}\n\n" + _QUESTION,
+    chat_template: str | None = None,
+    keep: Sequence[str] = (),
+    **options: Unpack[LayoutOptions],
+) -> Spec:
+    """The main stream with `labels`, `placeholders`, and the group `chunks` with `text` and `selected`.
+
+    A record has a `context` and either a chat or the columns of `template`. The context becomes one placeholder for
+    every `ratio` tokens; if those do not fit, it keeps its head and its tail. The main stream is padded on the left.
+    """
+    tok = Tokenizer.of(tok)
+    chunks = Chunks(tok if context_tokenizer is None else context_tokenizer, size=chunk_length, ratio=ratio)
+    options.setdefault("padding_side", "left")
+    slots = {"context": Slot(cut="middle", chunks=chunks)}
+    stream = Chat(
+        "messages", tok, max_length=max_length, plain=template, chat_template=chat_template, slots=slots, **options
+    )
+    return Spec({"lm": stream}, keep=keep, adapter=Adapter("context"))
+
+
+@suggests_options
+def context(
+    tok: TokenizerLike,
+    *,
+    context_tokenizer: TokenizerLike,
+    max_length: int | None = None,
+    context_max_length: int | None = None,
+    template: str = _QUESTION,
+    chat_template: str | None = None,
+    keep: Sequence[str] = (),
+    **options: Unpack[LayoutOptions],
+) -> Spec:
+    """The main stream with `labels`, and `context`, a group of zero or one with `text` in its own tokenizer's ids.
+
+    A record has either a chat or the columns of `template`, and may have a `context`.
+    """
+    stream = Chat("messages", tok, max_length=max_length, plain=template, chat_template=chat_template, **options)
+    multiple = options.get("pad_to_multiple_of")
+    text = Text("{text}", context_tokenizer, max_length=context_max_length, pad_to_multiple_of=multiple)
+    fields = {"lm": stream, "context": Group(Take("context", 1, optional=True), {"text": text})}
+    return Spec(fields, main="lm", keep=keep, adapter=Adapter("context"))

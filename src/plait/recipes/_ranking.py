@@ -1,0 +1,90 @@
+"""A query or a source with a group of scored members."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Literal, Unpack
+
+from plait._adapters import Adapter
+from plait._core.errors import require_count
+from plait._core.options import suggests_options
+from plait._fields import Group, Take, Text, Value
+from plait._spec import Spec
+from plait._text.slot import Slot
+from plait._text.template import column_names
+from plait._text.tokenizer import Tokenizer, TokenizerLike
+from plait.recipes._options import LayoutOptions
+
+
+@suggests_options
+def retrieval(
+    tok: TokenizerLike,
+    *,
+    group_size: int = 8,
+    query_max_length: int = 32,
+    passage_max_length: int = 144,
+    pick: Literal["first", "rotate", "random"] = "random",
+    short: Literal["keep", "repeat", "error"] = "keep",
+    query_template: str = "{query}",
+    passage_template: str = "{text}",
+    keep: Sequence[str] = (),
+    **options: Unpack[LayoutOptions],
+) -> Spec:
+    """`query`, and the group `passages` with `text`, `score` and `score_mask`: one positive, then the negatives.
+
+    A passage with a title is the pair of the two, unless `passage_template` places `{title}` itself. Passages given
+    by id come from `tables={"corpus": ...}`.
+    """
+    require_count("group_size", group_size)
+    tok = Tokenizer.of(tok)
+    titled = "title" in column_names(passage_template)
+    first, second = (passage_template, None) if titled else ("{title}", passage_template)
+    passage = Text(
+        first, tok, pair=second, max_length=passage_max_length, slots={"title": Slot(optional=True)}, **options
+    )
+    takes = [
+        Take("positives", 1, pick=pick, short="error", table="corpus"),
+        Take("negatives", group_size - 1, pick=pick, short=short, optional=True, table="corpus"),
+    ]
+    fields = {
+        "query": Text(query_template, tok, max_length=query_max_length, **options),
+        "passages": Group(takes, {"text": passage, "score": Value("score", "float32", optional=True)}),
+    }
+    return Spec(fields, keep=keep, adapter=Adapter("retrieval"))
+
+
+@suggests_options
+def ranking(
+    tok: TokenizerLike,
+    *,
+    max_candidates: int = 16,
+    source_max_length: int = 1024,
+    candidate_max_length: int = 120,
+    score: str | None = "score",
+    sort_first: bool = True,
+    source_template: str = "{source}",
+    keep: Sequence[str] = (),
+    **options: Unpack[LayoutOptions],
+) -> Spec:
+    """`source`, and the group `candidates` with `text`, `score` and `score_mask`: the reference, then the best first.
+
+    `score` is a dotted path in a candidate; with None they keep the file's order. Without `sort_first`, the first
+    `max_candidates` in the file are taken and then sorted, as in BRIO. Where the tokenizer ends a text but puts
+    nothing before it, as those of T5 and Pegasus do, the pad id goes in front as the decoder's start.
+    """
+    tok = Tokenizer.of(tok)
+    before, after = tok.frames["single"].ids
+    start = f"{{#{tok.traits.pad_id}}}" if after and not before else ""
+    takes = [
+        Take("reference", 1, short="error"),
+        Take("candidates", max_candidates, sort=score and f"-{score}", sort_first=sort_first),
+    ]
+    members = {
+        "text": Text(start + "{text}", tok, max_length=candidate_max_length, **options),
+        "score": Value(score or "score", "float32", optional=True),
+    }
+    fields = {
+        "source": Text(source_template, tok, max_length=source_max_length, **options),
+        "candidates": Group(takes, members),
+    }
+    return Spec(fields, keep=keep, adapter=Adapter("ranking", {"score": score}))
