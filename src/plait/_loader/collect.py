@@ -5,7 +5,8 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Mapping
 from contextlib import closing, nullcontext
-from itertools import chain, pairwise
+from itertools import chain, pairwise, starmap
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -32,41 +33,45 @@ def collect(loader: Loader, fn: Callable[[Batch], Any], *, group: str | None = N
     """
     if not isinstance(loader, Loader):
         raise Error(f"loader must be a plait.Loader, not {show(loader)}. Wrap a dataset in one.")
-    gather = _gatherer(loader._world_size)
-    torch, results = sys.modules.get("torch"), []
+    collector = Collector(loader, group)
     with closing(loader._every_record()) as batches:
         for batch in batches:
-            info, sizes = batch.info, None if group is None else _sizes(batch, group)
-            torch = torch or sys.modules.get("torch")  # the first batch may be what imports it
+            torch = sys.modules.get("torch")
             with torch.no_grad() if torch else nullcontext():
-                output = fn(batch)  # fillers too, as fn may wait for the other ranks
-            if not info.filler:
-                count = len(info.records) if sizes is None else sum(sizes)
-                results.append((info.records.tolist(), sizes, _checked(output, count, group)))
-    outputs = Outputs([None] * loader._plans.data._total)
-    for records, sizes, output in chain.from_iterable(gather(results)):
-        places = range(len(records)) if sizes is None else [slice(*ends) for ends in pairwise(offsets_of(sizes))]
-        for record, place in zip(records, places, strict=True):
-            outputs[record] = map_leaves(lambda leaf, place=place: leaf[place], output)  # type: ignore[misc]
-    return outputs
+                collector.add(batch, fn(batch))  # fillers too, as fn may wait for the other ranks
+    return collector.finish()
 
 
-def _gatherer(world_size: int) -> Callable[[Any], list[Any]]:
-    if world_size == 1:
-        return lambda own: [own]
-    distributed = process_group()
-    if distributed is None or distributed.get_world_size() != world_size:
-        raise Error(
-            f"The loader is one of {world_size} ranks, but torch.distributed is not running with that many, so the "
-            "others' outputs cannot be had. Start it first, or make a loader with world_size=1."
-        )
+class Collector:
+    """Keeps the outputs for a loader's batches, then sorts those of all ranks."""
 
-    def gather(own: Any) -> list[Any]:
-        shares = [None] * world_size
-        distributed.all_gather_object(shares, own)
-        return shares
+    def __init__(self, loader: Loader, group: str | None = None) -> None:
+        self._total, self._group = loader._plans.data._total, group
+        self._results: list[tuple[list[int], list[int] | None, Any]] = []
+        self._ranks = process_group() if loader._world_size > 1 else None
+        if loader._world_size != (self._ranks.get_world_size() if self._ranks else 1):
+            raise Error(
+                f"The loader is one of {loader._world_size} ranks, but torch.distributed is not running with that "
+                "many, so the others' outputs cannot be had. Start it first, or make a loader with world_size=1."
+            )
 
-    return gather
+    def add(self, batch: Batch, output: Any) -> None:
+        if not batch.info.filler:
+            sizes = None if self._group is None else _sizes(batch, self._group)
+            count = len(batch.info.records) if sizes is None else sum(sizes)
+            self._results.append((batch.info.records.tolist(), sizes, _checked(output, count, self._group)))
+
+    def finish(self) -> Outputs:
+        shares = [self._results]
+        if self._ranks:
+            shares *= self._ranks.get_world_size()
+            self._ranks.all_gather_object(shares, self._results)
+        outputs = Outputs([None] * self._total)
+        for records, sizes, output in chain.from_iterable(shares):
+            places = range(len(records)) if sizes is None else starmap(slice, pairwise(offsets_of(sizes)))
+            for record, place in zip(records, places, strict=True):
+                outputs[record] = map_leaves(itemgetter(place), output)
+        return outputs
 
 
 def _sizes(batch: Batch, group: str) -> list[int]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Generator, Iterator
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain
 from typing import Literal
@@ -21,37 +21,42 @@ from plait._spec.batching import build_batches
 class Delivery:
     data: Dataset
     seed: int
-    return_tensors: Literal["pt", "np"]
-    prefetch: int
-    num_workers: int
-    start_method: str | None
-    pin_memory: bool
+    return_tensors: Literal["pt", "np"] = "pt"
+    prefetch: int = 0
+    num_workers: int = 0
+    start_method: str | None = None
+    pin_memory: bool = False
 
     def batches(self, share: Share, epoch: int) -> Generator[Batch, None, None]:
-        build = partial(_build, self.data, seed=self.seed, epoch=epoch, return_tensors=self.return_tensors)
         with ExitStack() as stack:
             if self.num_workers:  # they send arrays: torch would pass each tensor through a file of shared memory
-                as_arrays = partial(build, return_tensors="np")
-                batches = stack.enter_context(in_workers(as_arrays, share.batches, self.num_workers, self.start_method))
+                build = partial(replace(self, return_tensors="np").build, epoch=epoch)
+                batches = stack.enter_context(in_workers(build, share.batches, self.num_workers, self.start_method))
                 batches = map(as_tensors, batches) if self.return_tensors == "pt" else batches
             else:
-                batches = build(share.batches)
+                batches = self.build(share.batches, epoch)
             if share.filler:
-                batches = chain(batches, build(Ragged.from_lists([[0]]), filler=True))
+                batches = chain(batches, [self.first_record(epoch, filler=True)])
             if self.pin_memory and _has_gpu():
                 batches = map(Batch.pin_memory, batches)
             if self.prefetch:
                 batches = stack.enter_context(closing(prefetched(batches, self.prefetch)))
             yield from batches
 
+    def build(self, batches: Ragged, epoch: int, *, filler: bool = False) -> Iterator[Batch]:
+        data, rows = self.data, Ragged(self.data._rows.take(batches.values), batches.offsets)
+        return build_batches(
+            data.spec,
+            data._columns,
+            rows,
+            epoch=epoch,
+            seed=self.seed,
+            return_tensors=self.return_tensors,
+            filler=filler,
+        )
 
-def _build(
-    data: Dataset, batches: Ragged, *, seed: int, epoch: int, return_tensors: Literal["pt", "np"], filler: bool = False
-) -> Iterator[Batch]:
-    rows = Ragged(data._rows.take(batches.values), batches.offsets)
-    return build_batches(
-        data.spec, data._columns, rows, epoch=epoch, seed=seed, return_tensors=return_tensors, filler=filler
-    )
+    def first_record(self, epoch: int, *, filler: bool) -> Batch:
+        return next(self.build(Ragged.from_lists([[0]]), epoch, filler=filler))
 
 
 def _has_gpu() -> bool:

@@ -14,7 +14,7 @@ from plait._loader.delivery import Delivery
 from plait._loader.plans import Plans
 from plait._loader.state import read_state, write_state
 from plait._loader.world import find_rank
-from plait._plan import Settings, count_steps, deal
+from plait._plan import Settings, Share, count_steps, deal
 from plait._spec.batch import Batch
 
 
@@ -41,6 +41,12 @@ class Loader:
         num_workers: Processes that build the batches, started by multiprocessing's `start_method`.
         pin_memory: Put tensors in page-locked memory, if there is a GPU to copy them to.
     """
+
+    _epoch: int
+    _restored: int  # records of this epoch that were delivered before a state was loaded: every pass starts there
+    _delivered: int
+    _exhausted: bool
+    _current_pass: object
 
     def __init__(
         self,
@@ -96,6 +102,11 @@ class Loader:
         """The epoch that is under way, or that the next pass will be, from 0."""
         return self._epoch
 
+    @property
+    def sampler(self) -> Loader:
+        """The loader itself, for Lightning and other code that calls `loader.sampler.set_epoch`."""
+        return self
+
     def set_epoch(self, epoch: int) -> None:
         """Choose the next pass's epoch. Choosing the current one keeps a restored position."""
         require_count("epoch", epoch, least=0)
@@ -111,16 +122,14 @@ class Loader:
 
     def __len__(self) -> int:
         """The steps in the whole of the current epoch, which all ranks share."""
-        batches = len(self._plans.of(self._epoch))
-        return count_steps(batches, self._world_size, drop_last=self._plans.settings.drop_last)
+        return self._steps(self._epoch)
 
     def __iter__(self) -> Iterator[Batch]:
         """A pass over the current epoch, from its start or from a restored position."""
         # Trainers stop at len(), without asking for the batch that would have ended the pass.
         self.set_epoch(self._epoch + self._exhausted)
         this_pass = self._current_pass
-        plan, drop_last = self._plans.of(self._epoch), self._plans.settings.drop_last
-        share = deal(plan, self._restored, self._rank, self._world_size, drop_last=drop_last)
+        share = self._share()
         positions = share.delivered.tolist()
         with closing(self._delivery.batches(share, self._epoch)) as batches:
             for batch, delivered in zip(batches, positions, strict=True):
@@ -141,6 +150,14 @@ class Loader:
     def _move_to(self, epoch: int, delivered: int) -> None:
         self._epoch, self._restored, self._delivered, self._exhausted = epoch, delivered, delivered, False
         self._current_pass = object()  # an older pass may go on, but no longer moves the loader
+
+    def _share(self) -> Share:
+        """What the next pass delivers."""
+        plan, drop_last = self._plans.of(self._epoch), self._plans.settings.drop_last
+        return deal(plan, self._restored, self._rank, self._world_size, drop_last=drop_last)
+
+    def _steps(self, epoch: int) -> int:
+        return count_steps(self._plans.count(epoch), self._world_size, drop_last=self._plans.settings.drop_last)
 
     def _identity(self) -> dict[str, Any]:
         return {**self._plans.data._fingerprints, **asdict(self._plans.settings), "distinct": self._plans.distinct}

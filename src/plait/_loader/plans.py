@@ -30,6 +30,13 @@ class Plans:
             self._latest = epoch, self._plan(self.settings, epoch)
         return self._latest[1]
 
+    def count(self, epoch: int) -> int:
+        """The number of batches."""
+        size, records = self.settings.batch_size, len(self.data)
+        if size is None or self.distinct:
+            return len(self.of(epoch))
+        return records // size if self.settings.drop_last else -(-records // size)
+
     def without_dropping(self, epoch: int) -> Ragged:
         return self._plan(replace(self.settings, drop_last=False), epoch) if self.settings.drop_last else self.of(epoch)
 

@@ -4,7 +4,7 @@ from plait._plan.cost import Footprints, batch_costs
 from plait._plan.distinct import shared_keys
 from plait._plan.limits import check_limits
 from plait._plan.planner import Settings, plan_epoch
-from plait._plan.ranks import Share, count_steps, deal
+from plait._plan.ranks import Share, count_steps, deal, split_batches
 
 __all__ = [
     "Footprints",
@@ -16,4 +16,5 @@ __all__ = [
     "deal",
     "plan_epoch",
     "shared_keys",
+    "split_batches",
 ]

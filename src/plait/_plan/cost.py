@@ -15,12 +15,14 @@ _Gather = Callable[[Array], Array]
 
 
 def select(footprints: Footprints, records: Array) -> Footprints:
+    """The footprints of some records. The one size that a stream's cost does not depend on is left empty."""
+    nothing = np.zeros(0, np.int32)
     return {
         name: replace(
             stream,
-            rows=stream.rows.take(records),
-            longest=stream.longest.take(records),
-            tokens=stream.tokens.take(records),
+            rows=stream.rows[records],  # `take` would first copy all of a broadcast array
+            longest=nothing if stream.packed else stream.longest.take(records),
+            tokens=stream.tokens.take(records) if stream.packed else nothing,
         )
         for name, stream in footprints.items()
     }
@@ -46,7 +48,7 @@ def record_costs(footprints: Footprints) -> Array:
 
 def batch_costs(footprints: Footprints, batches: Ragged) -> Array:
     def over_batches(operation: np.ufunc) -> _Gather:
-        return lambda values: Ragged(values.take(batches.values), batches.offsets).reduce(operation, np.int64)
+        return lambda values: Ragged(values[batches.values], batches.offsets).reduce(operation, np.int64)
 
     return _costs(footprints, over_batches(np.add), over_batches(np.maximum))
 
@@ -57,11 +59,11 @@ def count_fitting(footprints: Footprints, batches: Ragged, max_tokens: int) -> A
     floors = owners(lengths) << 32  # lifts each batch above those before it, so that one running maximum serves all
 
     def running_sum(values: Array) -> Array:
-        sums = offsets_of(values.take(records))
+        sums = offsets_of(values[records])
         return sums[1:] - sums.take(starts).repeat(lengths)
 
     def running_max(values: Array) -> Array:
-        return np.maximum.accumulate(floors + values.take(records)) - floors
+        return np.maximum.accumulate(floors + values[records]) - floors
 
     fits = _costs(footprints, running_sum, running_max) <= max_tokens
     for stream in footprints.values():
@@ -72,13 +74,11 @@ def count_fitting(footprints: Footprints, batches: Ragged, max_tokens: int) -> A
 
 def least_costs(footprints: Footprints) -> Array:
     """What each record adds to any batch at the least."""
-    return np.add.reduce(
-        [
-            stream.tokens if stream.packed else stream.rows * padded_widths(stream, stream.longest)
-            for stream in footprints.values()
-        ],
-        dtype=np.int64,
+    first, *others = (
+        stream.tokens.astype(np.int64) if stream.packed else stream.rows * padded_widths(stream, stream.longest)
+        for stream in footprints.values()
     )
+    return sum(others, first)
 
 
 def _costs(footprints: Footprints, total: _Gather, largest: _Gather) -> Array:

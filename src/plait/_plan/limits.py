@@ -24,7 +24,7 @@ def check_limits(
             if batch_size and (largest := _largest_sum(sizes, batch_size, in_order)) > most:
                 raise SpecError(
                     f"With batch_size={batch_size}, a batch can hold {largest} {_UNITS[option]}, over {bound}. "
-                    f"Pass max_tokens instead, which fills each batch as far as it goes, or raise {option} to {largest}."
+                    f"Pass max_tokens instead, which fills each batch to the bound, or raise {option} to {largest}."
                 )
     if max_tokens is not None:
         bound = f"max_tokens={max_tokens}"

@@ -32,13 +32,13 @@ def length_order(footprints: Footprints, key: np.uint64) -> Array:
     Each record is a point with one axis a stream, and the order follows a Hilbert curve through them, any stretch of
     which stays inside a small box. With one stream that is a plain sort, longest first.
     """
-    axes = _axes(footprints, key)
+    axes = _axes(footprints)
     count = len(next(iter(footprints.values())).rows)
     if not axes:
         return np.arange(count)
-    extent = max(int(axis.max()) for axis in axes) + 1
     if len(axes) == 1:
         return sorting_order(axes[0])
+    extent = max(int(axis.max()) for axis in axes) + 1
     # Where the curve lies over the points decides which of them meet, so it moves from one epoch to the next.
     moves = below(mix(np.arange(len(axes)), key), extent // 2 + 1)
     needed = (extent + extent // 2).bit_length()
@@ -47,7 +47,7 @@ def length_order(footprints: Footprints, key: np.uint64) -> Array:
     return sorting_order(_hilbert_index(cells, bits))
 
 
-def _axes(footprints: Footprints, key: np.uint64) -> list[Array]:
+def _axes(footprints: Footprints) -> list[Array]:
     """For each stream whose width varies, about how many tokens each record is short of the longest."""
     streams = [
         (padded_widths(stream, stream.longest), int(stream.rows.sum(dtype=np.int64)))
@@ -59,8 +59,7 @@ def _axes(footprints: Footprints, key: np.uint64) -> list[Array]:
     axes = []
     for widths, rows in streams:
         if widths.max() > 256:  # long records seldom tie, so without a blur they would keep their neighbours for ever
-            noise = (mix(np.arange(len(widths)), key) >> np.uint64(56)).view(np.int64)
-            widths = widths + (widths * noise >> 16)
+            widths = widths + (widths * (np.arange(len(widths)) & 255) >> 16)  # their places are random already
         axes.append((widths.max() - widths) * round(rows / fewest))  # one more column costs a token in every row
     return axes
 
@@ -77,7 +76,7 @@ def _hilbert_index(cells: list[Array], bits: int) -> Array:
             first ^= reflect | exchange
     index, digit = np.zeros(len(first), np.uint64), np.zeros_like(first)
     for bit in range(bits - 1, -1, -1):
-        digits = np.zeros(len(first), np.uint16 if len(cells) <= 16 else np.uint64)
+        digits: Array = np.zeros(len(first), np.uint16 if len(cells) <= 16 else np.uint64)
         for cell in cells:
             digit ^= (cell >> np.uint16(bit)) & one  # decodes the Gray code
             digits += digits + digit

@@ -50,12 +50,12 @@ def _even_out(bounds: Array, steps: int, world_size: int) -> Array:
     stops = np.minimum(np.maximum(stops, first + step * world_size), end)
     tail = int(np.flatnonzero(np.append(stops[1:-1] != whole[1:-1], True))[0])
     inside = bounds[(bounds > stops[tail]) & (bounds < stops[tail + 1])]
-    split = _split(np.concatenate([[stops[tail]], inside, [stops[tail + 1]]]), world_size)
+    last = split_batches(np.concatenate([[stops[tail]], inside, [stops[tail + 1]]]), world_size)
     singles = stops[tail + 1] + np.arange(1, (steps - tail - 1) * world_size + 1)
-    return np.concatenate([bounds[: tail * world_size + 1], split, np.minimum(singles, end)])
+    return np.concatenate([bounds[: tail * world_size + 1], last, np.minimum(singles, end)])
 
 
-def _split(bounds: Array, count: int) -> Array:
+def split_batches(bounds: Array, count: int) -> Array:
     """The ends of `count` pieces of these batches, as even as can be. If records run out, the last are empty."""
     sizes = np.diff(bounds)
     pieces = np.ones_like(sizes)
