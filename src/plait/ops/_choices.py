@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from plait._core.errors import Error
 from plait.ops._streams import IGNORE, Stream, is_packed, size_mask, starts_of, sum_into, widened
 
 Choices = Mapping[str, Tensor]
@@ -100,11 +99,6 @@ def _trie(answers: list[Tokens]) -> dict[Tokens, list[int]]:
     for ids in answers:
         for depth, token in enumerate(ids):
             following.setdefault(ids[:depth], set()).add(token)
-    for number, ids in enumerate(answers):
-        if ids in following:
-            raise Error(
-                f"Choice {number} is the start of another, so nothing tells them apart. Give them an end token."
-            )
     return {prefix: sorted(tokens) for prefix, tokens in following.items()}
 
 

@@ -15,7 +15,7 @@ def gather_ranks(values: Tensor) -> Tensor:
 
     A row's gradient is summed over all ranks' losses, so DDP's average is the gradient of the mean of those losses.
     """
-    return _Gather.apply(values) if world_size() > 1 else values
+    return _Gather.apply(values) if world_size() > 1 else values  # type: ignore[no-untyped-call]
 
 
 def gather_sizes(values: Tensor) -> list[int]:

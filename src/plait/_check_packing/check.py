@@ -1,0 +1,114 @@
+"""The check, the cures that it tries and its verdict."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from plait._check_packing.sequences import find_stream, random_sequences, sequences_of
+from plait._layouts import Layout, Packed
+from plait._spec import Spec
+
+_PAD = "Use layout='padded', and plait.ops.apply to skip most of the padding."
+
+
+@dataclass(frozen=True, repr=False)
+class PackingCheck:
+    """True if each packed sequence gets the outputs that it gets alone. As text, it says what to change if not.
+
+    Attributes:
+        difference: The largest relative difference of a sequence's outputs; infinite if the model took no pack.
+        options: The stream options that work, such as `{"layout": Packed(mask="full")}`. Empty if it matches.
+    """
+
+    matches: bool
+    difference: float
+    options: Mapping[str, Any]
+    message: str
+
+    def __bool__(self) -> bool:
+        return self.matches
+
+    def __repr__(self) -> str:
+        return self.message
+
+
+def check_packing(
+    model: Any,
+    spec: Spec,
+    records: Iterable[Mapping[str, Any]] | None = None,
+    *,
+    stream: str | None = None,
+    tables: Mapping[str, Any] | None = None,
+    tolerance: float | None = None,
+) -> PackingCheck:
+    """Run a few sequences packed and alone on `model`, and say whether their outputs match.
+
+        check = plait.check_packing(model, spec)
+        if not check:
+            raise SystemExit(check)  # "... Declare it with layout=plait.Packed(mask='full')."
+
+    The model runs without gradients or dropout, and is left as it was.
+
+    Args:
+        model: A torch module that takes the stream's keys, and gives logits or hidden states for each token.
+        spec: A padded stream in it is checked as if it had `layout="packed"`.
+        records: The first few give the sequences. By default these are seeded random tokens.
+        stream: Which one the model reads, such as "passages.text". By default the main one, or the first packed one.
+        tables: As for `spec.collate`.
+        tolerance: The relative difference that still matches. By default it follows the model's precision.
+    """
+    from plait._check_packing.trial import Trial, evaluating
+
+    node = find_stream(spec, stream)
+    name, config = repr(node.path.replace("/", ".")), getattr(model, "config", None)
+    if getattr(config, "is_encoder_decoder", False):
+        problem = "an encoder-decoder's cross-attention reads the whole packed row"
+        return PackingCheck(False, float("inf"), {"layout": "padded"}, f"{name} cannot be packed: {problem}. {_PAD}")
+
+    packed = replace(node.layout.packed or Packed(), max_rows=None)
+    first = node.layout.first_position
+    if first is None:
+        first = node.tokenizer.traits.first_position if hasattr(node, "tokenizer") else 0
+    sequences = random_sequences(node, config) if records is None else sequences_of(spec, node, records, tables)
+    with evaluating(model):
+        trial = Trial(model, sequences, tolerance)
+        found = trial.compare(Layout(first_position=first, packed=packed))
+        if found.matches:
+            message = (
+                f"{name} packs safely: its outputs are within {found.difference:.0e} of those of each sequence alone."
+            )
+            return PackingCheck(True, found.difference, {}, message)
+        cures = (
+            {"layout": other} | ({"first_position": position} if position != first else {})
+            for other, position in _other_layouts(config, packed, first)
+            if trial.compare(Layout(first_position=position, packed=other)).matches
+        )
+        options: dict[str, Any] = next(cures, {"layout": "padded"})
+    message = f"{name} does not pack safely: {found.problem}. {_cure(options)}"
+    if isinstance(options["layout"], Packed) and node.layout.packed:
+        options["layout"] = replace(options["layout"], max_rows=node.layout.packed.max_rows)
+    return PackingCheck(False, found.difference, options, message)
+
+
+def _other_layouts(config: Any, packed: Packed, first: int) -> Iterator[tuple[Packed, int]]:
+    """The cheapest first. A mask takes the place of the model's own, so it must repeat any sliding window."""
+    layouts = [Packed(), Packed(mask="full"), Packed(mask="causal")]
+    if window := getattr(config, "local_attention", None):
+        layouts.append(Packed(mask="full", window=window // 2))
+    if (window := getattr(config, "sliding_window", None)) and window > 1:
+        layouts.append(Packed(mask="causal", window=window - 1))
+    pad_id = getattr(config, "pad_token_id", None)
+    positions = dict.fromkeys([first, 0, 2 if pad_id is None else pad_id + 1])
+    return ((other, position) for other in layouts for position in positions if (other, position) != (packed, first))
+
+
+def _cure(options: Mapping[str, Any]) -> str:
+    layout = options["layout"]
+    if not isinstance(layout, Packed):
+        return f"No mask or first position cures that. {_PAD}"
+    window = f", window={layout.window}" if layout.window else ""
+    words = f"layout=plait.Packed(mask={layout.mask!r}{window})" if layout.mask else "layout='packed'"
+    position = f" and first_position={options['first_position']}" if "first_position" in options else ""
+    return f"It matches with {words}{position}."

@@ -1,0 +1,69 @@
+"""The stream to check, and a few sequences for it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Mapping
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from plait._core.errors import SpecError, show, suggest
+from plait._core.hashing import below, mix
+from plait._core.ragged import Array
+from plait._fields.stream import StreamNode
+from plait._spec import Spec
+
+Sequence = dict[str, Array]
+"""One sequence's `input_ids`, and its `token_type_ids` if the stream has them."""
+
+_LENGTHS = (9, 5, 14, 6)
+_MOST_SEQUENCES = 6
+_WIDEST_WINDOW = 4096
+
+
+def find_stream(spec: Spec, name: str | None) -> StreamNode:
+    nodes = [inner for node in spec._compiled.nodes for inner in getattr(node, "nodes", [node])]
+    streams = {node.path.replace("/", "."): node for node in nodes if isinstance(node, StreamNode)}
+    if not streams:
+        raise SpecError("The spec has no stream of tokens, so there is nothing to pack.")
+    if name is None:
+        return max(streams.values(), key=lambda node: (node.site.main, node.layout.packed is not None))
+    if name not in streams:
+        raise SpecError(f"The spec has no stream {show(name)}. {suggest(name, streams)}.")
+    return streams[name]
+
+
+def random_sequences(node: StreamNode, config: Any) -> list[Sequence]:
+    """If a row can be longer than the model's sliding window, one of them is."""
+    window = getattr(config, "local_attention", None) or getattr(config, "sliding_window", None)
+    lengths = [*_LENGTHS, window + 8] if window and window <= _WIDEST_WINDOW else list(_LENGTHS)
+    limit = min(filter(None, (node.limit, getattr(config, "max_position_embeddings", None), max(lengths))))
+    lengths = [min(length, limit) for length in lengths]
+    ids = below(mix(np.arange(sum(lengths)), 0), getattr(config, "vocab_size", 100) - 1)
+    if (pad_id := getattr(config, "pad_token_id", None)) is not None:
+        ids += ids >= pad_id  # RoBERTa would not count its position
+    return [{"input_ids": row} for row in np.split(ids, np.cumsum(lengths)[:-1])]
+
+
+def sequences_of(
+    spec: Spec, node: StreamNode, records: Iterable[Mapping[str, Any]], tables: Mapping[str, Any] | None
+) -> list[Sequence]:
+    main = node.name if node.site.main else None
+    plain = Spec(spec.fields, main=main, outputs={"it": node.path.replace("/", ".")}, adapter=spec.adapter)
+    sequences = []
+    for record in islice(records, _MOST_SEQUENCES):  # one at a time, as all of them may not fit a fixed width
+        stream = plain.collate([record], epoch=0, tables=tables, return_tensors="np")["it"]
+        if "seq_idx" in stream:
+            numbers = stream["seq_idx"]
+        else:
+            numbers = np.where(stream["attention_mask"], np.arange(len(stream["input_ids"]))[:, None], -1)
+        keys = [key for key in ("input_ids", "token_type_ids") if key in stream]
+        sequences += [
+            {key: stream[key][numbers == number] for key in keys} for number in np.unique(numbers[numbers >= 0])
+        ]
+    if len(sequences) < 2:
+        raise SpecError(
+            f"A leak needs two sequences to show, and the records give {len(sequences)}. Pass more, or none."
+        )
+    return sequences[:_MOST_SEQUENCES]
