@@ -1,0 +1,32 @@
+"""The command line."""
+
+from __future__ import annotations
+
+import os
+import sys
+
+import typer
+
+from plait._cli import cache, demo, inspect, prepare
+from plait._cli.options import RECIPE_FLAGS
+from plait._core.errors import Error
+
+app = typer.Typer(
+    help="Raw text records in, exact and reproducible batches out.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+app.command()(demo.demo)
+app.command(**RECIPE_FLAGS)(prepare.prepare)
+app.command(**RECIPE_FLAGS)(inspect.inspect)
+app.add_typer(cache.app, name="cache")
+
+
+def main() -> None:
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")  # it warns of a missing torch, which no command needs
+    try:
+        app(prog_name="plait")
+    except (Error, OSError) as error:
+        message = "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in str(error))
+        sys.exit(f"error: {message}")
