@@ -51,8 +51,8 @@ class _Table(NamedTuple):
         return self.rows[self.top]
 
     def fit(self, columns: int) -> float:
-        rows = self.rows[self.top :]
-        return sum(len(row.cells) <= columns <= row.width for row in rows) / len(rows)
+        """The share of all rows that would be whole rows of the table."""
+        return sum(len(row.cells) <= columns <= row.width for row in self.rows[self.top :]) / len(self.rows)
 
     def header(self, names: list[str]) -> Header:
         widths = [row.width for row in self.rows[self.top + 1 :]]
@@ -122,7 +122,8 @@ def _by_shape(tables: list[_Table]) -> _Table:
     """With no names to look for, the header is the first row that is as wide as most."""
     options = []
     for table in tables:
-        if table is tables[0] or table.first.width > 1:  # or commas in one column of prose would pass for delimiters
+        may_be_prose = table is not tables[0] and table.delimiter == "," and table.first.width == 1
+        if not may_be_prose:
             usual = Counter(len(row.cells) for row in table.rows).most_common(1)[0][0]
             options.append(table._replace(top=[len(row.cells) >= usual for row in table.rows].index(True)))
     return max(options, key=lambda table: (table.first.width > 1, table.fit(len(table.first.cells)), table.first.width))
