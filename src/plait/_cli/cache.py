@@ -1,0 +1,62 @@
+"""`plait cache`: list and clear the stores that `prepare` keeps when it is given no folder."""
+
+from __future__ import annotations
+
+import time
+from typing import Annotated
+
+import typer
+from rich.filesize import decimal
+
+from plait._core.errors import StoreError, show
+from plait._store.cache import Entry, cache_folder, entries, remove
+
+KEY_LENGTH = 12
+
+app = typer.Typer(help="List and clear the cache of prepared datasets.", no_args_is_help=True)
+
+
+@app.command("list")
+def list_stores() -> None:
+    """Show the cached stores, oldest first."""
+    stores = entries()
+    if stores:
+        _print_row("KEY", "SIZE", "RECORDS", "BUILT", "SOURCE")
+    for store in stores:
+        built = time.strftime("%Y-%m-%d %H:%M", time.localtime(store.modified))
+        source = store.source if store.source.isprintable() else repr(store.source)
+        _print_row(store.folder.name[:KEY_LENGTH], decimal(store.size), _records(store), built, source)
+    typer.echo(f"{_total(stores)} in {cache_folder()}")
+
+
+@app.command()
+def clear(
+    keys: Annotated[list[str] | None, typer.Argument(help="The starts of the keys to clear. By default, all.")] = None,
+) -> None:
+    """Delete cached stores, but for those that a process is building or has open."""
+    stores = [store for store in entries() if not keys or store.folder.name.startswith(tuple(keys))]
+    for key in keys or ():
+        if not key or not any(store.folder.name.startswith(key) for store in stores):
+            raise StoreError(f"No cached store has the key {show(key)}. `plait cache list` shows the keys.")
+    removed = []
+    for store in stores:
+        if remove(store.folder):
+            removed.append(store)
+        else:
+            typer.echo(f"Kept {store.folder.name[:KEY_LENGTH]}, which is in use.")
+    typer.echo(f"Cleared {_total(removed)} from {cache_folder()}")
+
+
+def _print_row(key: str, size: str, records: str, built: str, source: str) -> None:
+    typer.echo(f"{key:{KEY_LENGTH}}  {size:>9}  {records:>11}  {built:16}  {source}")
+
+
+def _records(store: Entry) -> str:
+    if store.manifest is None:
+        return "unfinished"
+    summary = store.manifest.about["summary"]
+    return f"{summary['kept'] + summary['cut']:,}"
+
+
+def _total(stores: list[Entry]) -> str:
+    return f"{len(stores)} store{'s' * (len(stores) != 1)} ({decimal(sum(store.size for store in stores))})"
