@@ -11,12 +11,11 @@ import torch
 from torch import Tensor
 
 from plait._core.errors import Error, require_count, show
+from plait._core.parts import DEFAULT_PARTS
 from plait._core.ragged import Array
 from plait.ops._cutting import Part, plan_parts
 from plait.ops._joining import join_results, join_tensors
 from plait.ops._streams import IGNORE, Stream, is_packed, world_size
-
-DEFAULT_PARTS = 6  # from `benchmarks/step.py --sweep`
 
 Result = TypeVar("Result")
 

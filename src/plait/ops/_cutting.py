@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from plait._core.parts import least_padding_widths
 from plait._core.ragged import Array
 
 
@@ -37,26 +38,6 @@ def plan_parts(lengths: Array, width: int, parts: int, *, multiple: int, exact: 
     if exact:
         plan += [_spare(plan[-1].rows[0], plan[-1].width)] * (parts - len(plan))
     return plan
-
-
-def least_padding_widths(lengths: Array, parts: int) -> list[int]:
-    """The widths, ascending, that hold the rows in the fewest cells: [1, 2, 2, 9] in two parts gives [2, 9]."""
-    widths, counts = np.unique(lengths, return_counts=True)
-    if len(widths) <= parts:
-        return widths.tolist()
-    rows_up_to = counts.cumsum()
-    # added[j, i]: the cells of a part of width j that follows one of width i.
-    rows_between = rows_up_to[:, None] - rows_up_to
-    added = np.where(rows_between > 0, rows_between * widths[:, None], np.inf)
-    cells, previous = rows_up_to * widths, []
-    for _ in range(parts - 1):
-        totals = cells + added
-        previous.append(totals.argmin(axis=1))
-        cells = totals.min(axis=1)
-    chosen = [len(widths) - 1]
-    for best in reversed(previous):
-        chosen.append(best[chosen[-1]])
-    return widths[chosen[::-1]].tolist()
 
 
 def _spare(row: int, width: int) -> Part:
