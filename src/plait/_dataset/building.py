@@ -70,7 +70,6 @@ class Build:
             parts = run(job, scan.slices(), self.executor, advance)
         parts = [part for part in parts if part.notes["records"]]
         _check_usable(parts, scan, name)
-        _check_widths(parts)
         return parts
 
     def _table(self, job: Job, name: str) -> JoinedTable:
@@ -136,16 +135,6 @@ def _check_usable(parts: Sequence[Part], scan: Scan, name: str) -> None:
     if _reasons(parts).total() == records:
         first = next(read_listing(parts[0][SKIPPED]))
         raise RecordError(name, None, f"all {records:,} records were skipped", f"The first: {first.message[:-1]}")
-
-
-def _check_widths(parts: Sequence[Part]) -> None:
-    """Each worker saw its own vectors alone."""
-    widths: dict[str, int] = {}
-    for part in parts:
-        for name, (_, shape, _) in part.layout.items():
-            if len(shape) == 2 and shape[1] and widths.setdefault(name, shape[1]) != shape[1]:
-                problem = f"from here on the vectors have {shape[1]} numbers, and before they had {widths[name]}"
-                raise RecordError(part.notes["start"], name.rpartition(".")[0], problem, "Give all the same length")
 
 
 def _origin(scan: Scan, row: int) -> Origin:

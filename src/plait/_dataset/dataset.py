@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 
 from plait._core.columns import Columns
+from plait._core.options import suggests_options
 from plait._core.ragged import Array
 from plait._dataset.summary import Summary
 from plait._spec import Spec
@@ -52,6 +53,7 @@ class Dataset:
         return Dataset, (self._store,)
 
 
+@suggests_options
 def load(path: str | os.PathLike[str], *, verify: bool = False) -> Dataset:
     """Open the store that `prepare` wrote to `path`. That takes the same time for a store of any size.
 

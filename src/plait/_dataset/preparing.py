@@ -10,8 +10,10 @@ from concurrent.futures import Executor
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Literal
+from urllib.parse import urlsplit
 
 from plait._core.errors import RecordError, SpecError, StoreError, require_count, require_one_of, show
+from plait._core.options import suggests_options
 from plait._dataset.building import Build
 from plait._dataset.dataset import LISTING, SPEC, Dataset
 from plait._dataset.progress import progress
@@ -24,6 +26,7 @@ from plait._store.manifest import Damaged, read_manifest
 from plait._store.store import Store, open_store
 
 
+@suggests_options
 def prepare(
     source: SourceLike,
     spec: Spec,
@@ -88,13 +91,15 @@ def _check(spec: object, out: object, tables: object, executor: object) -> None:
         raise SpecError(f"tables must map names to sources, as in {{'corpus': 'corpus.jsonl'}}, not {show(tables)}.")
     if executor is not None and not isinstance(executor, Executor):
         raise SpecError(
-            f"executor must be a concurrent.futures.Executor, not {show(executor)}. For Dask, pass client.get_executor()."
+            f"executor must be a concurrent.futures.Executor, not {show(executor)}. Dask's is client.get_executor()."
         )
 
 
 def _name(source: object) -> str:
     path = source.path if isinstance(source, Source) else source
-    return str(path) if isinstance(path, str | os.PathLike) else "the source"
+    if not isinstance(path, str | os.PathLike):
+        return "the source"
+    return Path(urlsplit(str(path)).path).name if "://" in str(path) else str(path)  # a URL may hold a password
 
 
 def _current(folder: Path, key: str) -> Store | None:
@@ -146,5 +151,5 @@ def _warn_of_skips(data: Dataset) -> None:
         counts += f", and {in_tables:,} of the tables' rows" if in_tables else ""
         warnings.warn(
             f"Skipped {counts}. summary.skipped_records() lists them, as does {data._store.edition / LISTING}.",
-            stacklevel=3,
+            stacklevel=4,
         )

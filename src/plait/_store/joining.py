@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -25,10 +26,8 @@ class Streamed(NamedTuple):
         return cls(column.dtype, column.shape, [column])
 
     def bytes(self) -> Iterator[memoryview]:
-        step = max(1, BLOCK_BYTES // max(1, self.dtype.itemsize * int(np.prod(self.shape[1:]))))
+        step = max(1, BLOCK_BYTES // max(1, self.dtype.itemsize * math.prod(self.shape[1:])))
         for block in self.blocks:
-            if block.shape[1:] != self.shape[1:]:  # of width 0: an optional vector that its piece never had
-                block = np.broadcast_to(self.dtype.type(0), (len(block), *self.shape[1:]))
             for start in range(0, len(block), step):
                 yield np.ascontiguousarray(block[start : start + step], self.dtype).reshape(-1).view(np.uint8).data
 
@@ -44,4 +43,4 @@ def _joined(name: str, pieces: Sequence[Columns]) -> Streamed:
     if name.endswith(".offsets"):
         rows -= len(forms) - 1
     dtype = np.result_type(*{dtype for dtype, _ in forms})
-    return Streamed(dtype, (rows, *max(shape[1:] for _, shape in forms)), joined_blocks(name, pieces))
+    return Streamed(dtype, (rows, *forms[0][1][1:]), joined_blocks(name, pieces))
