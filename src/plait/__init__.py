@@ -16,6 +16,7 @@ from plait._fields import Chat, Group, Positions, Take, Text, Tokens, Value
 from plait._layouts import Packed
 from plait._loader import Loader, Outputs, collect
 from plait._reading import Source
+from plait._report import Report, inspect
 from plait._spec import Batch, Spec
 from plait._text.slot import Chunks, Slot
 
@@ -36,6 +37,7 @@ __all__ = [
     "Packed",
     "Positions",
     "RecordError",
+    "Report",
     "Slot",
     "Source",
     "Spec",
@@ -47,6 +49,7 @@ __all__ = [
     "Tokens",
     "Value",
     "collect",
+    "inspect",
     "load",
     "prepare",
     "recipes",

@@ -1,0 +1,118 @@
+"""From a dataset to the contents of its report."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import islice
+
+import numpy as np
+
+from plait._core.errors import Error, show
+from plait._core.ragged import Array
+from plait._dataset import Dataset, Summary
+from plait._plan import Settings, plan_epoch
+from plait._report import measuring
+from plait._report.model import Contents, Count, Skips
+from plait._report.padding import compare_ways
+from plait._report.scopes import candidates
+from plait._report.views import batch_view, record_view
+from plait._report.wording import counted, examples, percent
+
+_MESSAGES = 3  # for each reason to skip
+_SEARCHED = 100_000  # skipped records among which they are sought
+_HEAVY_CUT = 0.1
+
+
+def gather(
+    data: Dataset, *, source: str, verified: bool, records: Sequence[int] | None, batch_size: int, full: bool
+) -> Contents:
+    columns, summary, measured = data._columns, data.summary, measuring.sample(data)
+    numbers = _typical(data, measured) if records is None else [_usable(data, number) for number in records]
+    scopes = list(candidates(data, measured))
+    ways, advice = compare_ways(data, measured, batch_size)
+    batches = plan_epoch(len(measured), {}, Settings(batch_size=batch_size), 0)
+    members = (found for scope in scopes for found in measuring.repeated_members(scope, columns, measured))
+    contents = Contents(
+        source=source,
+        verified=verified,
+        kept=summary.kept,
+        cut=summary.cut,
+        skipped=summary.skipped,
+        dropped=summary.dropped,
+        measured=len(measured),
+        findings=[],
+        skips=_skips(summary),
+        streams=[stats for scope in scopes for stats in measuring.stream_stats(scope, columns)],
+        groups=list(measuring.group_stats(data, measured)),
+        values=[stats for scope in scopes for stats in measuring.value_stats(scope, columns)],
+        duplicates=[*measuring.repeated_records(data), *members],
+        batching=ways,
+        advice=advice,
+        records=[record_view(data, number, full=full) for number in numbers],
+        batch=batch_view(data, measured[batches[0]], full=full) if len(batches) else None,
+    )
+    return replace(contents, findings=list(_findings(contents)))
+
+
+def _typical(data: Dataset, measured: Array) -> list[int]:
+    """The first record, and the first that was cut."""
+    cut = measured[data._columns["/record.cut"][measured]]
+    return np.union1d(data._rows[:1], cut[:1]).tolist()
+
+
+def _usable(data: Dataset, number: int) -> int:
+    if isinstance(number, bool) or not isinstance(number, int | np.integer) or not 0 <= number < data._total:
+        raise Error(f"There is no record {show(number)}. Records count from 0, and there are {data._total:,}.")
+    if not data._columns["/record.usable"][number]:
+        skipped = next(each for each in data.summary.skipped_records() if each.number == number)
+        raise Error(f"Record {number} was skipped, so it has no tokens. {skipped.message}")
+    return int(number)
+
+
+def _skips(summary: Summary) -> list[Skips]:
+    """By reason, with the first few messages. The rows of tables are counted under reasons of their own."""
+    counts = dict(summary.reasons)
+    messages: dict[str, list[str]] = {reason: [] for reason in counts}
+    for skipped in islice(summary.skipped_records(), _SEARCHED):
+        reason = skipped.reason
+        if skipped.number is None:
+            reason += ", in a table"
+            counts[reason] = counts.get(reason, 0) + 1
+        if len(messages.setdefault(reason, [])) < _MESSAGES:
+            messages[reason].append(skipped.message)
+    return [Skips(reason, count, messages[reason]) for reason, count in counts.items()]
+
+
+def _findings(contents: Contents) -> Iterator[str]:
+    """What would harm training without raising an error."""
+
+    def share(found: Count, noun: str) -> str:
+        return f"{found.count:,} of {counted(found.of, noun)}"
+
+    for stream in contents.streams:
+        if (found := stream.unsupervised) and found.count:
+            yield f"{stream.name}: nothing is supervised in {share(found, 'row')}; {examples(found)}."
+        if stream.cut_tokens > _HEAVY_CUT * (whole := stream.tokens + stream.cut_tokens):
+            yield (
+                f"{stream.name}: the limit of {stream.limit:,} cuts away {percent(stream.cut_tokens, whole)} of the "
+                f"tokens, in {share(stream.cut, 'row')}; {examples(stream.cut)}."
+            )
+        if any(stream.answers.values()) and (unused := [text for text, count in stream.answers.items() if not count]):
+            yield f"{stream.name}: no row has the answer {', '.join(map(show, unused[:3]))}{', …' * (len(unused) > 3)}."
+    for group in contents.groups:
+        if group.takes != 0 and group.sizes and not group.sizes.most:
+            yield f"{group.name}: no record has any."
+    for value in contents.values:
+        if value.values and value.values.least == value.values.most and contents.measured > 1:
+            yield f"{value.name}: every value is {value.values.least:g}."
+    for duplicates in contents.duplicates:
+        if (found := duplicates.found).count:
+            wording = {
+                "record": "the same tokens as an earlier record",
+                "stream": f"the same {duplicates.name} as an earlier record",
+                "member": f"a member of {duplicates.name} in two roles",
+            }[duplicates.kind]
+            yield f"{share(found, 'record')} {'has' if found.count == 1 else 'have'} {wording}; {examples(found)}."
+    if contents.dropped:
+        yield f"The source's map returned nothing for {counted(contents.dropped, 'more record')}."

@@ -1,0 +1,97 @@
+"""How much padding each way of batching leaves, by the loader's own planner, and which way to take."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import replace
+
+import numpy as np
+
+from plait._core.parts import DEFAULT_PARTS, least_padding_widths
+from plait._core.ragged import Array, Ragged
+from plait._dataset import Dataset
+from plait._plan import Footprints, Settings, batch_costs, plan_epoch
+from plait._report.model import Batching
+from plait._report.scopes import drawn
+from plait._report.views import streams_of
+from plait._report.wording import percent
+from plait._spec.batching import footprints
+
+_LITTLE = 0.1  # padding that is not worth a change
+_APPLIED_BATCHES = 200
+
+
+def compare_ways(data: Dataset, records: Array, batch_size: int) -> tuple[list[Batching], str]:
+    """The ways, and a sentence or two of advice."""
+    spec = data.spec
+    streams = footprints(spec, data._columns, records, epoch=0, seed=0)
+    tokens = _tokens(streams, np.arange(len(records)))
+    if not tokens:
+        return [], ""
+
+    def padding(batches: Ragged, streams: Footprints = streams) -> float:
+        return 1 - tokens / int(batch_costs(streams, batches).sum())
+
+    def plan(settings: Settings, streams: Footprints = streams) -> Ragged:
+        return plan_epoch(len(records), streams, settings, 0)
+
+    shuffled, sized = plan(Settings(batch_size=batch_size)), f"batch_size={batch_size}"
+    budget = _budget(footprints(spec, data._columns, records, epoch=None, seed=0), batch_costs(streams, shuffled))
+    by_tokens, budgeted = Settings(max_tokens=budget, group_by_length=True), f"max_tokens={budget}"
+    ways = {}
+    if not any(stream.packed and (stream.width or stream.max_rows) for stream in streams.values()):
+        grouped = plan(Settings(batch_size=batch_size, group_by_length=True))
+        ways["shuffled"] = sized, padding(shuffled)
+        ways["grouped by length"] = f"{sized}, group_by_length=True", padding(grouped)
+    ways["token budget"] = budgeted, padding(plan(by_tokens))
+    if not any(stream.packed for stream in streams.values()):
+        ways["in parts"] = f"{sized}, then ops.apply(fn, stream)", _applied(data, records, streams, shuffled)
+        if not spec._compiled.inference:  # generation needs a row for each prompt
+            packed = {
+                path: replace(stream, packed=not path.endswith("/chunks"), width=None)
+                for path, stream in streams.items()
+            }
+            ways["packed"] = f'{budgeted}, and layout="packed" in the spec', padding(plan(by_tokens, packed), packed)
+
+    shares = {way: share for way, (_, share) in ways.items()}
+    best, advice = _choose(shares, contrastive=any(group.varies or group.table for group in spec._compiled.groups))
+    return [Batching(way, setting, share, way == best) for way, (setting, share) in ways.items()], advice
+
+
+def _choose(shares: dict[str, float], *, contrastive: bool) -> tuple[str, str]:
+    """Packing is never the advice: it suits only some models, and without flash attention it can be slower."""
+    if "shuffled" not in shares:
+        return "token budget", "Use max_tokens, which fills each packed row as far as it goes."
+    if shares["shuffled"] <= _LITTLE:
+        return "shuffled", "Use a plain batch_size: there is little padding to save."
+    by_tokens, in_parts = shares["token budget"], shares.get("in parts", 1)
+    best = (
+        "in parts" if "in parts" in shares and (contrastive or by_tokens > max(in_parts, _LITTLE)) else "token budget"
+    )
+    if shares[best] >= shares["shuffled"]:
+        return "shuffled", "Use a plain batch_size: the padding comes from the spec's fixed width."
+    saved = f"computes {percent(1 - (1 - shares['shuffled']) / (1 - shares[best]))} fewer tokens than shuffled batches"
+    if best == "token budget":
+        return best, f"Use max_tokens: it {saved}, and bounds the memory of a step."
+    return best, f"Use ops.apply: it {saved}, and changes no batch{' and no in-batch negative' * contrastive}."
+
+
+def _budget(worst: Footprints, costs: Array) -> int:
+    """The power of two nearest to what a shuffled batch takes, raised until any one record fits."""
+    count = len(next(iter(worst.values())).rows)
+    alone = int(batch_costs(worst, Ragged(np.arange(count), np.arange(count + 1))).max())
+    return 2 ** max(round(math.log2(max(costs.mean(), 1))), math.ceil(math.log2(alone)))
+
+
+def _applied(data: Dataset, records: Array, streams: Footprints, batches: Ragged) -> float:
+    batches, cells = batches.between(0, min(len(batches), _APPLIED_BATCHES)), 0
+    for batch in range(len(batches)):
+        for scope in drawn(data, records[batches[batch]]):
+            for stream in streams_of(scope, data._columns):
+                widths = np.array(least_padding_widths(stream.lengths, DEFAULT_PARTS), np.int64)
+                cells += int(widths[widths.searchsorted(stream.lengths)].sum())
+    return 1 - _tokens(streams, batches.flat) / cells if cells else 0.0
+
+
+def _tokens(streams: Footprints, records: Array) -> int:
+    return sum(int(stream.tokens[records].sum(dtype=np.int64)) for stream in streams.values())

@@ -1,0 +1,105 @@
+"""`inspect`, and the report that it returns."""
+
+from __future__ import annotations
+
+import os
+import warnings
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict
+from typing import Any
+
+from plait._core.errors import SpecError, require_count, show
+from plait._dataset import Dataset, load, prepare
+from plait._reading import Source, SourceLike
+from plait._report.gathering import gather
+from plait._report.model import Contents
+from plait._report.views import batch_view
+from plait._spec import Batch, Spec
+
+
+class Report:
+    """What `inspect` found. Print it, or leave it as the last line of a notebook's cell."""
+
+    def __init__(self, contents: Contents, *, full: bool) -> None:
+        self._contents, self._full = contents, full
+
+    def to_text(self, *, color: bool | None = None, width: int | None = None) -> str:
+        """For a terminal. By default it suits standard output: no colour in a pipe or under `NO_COLOR`."""
+        from plait._report.terminal import Terminal
+
+        require_count("width", width, least=40, optional=True)
+        return Terminal(colour=color, width=width, full=self._full).report(self._contents)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Every figure and token, in types that `json.dumps` takes."""
+        return asdict(self._contents)
+
+    def to_html(self) -> str:
+        """One page that has no script and loads nothing."""
+        from plait._report.page import document
+
+        return document(self._contents, full=self._full)
+
+    def __repr__(self) -> str:
+        return self.to_text(color=False)
+
+    def _repr_html_(self) -> str:
+        from plait._report.page import fragment
+
+        return fragment(self._contents, full=self._full)
+
+
+def inspect(
+    data: Dataset | SourceLike,
+    spec: Spec | None = None,
+    *,
+    tables: Mapping[str, SourceLike] | None = None,
+    records: int | Iterable[int] | None = None,
+    batch_size: int = 16,
+    full: bool = False,
+    verify: bool = False,
+) -> Report:
+    """See what the model will see: some records and a batch as tokens, and the figures of the whole dataset.
+
+        print(inspect("train.jsonl", recipes.chat("HuggingFaceTB/SmolLM2-135M-Instruct")))
+
+    Args:
+        data: A `Dataset` or a store's folder; or, with `spec`, any source that `prepare` takes. That is prepared into
+            the cache, and its bad records are reported, not raised.
+        spec: What a batch holds, for a source that is not yet prepared.
+        tables: As for `prepare`.
+        records: The records to show, by their number in the source, from 0. By default the first, and the first cut.
+        batch_size: Of the batch that is shown, and of those whose padding is compared.
+        full: Show every token of those records, and every row of the batch.
+        verify: Read the whole store and check its checksums.
+    """
+    require_count("batch_size", batch_size)
+    dataset = _open(data, spec, tables)
+    if verify:
+        dataset = load(dataset.path, verify=True)
+    path = data.path if isinstance(data, Dataset | Source) else data
+    source = os.fspath(path) if isinstance(path, str | os.PathLike) else "The records"
+    numbers = None if records is None else list(records) if isinstance(records, Iterable) else [records]
+    contents = gather(dataset, source=source, verified=verify, records=numbers, batch_size=batch_size, full=full)
+    return Report(contents, full=full)
+
+
+def batch_text(data: Dataset, batch: Batch, *, epoch: int = 0, seed: int = 0) -> str:
+    """A batch that a loader with this seed gave in this epoch, for standard output."""
+    from plait._report.terminal import Terminal
+
+    return Terminal().batch(batch_view(data, batch.info.records, epoch=epoch, seed=seed))
+
+
+def _open(data: Dataset | SourceLike, spec: Spec | None, tables: Mapping[str, SourceLike] | None) -> Dataset:
+    if isinstance(data, Dataset):
+        if spec is not None or tables is not None:
+            raise SpecError("A Dataset has its own spec and tables. Pass it alone, or pass its source instead.")
+        return data
+    if spec is not None:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "Skipped ")  # the report says it better
+            return prepare(data, spec, tables=tables, on_error="skip")
+    if tables is None and isinstance(data, str | os.PathLike) and not os.path.isfile(data):  # noqa: PTH113
+        return load(data)
+    raise SpecError(f"{show(data)} is not a store, so it needs a spec. Pass one, as in recipes.text(tokenizer).")
