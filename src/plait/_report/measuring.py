@@ -45,7 +45,7 @@ def _spread(rows: Array, count: int) -> Array:
 
 
 def stream_stats(scope: Scope, columns: Columns) -> Iterator[StreamStats]:
-    for node in scope.having(StreamNode):
+    for node in scope.streams:
         stored = node.stored_rows(columns, scope.rows)
         starts, lengths = extents(columns[f"{node.path}.ids.offsets"], stored)
         starts, lengths = starts + node.shift, lengths - node.shift

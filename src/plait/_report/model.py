@@ -30,7 +30,7 @@ class Choice:
 
 @dataclass(frozen=True)
 class Line:
-    """One row of a stream. `member` names its place in a group, as in "negatives[3]", and `values` are that member's."""
+    """One row of a stream. In a group, `member` is its place, as in "negatives[3]", and `values` are its own."""
 
     record: int
     stream: str

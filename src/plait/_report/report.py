@@ -6,6 +6,7 @@ import os
 import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict
+from pathlib import Path
 from typing import Any
 
 from plait._core.errors import SpecError, require_count, show
@@ -84,11 +85,11 @@ def inspect(
     return Report(contents, full=full)
 
 
-def batch_text(data: Dataset, batch: Batch, *, epoch: int = 0, seed: int = 0) -> str:
-    """A batch that a loader with this seed gave in this epoch, for standard output."""
+def print_batch(data: Dataset, batch: Batch, *, epoch: int = 0, seed: int = 0) -> None:
+    """Show a batch that a loader with this seed gave in this epoch."""
     from plait._report.terminal import Terminal
 
-    return Terminal().batch(batch_view(data, batch.info.records, epoch=epoch, seed=seed))
+    print(Terminal().batch(batch_view(data, batch.info.records, epoch=epoch, seed=seed)))
 
 
 def _open(data: Dataset | SourceLike, spec: Spec | None, tables: Mapping[str, SourceLike] | None) -> Dataset:
@@ -100,6 +101,6 @@ def _open(data: Dataset | SourceLike, spec: Spec | None, tables: Mapping[str, So
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Skipped ")  # the report says it better
             return prepare(data, spec, tables=tables, on_error="skip")
-    if tables is None and isinstance(data, str | os.PathLike) and not os.path.isfile(data):  # noqa: PTH113
+    if tables is None and isinstance(data, str | os.PathLike) and not Path(data).is_file():
         return load(data)
     raise SpecError(f"{show(data)} is not a store, so it needs a spec. Pass one, as in recipes.text(tokenizer).")

@@ -11,6 +11,7 @@ from plait._core.ragged import Array, ranges
 from plait._dataset import Dataset
 from plait._fields.group import GroupNode
 from plait._fields.node import Node
+from plait._fields.stream import StreamNode
 
 SomeNode = TypeVar("SomeNode", bound=Node)
 
@@ -23,6 +24,10 @@ class Scope(NamedTuple):
     records: Array
     group: GroupNode | None = None
     roles: Array | None = None
+
+    @property
+    def streams(self) -> list[StreamNode]:
+        return [node for node in self.nodes if isinstance(node, StreamNode)]
 
     def having(self, kind: type[SomeNode]) -> list[SomeNode]:
         return [node for node in self.nodes if isinstance(node, kind)]

@@ -95,7 +95,7 @@ def spell(tokenizer: Tokenizer | None, ids: list[int]) -> list[str]:
 
 
 def _from_template(node: TextNode, texts: list[str]) -> Array:
-    """Which tokens spell a template's own words. A stream with no answer does not store that, so they are looked for."""
+    """Which tokens spell a template's own words. Only a stream with an answer stores that."""
     words = [_squashed(text) for text in texts]
     whole, bounds = "".join(words), offsets_of([len(word) for word in words]).tolist()
     pieces = [piece for segment in node.template.segments for piece in segment]

@@ -52,7 +52,7 @@ def batch_view(data: Dataset, records: Array, *, epoch: int = 0, seed: int = 0, 
 
 
 def streams_of(scope: Scope, columns: Columns) -> Iterator[Stream]:
-    for node in scope.having(StreamNode):
+    for node in scope.streams:
         stored = node.stored_rows(columns, scope.rows)
         lengths = extents(columns[f"{node.path}.ids.offsets"], stored)[1] - node.shift
         yield Stream(name_of(node), node.layout, lengths, _lines(node, scope, columns, stored))

@@ -92,7 +92,7 @@ def excerpts(runs: list[Run], most: int | None) -> list[Excerpt]:
 
 def _excerpt(run: Run, most: int | None) -> Excerpt:
     if not run.tokens:
-        return Excerpt(run.kind, [], counted(run.count, "placeholder" if run.kind == "placeholder" else "token"), [])
+        return Excerpt(run.kind, [], counted(run.count, "cut token" if run.kind == "cut" else run.kind), [])
     if most is None or len(run.tokens) <= most + most // 4:
         head, tail = run.tokens, []
     else:
