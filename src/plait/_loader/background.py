@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import multiprocessing
 import signal
+import sys
 import threading
 import traceback
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
@@ -47,7 +48,8 @@ def prefetched(items: Iterable[T], depth: int) -> Generator[T, None, None]:
         stopping.set()
         with suppress(Empty):  # makes room for the one item that the thread may still put
             ready.get_nowait()
-        thread.join()
+        if not sys.is_finalizing():  # by then the thread is frozen, and would never end
+            thread.join()
 
 
 @contextmanager

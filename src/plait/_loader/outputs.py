@@ -22,7 +22,7 @@ class Outputs(list[Any]):
         """
         places = [place for place, output in enumerate(self) if output is not None]
         if not places:
-            raise Error("There is no output to stack, as the dataset has no usable record. See its summary.")
+            raise Error("There is nothing to stack: every output is None. Return numbers from fn.")
         return _stack([self[place] for place in places], places, len(self), fill)
 
 

@@ -15,8 +15,6 @@ def check_limits(
     footprints: Footprints, numbers: Array, *, max_tokens: int | None, batch_size: int | None, in_order: bool
 ) -> None:
     """`numbers` are the records' numbers in the source. With `in_order`, only neighbours can share a batch."""
-    if not len(numbers):
-        return
     for name, stream in footprints.items():
         for option, (sizes, most) in caps(stream).items():
             bound = f"{option}={most} of the packed stream {name!r}"

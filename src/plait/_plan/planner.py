@@ -47,8 +47,6 @@ def plan_epoch(
 
     The footprints may be left out unless `settings.needs_lengths`, and must have passed `check_limits`.
     """
-    if not count:
-        return Ragged.from_lengths(np.zeros(0, np.int64), np.zeros(0, np.int64))
     if settings.max_tokens is not None:
         pools = _pools(count, settings, epoch)
         batches = Ragged.concatenate(
