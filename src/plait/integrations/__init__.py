@@ -1,0 +1,22 @@
+"""plait inside other libraries' trainers: `Trainer` for transformers, and the module `sentence_transformers`.
+
+Each is imported when it is first used, as it needs torch and its library.
+"""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from plait.integrations._trainer import Trainer
+
+__all__ = ["Trainer"]
+
+
+def __getattr__(name: str) -> Any:
+    if name == "Trainer":
+        return importlib.import_module(f"{__name__}._trainer").Trainer
+    if name == "sentence_transformers":
+        return importlib.import_module(f"{__name__}.{name}")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

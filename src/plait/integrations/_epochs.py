@@ -1,0 +1,100 @@
+"""Teach transformers' Trainer that epochs differ in length, and that a loader knows where it stopped.
+
+Trainer reads `len(loader)` once, and finds its place again by dividing the global step by it.
+"""
+
+from __future__ import annotations
+
+import json
+import math
+from pathlib import Path
+from typing import Any
+
+import transformers
+
+from plait._core.errors import Error
+from plait._loader import Loader
+
+_STATE_FILE = "plait_loader.json"
+
+
+class ExactEpochs(transformers.Trainer):  # type: ignore[misc]
+    _loader: Loader
+    _updates_before: int
+
+    def get_resumed_dataloader(self, dataloader: Loader, num_batches: int) -> Loader:
+        return dataloader  # it has its position already
+
+    def num_examples(self, dataloader: Loader) -> int:
+        return len(dataloader._plans.data)
+
+    def _inner_training_loop(self, *args: Any, resume_from_checkpoint: str | None = None, **kwargs: Any) -> Any:
+        self._checkpoint = resume_from_checkpoint
+        return super()._inner_training_loop(*args, resume_from_checkpoint=resume_from_checkpoint, **kwargs)
+
+    def set_initial_training_values(self, args: Any, dataloader: Loader) -> tuple[int, ...]:
+        if not len(dataloader):
+            raise Error(
+                f"{dataloader} has no batch to train on. Check the dataset's summary, and dataloader_drop_last."
+            )
+        self._loader, self._updates_before = dataloader, 0
+        if self._checkpoint:
+            self._restore(Path(self._checkpoint))
+        _, updates, records, _, total_batch_size, steps, _ = super().set_initial_training_values(args, dataloader)
+        epochs, max_steps = self._measure_run()
+        return math.ceil(epochs), updates, records, round(epochs * records), total_batch_size, steps, max_steps
+
+    def _init_training_state(self, *args: Any, **kwargs: Any) -> tuple[int, int]:
+        super()._init_training_state(*args, **kwargs)
+        return self._loader.epoch, self._progress()[0]
+
+    def _run_epoch(self, *, epoch: int, **kwargs: Any) -> None:
+        self._loader.set_epoch(epoch)
+        steps = sum(self._progress())
+        kwargs.update(steps_in_epoch=steps, num_update_steps_per_epoch=self._updates(steps))
+        super()._run_epoch(epoch=epoch, **kwargs)
+
+    def _save_checkpoint(self, model: Any, trial: Any) -> None:
+        if self.args.should_save:  # first, so that no checkpoint is complete without it
+            folder = Path(self._get_output_dir(trial), f"checkpoint-{self.state.global_step}")
+            folder.mkdir(parents=True, exist_ok=True)
+            saved = {"global_step": self.state.global_step, "loader": self._loader.state_dict()}
+            (folder / _STATE_FILE).write_text(json.dumps(saved), encoding="utf-8")
+        super()._save_checkpoint(model, trial)
+
+    def _restore(self, checkpoint: Path) -> None:
+        if not (checkpoint / _STATE_FILE).is_file():
+            raise Error(
+                f"{checkpoint} has no {_STATE_FILE}, so another trainer saved it and the place in the data is unknown. "
+                "Load its weights with from_pretrained, and start a new run."
+            )
+        saved = json.loads((checkpoint / _STATE_FILE).read_text(encoding="utf-8"))
+        self._updates_before = saved["global_step"]
+        if self.args.ignore_data_skip:
+            self._loader.set_epoch(saved["loader"]["epoch"])
+            return
+        self._loader.load_state_dict(saved["loader"])
+        if not self._progress()[1]:
+            self._loader.set_epoch(self._loader.epoch + 1)
+
+    def _progress(self) -> tuple[int, int]:
+        """The epoch's steps that are done and left. On another world size the first is rounded to whole updates."""
+        left = len(self._loader._share().delivered)
+        done = max(len(self._loader) - left, 0)
+        return self._updates(done) * self.args.gradient_accumulation_steps, left
+
+    def _updates(self, steps: int) -> int:
+        return -(-steps // self.args.gradient_accumulation_steps)
+
+    def _measure_run(self) -> tuple[float, int]:
+        """The run's epochs and updates, from the plan of each epoch."""
+        max_steps, epochs, epoch = self.args.max_steps, self.args.num_train_epochs, self._loader.epoch
+        total, (done, left) = self._updates_before, map(self._updates, self._progress())
+        if total >= max_steps > 0:
+            return epoch, max_steps
+        while total + left < max_steps if max_steps > 0 else epoch + 1 < epochs:
+            total, epoch = total + left, epoch + 1
+            done, left = 0, self._updates(self._loader._steps(epoch))
+        if max_steps > 0:
+            return epoch + (done + max_steps - total) / (done + left), max_steps
+        return epochs, total + max(math.ceil((epochs - epoch) * (done + left)) - done, 0)

@@ -1,0 +1,57 @@
+"""What a Trainer keeps of one pass of evaluation: a weighted loss, and predictions in the source's order."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.trainer_utils import EvalPrediction, denumpify_detensorize
+
+from plait._loader import Loader, Outputs
+from plait._loader.collect import Collector
+from plait._loader.outputs import map_leaves
+from plait._spec.batch import Batch
+
+IGNORE = -100
+
+
+class Evaluation:
+    def __init__(self, loader: Loader) -> None:
+        self._collector, self._usable = Collector(loader), loader._plans.data._rows
+        self._loss_sum, self._targets = 0.0, 0
+
+    def add_loss(self, mean: Tensor, targets: int) -> None:
+        if targets:
+            self._loss_sum += mean.item() * targets
+            self._targets += targets
+
+    def add_predictions(self, batch: Batch, predictions: Any, labels: Tensor | None) -> None:
+        self._collector.add(batch, map_leaves(lambda leaf: _by_record(leaf, batch), (predictions, labels)))
+
+    def finish(self, accelerator: Any, compute_metrics: Callable[[Any], Any] | None) -> tuple[Any, Any, dict[str, Any]]:
+        """Predictions and labels with a row for every record of the source, and metrics over those not skipped."""
+        own = torch.tensor([[self._loss_sum, self._targets]], device=accelerator.device)
+        loss_sum, targets = accelerator.gather(own).sum(0).tolist()
+        metrics = {"loss": loss_sum / targets} if targets else {}
+        outputs: Outputs = self._collector.finish()
+        if all(output is None for output in outputs):
+            return None, None, metrics
+        stacked = outputs.stack()
+        if compute_metrics is not None:
+            usable = stacked if len(self._usable) == len(outputs) else map_leaves(lambda x: x[self._usable], stacked)
+            metrics |= denumpify_detensorize(compute_metrics(EvalPrediction(*usable)))
+        return stacked[0], stacked[1], metrics
+
+
+def _by_record(leaf: Any, batch: Batch) -> Any:
+    """A tensor as an array. One that has an entry for each token of a packed row becomes a list of its records."""
+    if not isinstance(leaf, Tensor):
+        return leaf
+    array = (leaf.float() if leaf.dtype == torch.bfloat16 else leaf).detach().cpu().numpy()
+    if "cu_seq_lens_q" in batch and array.shape[:2] == tuple(batch["input_ids"].shape):
+        bounds = batch["cu_seq_lens_q"][: len(batch.info.records) + 1].tolist()
+        return [array[0, start:stop] for start, stop in pairwise(bounds)]
+    return array

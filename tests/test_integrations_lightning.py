@@ -1,0 +1,60 @@
+from itertools import accumulate
+
+import pytest
+
+torch = pytest.importorskip("torch")
+lightning = pytest.importorskip("lightning")
+
+from lengths import loader, numbers
+from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning_module import QUIET, LanguageModule
+from tiny import language_data, weights
+
+import plait
+
+
+def fit(data, checkpoint=None, callbacks=()):
+    module = LanguageModule(data)
+    trainer = lightning.Trainer(
+        max_epochs=3,
+        reload_dataloaders_every_n_epochs=1,
+        callbacks=[*callbacks],
+        enable_checkpointing=bool(callbacks),
+        **QUIET,
+    )
+    trainer.fit(module, ckpt_path=checkpoint)
+    return module
+
+
+@pytest.mark.parametrize("when", [{"every_n_epochs": 1}, {"every_n_train_steps": 1}])
+def test_lightning_trains_on_every_batch_and_resumes_from_its_checkpoints(tmp_path, when):
+    data = language_data(tmp_path, 14)
+    batching = loader(data, max_tokens=40, group_by_length=False)
+    epochs = [numbers(batching) for _ in range(3)]
+    assert len(epochs[0]) < max(map(len, epochs))
+    whole = fit(data, callbacks=[ModelCheckpoint(tmp_path / "saved", save_top_k=-1, **when)])
+    assert whole.seen == [(number, batch) for number, epoch in enumerate(epochs) for batch in epoch]
+    for checkpoint in (tmp_path / "saved").iterdir():
+        step = torch.load(checkpoint)["global_step"]
+        if "every_n_train_steps" in when and step in accumulate(map(len, epochs)):
+            continue  # Lightning compares such a step with the next epoch's length; the manual warns of it
+        resumed = fit(data, checkpoint)
+        assert resumed.seen == whole.seen[step:], checkpoint.name
+        assert torch.equal(weights(resumed), weights(whole))
+
+
+def test_a_loader_passed_straight_to_fit_resumes_after_a_whole_epoch(tmp_path):
+    class Plain(LanguageModule):
+        def on_train_epoch_end(self):
+            pass
+
+    data, seen = language_data(tmp_path, 6), []
+    for epochs in (1, 2):
+        module, saving = Plain(data), ModelCheckpoint(tmp_path / "saved", filename="last")
+        checkpoint = tmp_path / "saved" / "last.ckpt" if seen else None
+        trainer = lightning.Trainer(max_epochs=epochs, callbacks=[saving], **QUIET)
+        module.train_dataloader = lambda: plait.Loader(data, batch_size=2)
+        trainer.fit(module, ckpt_path=checkpoint)
+        seen += [batch for _, batch in module.seen]
+    batching = loader(data, batch_size=2)
+    assert seen == numbers(batching) + numbers(batching)
