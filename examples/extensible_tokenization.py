@@ -1,0 +1,85 @@
+"""Extensible Tokenization: squeeze a context into a frozen language model's placeholders, then answer questions."""
+
+import torch
+from common import DEVICE, flags, questions, split, train
+from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
+
+import plait
+from plait import ops
+
+
+class Extensible(torch.nn.Module):
+    def __init__(self, encoder, lm):
+        super().__init__()
+        self.encoder, self.lm = encoder, lm.requires_grad_(False)
+        self.project = torch.nn.Linear(encoder.config.hidden_size, lm.config.hidden_size)
+
+    def inputs(self, batch, parts=None):
+        """The language model's inputs, with the encoder's selected states written over the placeholders."""
+        chunks, inputs = batch["chunks"], dict(batch.main)
+        states = ops.apply(lambda **part: self.encoder(**part).last_hidden_state, chunks["text"], parts=parts)
+        vectors = self.project(ops.gather_at(states, chunks["selected"]))
+        embeddings = self.lm.get_input_embeddings()(inputs.pop("input_ids"))
+        return inputs | {"inputs_embeds": ops.scatter_at(embeddings, batch["placeholders"], vectors)}
+
+    def forward(self, batch, parts=None):
+        """Each record's loss, summed over its answer, and the batch's number of targets."""
+
+        def losses(labels, **part):
+            return -ops.sequence_scores(self.lm(**part).logits, part | {"labels": labels}, length_penalty=0)
+
+        return ops.apply(losses, self.inputs(batch, parts), parts=parts), (batch["labels"] != -100).sum()
+
+
+def loss_of(model, batch, parts=None):
+    losses, targets = model(batch, parts)
+    return losses.sum() / targets
+
+
+def answer(model, tokenizer, batch):
+    inputs = model.inputs(batch)
+    ids = model.lm.generate(
+        inputs_embeds=inputs["inputs_embeds"],
+        attention_mask=inputs["attention_mask"],
+        max_new_tokens=12,
+        pad_token_id=tokenizer.eos_token_id,
+    )
+    return tokenizer.batch_decode(ids, skip_special_tokens=True)
+
+
+def main():
+    model_name = "distilbert/distilgpt2"
+    parser = flags(__doc__, sample="context.jsonl", model=model_name, steps=40, batch_size=4, learning_rate=3e-4)
+    parser.add_argument("--encoder", default="sentence-transformers/all-MiniLM-L6-v2", help="a hub name or a folder")
+    args = parser.parse_args()
+    torch.manual_seed(0)
+    tokenizer = AutoTokenizer.from_pretrained(args.model)
+    model = Extensible(AutoModel.from_pretrained(args.encoder), AutoModelForCausalLM.from_pretrained(args.model))
+    model.to(DEVICE).eval()
+
+    def spec_with(**options):
+        return plait.recipes.compression(tokenizer, context_tokenizer=args.encoder, chunk_length=256, **options)
+
+    # Each record draws its ratio, so the rows differ widely in length. Pack them if this model keeps them apart.
+    spec = spec_with(ratio=[1, 2, 4, 8], layout="packed")
+    if not plait.check_packing(model.lm, spec):
+        spec = spec_with(ratio=[1, 2, 4, 8])
+    seen, unseen = split(args, by=lambda record: record["context"], unpack=questions)
+    fixed_ratio = spec_with(ratio=8)
+    held_out = plait.Loader(plait.prepare(unseen, fixed_ratio), batch_size=16, shuffle=False)
+
+    def evaluate(when):
+        losses = plait.collect(held_out, lambda batch: model(batch.to(DEVICE))[0]).stack()
+        print(f"{when}: loss of an answer {losses.nanmean():.2f} on {len(losses)} questions")
+
+    evaluate("before")
+    train(model, loss_of, plait.prepare(seen, spec), args)
+    evaluate("after")
+
+    prompts = plait.Loader(plait.prepare(unseen, fixed_ratio.for_inference()), batch_size=32, shuffle=False)
+    answers = plait.collect(prompts, lambda batch: answer(model, tokenizer, batch.to(DEVICE)))
+    print("prediction: the first answers are", answers[:5])
+
+
+if __name__ == "__main__":
+    main()

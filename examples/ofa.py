@@ -1,0 +1,54 @@
+"""OFA: classify with a prompt whose answer is constrained to a few words, then label held-out texts."""
+
+import torch
+from common import DEVICE, flags, split, train
+from transformers import AutoModelForSeq2SeqLM
+
+import plait
+from plait import ops
+
+
+def loss_of(model, batch, parts=None):
+    """Cross-entropy over the allowed ids alone, at the answer's places alone."""
+    source = {"input_ids": batch["input_ids"], "attention_mask": batch["attention_mask"]}
+    states = ops.apply(lambda **part: model.get_encoder()(**part).last_hidden_state, source, parts=parts)
+    logits = model(
+        encoder_outputs=(states,),
+        attention_mask=batch["attention_mask"],
+        decoder_input_ids=batch["decoder_input_ids"],
+        decoder_attention_mask=batch["decoder_attention_mask"],
+    ).logits
+    return -ops.answer_log_probs(logits, batch["choices"]).mean()
+
+
+def classify(model, batch):
+    """For each record: the number of the likeliest answer, and that of the right one."""
+    return ops.choice_scores(model, batch.main, batch["choices"]).argmax(1), batch["choices"]["gold"]
+
+
+def main():
+    parser = flags(
+        __doc__, sample="sentiment.jsonl", model="google/flan-t5-small", steps=40, batch_size=16, learning_rate=2e-4
+    )
+    parser.add_argument("--task", default="sst2", help="cola, sst2, mrpc, qqp, mnli, qnli or rte")
+    parser.add_argument("--columns", nargs="+", help="for a file with no header, such as: sentence label")
+    args = parser.parse_args()
+    torch.manual_seed(0)
+    model = AutoModelForSeq2SeqLM.from_pretrained(args.model).to(DEVICE)
+
+    spec = plait.recipes.constrained(args.model, task=args.task, decoder="none")
+    seen, unseen = split(args, columns=args.columns)
+    held_out = plait.Loader(plait.prepare(unseen, spec.for_inference()), max_tokens=2048, shuffle=False)
+
+    def evaluate(when):
+        predicted, gold = plait.collect(held_out, lambda batch: classify(model, batch.to(DEVICE))).stack()
+        print(f"{when}: accuracy {(predicted == gold).float().mean():.3f} on {len(gold)} texts")
+        return predicted
+
+    evaluate("before")
+    train(model, loss_of, plait.prepare(seen, spec), args)
+    print("prediction: the first texts get answers number", evaluate("after")[:10].tolist())
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,70 @@
+"""SimLM: train a retriever on a teacher's scores and in-batch negatives, then rank held-out passages."""
+
+import torch
+from common import DEVICE, flags, split, train
+from torch.nn import functional as F
+from transformers import AutoModel
+
+import plait
+from plait import ops
+
+TEMPERATURE, CONTRASTIVE_WEIGHT = 0.02, 0.2
+
+
+def embed(model, stream, parts=None):
+    def first_token(**part):
+        return F.normalize(ops.pool(model(**part).last_hidden_state, part, by="first"), dim=-1)
+
+    return ops.apply(first_token, stream, parts=parts)
+
+
+def loss_of(model, batch, parts=None):
+    passages = batch["passages"]
+    queries = embed(model, batch["query"], parts=1)  # too short for parts to pay
+    vectors = embed(model, passages["text"], parts)
+
+    scores = queries @ ops.gather_ranks(vectors).T / TEMPERATURE
+    positives, false_negatives = ops.in_batch_targets(passages, all_ranks=True)
+    contrastive = F.cross_entropy(scores.masked_fill(false_negatives, -torch.inf), positives)
+
+    def over_own_passages(scores):  # those that the teacher did not score get no probability
+        return ops.regroup(scores.where(passages["score_mask"], -1e4), passages, fill=-1e4)[0].log_softmax(1)
+
+    student = over_own_passages((queries[passages["owner"]] * vectors).sum(1) / TEMPERATURE)
+    distillation = F.kl_div(student, over_own_passages(passages["score"]), reduction="batchmean", log_target=True)
+    return distillation + CONTRASTIVE_WEIGHT * contrastive
+
+
+def rank_of_positive(model, batch):
+    """Where each query's best positive ranks among all its passages, from 1."""
+    passages = batch["passages"]
+    scores = (embed(model, batch["query"])[passages["owner"]] * embed(model, passages["text"])).sum(1)
+    scores, _ = ops.regroup(scores, passages, fill=-torch.inf)
+    positive, _ = ops.regroup(passages["role"] == 0, passages)
+    best = scores.where(positive, -torch.inf).amax(1, keepdim=True)
+    return 1 + (scores > best).sum(1)
+
+
+def main():
+    model_name = "sentence-transformers/all-MiniLM-L6-v2"
+    parser = flags(__doc__, sample="retrieval.jsonl", model=model_name, steps=24, batch_size=4, learning_rate=2e-5)
+    args = parser.parse_args()
+    torch.manual_seed(0)
+    model = AutoModel.from_pretrained(args.model).to(DEVICE)
+
+    spec = plait.recipes.retrieval(args.model, group_size=8)
+    seen, unseen = split(args)
+    held_out = plait.Loader(plait.prepare(unseen, spec.for_inference()), batch_size=4, shuffle=False)
+
+    def evaluate(when):
+        ranks = plait.collect(held_out, lambda batch: rank_of_positive(model, batch.to(DEVICE))).stack()
+        print(f"{when}: mean reciprocal rank {(1 / ranks).mean():.3f} on {len(ranks)} queries")
+        return ranks
+
+    evaluate("before")
+    train(model, loss_of, plait.prepare(seen, spec), args)
+    print("prediction: the first queries' positives rank", evaluate("after")[:10].tolist())
+
+
+if __name__ == "__main__":
+    main()
