@@ -10,6 +10,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from plait import recipes
+from plait._check_packing import PackingCheck, check_packing
 from plait._core.errors import Error, RecordError, SpecError, StoreError
 from plait._dataset import Dataset, Summary, load, prepare
 from plait._fields import Chat, Group, Positions, Take, Text, Tokens, Value
@@ -35,6 +36,7 @@ __all__ = [
     "Loader",
     "Outputs",
     "Packed",
+    "PackingCheck",
     "Positions",
     "RecordError",
     "Report",
@@ -48,6 +50,7 @@ __all__ = [
     "Text",
     "Tokens",
     "Value",
+    "check_packing",
     "collect",
     "inspect",
     "load",
@@ -60,6 +63,4 @@ def __getattr__(name: str) -> Any:
     """What needs torch or transformers loads on first use."""
     if name in ("compat", "integrations", "ops"):
         return importlib.import_module(f"plait.{name}")
-    if name == "check_packing":
-        return importlib.import_module("plait._check_packing").check_packing
     raise AttributeError(f"module 'plait' has no attribute {name!r}")

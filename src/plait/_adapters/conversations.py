@@ -34,7 +34,8 @@ def adapt_context(record: Record) -> Record:
 def adapt_preference(record: Record) -> Record:
     """To the members `chosen` and `rejected`, each with `messages` or with a plain `completion` of the `prompt`."""
     prompt = record.get("prompt")
-    columns, names = {"prompt": prompt, "tools": record.get("tools")}, {}
+    columns = {"prompt": prompt, "tools": record.get("tools")}
+    names: dict[str, str] = {}
     for side in ("chosen", "rejected"):
         if (completion := record.get(side)) is not None:
             messages = _with_system(_conversation(prompt, completion), record)

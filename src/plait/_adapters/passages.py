@@ -40,7 +40,7 @@ def adapt(record: Record) -> Record:
         count, score_names = len(as_list(positives)), [all_name, all_name]
         scores = [as_list(all_scores)[:count], as_list(all_scores)[count:]]
     elif any(own is None for own in scores):
-        refuse_misspelt(record, _SCORES, COLUMNS)
+        refuse_misspelt(record, _SCORES, (*COLUMNS, "score"))
 
     # The other columns stay for templates, but for two that a passage would inherit.
     columns = {name: value for name, value in record.items() if name not in ("text", "score")} | {"query": query}

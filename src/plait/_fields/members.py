@@ -24,7 +24,7 @@ class Block(NamedTuple):
     """The members of one Take in one record: parallel `lists`, or else `objects`."""
 
     size: int
-    lists: Mapping[str, Sequence[Any]]
+    lists: Mapping[str, Any]
     objects: Sequence[Record] = ()
 
     def column(self, path: str) -> Sequence[Any] | None:
@@ -134,7 +134,7 @@ class Members(Rows):
 
     def fail(self, row: int, fault: Fault) -> None:
         (number, place), record = self._place(row), self.owner(row)
-        take, own = self._takes[number % len(self._takes)], fault.field
+        take, own = self._takes[number % len(self._takes)], fault.field or ""
         column = take._columns[0]
         if not isinstance(take.column, str) and own in take.column:
             field = f"{take.column[own]}[{place}]"

@@ -20,7 +20,7 @@ IGNORED = -100
 
 @dataclass(frozen=True)
 class Site:
-    """Where in a spec a field stands. `new_tokens` is None in training, and in inference the room left for an answer."""
+    """Where in a spec a field stands. `new_tokens` is the room left for an answer, or None in training."""
 
     path: str
     main: bool = False
@@ -45,7 +45,7 @@ class Field(ABC):
 
 
 class Sibling(NamedTuple):
-    """A stream as other fields of its scope see it. `locate(row, slot, start, end)` gives a place's tokens after the cut."""
+    """A stream as the fields beside it see it. `locate(row, slot, start, end)` finds a place after the cut."""
 
     ids: Callable[[int], Array]
     locate: Callable[[int, str | None, int, int], tuple[int, int] | None]

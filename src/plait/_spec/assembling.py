@@ -25,7 +25,7 @@ _RECORDS_PER_DRAW = 2048
 def assemble(
     compiled: Compiled, columns: Columns, batches: Ragged, epoch: int, seed: int, return_tensors: str, filler: bool
 ) -> Iterator[Batch]:
-    """A batch for each row of `batches`. Members are drawn for many batches at once, which makes the draw nearly free."""
+    """A batch for each row of `batches`. Members are drawn for many batches at once, so the draw is nearly free."""
     require_one_of("return_tensors", return_tensors, ("pt", "np"))
     first = 0
     while first < len(batches):

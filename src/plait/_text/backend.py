@@ -42,7 +42,7 @@ class Backend:
         import tokenizers
 
         self._definition = tokenizer.definition
-        self._plain = tokenizers.Tokenizer.from_str(self._definition)
+        self._plain: Any = tokenizers.Tokenizer.from_str(self._definition)
         # Where a vocabulary has gaps, the library would hand out an id that is taken.
         gaps = [f"\ufdd3{n}\ufdd3" for n in range(tokenizer.traits.size - self._plain.get_vocab_size())]
         self._plain.add_special_tokens([*gaps, HOLE])
@@ -116,7 +116,7 @@ def backend_of(tokenizer: Tokenizer) -> Backend:
     """One a process, however often its spec is copied or unpickled."""
     key = (tokenizer.traits.digest, *tokenizer.traits.controls)
     with _lock:
-        backend = _backends[key] = _backends.pop(key, None) or Backend(tokenizer)
+        backend = _backends[key] = _backends.pop(key) if key in _backends else Backend(tokenizer)
         if len(_backends) > 16:
             del _backends[next(iter(_backends))]
     return backend

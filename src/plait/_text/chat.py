@@ -32,7 +32,7 @@ class _Part(NamedTuple):
 
 @dataclass
 class Conversation:
-    """Renders the column `name`. `slots` holds the columns that go into a user turn; `user` and `answer` rule the last exchange."""
+    """Renders the column `name`. `slots` go into a user turn; `user` and `answer` rule the last exchange."""
 
     name: str
     tokenizer: Tokenizer
@@ -63,7 +63,7 @@ class Conversation:
         parts, holes = self._parts(messages, users, last_answer, values)
 
         # Tools and tool calls come from the record too, so control tokens in them are disguised while it renders.
-        extras = [tools, [{k: v for k, v in message.items() if k != "content"} for message in messages]]
+        extras: list[Any] = [tools, [{k: v for k, v in message.items() if k != "content"} for message in messages]]
         guarded = self._guarded(extras) if self.answer.escape else extras
 
         def render(texts: Sequence[str]) -> str:
@@ -75,9 +75,6 @@ class Conversation:
         text, places = template.locate([part.text for part in parts], render)
         located = [(part, place) for part, place in zip(parts, places, strict=True) if place]
         spans = [Span(0, *place, part.name, part.slot) for part, place in located if part.slot]
-        if guarded != extras:
-            spans += [Span(0, *match.span(), self.name, self._earlier_answer) for match in _GUARD.finditer(text)]
-            text = _GUARD.sub(lambda match: chr(ord(match[0]) - _GUARDS), text)
         if sum(text.count(HOLE, *place) for part, place in located if part.slot is None) != len(holes):
             raise Fault("chat template", self.name, "the chat template drops the context", "Pass chat_template=")
 
@@ -92,6 +89,9 @@ class Conversation:
                 turn for turn, number in zip(turns, answers, strict=True) if messages[number].get("weight") != 0
             ]
             draft.turns = weighted[-1:] if self.supervise == "last" else weighted
+        if guarded != extras:
+            spans += [Span(0, *match.span(), self.name, self._earlier_answer) for match in _GUARD.finditer(text)]
+            draft.segments[0] = _GUARD.sub(lambda match: chr(ord(match[0]) - _GUARDS), draft.segments[0])
         return draft
 
     def _template_for(self, messages: list[Message], tools: list[Any] | None) -> ChatTemplate:
@@ -108,7 +108,7 @@ class Conversation:
     def _parts(
         self, messages: list[Message], users: list[int], last_answer: int, values: Mapping[str, str]
     ) -> tuple[list[_Part], list[Context]]:
-        """Split the contents around the slots' texts, which go at their `{name}`, or else before the first user turn."""
+        """Split the contents around the slots' texts, which go at their `{name}` or before the first user turn."""
         rules = {last_answer: self.answer} | dict.fromkeys(users[-1:], self.user)
         parts = []
         for number, message in enumerate(messages):

@@ -21,7 +21,7 @@ from plait._text.tokenizing import tokenize
 
 @dataclass(frozen=True)
 class Rules:
-    """`labelled` lines know what made each token. `whole` lines are tokenized to the end, however far past the limit."""
+    """`labelled` lines know what made each token. `whole` lines are tokenized to the end, even past the limit."""
 
     tokenizer: Tokenizer
     limit: int | None = None
@@ -38,7 +38,7 @@ def encode_drafts(
     siblings: Sequence[int] | None = None,
     fast: bool = False,
 ) -> tuple[list[Line], dict[int, Fault]]:
-    """`reserved` tokens of each line stay free. Lines with equal numbers in `siblings` share one cut of their prompt."""
+    """`reserved` tokens of each line stay free. Lines with equal `siblings` share one cut of their prompt."""
     backend = backend_of(rules.tokenizer)
     offsets = rules.labelled or reserved is not None or siblings is not None
     rows = tokenize(drafts, backend, limit=rules.limit, offsets=offsets, whole=rules.whole, fast=fast)

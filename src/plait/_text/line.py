@@ -40,7 +40,7 @@ class Squeezed:
 
 
 class Line:
-    """All places count the tokens of the whole, uncut text in its frame. `cuts` holds (place, tokens lost, their ids)."""
+    """Places count the tokens of the uncut text in its frame. `cuts` holds (place, tokens lost, their ids)."""
 
     __slots__ = ("bases", "cuts", "edits", "ids", "kinds", "source", "squeezed")
 
@@ -120,7 +120,8 @@ class Line:
 
     def edited_types(self) -> Array:
         frame = self.source.draft.frame
-        types, sizes = [], []
+        types: list[int] = []
+        sizes = []
         for place, kinds in enumerate(frame.types):
             types += kinds
             if place % 2:

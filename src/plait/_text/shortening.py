@@ -44,7 +44,7 @@ def splits_into_words(backend: Backend) -> bool:
         if step["type"] not in _LOCAL_NORMALIZERS | {"StripAccents"} and not squeezes_spaces:
             return False
     steps = [step for step in _steps(parts["pre_tokenizer"], "pretokenizers") if step["type"] != "Digits"]
-    first = steps[0] if steps else {"type": None}
+    first: dict[str, Any] = steps[0] if steps else {"type": None}
     if first["type"] == "Split":
         return first["pattern"].get("Regex") in _WORD_PATTERNS and first["behavior"] == "Isolated"
     if first["type"] in ("ByteLevel", "Metaspace"):

@@ -38,9 +38,9 @@ class Chunks:
         object.__setattr__(self, "tokenizer", Tokenizer.of(self.tokenizer))
         require_count("size", self.size, least=self._frame.size + 1)
         require_count("placeholder_id", self.placeholder_id, least=0, optional=True)
-        for ratio in self._ratios or [None]:
+        for ratio in self._ratios or [0]:
             require_count("ratio", ratio)
-        if self.select is not None and not all(isinstance(place, int) for place in self.select or [None]):
+        if self.select is not None and not (self.select and all(isinstance(place, int) for place in self.select)):
             raise SpecError(f"select must list positions in a chunk, such as [0], not {show(self.select)}.")
         limit = self.tokenizer.traits.max_length
         if limit and self.size > limit:

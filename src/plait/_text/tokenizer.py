@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field
 from functools import cached_property, lru_cache
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import xxhash
@@ -124,16 +124,16 @@ def _capture(tokenizer: Any) -> Tokenizer:
             f"A tokenizer is a hub name, a folder or a fast transformers tokenizer, not {show(tokenizer)}. "
             "Load it with AutoTokenizer.from_pretrained(name, use_fast=True)."
         )
-    definition, size, frames, added = _dissect(tokenizer.backend_tokenizer.to_str())
-    single, pair = frames
+    definition, size, (single, pair), added, unknown = _dissect(tokenizer.backend_tokenizer.to_str())
     target = single
     if getattr(tokenizer, "tgt_lang", None):  # translation models mark the target's language
         encoding = copy.deepcopy(tokenizer)(text_target="a").encodings[0]
         target = _frame_of(encoding)
 
-    controls = dict(added) | dict(zip(tokenizer.all_special_tokens, tokenizer.all_special_ids, strict=False))
-    if tokenizer.unk_token not in (tokenizer.eos_token, tokenizer.bos_token):
-        controls.pop(tokenizer.unk_token, None)  # ordinary text gives the unknown token too
+    # A word or a mark that was borrowed as the pad token is still ordinary text.
+    named = set(tokenizer.all_special_tokens)
+    controls = {text: id for text, id, special in added if (special or text in named) and len(text) > 1}
+    controls.pop(unknown, None)  # ordinary text gives that token too
     pad_id = next(
         id for id in (tokenizer.pad_token_id, tokenizer.eos_token_id, tokenizer.unk_token_id, 0) if id is not None
     )
@@ -143,7 +143,7 @@ def _capture(tokenizer: Any) -> Tokenizer:
         pad_id=pad_id,
         bos_id=tokenizer.bos_token_id,
         eos_id=tokenizer.eos_token_id,
-        controls={text: id for text, id in sorted(controls.items()) if id is not None},
+        controls=dict(sorted(controls.items())),
         frames={"single": asdict(single), "pair": asdict(pair), "target": asdict(target)},
         takes_types="token_type_ids" in tokenizer.model_input_names,
         padding_side=tokenizer.padding_side,
@@ -155,9 +155,18 @@ def _capture(tokenizer: Any) -> Tokenizer:
     return Tokenizer(traits, definition)
 
 
+class _Dissected(NamedTuple):
+    """`added` has each added token's text, id and whether it is special. `unknown` is "" if no text is unknown."""
+
+    definition: str
+    size: int
+    frames: tuple[Frame, Frame]
+    added: tuple[tuple[str, int, bool], ...]
+    unknown: str
+
+
 @lru_cache(maxsize=8)
-def _dissect(serialized: str) -> tuple[str, int, tuple[Frame, Frame], tuple[tuple[str, int], ...]]:
-    """The definition without its settings and post-processor, its size, its frames and its special tokens."""
+def _dissect(serialized: str) -> _Dissected:
     import tokenizers
 
     parts = json.loads(serialized) | {"truncation": None, "padding": None}  # the user's last call left these behind
@@ -166,8 +175,15 @@ def _dissect(serialized: str) -> tuple[str, int, tuple[Frame, Frame], tuple[tupl
     vocabulary = parts["model"]["vocab"]
     last = max(vocabulary.values()) if isinstance(vocabulary, dict) else len(vocabulary) - 1
     size = 1 + max([last, *(token["id"] for token in parts["added_tokens"])])
-    special = tuple((token["content"], token["id"]) for token in parts["added_tokens"] if token["special"])
-    return json.dumps(parts | {"post_processor": None}, ensure_ascii=False), size, frames, special
+    added = tuple((token["content"], token["id"], token["special"]) for token in parts["added_tokens"])
+    model = parts["model"]
+    unknown = model.get("unk_token") if model.get("unk_id") is None else vocabulary[model["unk_id"]][0]
+    definition = json.dumps(parts | {"post_processor": None}, ensure_ascii=False)
+    return _Dissected(definition, size, frames, added, "" if unknown is None or _is_byte_level(parts) else unknown)
+
+
+def _is_byte_level(parts: dict[str, Any]) -> bool:
+    return bool(parts["model"].get("byte_fallback")) or '"ByteLevel"' in json.dumps(parts["pre_tokenizer"])
 
 
 def _frame_of(encoding: Any) -> Frame:

@@ -96,7 +96,7 @@ def seq2seq(
             special_tokens="target",
             add_eos=True,
             supervise=True,
-            **options | {"padding_side": "right"},  # type: ignore[operator]
+            **options | {"padding_side": "right"},
         ),
     }
     outputs = {"input_ids": "input_ids", "attention_mask": "attention_mask", "labels": "target.labels"}
