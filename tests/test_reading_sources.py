@@ -1,7 +1,8 @@
 import gzip
 import json
+import multiprocessing
 import threading
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -91,6 +92,18 @@ def test_a_worker_notices_that_its_file_has_changed(write):
 
     with Meddling(1) as executor, pytest.raises(plait.RecordError, match="changed while it was read"):
         prepared(write("a"), executor=executor)
+
+
+def test_worker_processes_read_or_are_fed_every_format():
+    paths = [
+        save("a.jsonl", lines(0, 1, 2)),
+        save("a.jsonl.gz", gzip.compress(lines(3).encode())),
+        save("a.json", json.dumps(records(4))),
+        save("a.csv", "text\n5\n"),
+        parquet("a.parquet", records(6, 7, 8, 9), row_group_size=3),
+    ]
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as executor:
+        assert column(paths, executor=executor, part_records=2) == list("0123456789")
 
 
 def test_urls_are_read_through_fsspec(tmp_path):

@@ -103,7 +103,10 @@ def test_a_header_that_repeats_the_given_columns_is_no_record():
 
 
 def test_the_wrong_number_of_columns_is_an_error():
-    assert "has 3 cells" in refusal(plait.Source(save("a.tsv", "a\t1\t2\n"), columns=["text", "label"]))
+    path = save("a.tsv", "a, b\t1\t2\nc\t1\t2\n")
+    assert "but has 3" in refusal(plait.Source(path, columns=["text", "label"]))
+    assert "but has 3" in refusal(plait.Source(path, columns=["text"]))
+    assert "but has 2" in refusal(save("b.tsv", "text\na\t1\n"))
 
 
 def test_a_misspelt_header_is_named():

@@ -94,8 +94,8 @@ def _entries(file: File, lines: Iterable[str], header: Header, *, quoted: bool) 
 
 
 def _ragged(cells: list[str], header: Header, *, quoted: bool) -> Fault:
-    problem = f"the row has {len(cells)} cells, {show(cells)}, for the {len(header.names)} columns {show(header.names)}"
-    cure = f"Give each row one cell a column, and quote a cell that holds {header.delimiter!r} or a line break"
+    problem = f"the row must have one cell for each of {show(header.names)}, but has {len(cells)}: {show(cells)}"
+    cure = f"Mend the row, and quote any cell that holds {header.delimiter!r} or a line break"
     if not quoted:
         cure += ". Quotes were read as text here; quoting=True changes that"
     return Fault("wrong number of cells", None, problem, cure)

@@ -94,7 +94,9 @@ def _sample(head: str, delimiter: str, skipped: int, request: Request) -> _Table
 
 
 def _given_header(tables: list[_Table], names: list[str], skipped: int) -> Header:
-    table = max(tables, key=lambda table: table.fit(len(names)))
+    # Any absent delimiter fits one column, and one that fits a few rows does so by chance.
+    fitting = [table for table in tables if len(names) > 1 and table.fit(len(names)) > 0.5]
+    table = max(fitting, key=lambda table: table.fit(len(names)), default=tables[0])
     if list(map(_key, table.first.cells)) == list(map(_key, names)):
         return table.header(names)
     return Header(table.delimiter, names, [], skipped, max(len(names), min(row.width for row in table.rows)))
@@ -110,12 +112,15 @@ def _by_names(file: File, tables: list[_Table], wanted: Collection[str]) -> _Tab
         below_title = all(len(row.cells) < width for row in above) or (width == 1 and len(above) <= 2)
         return count if count > 1 or below_title else 0  # one cell among records may hold a name by chance
 
-    options = [table._replace(top=top) for table in tables for top in range(min(len(table.rows), _TITLE_ROWS))]
-    if not (options := list(filter(named, options))):
+    def merit(table: _Table) -> tuple[float, ...]:
+        is_plain_tsv = table.delimiter == tables[0].delimiter == "\t"  # no text holds a tab as it may a comma
+        return named(table), len(table.first.cells), -table.top, is_plain_tsv, table.fit(table.first.width)
+
+    options = (table._replace(top=top) for table in tables for top in range(min(len(table.rows), _TITLE_ROWS)))
+    best = max(options, key=merit)
+    if not named(best):
         raise _no_header(file, _by_shape(tables).first, wanted)
-    return max(
-        options, key=lambda table: (named(table), len(table.first.cells), -table.top, table.fit(table.first.width))
-    )
+    return best
 
 
 def _by_shape(tables: list[_Table]) -> _Table:
