@@ -43,9 +43,11 @@ def ready_lists(tokenizer, records, batch):
     passages = [chosen[owner][["positives", "negatives"][role]][place] for owner, role, place in members]
     queries = tokenizer([record["query"] for record in chosen], truncation=True, max_length=32)
     texts = tokenizer([p["title"] for p in passages], [p["text"] for p in passages], truncation=True, max_length=144)
-    return [
-        [dict(zip(rows, row, strict=True)) for row in zip(*rows.values(), strict=True)] for rows in (queries, texts)
-    ]
+    return [as_rows(queries), as_rows(texts)]
+
+
+def as_rows(columns):
+    return [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
 
 def with_pad_sequence(rows):

@@ -146,7 +146,7 @@ def test_candidates_get_a_decoder_start_where_the_tokenizer_has_none():
         ),
         (
             "qqp",
-            {"question1": "a", "question2": "b", "label": 0},
+            {"question1": "a", "question2": "b", "label": "0E+00"},
             ' is question " a " and question " b " equivalent? no',
         ),
         ("mnli", {"premise": "a", "hypothesis": "b", "label": "neutral"}, ' can text1 " a " imply text2 " b "? maybe'),
@@ -202,6 +202,13 @@ def test_a_constrained_batch_of_sixteen_is_small():
         recipes.constrained(tokenizer(BART), task="cola", decoder="src"), [{"sentence": "a " * 30, "label": 1}] * 16
     )
     assert sum(array.nbytes for array in [*batch.main.values(), *batch["choices"].values()]) < 200_000
+
+
+def test_compression_cuts_the_context_before_the_question():
+    record = {"context": "a b c d e f g h i j", "question": "Who is it that hunts?", "answer": "Owls"}
+    batch = loaded(recipes.compression(tokenizer(GPT2), ratio=2, max_length=18), [record])
+    assert decoded(GPT2, batch["chunks"]["text"]) == ["a b i j"]
+    assert "Question: Who is it that hunts?" in decoded(GPT2, batch)[0]
 
 
 def test_rows_without_a_context_stay_in_line():

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping, Sequence
 
 from plait._core.errors import Fault, show, suggest
 from plait._fields.rows import Adapted, Record
 
 COLUMNS = ("label", "label_name")
+_DECIMAL = re.compile(r"[-+]?\d+(\.\d*|(\.\d*)?[eE][-+]?\d\d?)")
 _UNLABELLED = ("", "-1", "nan")
 
 
@@ -29,7 +31,6 @@ def adapt(record: Record, *, answers: Mapping[str, str], lower: Sequence[str]) -
 
 def spelling(label: object) -> str:
     """1, 1.0, True and " 1" are one label."""
-    if isinstance(label, bool) or (isinstance(label, float) and label.is_integer()):
-        label = int(label)
-    text = "" if label is None else str(label).strip()
-    return text.removesuffix(".0") if text.removesuffix(".0").lstrip("-").isdecimal() else text
+    text = "" if label is None else str(int(label) if isinstance(label, bool) else label).strip()
+    is_whole = _DECIMAL.fullmatch(text) and float(text).is_integer()
+    return str(int(float(text))) if is_whole else text

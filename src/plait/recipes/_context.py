@@ -37,7 +37,7 @@ def compression(
     tok = Tokenizer.of(tok)
     chunks = Chunks(tok if context_tokenizer is None else context_tokenizer, size=chunk_length, ratio=ratio)
     options.setdefault("padding_side", "left")
-    slots = {"context": Slot(cut="middle", chunks=chunks)}
+    slots = {"context": Slot(cut="middle", chunks=chunks), "user": Slot(cut="start", order=1)}
     stream = Chat(
         "messages", tok, max_length=max_length, plain=template, chat_template=chat_template, slots=slots, **options
     )

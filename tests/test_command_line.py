@@ -1,0 +1,85 @@
+"""The demo, from the checkout and from a wheel, and a recipe's options as flags."""
+
+import os
+import subprocess
+import sys
+import zipfile
+from importlib.resources import files
+from pathlib import Path
+
+import pytest
+from support import write_jsonl
+
+import plait
+
+TOKENIZER = str(files("plait") / "_sample" / "tokenizer")
+WITHOUT_TORCH = "import sys; sys.modules['torch'] = None; import plait._cli; print(plait.__file__); plait._cli.main()"
+
+
+def plait_command(*arguments):
+    return subprocess.run(
+        [sys.executable, "-m", "plait", *map(str, arguments)], capture_output=True, text=True, check=False
+    )
+
+
+@pytest.mark.newest
+def test_the_demo_runs_from_a_wheel_offline_and_without_torch(tmp_path):
+    build = [
+        sys.executable,
+        "-m",
+        "build",
+        "--wheel",
+        "--no-isolation",
+        "--outdir",
+        tmp_path,
+        Path(__file__).parents[1],
+    ]
+    subprocess.run(build, check=True, capture_output=True)
+    zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(tmp_path / "site")
+    environment = os.environ | {"PYTHONPATH": str(tmp_path / "site"), "HF_HUB_OFFLINE": "1"}
+    shown = subprocess.check_output(
+        [sys.executable, "-c", WITHOUT_TORCH, "demo"], env=environment, cwd=tmp_path, text=True
+    )
+    assert shown.startswith(str(tmp_path / "site"))
+    assert (tmp_path / "site" / "plait" / "py.typed").exists()
+    assert 'batch["passages"]["text"]["input_ids"]' in shown
+    assert "positives[0]" in shown
+
+
+@pytest.mark.parametrize(
+    ("recipe", "flags", "options"),
+    [
+        (
+            "compression",
+            "--ratio 2,4 --chunk_length=16 --layout packed",
+            {"ratio": [2, 4], "chunk_length": 16, "layout": "packed"},
+        ),
+        (
+            "constrained",
+            "--prompt {question} --answers 0=a,1=b --keep label",
+            {"prompt": "{question}", "answers": {0: "a", 1: "b"}, "keep": ["label"]},
+        ),
+        ("chat", "--cut-answer --max-length None", {"cut_answer": True}),
+    ],
+)
+def test_flags_give_the_spec_that_the_options_give(tmp_path, recipe, flags, options):
+    record = {"context": "c", "question": "q", "answer": "a", "label": 1, "prompt": "p", "completion": "c"}
+    path, out = write_jsonl(tmp_path / "train.jsonl", [record]), tmp_path / "out"
+    run = plait_command("prepare", path, "--recipe", recipe, "--tokenizer", TOKENIZER, "--out", out, *flags.split())
+    assert run.returncode == 0, run.stderr
+    assert plait.load(out).spec == getattr(plait.recipes, recipe)(TOKENIZER, **options)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("--recipe retreival", "The nearest is 'retrieval'"),
+        ("--recipe retrieval --groupsize 4", "The nearest is '--group-size'"),
+        ("--recipe retrieval --group-size many", "--group-size takes a whole number"),
+        ("--recipe context", "needs --context-tokenizer"),
+    ],
+)
+def test_a_wrong_flag_is_a_message(flags, message):
+    run = plait_command("prepare", "train.jsonl", "--tokenizer", TOKENIZER, *flags.split())
+    assert (run.returncode, run.stderr.count("\n")) == (1, 1)
+    assert message in run.stderr
