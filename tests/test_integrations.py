@@ -10,6 +10,7 @@ torch = pytest.importorskip("torch")
 st = pytest.importorskip("sentence_transformers")
 
 import datasets
+from accelerate.data_loader import BatchSamplerShard, DataLoaderShard, skip_first_batches
 from lengths import loader, numbers
 from sentence_transformers.sentence_transformer import losses, modules
 from support import BERT, sentence, tokenizer
@@ -97,6 +98,17 @@ def test_the_trainer_gets_the_loaders_batches_and_members_in_every_epoch_and_on_
     resumed = trainer_for(tmp_path, new_model(), Records(data), Collator(), **options, **workers)
     resumed.train(resume_from_checkpoint=str(tmp_path / "checkpoint-4"))
     assert torch.equal(weights(resumed.model), weights(whole.model))
+
+
+def test_the_epoch_reaches_a_sampler_that_is_sharded_and_resumed(tmp_path):
+    data = retrieval(tmp_path, triples(12))
+    records = Records(data)
+    sharded = BatchSamplerShard(Sampler(records, batch_size=2), num_processes=2, process_index=1, even_batches=False)
+    resumed = skip_first_batches(DataLoaderShard(records, batch_sampler=sharded, collate_fn=lambda batch: batch), 1)
+    resumed.set_epoch(3)
+    batching = loader(data, batch_size=2, rank=1, world_size=2)
+    batching.set_epoch(3)
+    assert numbers(resumed) == numbers(batching)[1:]
 
 
 def test_no_record_is_lost_when_a_later_epoch_has_more_batches(tmp_path, new_model):

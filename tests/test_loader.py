@@ -123,6 +123,7 @@ def test_the_launchers_variables_give_the_rank(data, monkeypatch):
     [
         ({}, "exactly one of batch_size and max_tokens"),
         ({"batch_size": 2, "max_tokens": 500}, "exactly one"),
+        ({"max_token": 500}, "nearest is 'max_tokens'"),
         ({"batch_size": 0}, "batch_size must be"),
         ({"max_tokens": 1e4}, "max_tokens must be"),
         ({"batch_size": 2, "rank": 2, "world_size": 2}, "rank must be below"),

@@ -12,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from plait._core.errors import Error, show, suggest
+from plait._core.options import suggests_options
 from plait._core.ragged import offsets_of
 from plait._loader.loader import Loader
 from plait._loader.outputs import Outputs, is_tensor, map_leaves
@@ -19,6 +20,7 @@ from plait._loader.world import process_group
 from plait._spec.batch import Batch
 
 
+@suggests_options
 def collect(loader: Loader, fn: Callable[[Batch], Any], *, group: str | None = None) -> Outputs:
     """What `fn` gives for each record: a list in the source's order, with None for a record that was skipped.
 

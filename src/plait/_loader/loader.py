@@ -9,6 +9,7 @@ from dataclasses import asdict
 from typing import Any, Literal
 
 from plait._core.errors import SpecError, require_count, require_one_of, show
+from plait._core.options import suggests_options
 from plait._dataset import Dataset
 from plait._loader.delivery import Delivery
 from plait._loader.plans import Plans
@@ -18,6 +19,7 @@ from plait._plan import Settings, Share, count_steps, deal
 from plait._spec.batch import Batch
 
 
+@suggests_options
 class Loader:
     """Batches of a prepared dataset. Each is a pure function of the data, the spec, the seed, the epoch and its place.
 

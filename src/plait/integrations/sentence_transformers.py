@@ -42,7 +42,11 @@ class Records(datasets.Dataset):  # type: ignore[misc]
         if not isinstance(data, Dataset):
             raise SpecError(f"data must be a prepared dataset, not {show(data)}. Pass it through plait.prepare first.")
         super().__init__(pa.table({"record": data._rows}), fingerprint="".join(data._fingerprints.values())[:64])
-        self._prepared = data
+        self._prepared, self._epoch = data, 0
+
+    def set_epoch(self, epoch: int) -> None:
+        """The epoch is kept here, as on resuming with several ranks accelerate tells the dataset, not the sampler."""
+        self._epoch = epoch
 
     def __getitems__(self, keys: Sequence[_Key]) -> Batch:
         if not isinstance(keys[0], tuple):
@@ -81,17 +85,18 @@ class Sampler:
         if epochs is None and (size is None or self._plans.distinct):
             raise SpecError("With max_tokens or distinct, epochs differ in length. Pass Sampler the run's epochs=.")
         require_count("epochs", epochs, optional=True)
-        self.drop_last, self.epoch = self._plans.settings.drop_last, 0
+        self._records, self.drop_last = dataset, self._plans.settings.drop_last
         self._count = (min if self.drop_last else max)(map(self._plans.count, range(epochs or 1)))
 
     def set_epoch(self, epoch: int) -> None:
-        self.epoch = epoch
+        self._records.set_epoch(epoch)
 
     def __len__(self) -> int:
         return self._count
 
     def __iter__(self) -> Iterator[list[_Key]]:
-        seed, epoch, plan = self._plans.settings.seed, self.epoch, self._plans.of(self.epoch)
+        seed, epoch = self._plans.settings.seed, self._records._epoch
+        plan = self._plans.of(epoch)
         if len(plan) < self._count:
             plan = Ragged(plan.values, np.append(0, split_batches(plan.offsets, self._count)))
         elif len(plan) > self._count and not self.drop_last:
