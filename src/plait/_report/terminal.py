@@ -13,9 +13,7 @@ from rich.text import Text
 
 from plait._report.model import BatchView, Contents, Distribution, Line, RecordView, Run
 from plait._report.wording import (
-    FIGURES,
     KINDS,
-    Plot,
     caption,
     counted,
     excerpts,
@@ -40,7 +38,7 @@ _LOOKS = {
     "padding": ("dim", "", "", "·"),
 }
 _LEVELS = " ▁▂▃▄▅▆▇█"
-_BAR = 20
+_BAR, _SPARK = 20, 36  # in cells
 
 
 class Terminal:
@@ -82,7 +80,8 @@ class Terminal:
             yield from self._batch(contents.batch)
         for title, subtitle, rows in plots(contents):
             yield _heading(title, subtitle)
-            yield _indented(self._plots(rows))
+            for plot in rows:
+                yield from _plot(*plot)
         if contents.batching:
             yield _heading("Padding", "its share of the tokens that the model computes")
             yield _indented(_batching(contents))
@@ -144,16 +143,15 @@ class Terminal:
         samples = (self._tokens([Run(kind, 1, [KINDS[kind]])]) for kind in kinds_in(lines) if kind != "placeholder")
         return Text.assemble("\n", ("key: ", "dim"), Text("   ").join(samples))
 
-    def _plots(self, rows: list[Plot]) -> Table:
-        drawn = self._width >= 100
-        table = _table("", *[""] * drawn, *FIGURES, "")
-        for column in table.columns[-5:-1]:
-            column.justify, column.no_wrap = "right", True
-        for name, numbers, limit, notes in rows:
-            cells = figures(numbers).values() if numbers else "-" * len(FIGURES)
-            spark = [_spark(numbers, limit) if numbers and numbers.least < numbers.most else Text()] * drawn
-            table.add_row(_text(name, "cyan"), *spark, *cells, Text("\n".join(map(visible, notes)), "dim"))
-        return table
+
+def _plot(name: str, numbers: Distribution | None, limit: int | None, notes: list[str]) -> Iterator[RenderableType]:
+    yield _indented(Text.assemble(_text(name, "cyan"), "  ", _text("; ".join(notes), "dim")))
+    if numbers and numbers.least == numbers.most:
+        yield _indented(Text(f"always {number(numbers.most)}"), 4)
+    elif numbers:
+        spark = _spark(numbers, limit)
+        spark.pad_right(_SPARK - len(spark))
+        yield _indented(spark + "  ".join(f"{label} {value}" for label, value in figures(numbers).items()), 4)
 
 
 def _summary(contents: Contents) -> Iterator[RenderableType]:
@@ -207,16 +205,12 @@ def _bar_style(kind: str) -> str:
 
 def _spark(numbers: Distribution, limit: int | None) -> Text:
     """A bar a bin, with a line after the last bin within the limit."""
-    spark, tallest = Text(no_wrap=True), max(numbers.counts)
+    spark, tallest = Text(), max(numbers.counts)
     for edge, count in zip(numbers.edges, numbers.counts, strict=False):
         over = limit is not None and edge > limit
         spark.append("│" * (limit is not None and edge == limit + 1), "bold red")
         spark.append(_LEVELS[-(-count * 8 // tallest)], "red" if over else "blue")
     return spark
-
-
-def _table(*header: str) -> Table:
-    return Table(*header, box=None, pad_edge=False, header_style="dim")
 
 
 def _heading(title: str, subtitle: str) -> Text:

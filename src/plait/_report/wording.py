@@ -17,7 +17,6 @@ KINDS: dict[RunKind, str] = {
     "cut": "cut away",
     "padding": "padding",
 }
-FIGURES = ("least", "median", "95%", "most")
 _MANY_RUNS = 24
 
 
@@ -69,8 +68,8 @@ def examples(found: Count) -> str:
 
 
 def figures(numbers: Distribution) -> dict[str, str]:
-    values = numbers.least, numbers.median, numbers.p95, numbers.most
-    return dict(zip(FIGURES, map(number, values), strict=True))
+    values = {"least": numbers.least, "median": numbers.median, "95%": numbers.p95, "most": numbers.most}
+    return {label: number(value) for label, value in values.items()}
 
 
 def caption(line: Line) -> list[str]:

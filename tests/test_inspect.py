@@ -1,0 +1,238 @@
+import json
+import random
+from collections import Counter
+from itertools import pairwise
+
+import numpy as np
+import pytest
+from support import BERT, GPT2, SMOL, T5, sentence, tokenizer, write_jsonl
+
+import plait
+from plait import Group, Positions, Spec, Take, Text, Tokens, Value, recipes
+
+
+def report(*arguments, **options):
+    return json.loads(json.dumps(plait.inspect(*arguments, **options).to_dict(), allow_nan=False))
+
+
+def runs(line):
+    return [(run["kind"], "".join(run["tokens"]).strip() or run["count"]) for run in line["runs"]]
+
+
+def queries(count, rng, words=40):
+    return [
+        {
+            "query": f"{number} {sentence(rng, 1, 9)}",
+            "pos": [f"yes {sentence(rng, 1, words)}"],
+            "pos_scores": [9.5],
+            "neg": [f"no {sentence(rng, 1, words)}" for _ in range(1 + number % 5)],
+            "neg_scores": [-float(place) for place in range(1 + number % 5)],
+        }
+        for number in range(count)
+    ]
+
+
+@pytest.mark.parametrize("name", [BERT, GPT2, T5])
+def test_template_text_and_the_cut_are_told_apart(name):
+    length = len(tokenizer(name)("query: one two three end")["input_ids"])
+    spec = Spec({"text": Text("query: {text} end", name, max_length=length)})
+    [line] = report([{"text": "one two three four five"}], spec)["records"][0]["lines"]
+    assert [kind for kind, _ in runs(line)] == ["template", "content", "cut", "template"]
+    assert runs(line)[1:3] == [("content", "one two three"), ("cut", "four five")]
+
+
+def test_characters_that_span_tokens_are_spelt_whole():
+    [line] = report([{"text": "猫头鹰 🦉 café"}], recipes.text(GPT2))["records"][0]["lines"]
+    assert runs(line) == [("content", "猫头鹰 🦉 café")]
+
+
+@pytest.mark.parametrize("side", ["left", "right"])
+def test_the_batch_shown_is_the_loaders_first_token_for_token(side):
+    rng = random.Random(0)
+    chats = [
+        {"messages": [{"role": role, "content": sentence(rng)} for role in ["user", "assistant"] * rng.randint(1, 3)]}
+        for _ in range(20)
+    ]
+    chat = plait.Chat("messages", SMOL, max_length=80, padding_side=side, pad_to_multiple_of=8)
+    data = plait.prepare(chats, Spec({"chat": chat}))
+    batch = next(iter(plait.Loader(data, batch_size=10, return_tensors="np")))
+    shown = report(data, batch_size=10, full=True)["batch"]
+    assert shown["records"] == batch.info.records.tolist()
+    assert shown["streams"][0]["shape"] == list(batch["input_ids"].shape)
+    for row, line in enumerate(shown["streams"][0]["lines"]):
+        kept = [run for run in line["runs"] if run["kind"] != "cut"]
+        kinds = np.repeat([run["kind"] for run in kept], [run["count"] for run in kept])
+        real = batch["attention_mask"][row] == 1
+        assert (kinds != "padding").tolist() == real.tolist()
+        assert (kinds == "supervised").tolist() == (batch["labels"][row] != -100).tolist()
+        text = tokenizer(SMOL).decode(batch["input_ids"][row][real], clean_up_tokenization_spaces=False)
+        assert "".join(token for run in kept for token in run["tokens"]) == text
+
+
+def test_members_come_with_their_place_and_score():
+    passages = [{"id": "a", "text": "owls"}, {"id": "b", "text": "rivers"}, {"id": "c", "text": "boats"}]
+    record = {"query": "q", "positives": {"doc_id": ["c"]}, "negatives": {"doc_id": ["a", "b"], "score": [1.5, 2.5]}}
+    lines = report([record], recipes.retrieval(BERT, pick="first"), tables={"corpus": passages})["records"][0]["lines"]
+    assert [(line["member"], runs(line)[1][1], line["values"]) for line in lines[1:]] == [
+        ("positives[0]", "boats", {}),
+        ("negatives[0]", "owls", {"score": 1.5}),
+        ("negatives[1]", "rivers", {"score": 2.5}),
+    ]
+
+
+def test_placeholders_come_with_their_chunks_and_selected_tokens():
+    record = {"context": "one two three four five six seven eight nine ten", "question": "Which?", "answer": "Ten."}
+    spec = recipes.compression(GPT2, context_tokenizer=BERT, ratio=4, chunk_length=8)
+    main, *chunks = report([record], spec)["records"][0]["lines"]
+    assert ("placeholder", 4) in runs(main)
+    selected = [[text for kind, text in runs(chunk) if kind == "selected"] for chunk in chunks]
+    assert selected == [["three", "[SEP]"], ["nine", "[SEP]"]]
+
+
+def test_positions_are_marked():
+    spec = Spec({"text": Text("Q: {text}", BERT), "answer": Positions("span", "text")})
+    [line] = report([{"text": "owls hunt at night now", "span": [10, 18]}], spec)["records"][0]["lines"]
+    assert ("selected", "at night") in runs(line)
+
+
+def test_allowed_answers_are_listed_and_counted():
+    found = report([{"sentence": text, "label": 1} for text in "abc"], recipes.constrained(GPT2, task="cola"))
+    choices = found["records"][0]["lines"][0]["choices"]
+    assert [(choice["text"].strip(), choice["gold"]) for choice in choices] == [("no", False), ("yes", True)]
+    assert list(found["streams"][0]["answers"].values()) == [0, 3]
+    assert "no row has the answer" in found["findings"][0]
+
+
+def test_lengths_groups_and_scores_equal_a_slow_count():
+    records = queries(200, random.Random(0), words=24)  # what lies far past a limit is only estimated
+    found = report(records, recipes.retrieval(BERT, group_size=4, passage_max_length=30))
+    texts = [text for record in records for text in record["pos"] + record["neg"]]
+    lengths = sorted(len(ids) for ids in tokenizer(BERT)(texts)["input_ids"])
+    stream = found["streams"][1]
+    assert (stream["name"], stream["limit"]) == ("passages.text", 30)
+    assert (stream["cut"]["count"], stream["cut"]["of"]) == (sum(length > 30 for length in lengths), len(lengths))
+    assert stream["cut_tokens"] == sum(max(length - 30, 0) for length in lengths)
+    spread, edges = stream["lengths"], stream["lengths"]["edges"]
+    assert (spread["least"], spread["median"], spread["most"]) == (lengths[0], lengths[399], lengths[-1])
+    assert spread["counts"] == [sum(low <= n < high for n in lengths) for low, high in pairwise(edges)]
+    assert 31 in edges
+    negatives = found["groups"][1]
+    assert (negatives["takes"], negatives["sizes"]["most"], negatives["short"]["count"]) == (3, 5, 80)
+    assert (found["values"][0]["values"]["least"], found["values"][0]["values"]["most"]) == (-4, 9.5)
+
+
+def test_each_way_of_batching_has_the_padding_that_a_loader_gives():
+    data = plait.prepare(queries(300, random.Random(0)), recipes.retrieval(BERT, group_size=4))
+    ways = {way["way"]: way for way in report(data, batch_size=8)["batching"]}
+    budget = int(ways["token budget"]["setting"].removeprefix("max_tokens="))
+    settings = {
+        "shuffled": {"batch_size": 8},
+        "grouped by length": {"batch_size": 8, "group_by_length": True},
+        "token budget": {"max_tokens": budget},
+    }
+    for way, options in settings.items():
+        cells = Counter()
+        for batch in plait.Loader(data, return_tensors="np", **options):
+            for stream in (batch["query"], batch["passages"]["text"]):
+                cells.update(stream["attention_mask"].ravel().tolist())
+        assert ways[way]["padding"] == pytest.approx(cells[0] / cells.total())
+    assert [name for name, way in ways.items() if way["recommended"]] == ["in parts"]
+
+
+def test_the_padding_in_parts_is_what_apply_computes():
+    pytest.importorskip("torch")
+    rng, cells = random.Random(0), Counter()
+    data = plait.prepare([{"text": sentence(rng, 1, 60)} for _ in range(100)], recipes.text(BERT))
+
+    def count(attention_mask, **_):
+        cells.update(attention_mask.flatten().tolist())
+        return attention_mask.sum(1)
+
+    for batch in plait.Loader(data, batch_size=25):
+        plait.ops.apply(count, batch.main)
+    ways = {way["way"]: way["padding"] for way in report(data, batch_size=25)["batching"]}
+    assert ways["in parts"] == pytest.approx(cells[0] / cells.total())
+
+
+@pytest.mark.parametrize(
+    ("longest", "options", "way"),
+    [(1, {}, "shuffled"), (50, {}, "token budget"), (50, {"layout": "packed", "width": 128}, "token budget")],
+)
+def test_the_recommended_setting_is_one_that_a_loader_takes(longest, options, way):
+    rng = random.Random(0)
+    records = [{"ids": [7] * rng.randint(1, longest)} for _ in range(2000)]
+    data = plait.prepare(records, Spec({"ids": Tokens("ids", **options)}))
+    [chosen] = [each for each in report(data)["batching"] if each["recommended"]]
+    name, value = chosen["setting"].split("=")
+    assert chosen["way"] == way
+    assert (
+        sum(len(batch.info.records) for batch in plait.Loader(data, return_tensors="np", **{name: int(value)})) == 2000
+    )
+
+
+def test_duplicates_are_found_whole_by_query_and_between_roles():
+    records = queries(6, random.Random(0))
+    records[3] = records[1]
+    records[4] |= {"query": records[0]["query"]}
+    records[5] |= {"neg": records[5]["pos"]}
+    found = report(records, recipes.retrieval(BERT))
+    counts = {each["kind"]: each["found"] for each in found["duplicates"]}
+    assert counts["record"] == {"count": 1, "of": 6, "records": [1, 3]}
+    assert (counts["stream"]["count"], counts["member"]["records"]) == (2, [5])
+    assert len(found["findings"]) == 3
+
+
+def test_a_row_whose_labels_were_all_cut_away_is_found():
+    records = [{"ids": [5, 6], "labels": [-100, 6]}, {"ids": [5, 6, 7], "labels": [-100, -100, 7]}]
+    found = report(records, Spec({"lm": Tokens("ids", max_length=2, aligned={"labels": "labels"})}))
+    assert found["streams"][0]["unsupervised"] == {"count": 1, "of": 2, "records": [1]}
+    assert "nothing is supervised in 1 of 2 rows" in found["findings"][0]
+
+
+def test_bad_records_are_reported_with_their_line_and_no_warning(tmp_path, recwarn):
+    file = write_jsonl(tmp_path / "a.jsonl", [{"txt": "owls"}, {"text": "hunt"}, {"text": ["at", "night"]}])
+    found = report(file, recipes.text(BERT))
+    assert not [warning for warning in recwarn if "Skipped" in str(warning.message)]
+    assert (found["kept"], found["skipped"], [record["number"] for record in found["records"]]) == (1, 2, [1])
+    assert [(skips["count"], "line 1" in skips["messages"][0]) for skips in found["skips"]] == [(1, True), (1, False)]
+    with pytest.raises(plait.Error, match=r"Record 2 was skipped.*line 3"):
+        plait.inspect(file, recipes.text(BERT), records=2)
+    with pytest.raises(plait.Error, match="no record 3"):
+        plait.inspect(file, recipes.text(BERT), records=[1, 3])
+    with pytest.raises(plait.Error, match="needs a spec"):
+        plait.inspect(file)
+
+
+@pytest.mark.newest
+def test_a_large_dataset_is_sampled_but_its_duplicates_are_exact():
+    records = [{"ids": [number % 109_999] * (1 + (number % 109_999) % 4)} for number in range(110_000)]
+    found = report(records, Spec({"ids": Tokens("ids", max_length=3)}))
+    assert found["measured"] < found["kept"] + found["cut"] == 110_000
+    assert found["streams"][0]["cut"]["count"] / found["measured"] == pytest.approx(0.25, abs=0.01)
+    assert found["duplicates"][0]["found"] == {"count": 1, "of": 110_000, "records": [0, 109_999]}
+
+
+CHAT = {"prompt": "When?", "completion": "At night."}
+UNUSUAL = {
+    "no stream": lambda: ([{"a": 2**63 - 1, "b": [0.5, 1]}, {"a": -(2**63), "b": [2, 3]}], values_only()),
+    "no tokens": lambda: ([{"ids": []}], Spec({"ids": Tokens("ids")})),
+    "empty group": lambda: ([{"a": []}], Spec({"a": Group(Take("a"), {"text": Text("{text}", BERT)})})),
+    "no context": lambda: ([{"question": "a", "answer": "b"}], recipes.context(GPT2, context_tokenizer=BERT)),
+    "packed": lambda: ([CHAT], recipes.chat(GPT2, layout="packed", pad_to_multiple_of=8)),
+    "inference": lambda: ([CHAT], recipes.chat(GPT2).for_inference()),
+    "unlabelled": lambda: ([{"sentence": "a"}], recipes.constrained(T5, task="cola", decoder="none").for_inference()),
+    "pairs": lambda: ([{"prompt": "a", "chosen": " b", "rejected": " c"}], recipes.preference(GPT2)),
+}
+
+
+def values_only():
+    return Spec({"a": Value("a", "int64"), "b": Value("b", "float16", size=2), "c": Value("c", "bool", optional=True)})
+
+
+@pytest.mark.parametrize("case", UNUSUAL)
+def test_unusual_datasets_show_in_every_form(case):
+    found = plait.inspect(*UNUSUAL[case]())
+    counts = json.loads(json.dumps(found.to_dict(), allow_nan=False))
+    assert not counts["skipped"]
+    assert f"{counts['kept']} kept whole" in str(found)
+    assert f"<b>{counts['kept']}</b>kept whole" in found.to_html()
