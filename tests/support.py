@@ -44,4 +44,6 @@ def plain(batch):
     """A batch as nested lists, which compare with `==`."""
     if isinstance(batch, dict):
         return {key: plain(value) for key, value in batch.items()}
+    if isinstance(batch, list):
+        return list(map(plain, batch))
     return batch.tolist() if hasattr(batch, "tolist") else batch

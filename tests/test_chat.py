@@ -1,5 +1,6 @@
 """Conversations: their ids, their supervised turns and their cuts, under several kinds of template."""
 
+import json
 import random
 
 import pytest
@@ -81,7 +82,9 @@ def test_an_empty_answer_still_teaches_its_terminator():
 def test_known_spellings_of_roles_are_mapped_and_an_unknown_one_is_an_error():
     spelt = [{"from": "human", "value": "a"}, {"from": "gpt", "value": "b"}, {"role": "User", "content": "c"}]
     spelt.append({"role": "bot", "content": [{"type": "text", "text": "d"}], "tool_calls": None})
-    assert run({"messages": spelt}) == run({"messages": turns("a", "b", "c", "d")})
+    assert (
+        run({"messages": spelt}) == run({"messages": json.dumps(spelt)}) == run({"messages": turns("a", "b", "c", "d")})
+    )
     with pytest.raises(plait.RecordError, match=r"field 'messages\[1\]': the role 'asistant' is unknown.*'assistant'"):
         run({"messages": [spelt[0], {"role": "asistant", "content": "b"}]})
 

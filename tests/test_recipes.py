@@ -213,12 +213,13 @@ def test_compression_cuts_the_context_before_the_question():
 
 def test_rows_without_a_context_stay_in_line():
     spec = recipes.context(tokenizer(SMOL), context_tokenizer=tokenizer(BERT), context_max_length=4)
-    chat = [{"from": "user", "value": "Who?"}, {"from": "assistant", "value": "Owls"}]
+    chat = [{"from": "user", "value": "{context}Who?"}, {"from": "assistant", "value": "Owls"}]
     records = [{"conversations": chat}, {"context": "one two three", "question": "Who?", "answer": "Owls"}]
     batch = loaded(spec, [*records, {"context": "", "conversations": chat}])
     assert (batch["context"]["sizes"].tolist(), batch["context"]["owner"].tolist()) == ([0, 1, 0], [1])
     assert decoded(BERT, batch["context"]["text"]) == ["[CLS] one two [SEP]"]
     assert decoded(SMOL, batch)[1] == "Question: Who?\nAnswer: Owls<|im_end|>"
+    assert "user\nWho?" in decoded(SMOL, batch)[0]
 
 
 def test_a_conversational_completion_alone_is_supervised():

@@ -22,9 +22,11 @@ def adapt_chat(record: Record) -> Adapted:
     return Adapted({**record, "messages": _with_system(messages, record)}, {"messages": name}, record)
 
 
-def adapt_context(record: Record) -> Record:
-    """As `adapt_chat`, with a list of passages as one `context`."""
+def adapt_context(record: Record, *, apart: bool = False) -> Record:
+    """As `adapt_chat`, with a list of passages as one `context`. One that stays `apart` needs no marker in the chat."""
     adapted = adapt_chat(record)
+    if apart and isinstance(adapted["messages"], list):
+        adapted["messages"] = list(map(_without_marker, adapted["messages"]))
     adapted["context"] = joined(record.get("context"), "\n\n")
     if "context" not in record:
         refuse_misspelt(record, ("context",), CHAT_COLUMNS)
@@ -63,6 +65,12 @@ def _with_system(messages: Any, record: Record) -> Any:
     if record.get("system") and isinstance(messages, list) and messages and _role(messages[0]) != "system":
         return [{"role": "system", "content": record["system"]}, *messages]
     return messages
+
+
+def _without_marker(turn: Any) -> Any:
+    if _role(turn) not in ("user", "human"):
+        return turn
+    return {key: text.replace("{context}", "", 1) if isinstance(text, str) else text for key, text in turn.items()}
 
 
 def _role(turn: Any) -> Any:

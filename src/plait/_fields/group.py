@@ -16,6 +16,7 @@ from plait._fields.members import Members
 from plait._fields.node import Digest, Extent, Field, Node, Part, Scene, Site
 from plait._fields.rows import Records, Rows, Subset
 from plait._fields.scope import combine, compile_fields, lay_out_all, require_distinct
+from plait._fields.stream import StreamNode
 from plait._fields.table import StoredTable
 from plait._fields.take import Take
 from plait._fields.value import read_numbers
@@ -90,6 +91,9 @@ class GroupNode(Node):
             else node.encode(members, part)
             for node in self.nodes
         ]
+        if not any(digests):  # a group without streams: its values must key the draw
+            keys = self.member_keys(part.columns, np.arange(len(members)))
+            digests.append(Digest(keys, np.zeros(len(members), np.bool_)))
         part.columns[f"{self.path}.offsets"] = members.offsets
         if self._sorted:
             part.columns[f"{self.path}.order"] = self._order(members)
@@ -160,7 +164,7 @@ class GroupNode(Node):
 
     def member_keys(self, columns: Columns, rows: Array) -> Array:
         """By their streams; in a group with none, by their values."""
-        streams = [node for node in self.nodes if hasattr(node, "layout")]
+        streams = [node for node in self.nodes if isinstance(node, StreamNode)]
         found = [keys for node in streams or self.nodes if (keys := node.content_keys(columns, rows)) is not None]
         keys = found[0] if found else np.zeros(len(rows), np.uint64)
         for other in found[1:]:

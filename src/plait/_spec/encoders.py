@@ -37,7 +37,7 @@ class Encoder:
         if compiled.keep:
             raw = _rows_of(records, None)
             kept = list(zip(*map(raw.column, compiled.keep), strict=True))
-            for column in compiled.keep:
+            for column in () if compiled.inference else compiled.keep:  # a label may be among them
                 for row, record in enumerate(raw.records):
                     if lookup(record, column) is None and column not in paths_in(record):
                         rows.fail_missing(row, column)

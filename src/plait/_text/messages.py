@@ -20,6 +20,8 @@ _ROLES = {
 
 def read_messages(conversation: object, field: str) -> list[Message]:
     """`role`/`content` or `from`/`value` objects, as messages with a known role and text content."""
+    if isinstance(conversation, str) and conversation.lstrip().startswith("["):  # as a table's cell holds it
+        conversation = _parsed(conversation, field)
     if not isinstance(conversation, list | tuple) or not conversation:
         problem = f"a conversation is a list of messages, not {show(conversation)}"
         raise Fault("wrong type", field, problem, "Write [{'role': 'user', 'content': ...}, ...]")

@@ -64,4 +64,4 @@ def context(
     multiple = options.get("pad_to_multiple_of")
     text = Text("{text}", context_tokenizer, max_length=context_max_length, pad_to_multiple_of=multiple)
     fields = {"lm": stream, "context": Group(Take("context", 1, optional=True), {"text": text})}
-    return Spec(fields, main="lm", keep=keep, adapter=Adapter("context"))
+    return Spec(fields, main="lm", keep=keep, adapter=Adapter("context", {"apart": True}))
