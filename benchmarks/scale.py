@@ -17,7 +17,6 @@ from pathlib import Path
 
 import numpy as np
 from timing import print_table, race
-from transformers import AutoTokenizer
 
 import plait
 
@@ -25,8 +24,10 @@ BLOCK = 20_000
 
 
 def generate(folder, queries, args):
-    """As many passages as queries, in SimLM's layout. Texts are random windows on one long run of real words."""
-    rng = np.random.default_rng(0)
+    """Half as many passages as queries, in SimLM's layout. Texts are random windows on one long run of real words."""
+    from transformers import AutoTokenizer  # here, since spawned workers import this file and have no use for it
+
+    rng, passages = np.random.default_rng(0), queries // 2
     vocabulary = sorted(AutoTokenizer.from_pretrained(args.tokenizer).get_vocab().items(), key=lambda item: item[1])
     words = [word for word, _ in vocabulary if word.isascii() and word.isalpha()][:10_000]
     prose = " ".join(rng.choice(words, 2_000_000).tolist())
@@ -43,11 +44,13 @@ def generate(folder, queries, args):
     passage = '{"id": "%d", "title": "%s", "contents": "%s"}\n'
     query = f'{{"query": "%s", "positives": {members(1)}, "negatives": {members(args.negatives)}}}\n'
     with (folder / "corpus.jsonl").open("w") as corpus, (folder / "train.jsonl").open("w") as train:
-        for start in range(0, queries, BLOCK):
-            count = min(BLOCK, queries - start)
+        for start in range(0, passages, BLOCK):
+            count = min(BLOCK, passages - start)
             rows = zip(range(start, start + count), texts(count, 2), texts(count, args.words), strict=True)
             corpus.writelines(passage % row for row in rows)
-            ids, scores = (rng.integers(most, size=(count, 1 + args.negatives)) for most in (queries, 30))
+        for start in range(0, queries, BLOCK):
+            count = min(BLOCK, queries - start)
+            ids, scores = (rng.integers(most, size=(count, 1 + args.negatives)) for most in (passages, 30))
             numbers = np.hstack([ids[:, :1], scores[:, :1], ids[:, 1:], scores[:, 1:]]).tolist()
             train.writelines(query % (text, *row) for text, row in zip(texts(count, 6), numbers, strict=True))
 
@@ -107,7 +110,7 @@ def main():
     parser.add_argument("--fast", action="store_true")
     parser.add_argument("--scratch", help="a folder on a real disk, for the generated files")
     args = parser.parse_args()
-    header = ["Queries, and passages", "Input MB", "Store MB", "prepare s", "µs a query", "Peak private MB"]
+    header = ["Queries", "Input MB", "Store MB", "prepare s", "µs a query", "Peak private MB"]
     print_table([*header, "load ms", "Private MB of 4 workers"], [measure(count, args) for count in args.queries])
 
 

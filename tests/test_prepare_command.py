@@ -10,6 +10,8 @@ from stores import contents, prepare_job, retrieval_job, save, text_spec, texts
 import plait
 from plait import _sample
 
+pytestmark = pytest.mark.newest
+
 PLAIT = [sys.executable, "-m", "plait"]
 
 

@@ -9,6 +9,8 @@ from stores import contents, finish, prepare_job, retrieval_job, stamps, start
 
 import plait
 
+pytestmark = pytest.mark.newest
+
 
 def manifest(store):
     return (store / "manifest.json").read_bytes()

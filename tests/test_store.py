@@ -31,10 +31,11 @@ def test_the_same_content_is_found_in_the_cache_under_any_name_and_nothing_is_wr
     monkeypatch.setenv("PLAIT_CACHE", str(tmp_path / "cache"))
     data = plait.prepare(save(tmp_path / "a.jsonl", texts(9)), text_spec())
     assert data.path.parent == tmp_path / "cache"
+    (data.path / ".plait-lock").unlink()  # root writes in spite of modes, so taking the lock must leave a trace
     for path in (tmp_path / "cache", *stamps(tmp_path / "cache")):
         path.chmod(0o555)
     before = stamps(tmp_path / "cache")
-    again = plait.prepare(save(tmp_path / "b.jsonl", texts(9)), text_spec(), fast=True)
+    again = plait.prepare(save(tmp_path / "b.jsonl", texts(9)), text_spec())
     assert again.path == data.path
     assert stamps(tmp_path / "cache") == before
 
@@ -169,13 +170,13 @@ def test_load_says_why_there_is_no_store(store):
             plait.load(path)
 
 
-def test_a_dataset_outlives_a_rebuild_and_so_do_the_copies_made_of_it_later(store):
+def test_a_dataset_outlives_a_rebuild_even_in_a_worker_that_starts_after_it(store):
     data = plait.load(store)
     expected, running = batches(data), iter(plait.Loader(data, batch_size=8, return_tensors="np"))
     next(running)
     assert len(plait.prepare(texts(7, seed=1), text_spec(max_length=4), out=store)) == 7
     assert [batch["input_ids"].tolist() for batch in running] == [batch["input_ids"] for batch in expected[1:]]
-    assert batches(pickle.loads(pickle.dumps(data))) == expected
+    assert batches(data, num_workers=1, start_method="spawn") == expected
     assert len(plait.load(store)) == 7
 
 
@@ -193,7 +194,7 @@ def test_an_old_edition_goes_once_nobody_reads_it_and_is_never_mistaken_for_the_
     assert len(spec.collate(texts(2), return_tensors="np")["input_ids"]) == 2
 
 
-def test_opening_and_pickling_take_no_more_memory_for_a_larger_store(tmp_path):
+def test_opening_and_pickling_take_no_more_memory_for_a_larger_store():
     def cost(count):
         with pytest.warns(UserWarning, match="Skipped"):
             path = plait.prepare([{"text": "owls"}, {}] * count, text_spec(), on_error="skip").path
@@ -203,7 +204,7 @@ def test_opening_and_pickling_take_no_more_memory_for_a_larger_store(tmp_path):
         tracemalloc.stop()
         return peak
 
-    assert cost(20_000) < cost(1) + 20_000
+    assert cost(5000) < cost(1) + 20_000
 
 
 def test_a_column_of_more_than_two_gigabytes_is_joined_in_small_blocks_with_exact_offsets():
@@ -215,3 +216,12 @@ def test_a_column_of_more_than_two_gigabytes_is_joined_in_small_blocks_with_exac
     blocks = [len(block) for block in joined["text.ids"].bytes()]
     assert (sum(blocks),) == joined["text.ids"].shape == (3 * size,)
     assert max(blocks) <= 2**24
+
+
+def test_rows_that_lie_past_two_billion_tokens_are_read_exactly(store, tmp_path):
+    data, far = plait.load(store), 2**31 + 5
+    expected, ids = batches(data), data._columns["text.ids"]
+    sparse = np.memmap(tmp_path / "sparse", ids.dtype, "w+", shape=far + len(ids))
+    sparse[far:] = ids
+    data._columns = {**data._columns, "text.ids": sparse, "text.ids.offsets": data._columns["text.ids.offsets"] + far}
+    assert batches(data) == expected

@@ -19,7 +19,7 @@ app = typer.Typer(help="List and clear the cache of prepared datasets.", no_args
 @app.command("list")
 def list_stores() -> None:
     """Show the cached stores, oldest first."""
-    stores = entries()
+    stores = [store for store in entries() if store.size]
     if stores:
         _print_row("KEY", "SIZE", "RECORDS", "BUILT", "SOURCE")
     for store in stores:
@@ -59,4 +59,5 @@ def _records(store: Entry) -> str:
 
 
 def _total(stores: list[Entry]) -> str:
-    return f"{len(stores)} store{'s' * (len(stores) != 1)} ({decimal(sum(store.size for store in stores))})"
+    sizes = [store.size for store in stores if store.size]
+    return f"{len(sizes)} store{'s' * (len(sizes) != 1)} ({decimal(sum(sizes))})"

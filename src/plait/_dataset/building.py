@@ -58,7 +58,7 @@ class Build:
     def write(self, draft: Draft) -> None:
         self.spec.save_pretrained(draft.staging / SPEC)
         key = fingerprint(VERSION, self.spec_fingerprint)
-        job = Job(key, draft.parts, self.spec, draft.staging / SPEC, self.skip, self.fast)
+        job = Job(key, draft.parts, self.spec, draft.staging / SPEC, self.spec_fingerprint, self.skip, self.fast)
         tables = {name: self._table(job, name) for name in self.tables}
         job = replace(job, key=fingerprint(key, self._table_digests, self.part_records), tables=tables)
         parts = self._parts(job, self.source, self.name)

@@ -17,7 +17,7 @@ from plait._core.hashing import fingerprint
 from plait._dataset.summary import Skipped
 from plait._reading import Slice
 from plait._spec import Spec
-from plait._spec.encoding import RecordEncoder, StoredTable, TableEncoder
+from plait._spec.encoding import RecordEncoder, StoredTable, TableEncoder, spec_fingerprint
 from plait._spec.saving import hold_tokenizers
 from plait._store.joining import Streamed
 from plait._store.parts import Part, read_part, write_part
@@ -39,6 +39,7 @@ class Job:
     parts: Path
     spec: Spec | None
     saved_spec: Path
+    spec_fingerprint: str
     skip: bool
     fast: bool
     table: str | None = None
@@ -89,7 +90,7 @@ class Job:
         return write_part(path, {name: Streamed.of(column) for name, column in columns.items()}, notes)
 
     def _encoder(self) -> RecordEncoder | TableEncoder:
-        spec = self.spec or _read_spec(self.saved_spec, self.key)
+        spec = self.spec or _read_spec(self.saved_spec, self.spec_fingerprint)
         if self.table is not None:
             return TableEncoder(spec, self.table, self.pooled, fast=self.fast)
         tables = {
@@ -99,8 +100,9 @@ class Job:
 
 
 @lru_cache(maxsize=2)
-def _read_spec(folder: Path, key: str) -> Spec:
-    """`key` tells apart the specs that one folder holds in turn."""
+def _read_spec(folder: Path, expected: str) -> Spec:
     spec = Spec.from_pretrained(folder)
     hold_tokenizers(spec)
+    if spec_fingerprint(spec) != expected:  # or this task has outlived its run, and the next has saved another spec
+        raise StoreError(f"A worker reads the spec in {folder} differently. Install the same plait on all workers.")
     return spec

@@ -13,6 +13,7 @@ from plait._core.errors import StoreError
 from plait._store.folder import LOCK, editions, locked
 from plait._store.leases import without_readers
 from plait._store.manifest import MANIFEST, Manifest, read_manifest
+from plait._store.store import WORK
 
 SOURCE = "source.txt"  # for people alone: a store itself does not know where its records came from
 
@@ -20,7 +21,7 @@ SOURCE = "source.txt"  # for people alone: a store itself does not know where it
 class Entry(NamedTuple):
     folder: Path
     source: str
-    size: int
+    size: int  # 0 where a build failed and left only its lock
     modified: float
     manifest: Manifest | None
 
@@ -40,21 +41,31 @@ def entries() -> list[Entry]:
 
 def remove(folder: Path) -> bool:
     """Delete a cached store, unless a process is building it or has it open."""
-    with ExitStack() as stack:
-        if not stack.enter_context(locked(folder, wait=0)):
-            return False
-        if not all(stack.enter_context(without_readers(edition)) for edition in editions(folder)):
-            return False
-        (folder / MANIFEST).unlink(missing_ok=True)  # first, so that nothing half-deleted opens
-    shutil.rmtree(folder)
+    with locked(folder, wait=0) as alone:
+        with ExitStack() as stack:
+            if not alone or not all(stack.enter_context(without_readers(edition)) for edition in editions(folder)):
+                return False
+            (folder / MANIFEST).unlink(missing_ok=True)  # first, so that nothing half-deleted opens
+        for inner in _inner_folders(folder):
+            shutil.rmtree(inner)
+    for name in (SOURCE, LOCK):
+        (folder / name).unlink(missing_ok=True)
+    with suppress(OSError):
+        folder.rmdir()
     return True
+
+
+def _inner_folders(folder: Path) -> list[Path]:
+    return [*editions(folder), *folder.glob(WORK)]
 
 
 def _entry(folder: Path) -> Entry:
     manifest, source, size = None, "", 0
     with suppress(StoreError):
         manifest = read_manifest(folder)
-    with suppress(FileNotFoundError):  # a build may be renaming its files
-        size = sum(path.stat().st_size for path in folder.rglob("*") if path.is_file())
+    with suppress(FileNotFoundError):
         source = (folder / SOURCE).read_text("utf-8")
+    for path in (path for inner in _inner_folders(folder) for path in inner.rglob("*") if path.is_file()):
+        with suppress(FileNotFoundError):  # a build may be renaming its files
+            size += path.stat().st_size
     return Entry(folder, source, size, folder.stat().st_mtime, manifest)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import errno
 import hashlib
 import io
 import os
 import sys
 from collections.abc import Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -36,7 +38,7 @@ def write(path: Path, blocks: Iterable[Bytes]) -> Seal:
 
 def seal_of(path: Path) -> Seal:
     with path.open("rb") as file:
-        return Seal(path.stat().st_size, hashlib.file_digest(file, xxhash.xxh3_128).hexdigest())  # type: ignore[arg-type]
+        return Seal(path.stat().st_size, hashlib.file_digest(file, xxhash.xxh3_128).hexdigest())
 
 
 def npy(column: Streamed) -> Iterator[Bytes]:
@@ -48,12 +50,20 @@ def npy(column: Streamed) -> Iterator[Bytes]:
     yield from column.bytes()
 
 
-def flush(path: Path) -> None:
-    """Wait until a file, or a folder's list of names, would survive a power cut."""
+def flush(paths: Iterable[Path]) -> None:
+    """Wait until these files, and these folders' lists of names, would survive a power cut."""
+    with ThreadPoolExecutor(8) as threads:  # a file system serves requests that wait together with one commit
+        list(threads.map(_flush, paths))
+
+
+def _flush(path: Path) -> None:
     if sys.platform == "win32" and path.is_dir():
         return
     descriptor = os.open(path, os.O_RDONLY if path.is_dir() else os.O_RDWR)
     try:
         os.fsync(descriptor)
+    except OSError as error:
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP):  # some mounted file systems cannot
+            raise
     finally:
         os.close(descriptor)

@@ -62,20 +62,18 @@ class Draft:
         switch = self.staging / "switch.json"
         for path in (self.staging / MANIFEST, switch):
             path.write_bytes(manifest.encode())
-        flush(switch)
+        flush(self.staging / name for name in (switch.name, MANIFEST, *manifest.files))
 
         # File by file, since the edition may be there already, damaged or still leased. Its manifest goes first, so
         # that it lists whatever a kill leaves behind.
         edition = self.folder / manifest.edition
         for name in (MANIFEST, *manifest.files):
-            flush(self.staging / name)
             (edition / name).parent.mkdir(parents=True, exist_ok=True)
             (self.staging / name).replace(edition / name)
         (edition / READERS).touch()
-        for parent in {self.folder, *((edition / name).parent for name in manifest.files)}:
-            flush(parent)
+        flush({self.folder, *((edition / name).parent for name in manifest.files)})
         switch.replace(self.folder / MANIFEST)
-        flush(self.folder)
+        flush([self.folder])
         tidy(self.folder)
 
 
