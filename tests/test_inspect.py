@@ -189,6 +189,15 @@ def test_a_row_whose_labels_were_all_cut_away_is_found():
     assert "nothing is supervised in 1 of 2 rows" in found["findings"][0]
 
 
+@pytest.mark.parametrize("name", [BERT, GPT2])
+def test_rows_with_empty_text_are_found_with_and_without_an_answer(name):
+    records = [{"sentence": text, "label": 1} for text in ("owls", "", "a")]
+    for spec in (recipes.text(name, template="query: {sentence}"), recipes.constrained(GPT2, task="cola")):
+        found = report(records, spec)
+        assert found["streams"][0]["blank"] == {"count": 1, "of": 3, "records": [1]}
+        assert "the text is empty in 1 of 3 rows" in found["findings"][0]
+
+
 def test_bad_records_are_reported_with_their_line_and_no_warning(tmp_path, recwarn):
     file = write_jsonl(tmp_path / "a.jsonl", [{"txt": "owls"}, {"text": "hunt"}, {"text": ["at", "night"]}])
     found = report(file, recipes.text(BERT))

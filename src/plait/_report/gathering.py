@@ -93,6 +93,8 @@ def _findings(contents: Contents) -> Iterator[str]:
     for stream in contents.streams:
         if (found := stream.unsupervised) and found.count:
             yield f"{stream.name}: nothing is supervised in {share(found, 'row')}; {examples(found)}."
+        if stream.blank.count:
+            yield f"{stream.name}: the text is empty in {share(stream.blank, 'row')}; {examples(stream.blank)}."
         if stream.cut_tokens > _HEAVY_CUT * (whole := stream.tokens + stream.cut_tokens):
             yield (
                 f"{stream.name}: the limit of {stream.limit:,} cuts away {percent(stream.cut_tokens, whole)} of the "

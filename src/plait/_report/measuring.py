@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -13,10 +13,13 @@ from plait._dataset import Dataset
 from plait._fields.node import get_ragged
 from plait._fields.rendered import RenderedNode
 from plait._fields.stream import StreamNode
+from plait._fields.text import TextNode
+from plait._fields.tokens import TokensNode
 from plait._fields.value import ValueNode
 from plait._report.model import Count, Distribution, Duplicates, GroupStats, StreamStats, ValueStats
 from plait._report.scopes import Scope, beside, candidates, name_of
-from plait._report.tokens import supervised
+from plait._report.tokens import blank_keys, label_finder
+from plait._text.draft import Kind
 
 _EXAMPLES = 3
 _FEWEST, _MOST = 2_000, 100_000  # records in a sample
@@ -49,7 +52,8 @@ def stream_stats(scope: Scope, columns: Columns) -> Iterator[StreamStats]:
         stored = node.stored_rows(columns, scope.rows)
         starts, lengths = extents(columns[f"{node.path}.ids.offsets"], stored)
         starts, lengths = starts + node.shift, lengths - node.shift
-        lost, labels = _lost(node, columns, stored), _count_labels(node, columns, starts, lengths)
+        lost, is_label = _lost(node, columns, stored), label_finder(node, columns)
+        labels = _count_tokens(is_label, starts, lengths) if is_label else None
         yield StreamStats(
             name=name_of(node),
             limit=node.limit,
@@ -57,6 +61,7 @@ def stream_stats(scope: Scope, columns: Columns) -> Iterator[StreamStats]:
             tokens=int(lengths.sum()),
             cut_tokens=int(lost.sum()),
             cut=_count(lost > 0, scope.records),
+            blank=_count(_blank(node, columns, stored), scope.records),
             answers=_answers(node, columns, stored),
             supervised_tokens=None if labels is None else int(labels.sum()),
             unsupervised=None if labels is None else _count(labels == 0, scope.records),
@@ -66,8 +71,10 @@ def stream_stats(scope: Scope, columns: Columns) -> Iterator[StreamStats]:
             tokens = node.context.extent(columns, stored).tokens
             counts = -(-tokens // size)
             chunks = np.minimum(tokens.repeat(counts) - ranges(0, counts) * size, size)
-            name, uncut = beside(node, "chunks.text"), Count(0, len(chunks), [])
-            yield StreamStats(name, size, Distribution.of(chunks, size), int(chunks.sum()), 0, uncut, {}, None, None)
+            name, none = beside(node, "chunks.text"), Count(0, len(chunks), [])
+            yield StreamStats(
+                name, size, Distribution.of(chunks, size), int(chunks.sum()), 0, none, none, {}, None, None
+            )
 
 
 def group_stats(data: Dataset, records: Array) -> Iterator[GroupStats]:
@@ -137,14 +144,22 @@ def _lost(node: StreamNode, columns: Columns, stored: Array) -> Array:
     return Ragged(lost, cuts.offsets).reduce(np.add)
 
 
-def _count_labels(node: StreamNode, columns: Columns, starts: Array, lengths: Array) -> Array | None:
-    counts = []
-    for block in np.array_split(np.arange(len(starts)), 1 + int(lengths.sum()) // _BLOCK):
-        labels = supervised(node, columns, ranges(starts[block], lengths[block]))
-        if labels is None:
-            return None
-        counts.append(Ragged.from_lengths(labels, lengths[block]).reduce(np.add, np.int64))
-    return np.concatenate(counts)
+def _blank(node: StreamNode, columns: Columns, stored: Array) -> Array:
+    starts, lengths = extents(columns[f"{node.path}.ids.offsets"], stored)
+    if isinstance(node, RenderedNode) and node.has_kinds:
+        kinds = columns[f"{node.path}.kinds"]
+        counts = _count_tokens(lambda at: np.isin(kinds.take(at), (Kind.CONTENT, Kind.PLACEHOLDER)), starts, lengths)
+        return (counts == 0) & counts.any()  # if no row has any, the template has only an answer
+    if isinstance(node, TextNode) and node.slots and not (node.needs or node.may_be_empty):
+        return np.isin(columns[f"{node.path}.key"].take(stored), blank_keys(node))
+    return (lengths == 0) & isinstance(node, TokensNode)
+
+
+def _count_tokens(counts: Callable[[Array], Array], starts: Array, lengths: Array) -> Array:
+    """For each row, its tokens that count. `counts` is asked about their places in the store."""
+    blocks = np.array_split(np.arange(len(starts)), 1 + int(lengths.sum()) // _BLOCK)
+    marks = (Ragged.from_lengths(counts(ranges(starts[rows], lengths[rows])), lengths[rows]) for rows in blocks)
+    return np.concatenate([block.reduce(np.add, np.int64) for block in marks])
 
 
 def _answers(node: StreamNode, columns: Columns, stored: Array) -> dict[str, int]:

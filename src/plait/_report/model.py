@@ -118,7 +118,10 @@ class Count:
 
 @dataclass(frozen=True)
 class StreamStats:
-    """`lengths` are from before the cut. `answers` counts each choice's rows. The last two are None without labels."""
+    """`lengths` are from before the cut. A `blank` row has no text of its record, an answer aside.
+
+    `answers` counts the rows of each choice. The last two are None for a stream without labels.
+    """
 
     name: str
     limit: int | None
@@ -126,6 +129,7 @@ class StreamStats:
     tokens: int
     cut_tokens: int
     cut: Count
+    blank: Count
     answers: dict[str, int]
     supervised_tokens: int | None
     unsupervised: Count | None

@@ -110,7 +110,7 @@ class Terminal:
             about = f"{stream.shape[0]} × {stream.shape[1]}, {percent(stream.padding)} padding"
             yield _indented(Text.assemble(_text(stream.name, "cyan"), "  ", (about, "dim")))
             labels = [visible(" ".join([f"#{line.record}", *caption(line)])) for line in stream.lines]
-            label_width = min(max(map(len, labels), default=0), self._width // 3)
+            label_width = min(max(map(len, labels), default=0), self._width * 2 // 5)
             for label, line in zip(labels, stream.lines, strict=True):
                 start = Text(label, "dim")
                 start.truncate(label_width, overflow="ellipsis", pad=True)

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from itertools import groupby, pairwise
 
 import numpy as np
 
 from plait._core.columns import Columns
-from plait._core.ragged import Array, offsets_of
+from plait._core.hashing import row_keys
+from plait._core.ragged import Array, Ragged, offsets_of
 from plait._fields.node import IGNORED, get_ragged
 from plait._fields.rendered import RenderedNode
 from plait._fields.stream import StreamNode
@@ -17,6 +18,7 @@ from plait._fields.tokens import TokensNode
 from plait._report.model import Run, RunKind
 from plait._text.backend import backend_of
 from plait._text.draft import Kind
+from plait._text.encoding import Rules, encode_drafts
 from plait._text.tokenizer import Tokenizer
 
 SELECTED = len(Kind)
@@ -24,17 +26,25 @@ _NAMES: Sequence[RunKind] = ("template", "content", "supervised", "placeholder",
 _LONGEST_CHARACTER = 4  # in bytes, and so in tokens
 
 
-def supervised(node: StreamNode, columns: Columns, places: Array) -> Array | None:
-    """Which of the tokens at these places of the store are labels. None for a stream that has no labels."""
+def label_finder(node: StreamNode, columns: Columns) -> Callable[[Array], Array] | None:
+    """A function that says which of some places in the store are labels. None for a stream that has no labels."""
     if isinstance(node, TokensNode):
         labels = [number for number, key in enumerate(node.aligned) if key in ("labels", "shift_labels")]
-        return columns[f"{node.path}.aligned{labels[0]}"].take(places) != IGNORED if labels else None
+        return (lambda places: columns[f"{node.path}.aligned{labels[0]}"].take(places) != IGNORED) if labels else None
     if not isinstance(node, RenderedNode) or not node.labels:
         return None
     if not node.has_kinds:
-        return np.ones(len(places), np.bool_)
-    kinds = columns[f"{node.path}.kinds"].take(places)
-    return kinds != Kind.PLACEHOLDER.value if node.supervise_all else kinds == Kind.SUPERVISED.value
+        return lambda places: np.ones(len(places), np.bool_)
+    is_label = np.array([kind != Kind.PLACEHOLDER if node.supervise_all else kind == Kind.SUPERVISED for kind in Kind])
+    return lambda places: is_label[columns[f"{node.path}.kinds"].take(places)]
+
+
+def blank_keys(node: TextNode) -> Array:
+    """The keys of rows that are all template: with both segments, and with the last alone."""
+    template, values = node.template, dict.fromkeys(node.slots, "")
+    drafts = [template.render(values, first=first) for first in range(len(template.segments))]
+    lines, _ = encode_drafts(drafts, Rules(node.tokenizer))
+    return row_keys(Ragged.from_lists(line.edited_ids().tolist() for line in lines))
 
 
 def stream_runs(node: StreamNode, columns: Columns, stored: int, selected: Array) -> list[Run]:
@@ -49,7 +59,8 @@ def stream_runs(node: StreamNode, columns: Columns, stored: int, selected: Array
         kinds[kinds == Kind.SUPERVISED] = Kind.CONTENT
     elif isinstance(node, TextNode):
         kinds[_from_template(node, texts)] = Kind.TEMPLATE
-    if (labels := supervised(node, columns, places)) is not None:
+    if is_label := label_finder(node, columns):
+        labels = is_label(places)
         labels[: node.shift] = False
         kinds[labels] = Kind.SUPERVISED
     kinds[selected] = SELECTED
