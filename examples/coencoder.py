@@ -51,7 +51,7 @@ def loss_of(model, batch, parts=None):
 
 def answer(model, tokenizer, batch):
     inputs = model.inputs(batch, padding_side="left")
-    ids = model.lm.generate(**inputs, max_new_tokens=12, pad_token_id=tokenizer.eos_token_id)
+    ids = model.lm.generate(**inputs, min_new_tokens=1, max_new_tokens=12, pad_token_id=tokenizer.eos_token_id)
     return tokenizer.batch_decode(ids, skip_special_tokens=True)
 
 

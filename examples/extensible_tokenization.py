@@ -41,6 +41,7 @@ def answer(model, tokenizer, batch):
     ids = model.lm.generate(
         inputs_embeds=inputs["inputs_embeds"],
         attention_mask=inputs["attention_mask"],
+        min_new_tokens=1,
         max_new_tokens=12,
         pad_token_id=tokenizer.eos_token_id,
     )

@@ -12,12 +12,14 @@ def loss_of(model, batch, parts=None):
     """Cross-entropy over the allowed ids alone, at the answer's places alone."""
     source = {"input_ids": batch["input_ids"], "attention_mask": batch["attention_mask"]}
     states = ops.apply(lambda **part: model.get_encoder()(**part).last_hidden_state, source, parts=parts)
-    logits = model(
-        encoder_outputs=(states,),
-        attention_mask=batch["attention_mask"],
-        decoder_input_ids=batch["decoder_input_ids"],
-        decoder_attention_mask=batch["decoder_attention_mask"],
-    ).logits
+
+    def decode(input_ids, attention_mask, states, source_mask):
+        decoder = {"decoder_input_ids": input_ids, "decoder_attention_mask": attention_mask}
+        return model(encoder_outputs=(states,), attention_mask=source_mask, use_cache=False, **decoder).logits
+
+    target = {"input_ids": batch["decoder_input_ids"], "attention_mask": batch["decoder_attention_mask"]}
+    per_row = {"states": states, "source_mask": source["attention_mask"]}
+    logits = ops.apply(decode, target, per_row=per_row, parts=parts)
     return -ops.answer_log_probs(logits, batch["choices"]).mean()
 
 
@@ -32,11 +34,12 @@ def main():
     )
     parser.add_argument("--task", default="sst2", help="cola, sst2, mrpc, qqp, mnli, qnli or rte")
     parser.add_argument("--columns", nargs="+", help="for a file with no header, such as: sentence label")
+    parser.add_argument("--decoder", default="none", help="what precedes the answer: none, src or prev_output")
     args = parser.parse_args()
     torch.manual_seed(0)
     model = AutoModelForSeq2SeqLM.from_pretrained(args.model).to(DEVICE)
 
-    spec = plait.recipes.constrained(args.model, task=args.task, decoder="none")
+    spec = plait.recipes.constrained(args.model, task=args.task, decoder=args.decoder)
     seen, unseen = split(args, columns=args.columns)
     held_out = plait.Loader(plait.prepare(unseen, spec.for_inference()), max_tokens=2048, shuffle=False)
 

@@ -14,6 +14,8 @@ from tiny_models import assert_same, loss_and_gradients, padded, tiny
 
 from plait import ops
 
+pytestmark = pytest.mark.newest
+
 LENGTHS = {
     "different lengths": ([9, 3, 20, 4, 19, 3], [5, 5, 5]),
     "fewer rows than parts": ([7], [2, 9, 4, 11, 6]),

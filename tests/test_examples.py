@@ -1,13 +1,14 @@
 import re
 import runpy
 import sys
+from importlib.resources import files
 from pathlib import Path
 
 import pytest
 
 torch = pytest.importorskip("torch")
 
-from support import BERT, GPT2, T5, tokenizer
+from support import tokenizer
 from tiny_models import tiny
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
@@ -23,9 +24,10 @@ MODELS = {
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
-    for kind, name in {"bert": BERT, "gpt2": GPT2, "t5": T5}.items():
-        tiny(kind, len(tokenizer(name))).save_pretrained(folder / kind)
-        tokenizer(name).save_pretrained(folder / kind)
+    small = tokenizer(str(files("plait") / "_sample" / "tokenizer"))
+    for kind in ("bert", "gpt2", "t5"):
+        tiny(kind, len(small)).save_pretrained(folder / kind)
+        small.save_pretrained(folder / kind)
     return folder
 
 

@@ -135,3 +135,13 @@ def test_a_ragged_prefix_gives_each_row_the_loss_and_gradients_it_has_alone(side
 def test_a_prefix_that_does_not_line_up_is_refused(vectors, sizes, left, message):
     with pytest.raises(plait.Error, match=message):
         ops.prepend(torch.zeros(vectors, 4), torch.tensor(sizes), torch.zeros(2, 3, 4), padded([3, 1], left=left))
+
+
+def test_a_prefix_to_an_encoder_leaves_the_decoders_labels_alone():
+    stream = padded([3, 1]) | {"labels": torch.tensor([[7, 8, 9], [7, -100, -100]])}
+    arguments = torch.zeros(2, 4), torch.tensor([2, 0]), torch.zeros(2, 3, 4)
+    inputs = ops.prepend(*arguments, stream | {"decoder_input_ids": stream["labels"]})
+    assert inputs["attention_mask"].tolist() == [[1, 1, 1, 1, 1], [1, 0, 0, 0, 0]]
+    assert inputs["labels"].tolist() == inputs["decoder_input_ids"].tolist() == [[7, 8, 9], [7, -100, -100]]
+    with pytest.raises(plait.Error, match="add decoder_input_ids"):
+        ops.prepend(*arguments, stream | {"labels": stream["labels"][:, :2]})

@@ -19,6 +19,7 @@ SETUPS = {
     "t5": ("t5", T5, {"decoder": "none"}),
     "bart, fed its source": ("bart", BART, {"decoder": "prev_output"}),
 }
+NAMES = [pytest.param(name, marks=[pytest.mark.newest] * ("packed" in name)) for name in SETUPS]
 
 
 def set_up(name, answers=ANSWERS):
@@ -47,7 +48,7 @@ def dense_log_prob(model, spec, text, label):
     return total
 
 
-@pytest.mark.parametrize("name", SETUPS)
+@pytest.mark.parametrize("name", NAMES)
 def test_the_sparse_loss_and_its_gradients_equal_a_dense_masks(name):
     model, spec = set_up(name)
     batch = spec.collate(labelled([3, 0, 5]))
@@ -63,7 +64,7 @@ def test_allowed_ids_share_all_the_probability_at_each_place_however_large_the_l
     assert [place.exp().sum().item() for place in log_probs] == pytest.approx([1] * len(log_probs), abs=1e-5)
 
 
-@pytest.mark.parametrize("name", SETUPS)
+@pytest.mark.parametrize("name", NAMES)
 def test_every_choice_scores_as_it_would_as_the_right_answer(name):
     model, spec = set_up(name)
     with torch.no_grad():

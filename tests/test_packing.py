@@ -12,6 +12,8 @@ from tiny_models import HIDDEN, assert_same, loss_and_gradients, tiny
 import plait
 from plait import Chunks, Group, Packed, Positions, Slot, Spec, Take, Text, Tokens, ops
 
+pytestmark = pytest.mark.newest  # the models of transformers 4.46 take no packs
+
 LENGTHS = [9, 3, 20, 2, 12]
 
 

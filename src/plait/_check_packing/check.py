@@ -47,7 +47,7 @@ def check_packing(
 
         check = plait.check_packing(model, spec)
         if not check:
-            raise SystemExit(check)  # "... Declare it with layout=plait.Packed(mask='full')."
+            raise SystemExit(check)  # "... It matches with layout=plait.Packed(mask='full')."
 
     The model runs without gradients or dropout, and is left as it was.
 

@@ -52,7 +52,7 @@ class Trial:
             return Finding(False, float("inf"), f"the model raises {type(error).__name__} ({reason})")
         differences = map(_difference, packed.split(self._lengths), self._alone)
         difference = torch.stack(list(differences)).max().item()
-        problem = f"a sequence's outputs differ by {100 * difference:.2g}% from those it gets alone"
+        problem = f"a sequence's outputs differ by {difference:.2%} from those it gets alone"
         return Finding(difference <= self._tolerance, difference, problem)
 
     def _run(self, inputs: Mapping[str, Any]) -> Tensor:

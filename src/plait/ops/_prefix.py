@@ -8,7 +8,16 @@ import torch
 from torch import Tensor
 
 from plait._core.errors import Error, require_one_of
-from plait.ops._streams import IGNORE, Stream, is_packed, sequence_numbers, size_mask, starts_of, sum_into
+from plait.ops._streams import (
+    IGNORE,
+    Stream,
+    is_packed,
+    require_own_labels,
+    sequence_numbers,
+    size_mask,
+    starts_of,
+    sum_into,
+)
 
 _FILLS = {"labels": IGNORE, "shift_labels": IGNORE}
 
@@ -90,6 +99,7 @@ def _check(prefix: Tensor, sizes: Tensor, embeddings: Tensor, stream: Stream, co
     expected = (int(sizes.sum()), embeddings.shape[-1])
     if prefix.shape != expected:
         raise Error(f"prefix must have shape {list(expected)}, the sum of sizes by hidden, not {list(prefix.shape)}.")
+    require_own_labels(stream)
     if is_packed(stream):
         if "attention_mask" in stream:
             raise Error("prepend cannot grow the mask of a packed stream. Use layout='padded' or plain 'packed'.")

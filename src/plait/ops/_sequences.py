@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from plait._core.errors import Error, require_one_of
-from plait.ops._streams import IGNORE, Stream, sequence_numbers, starts_of, sum_into, widened
+from plait.ops._streams import IGNORE, Stream, require_own_labels, sequence_numbers, starts_of, sum_into, widened
 
 
 def pool(states: Tensor, stream: Stream, *, by: Literal["mean", "first", "last"] = "mean") -> Tensor:
@@ -52,12 +52,8 @@ def _targets(stream: Stream) -> tuple[Tensor, Tensor, int]:
     numbers, count = sequence_numbers(stream)
     if "shift_labels" in stream:
         return stream["shift_labels"].where(numbers >= 0, IGNORE), numbers, count
+    require_own_labels(stream)
     tokens = stream["labels" if "labels" in stream else "input_ids"]
-    if tokens.shape != numbers.shape:
-        raise Error(
-            f"labels have shape {list(tokens.shape)}, but the stream {list(numbers.shape)}. "
-            "For an encoder-decoder model, give the stream its decoder_input_ids."
-        )
     targets = torch.full_like(tokens, IGNORE)
     continues = (numbers[:, :-1] == numbers[:, 1:]) & (numbers[:, 1:] >= 0)
     targets[:, :-1] = tokens[:, 1:].where(continues, IGNORE)

@@ -8,6 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from plait._core.errors import Error
+
 Stream = Mapping[str, Any]
 
 IGNORE = -100
@@ -24,6 +26,16 @@ def sequence_numbers(stream: Stream) -> tuple[Tensor, int]:
         return numbers, int(numbers.max()) + 1 if numbers.numel() else 0
     mask = stream["attention_mask"]
     return torch.arange(len(mask), device=mask.device)[:, None].where(mask.bool(), -1), len(mask)
+
+
+def require_own_labels(stream: Stream) -> None:
+    """Only `decoder_input_ids` show that labels are a decoder's, since a target may be as wide as its source."""
+    cells = stream["seq_idx" if is_packed(stream) else "attention_mask"]
+    if "labels" in stream and "decoder_input_ids" not in stream and stream["labels"].shape != cells.shape:
+        raise Error(
+            f"labels have shape {list(stream['labels'].shape)}, but the stream {list(cells.shape)}. For an "
+            "encoder-decoder, add decoder_input_ids=model.prepare_decoder_input_ids_from_labels(labels) to it."
+        )
 
 
 def starts_of(sizes: Tensor) -> Tensor:
