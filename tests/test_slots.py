@@ -144,7 +144,8 @@ def test_a_batch_without_chunks_keeps_its_dtypes():
 @pytest.mark.parametrize("name", [BERT, BART, T5])
 @pytest.mark.parametrize("options", [{}, {"padding_side": "left"}, {"layout": "packed"}])
 @pytest.mark.parametrize("cut", ["end", "start", "middle"])
-def test_character_spans_follow_the_cut_and_the_layout(name, options, cut):
+@pytest.mark.parametrize("template", ["{c}", "text: {c}"])
+def test_character_spans_follow_the_cut_and_the_layout(name, options, cut, template):
     rng, tok = random.Random(0), tokenizer(name)
     records = []
     for _ in range(30):
@@ -153,7 +154,7 @@ def test_character_spans_follow_the_cut_and_the_layout(name, options, cut):
         records.append(
             {"q": sentence(rng, 1, 4), "c": context, "spans": [{"answer_start": len(before), "text": "purple zebra"}]}
         )
-    text = Text("{q}", tok, pair="text: {c}", max_length=24, slots={"c": Slot(cut=cut)}, **options)
+    text = Text("{q}", tok, pair=template, max_length=24, slots={"c": Slot(cut=cut)}, **options)
     batch = Spec({"s": text, "at": Positions("spans", "s", slot="c")}).collate(records, return_tensors="np")
     at, ids = batch["at"], batch["s"]["input_ids"]
     found = [

@@ -46,14 +46,17 @@ class Tokenized:
 def tokenize(
     drafts: Sequence[Draft], backend: Backend, *, limit: int | None, offsets: bool, whole: bool, fast: bool
 ) -> list[Tokenized]:
-    """`offsets` finds the slots of every draft, not only of those over `limit`. `whole` leaves no text out."""
-    rows = [Tokenized(draft, draft, offsets and not draft.is_bare) for draft in drafts]
+    """`offsets` finds the slots of every draft, not only of those over `limit`.
+
+    With `whole`, no text is left out, and the offsets reach every character, even in a draft that is one bare slot.
+    """
+    rows = [Tokenized(draft, draft, offsets and (whole or not draft.is_bare)) for draft in drafts]
     characters = 0
     if limit is not None:
         characters = 0 if whole or not splits_into_words(backend) else _CHARACTERS_PER_TOKEN * limit + 16
         for row in rows:
             if sum(map(len, row.draft.segments)) > 4 * limit:  # likely to be cut
-                row.wants_offsets = not row.draft.is_bare
+                row.wants_offsets |= not row.draft.is_bare
                 _shorten(row, characters)
     pending = rows
     while pending:
