@@ -51,7 +51,10 @@ def as_rows(columns):
 
 
 def with_pad_sequence(rows):
-    return {key: pad_sequence([torch.tensor(row[key]) for row in rows], batch_first=True) for key in rows[0]}
+    keys = [key for key in rows[0] if key != "attention_mask"]
+    batch = {key: pad_sequence([torch.tensor(row[key]) for row in rows], batch_first=True) for key in keys}
+    lengths = torch.tensor([len(row["input_ids"]) for row in rows])
+    return batch | {"attention_mask": (torch.arange(lengths.max()) < lengths[:, None]).long()}
 
 
 def require_equal(ours, theirs):

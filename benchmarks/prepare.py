@@ -117,7 +117,7 @@ def main():
     parser.add_argument("--tokenizer", default="facebook/bart-large-cnn")
     parser.add_argument("--passage-tokenizer", default="google-bert/bert-base-uncased")
     parser.add_argument("--negatives", type=int, default=15)
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=5)
     args = parser.parse_args()
     cases = [case for case, given in ((articles, args.data), (recurring_passages, args.passages)) if given]
     if not cases:

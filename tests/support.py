@@ -14,9 +14,10 @@ XLMR = "FacebookAI/xlm-roberta-base"
 BART = "facebook/bart-large-cnn"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
-WORDS = (
-    "owls hunt at night while rivers freeze and seven unbelievably quiet boats drift past 1984 harbour lights".split()
-)  # noqa: SIM905
+_PROSE = "owls hunt at night while rivers freeze and seven unbelievably quiet boats drift past 1984 harbour lights"
+WORDS = _PROSE.split()
+    ["owls", "hunt", "at", "night", "while", "rivers", "freeze", "and", "seven", "unbelievably", "quiet", "boats", "drift", "past", "1984", "harbour", "lights"]
+)
 
 
 @cache

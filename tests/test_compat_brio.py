@@ -8,7 +8,7 @@ import plait
 
 torch = pytest.importorskip("torch")
 
-from plait.compat.brio import BrioDataset, collate_mp_brio, to_cuda  # noqa: E402
+from plait.compat.brio import BrioDataset, collate_mp_brio, to_cuda
 
 
 def write_records(folder, candidate_counts):

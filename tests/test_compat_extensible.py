@@ -8,8 +8,8 @@ import plait
 
 torch = pytest.importorskip("torch")
 
-from plait.compat import extensible  # noqa: E402
-from plait.compat.extensible import SuperTokenCollator  # noqa: E402
+from plait.compat import extensible
+from plait.compat.extensible import SuperTokenCollator
 
 FEATURE = {
     "input_ids": [5, 100, 100, 6],

@@ -8,7 +8,7 @@ import plait
 
 torch = pytest.importorskip("torch")
 
-from plait.compat.ofa import COLADataset, Trie, collate  # noqa: E402
+from plait.compat.ofa import COLADataset, Trie, collate
 
 
 def encode(text):

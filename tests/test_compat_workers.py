@@ -8,7 +8,7 @@ from support import BART, BERT, GPT2, plain, tokenizer
 
 torch = pytest.importorskip("torch")
 
-from plait.compat import brio, coencoder, extensible, ofa, simlm  # noqa: E402
+from plait.compat import brio, coencoder, extensible, ofa, simlm
 
 
 def test_every_drop_in_gives_the_same_batch_in_a_spawned_worker(tmp_path):

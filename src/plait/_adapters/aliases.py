@@ -38,8 +38,10 @@ def _misspelt(columns: tuple[str, ...], aliases: tuple[str, ...], known: tuple[s
 
 
 def as_list(value: Any) -> list[Any]:
+    if value is None or type(value) is list:
+        return value or []
     value = value.tolist() if hasattr(value, "tolist") else value
-    return list(value) if isinstance(value, list | tuple) else [] if value is None or value == "" else [value]
+    return list(value) if isinstance(value, list | tuple) else [] if value == "" else [value]
 
 
 def joined(value: Any, separator: str) -> Any:

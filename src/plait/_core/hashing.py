@@ -14,7 +14,8 @@ import xxhash
 from plait._core.ragged import Array, Ragged
 
 _GOLDEN = np.uint64(0x9E3779B97F4A7C15)
-_FIRST, _SECOND = np.uint64(0xBF58476D1CE4E5B9), np.uint64(0x94D049BB133111EB)
+_ROUNDS = [(np.uint64(30), np.uint64(0xBF58476D1CE4E5B9)), (np.uint64(27), np.uint64(0x94D049BB133111EB))]
+_LAST_SHIFT = np.uint64(31)
 
 
 def fingerprint(*parts: object) -> str:
@@ -31,10 +32,10 @@ def mix(keys: Array, other: Array | np.uint64 | int) -> Array:
     """Hash each key with `other` into a uint64, by SplitMix64's finaliser. For a fixed `other`, no two keys collide."""
     mixed = keys.astype(np.uint64, copy=False) * _GOLDEN
     mixed = mixed + np.asarray(other).astype(np.uint64, copy=False)
-    for shift, factor in ((30, _FIRST), (27, _SECOND)):
-        mixed ^= mixed >> np.uint64(shift)
+    for shift, factor in _ROUNDS:
+        mixed ^= mixed >> shift
         mixed *= factor
-    mixed ^= mixed >> np.uint64(31)
+    mixed ^= mixed >> _LAST_SHIFT
     return mixed
 
 
@@ -45,6 +46,7 @@ def below(keys: Array, bounds: Array | int) -> Array:
 
 def row_keys(rows: Ragged) -> Array:
     """A uint64 for the bytes of each row."""
-    data, digest = rows.values.view(np.uint8).data, xxhash.xxh3_64_intdigest
+    data, digest = rows.values.tobytes(), xxhash.xxh3_64_digest  # bytes slice and join faster than views and ints
     bounds = (rows.offsets * rows.values.itemsize).tolist()
-    return np.array([digest(data[start:stop]) for start, stop in pairwise(bounds)], np.uint64)
+    digests = b"".join([digest(data[start:stop]) for start, stop in pairwise(bounds)])
+    return np.frombuffer(digests, ">u8").astype(np.uint64)

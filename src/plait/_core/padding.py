@@ -11,7 +11,7 @@ from plait._core.ragged import Array
 
 
 def padded_width(lengths: Array, multiple: int | None = None) -> int:
-    longest = int(lengths.max()) if len(lengths) else 0
+    longest = int(lengths[lengths.argmax()]) if len(lengths) else 0  # `max` takes longer to start than this to finish
     return -(-longest // multiple) * multiple if multiple else longest
 
 
@@ -38,10 +38,10 @@ def gather_windows(values: Array, starts: Array, width: int) -> Array:
     if not len(starts) or not width:
         return np.zeros((len(starts), width), values.dtype)
     last = len(values) - width
-    if starts.min() >= 0 and starts.max() <= last:
+    if starts[starts.argmin()] >= 0 and starts[starts.argmax()] <= last:
         return _windows(values, width)[starts]
     zeros = np.zeros(width, values.dtype)
-    if last < width:
+    if last < len(starts) * width:
         return _windows(np.concatenate([zeros, values, zeros]), width)[starts + width]
     # `values` may be a map of gigabytes, so only its two ends are copied.
     rows = _windows(values, width)[np.minimum(np.maximum(starts, 0), last)]

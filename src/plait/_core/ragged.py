@@ -27,14 +27,15 @@ class Ragged:
     @classmethod
     def from_lists(cls, rows: Iterable[list[int]]) -> Ragged:
         """Lists of ids as uint32. Raises TypeError or OverflowError for anything else."""
-        flat, offsets = (
-            array("I"),
-            [0],
-        )  # `array` converts Python ints several times faster than NumPy, unsigned fastest
+        flat, offsets = array("Q"), [0]  # of all ways from Python ints to an array, this type's `fromlist` is fastest
+        extend, mark = flat.fromlist, offsets.append
         for row in rows:
-            flat.fromlist(row)
-            offsets.append(len(flat))
-        return cls(np.frombuffer(flat, np.uint32), np.array(offsets, np.int64))
+            extend(row)
+            mark(len(flat))
+        values = np.frombuffer(flat, np.uint64)
+        if flat and values[values.argmax()] >= 1 << 32:
+            raise OverflowError("an id does not fit 32 bits")
+        return cls(values.astype(np.uint32), np.fromiter(offsets, np.int64, len(offsets)))
 
     @classmethod
     def concatenate(cls, pieces: Sequence[Ragged]) -> Ragged:

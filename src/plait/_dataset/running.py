@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import pickle
 import threading
@@ -9,6 +10,7 @@ import uuid
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import BrokenExecutor, CancelledError, Executor, Future, ThreadPoolExecutor
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from plait._core.errors import StoreError
@@ -51,12 +53,25 @@ def _on_threads(job: Job, slices: Iterable[Slice], advance: Callable[[int], None
             raise CancelledError
         advance(size)
 
-    with ThreadPoolExecutor(THREADS, "plait") as threads:
+    with _older_objects_frozen(), ThreadPoolExecutor(THREADS, "plait") as threads:
         try:
             tasks = (_Task(threads.submit(job.run, number, piece, after_chunk)) for number, piece in enumerate(slices))
             return _in_order(tasks, THREADS + 1, advance)
         finally:
             stopped.set()
+
+
+@contextmanager
+def _older_objects_frozen() -> Iterator[None]:
+    """Parsed records set off the garbage collector, which would spend a quarter of the time on torch's objects."""
+    if gc.get_freeze_count():  # the program froze some itself, and thawing would undo that
+        yield
+        return
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
 
 
 def _sent(job: Job, slices: Iterable[Slice], executor: Executor) -> Iterator[_Task]:

@@ -79,7 +79,7 @@ class GroupNode(Node):
         self.varies = any(take._varies for take in takes)
         self._sorted = any(take.sort for take in takes)
 
-    def encode(self, rows: Rows, part: Part) -> Digest:
+    def encode(self, rows: Rows, part: Part) -> Digest | None:
         assert isinstance(rows, Records)
         members, table = Members(rows, self.takes), part.tables.get(self.table or "")
         pooled = [node for node in self.nodes if table and node.path in table.pooled]
@@ -91,19 +91,20 @@ class GroupNode(Node):
             else node.encode(members, part)
             for node in self.nodes
         ]
-        if not any(digests):  # a group without streams: its values must key the draw
-            keys = self.member_keys(part.columns, np.arange(len(members)))
-            digests.append(Digest(keys, np.zeros(len(members), np.bool_)))
         part.columns[f"{self.path}.offsets"] = members.offsets
         if self._sorted:
             part.columns[f"{self.path}.order"] = self._order(members)
-        each, by_record = combine(digests, len(members)), members.offsets[:: len(self.takes)]
-        counts = by_record[1:] - by_record[:-1]
-        keys = Ragged(mix(each.keys, ranges(0, counts)), by_record).reduce(np.add)
+        by_record = members.offsets[:: len(self.takes)]
         if self._needs_any:
-            for row in (counts == 0).nonzero()[0].tolist():
+            for row in (np.diff(by_record) == 0).nonzero()[0].tolist():
                 rows.fail_missing(row, self.takes[0]._columns[0])
-        return Digest(keys, Ragged(each.cut, by_record).reduce(np.logical_or))
+        if not part.digests:
+            return None
+        keys, cut = combine(digests, len(members))
+        if not any(digests):  # a group without streams goes by its values
+            keys = self.member_keys(part.columns, np.arange(len(members)))
+        keys = mix(keys, ranges(0, np.diff(by_record)))
+        return Digest(Ragged(keys, by_record).reduce(np.add), Ragged(cut, by_record).reduce(np.logical_or))
 
     def _encode_pooled(self, node: Node, members: Members, table: StoredTable, part: Part) -> Digest:
         """Point at the table's encoded rows, and encode only the members that bring their own text."""
@@ -139,21 +140,20 @@ class GroupNode(Node):
 
     def pick(self, columns: Columns, records: Array, epoch: int, seed: int) -> tuple[Ragged, Array]:
         """The stored rows of each record's members in this epoch, and their roles."""
-        content = columns["/record.key"][records]
-        lists = [self.candidates(columns, records, role) for role in range(len(self.takes))]
-        picks = [
-            take._draw(
-                available, mix(content, salt(seed, epoch, self.path, role)) if take._varies else content, epoch + seed
-            )
-            for role, (take, (_, available)) in enumerate(zip(self.takes, lists, strict=True))
-        ]
+        lists, picks = [self.candidates(columns, records, role) for role in range(len(self.takes))], []
+        for role, (take, (_, available)) in enumerate(zip(self.takes, lists, strict=True)):
+            places = take._first(available, epoch + seed)
+            if take.pick == "random":
+                keys = mix(columns["/record.key"][records], salt(seed, epoch, self.path, role))
+                places = take._at_random(places, available, keys)
+            picks.append(take._in_order(places))
         offsets = offsets_of(sum(pick.lengths for pick in picks))  # type: ignore[arg-type]
         rows, roles, cursor = np.empty(offsets[-1], np.int64), np.empty(offsets[-1], np.int64), offsets[:-1]
         for role, (pick, (starts, _)) in enumerate(zip(picks, lists, strict=True)):
             sizes = pick.lengths
             starts, where = starts.repeat(sizes), ranges(cursor, sizes)
-            places = columns[f"{self.path}.order"][starts + pick.values] if self._sorted else pick.values
-            rows[where], roles[where], cursor = starts + places, role, cursor + sizes
+            in_file = columns[f"{self.path}.order"][starts + pick.values] if self._sorted else pick.values
+            rows[where], roles[where], cursor = starts + in_file, role, cursor + sizes
         return Ragged(rows, offsets), roles
 
     def draw(self, columns: Columns, records: Array, epoch: int, seed: int) -> Drawn:

@@ -30,10 +30,10 @@ class Block(NamedTuple):
     def column(self, path: str) -> Sequence[Any] | None:
         if self.objects:
             return [lookup(member, path) for member in self.objects]
+        if path in self.lists or "." not in path:
+            return self.lists.get(path)
         head, _, rest = path.partition(".")
-        if path not in self.lists and head in self.lists:
-            return [lookup(value, rest) for value in self.lists[head]]
-        return self.lists.get(path)
+        return [lookup(value, rest) for value in self.lists[head]] if head in self.lists else None
 
 
 _EMPTY = Block(0, {})
@@ -50,23 +50,28 @@ def read_block(records: Records, row: int, take: Take) -> Block:
         problem = f"{show(value)} looks like a list written as text"
         raise Fault("wrong type", name, problem, "Parse it with map=, or wrap it in a list if it is one text")
     if not isinstance(take.column, str):
-        found = {own: lookup(record, column) for own, column in take.column.items()}
-        lists = {own: v if isinstance(v, _SEQUENCES) else [v] for own, v in found.items() if v is not None}
-    elif isinstance(value, Mapping):
-        lists = {key: inner for key, inner in value.items() if inner is not None}
-        if not all(isinstance(inner, _SEQUENCES) for inner in lists.values()):
-            return Block(1, {}, [value])
-    elif not isinstance(value, _SEQUENCES):
-        return _EMPTY if take.optional and isinstance(value, str) and not value.strip() else Block(1, {"text": [value]})
-    elif any(isinstance(member, dict) for member in value):
+        lists = {}
+        for own, column in take.column.items():
+            if (found := value if column == name else lookup(record, column)) is not None:
+                lists[own] = found if isinstance(found, _SEQUENCES) else [found]
+    elif isinstance(value, _SEQUENCES):
+        if {*map(type, value)} <= {str, int} or not any(isinstance(member, dict) for member in value):
+            return Block(len(value), {"text": value})
         return Block(len(value), {}, [member if isinstance(member, dict) else {"text": member} for member in value])
+    elif isinstance(value, dict | Mapping):
+        lists = {}
+        for key, found in value.items():
+            if isinstance(found, _SEQUENCES):
+                lists[key] = found
+            elif found is not None:
+                return Block(1, {}, [value])
     else:
-        lists = {"text": value}
-    sizes = {key: len(inner) for key, inner in lists.items()}
-    if len(set(sizes.values())) > 1:
-        problem = f"its parallel lists differ in length: {show(sizes)}"
+        return _EMPTY if take.optional and isinstance(value, str) and not value.strip() else Block(1, {"text": [value]})
+    sizes = set(map(len, lists.values()))
+    if len(sizes) > 1:
+        problem = f"its parallel lists differ in length: {show({key: len(found) for key, found in lists.items()})}"
         raise Fault("unequal lists", name, problem, "Give each list one entry for each member")
-    return Block(max(sizes.values(), default=0), lists)
+    return Block(sizes.pop(), lists) if sizes else _EMPTY
 
 
 class Members(Rows):

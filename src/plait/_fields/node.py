@@ -57,6 +57,7 @@ class Part:
 
     tables: Mapping[str, Table] = field(default_factory=dict)
     fast: bool = False
+    digests: bool = True  # one batch with no random draw needs no keys of its records
     is_table: bool = False  # its rows are found by their number, so none may be merged
     pools: dict[str, Pool] = field(default_factory=dict)
     columns: dict[str, Array] = field(default_factory=dict)

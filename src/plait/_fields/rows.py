@@ -9,11 +9,12 @@ from typing import Any
 from plait._core.errors import Fault, nearest, show
 
 Record = Mapping[str, Any]
+_OBJECTS = (dict, Mapping)  # the first is checked much faster
 
 
 def lookup(value: Any, path: str) -> Any:
     """The value at a dotted path, or None. A key that itself holds dots comes first, and a number indexes a list."""
-    if isinstance(value, dict | Mapping):
+    if isinstance(value, _OBJECTS):
         found = value.get(path)
         if found is not None or "." not in path:
             return found

@@ -31,8 +31,9 @@ def id_text(value: object) -> str | None:
 
 def id_keys(ids: Sequence[str | None]) -> Array:
     """0 for a missing id."""
-    digest = xxhash.xxh3_64_intdigest
-    return np.array([digest(id.encode(errors="surrogatepass")) if id else 0 for id in ids], np.uint64)
+    digest, nothing = xxhash.xxh3_64_digest, bytes(8)
+    digests = b"".join([digest(id.encode("utf-8", "surrogatepass")) if id else nothing for id in ids])
+    return np.frombuffer(digests, ">u8").astype(np.uint64)
 
 
 @dataclass(frozen=True)

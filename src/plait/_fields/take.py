@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass
+from functools import cached_property
 from typing import Literal
 
 import numpy as np
@@ -50,7 +51,7 @@ class Take:
         require_one_of("pick", self.pick, ("first", "rotate", "random"))
         require_one_of("short", self.short, ("keep", "repeat", "error"))
 
-    @property
+    @cached_property
     def _columns(self) -> list[str]:
         return [self.column] if isinstance(self.column, str) else list(self.column.values())
 
@@ -63,19 +64,24 @@ class Take:
             return available
         return np.where(available > 0, self.count, 0) if self.short == "repeat" else np.minimum(available, self.count)
 
-    def _draw(self, available: Array, keys: Array, turn: int) -> Ragged:
-        """For each record, the places of its picks among its `available` members. `turn` is the epoch plus the seed."""
+    def _first(self, available: Array, turn: int) -> Ragged:
+        """For each record, the first places in its list, or those that rotation has reached at this `turn`."""
         sizes = self._sizes(available)
-        record, places = owners(sizes), ranges(0, sizes)
-        if self.pick == "rotate" and self.count:
-            places += turn % (1 << 31) * self.count
-        places %= available[record]
-        if self.pick == "random" and self.count:
-            starts = offsets_of(available)[:-1]
-            places = _shuffled(starts, available, keys, self.count)[starts[record] + places] - starts[record]
-        if self.sort and (self._varies or self.short == "repeat"):
-            places = places[np.lexsort((places, record))]
+        places = ranges(turn % (1 << 31) * (self.count or 0) if self.pick == "rotate" else 0, sizes)
+        if self.pick == "rotate" or self.short == "repeat":
+            places %= available.repeat(sizes)
         return Ragged.from_lengths(places, sizes)
+
+    def _at_random(self, places: Ragged, available: Array, keys: Array) -> Ragged:
+        """What stands at these places once each record's list is shuffled."""
+        starts = offsets_of(available)[:-1]
+        shuffled, starts = _shuffled(starts, available, keys, self.count or 0), starts.repeat(places.lengths)
+        return Ragged(shuffled[starts + places.values] - starts, places.offsets)
+
+    def _in_order(self, places: Ragged) -> Ragged:
+        if not self.sort or not (self._varies or self.short == "repeat"):
+            return places
+        return Ragged(places.values[np.lexsort((places.values, owners(places.lengths)))], places.offsets)
 
 
 def _shuffled(starts: Array, available: Array, keys: Array, count: int) -> Array:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Collection, Mapping
 from functools import cache, cached_property
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -69,11 +69,10 @@ class Batch(dict[str, Any]):
 
     def to(self, device: Any, non_blocking: bool = False) -> Batch:
         """The same batch with its tensors on `device`."""
-        torch = _torch()
-        return self._map(torch.Tensor, lambda tensor: tensor.to(device, non_blocking=non_blocking))
+        return self._map(lambda tensor: tensor.to(device, non_blocking=non_blocking))
 
     def pin_memory(self) -> Batch:
-        return self._map(_torch().Tensor, lambda tensor: tensor.pin_memory())
+        return self._map(lambda tensor: tensor.pin_memory())
 
     def copy(self) -> Batch:
         return _rebuilt(self, self.__dict__)
@@ -81,13 +80,20 @@ class Batch(dict[str, Any]):
     def __reduce__(self) -> tuple[Any, ...]:
         return _rebuilt, (dict(self), self.__dict__)
 
-    def _map(self, kind: type, change: Callable[[Any], Any]) -> Batch:
-        return _rebuilt(_mapped(self, kind, change), self.__dict__)
+    def _map(self, change: Callable[[Any], Any]) -> Batch:
+        return _rebuilt(_mapped(self, _torch().Tensor, change), self.__dict__)
 
 
 def as_tensors(batch: Batch) -> Batch:
-    """Torch tensors over the same memory."""
-    return batch._map(np.ndarray, _torch().from_numpy)
+    """Turn the batch's arrays into torch tensors over the same memory, in place."""
+    convert, waiting = _torch().from_numpy, [cast(dict[str, Any], batch)]
+    for items in waiting:
+        for key, value in items.items():
+            if type(value) is np.ndarray:
+                items[key] = convert(value)
+            elif type(value) is dict:
+                waiting.append(value)
+    return batch
 
 
 def _mapped(items: Mapping[str, Any], kind: type, change: Callable[[Any], Any]) -> dict[str, Any]:

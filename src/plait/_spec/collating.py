@@ -33,9 +33,10 @@ def collate(
             raise SpecError(
                 f"The group {group.name!r} draws its members afresh each epoch. Pass epoch=, or use pick='first'."
             )
+    random = any(take.pick == "random" for group in compiled.groups for take in group.takes)
     compiled.check_tables(tables)
     bound = {name: _in_memory(compiled, name, table) for name, table in tables.items()}
-    columns, faults = Encoder(compiled, bound, fast=False).encode(records)
+    columns, faults = Encoder(compiled, bound, fast=False, digests=random).encode(records)
     for row, fault in faults.items():
         raise fault.at(Origin(None, "record", row))
     everything = Ragged(np.arange(len(records)), np.array([0, len(records)]))

@@ -26,14 +26,14 @@ class Encoded(NamedTuple):
 
 
 class Encoder:
-    def __init__(self, compiled: Compiled, tables: Mapping[str, Table], fast: bool) -> None:
-        self._compiled, self._part = compiled, Part(tables, fast)
+    def __init__(self, compiled: Compiled, tables: Mapping[str, Table], *, fast: bool, digests: bool) -> None:
+        self._compiled, self._part = compiled, Part(tables, fast, digests)
 
     def encode(self, records: Sequence[Record | Fault]) -> Encoded:
         compiled, part = self._compiled, self._part
         part.columns, part.siblings = {}, {}
         rows = _rows_of(records, compiled.adapter.record if compiled.adapter else None)
-        keys, cut = combine([node.encode(rows, part) for node in compiled.nodes], len(rows))
+        digests = [node.encode(rows, part) for node in compiled.nodes]
         if compiled.keep:
             raw = _rows_of(records, None)
             kept = list(zip(*map(raw.column, compiled.keep), strict=True))
@@ -42,7 +42,9 @@ class Encoder:
                     if lookup(record, column) is None and column not in paths_in(record):
                         rows.fail_missing(row, column)
             put_ragged(part.columns, "/record.raw", _as_json_rows(kept))
-        part.columns |= {"/record.key": keys, "/record.cut": cut, "/record.usable": _usable(rows)}
+        if part.digests:
+            keys, cut = combine(digests, len(rows))
+            part.columns |= {"/record.key": keys, "/record.cut": cut, "/record.usable": _usable(rows)}
         return Encoded(part.columns, dict(sorted(rows.faults.items())))
 
 

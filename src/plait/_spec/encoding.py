@@ -16,7 +16,7 @@ __all__ = ["Encoded", "RecordEncoder", "StoredTable", "TableEncoder", "index_tab
 
 class RecordEncoder(Encoder):
     def __init__(self, spec: Spec, tables: Mapping[str, StoredTable], *, fast: bool = False) -> None:
-        super().__init__(spec._compiled, tables, fast)
+        super().__init__(spec._compiled, tables, fast=fast, digests=True)
 
 
 class TableEncoder(TableRowEncoder):

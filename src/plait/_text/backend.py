@@ -46,7 +46,7 @@ class Backend:
         # Where a vocabulary has gaps, the library would hand out an id that is taken.
         gaps = [f"\ufdd3{n}\ufdd3" for n in range(tokenizer.traits.size - self._plain.get_vocab_size())]
         self._plain.add_special_tokens([*gaps, HOLE])
-        self.hole_id: int = self._plain.token_to_id(HOLE)
+        self.hole_id: int = self._plain.encode(HOLE).ids[0]
         controls = {**tokenizer.traits.controls, HOLE: self.hole_id}
         self.is_control = np.zeros(max(self.hole_id, tokenizer.traits.size) + 1, np.bool_)
         self.is_control[list(controls.values())] = True

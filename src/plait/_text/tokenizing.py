@@ -111,7 +111,7 @@ def _encode(rows: list[Tokenized], backend: Backend, fast: bool) -> list[int]:
 
 def _may_overflow(row: Tokenized, limit: int) -> bool:
     draft = row.draft
-    return draft.frame.size + sum(map(len, row.ids)) > limit or any(len(hole) > 1 for hole in draft.holes)
+    return draft.frame.size + sum(map(len, row.ids)) > limit or max(map(len, draft.holes), default=0) > 1
 
 
 def _shorten(row: Tokenized, characters: int) -> None:
