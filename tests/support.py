@@ -16,8 +16,6 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 _PROSE = "owls hunt at night while rivers freeze and seven unbelievably quiet boats drift past 1984 harbour lights"
 WORDS = _PROSE.split()
-    ["owls", "hunt", "at", "night", "while", "rivers", "freeze", "and", "seven", "unbelievably", "quiet", "boats", "drift", "past", "1984", "harbour", "lights"]
-)
 
 
 @cache
