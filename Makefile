@@ -13,9 +13,9 @@ test: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest -n 2 --dist loadfile
+	$(BIN)/pytest -n 2 --dist loadfile --durations 5
 
-# The core tests on the oldest transformers, tokenizers and NumPy that plait supports.
+# The core tests on the oldest transformers, tokenizers, NumPy and pyarrow that plait supports.
 test-oldest: $(OLDEST)/.ready
 	$(OLDEST)/bin/pytest -n 2 --dist loadfile -m "not newest"
 
@@ -32,10 +32,10 @@ test-bare: $(BARE)/.ready
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
 	touch $@
 
-$(OLDEST)/.ready: pyproject.toml constraints.txt
+$(OLDEST)/.ready: pyproject.toml constraints.txt Makefile
 	$(PYTHON) -m venv $(OLDEST)
 	$(OLDEST)/bin/pip install --quiet --constraint constraints.txt --editable '.[torch]' \
-		'transformers==4.46.*' 'numpy==1.26.*' pytest pytest-xdist
+		'transformers==4.46.*' 'numpy==1.26.*' 'pyarrow==14.*' pytest pytest-xdist
 	touch $@
 
 $(BARE)/.ready: pyproject.toml

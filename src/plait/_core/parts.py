@@ -6,7 +6,7 @@ import numpy as np
 
 from plait._core.ragged import Array
 
-DEFAULT_PARTS = 6  # from `benchmarks/step.py --sweep`
+DEFAULT_PARTS = 6  # the fastest on MS MARCO in `benchmarks/step.py --sweep`, on a CPU
 
 
 def least_padding_widths(lengths: Array, parts: int) -> list[int]:
