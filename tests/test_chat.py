@@ -127,6 +127,17 @@ def test_a_long_chat_loses_its_oldest_exchanges_and_then_the_start_of_the_last_q
     assert run(record, BART, chat_template=FOLDED, max_length=limit)[0] == expected
 
 
+@pytest.mark.parametrize("seed", range(5))
+def test_a_very_long_last_question_keeps_the_last_of_its_own_tokens(seed):
+    rng, tok = random.Random(seed), tokenizer(SMOL)
+    last = turns(sentence(rng, 300, 3000), "the answer")
+    whole = tok(tok.apply_chat_template(last, tokenize=False), add_special_tokens=False)["input_ids"]
+    header = whole.index(tok.bos_token_id, 1) + 3
+    record, limit = {"messages": turns("older", "gone") + last}, rng.randint(45, 80)
+    text, labels = run(record, max_length=limit)
+    assert (text, labels) == (tok.decode(whole[:header] + whole[header - limit :]), "the answer<|im_end|>")
+
+
 def test_a_last_answer_is_cut_only_if_its_slot_allows():
     record = {"messages": turns("why", "one two three four five six")}
     with pytest.raises(plait.RecordError, match=r"field 'messages\[1\]': it takes 15 tokens"):
@@ -190,6 +201,11 @@ def test_an_assistant_may_have_choices():
 def test_a_faulty_conversation_is_refused(record, message):
     with pytest.raises(plait.RecordError, match=message):
         plait.recipes.chat(tokenizer(SMOL)).collate([record], return_tensors="np")
+
+
+def test_a_plain_preference_needs_its_prompt():
+    with pytest.raises(plait.RecordError, match=r"field 'prompt': it is missing.*'promt'"):
+        plait.recipes.preference(tokenizer(GPT2)).collate([{"promt": "a", "chosen": "b", "rejected": "c"}])
 
 
 def test_siblings_share_one_cut_of_their_prompt():

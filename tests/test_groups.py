@@ -158,6 +158,11 @@ def test_the_declared_dtype_holds_whatever_the_first_record_has():
     assert (batch["y"].dtype, batch["v"].dtype) == (np.float32, np.int16)
 
 
+def test_a_whole_number_typed_as_text_keeps_every_digit():
+    batch = Spec({"y": Value("y", "int64")}).collate([{"y": "-9007199254740993"}], return_tensors="np")
+    assert batch["y"].tolist() == [-9007199254740993]
+
+
 @pytest.mark.parametrize(
     ("dtype", "value"),
     [

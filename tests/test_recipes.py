@@ -79,6 +79,12 @@ def test_retrieval_names_the_users_own_column_in_an_error(record, message):
         plait.prepare([record], recipes.retrieval(tokenizer(BERT)))
 
 
+def test_collate_takes_the_arrays_that_pandas_gives():
+    record = {"query": "a", "pos": np.array(["b"]), "neg": np.array(["c", "d"]), "negative_1": "e"}
+    batch = recipes.retrieval(tokenizer(BERT), pick="first").collate([record], return_tensors="np")
+    assert decoded(BERT, batch["passages"]["text"]) == [f"[CLS] {text} [SEP]" for text in "bcde"]
+
+
 def test_an_id_that_the_corpus_lacks_is_an_error():
     with pytest.raises(
         plait.RecordError, match=r"field 'negatives\[1\]': the table 'corpus' has no usable row with the id '9'"

@@ -219,18 +219,20 @@ class TestEvaluation:
 
 
 @needs_hooks
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    pytest.importorskip("lightning")
+    folder = tmp_path_factory.mktemp("ranks")
+    torchrun("trainers.py", folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def ranks(folder):
+    return [torch.load(folder / f"{rank}.pt", weights_only=False) for rank in (0, 1)]
+
+
 class TestOnTwoRanks:
-    @pytest.fixture(scope="class")
-    def folder(self, tmp_path_factory):
-        pytest.importorskip("lightning")
-        folder = tmp_path_factory.mktemp("ranks")
-        torchrun("trainers.py", folder)
-        return folder
-
-    @pytest.fixture(scope="class")
-    def ranks(self, folder):
-        return [torch.load(folder / f"{rank}.pt", weights_only=False) for rank in (0, 1)]
-
     @pytest.mark.parametrize("loop", ["one step", "accelerate"])
     def test_the_loss_is_weighted_over_ranks_and_a_filler_adds_nothing(self, ranks, loop):
         for rank in ranks:

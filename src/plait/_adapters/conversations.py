@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from plait._adapters.aliases import find, joined, refuse_misspelt
-from plait._fields.rows import Adapted, Record
+from plait._fields.rows import Adapted, Record, missing, paths_in
 
 _MESSAGES = ("messages", "conversations", "conversation")
 CHAT_COLUMNS = (*_MESSAGES, "prompt", "completion", "system")
@@ -41,6 +41,8 @@ def adapt_preference(record: Record) -> Record:
     for side in ("chosen", "rejected"):
         if (completion := record.get(side)) is not None:
             messages = _with_system(_conversation(prompt, completion), record)
+            if messages is None and prompt is None:
+                raise missing("prompt", paths_in(record))
             columns[side] = [{"completion": completion} if messages is None else {"messages": messages}]
             names |= {f"{side}.completion": side, f"{side}.prompt": "prompt"}
     return Adapted(columns, names, record)

@@ -28,7 +28,7 @@ def adapt(record: Record) -> Record:
     positives_name, positives = find(record, _POSITIVES)
     negatives_name, negatives = find(record, _NEGATIVES)
     if numbered := _numbered(tuple(record)):
-        negatives_name = negatives_name if negatives else "negative_*"
+        negatives_name = negatives_name if as_list(negatives) else "negative_*"
         negatives = [*as_list(negatives), *(text for name in numbered for text in as_list(record[name]))]
     elif negatives is None:
         refuse_misspelt(record, _NEGATIVES, COLUMNS)

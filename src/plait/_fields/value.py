@@ -127,7 +127,7 @@ def converter(dtype: str) -> Callable[[object], float]:
         if isinstance(value, str) and "_" not in value:
             text = value.strip().lower()
             try:
-                value = _WORDS[text] if text in _WORDS else int(text) if text.isdecimal() else float(text)
+                value = _WORDS[text] if text in _WORDS else int(text) if text.lstrip("+-").isdecimal() else float(text)
             except ValueError:
                 raise ValueError(expected) from None
         if not isinstance(value, int | float) or not least <= value <= most or (whole and value != math.floor(value)):

@@ -54,7 +54,7 @@ def splits_into_words(backend: Backend) -> bool:
 
 def shorten(draft: Draft, characters: int) -> tuple[Draft, Omission] | None:
     """Keep about `characters` of the longest slot, at the end or ends that its cut keeps."""
-    if not draft.spans or draft.turns or draft.exchanges:
+    if not draft.spans:
         return None
     number, span = max(enumerate(draft.spans), key=lambda item: item[1].end - item[1].start)
     if span.slot.cut == "never" or span.end - span.start <= characters:
@@ -84,7 +84,9 @@ def shorten(draft: Draft, characters: int) -> tuple[Draft, Omission] | None:
         for other in draft.spans
     ]
     end = moved(draft.stop) if draft.stop is not None and span.segment == len(segments) - 1 else draft.stop
-    return replace(draft, segments=segments, spans=spans, stop=end), Omission(number, start, gone)
+    turns, exchanges = ([(moved(a), moved(b)) for a, b in places] for places in (draft.turns, draft.exchanges))
+    shorter = replace(draft, segments=segments, spans=spans, stop=end, turns=turns, exchanges=exchanges)
+    return shorter, Omission(number, start, gone)
 
 
 def _steps(component: dict[str, Any] | None, key: str) -> list[dict[str, Any]]:
