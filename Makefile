@@ -29,7 +29,7 @@ test-bare: $(BARE)/.ready
 	touch $@
 
 .venv/.dev: .venv/.core constraints.txt
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[torch,dask,fast,dev]'
 	touch $@
 
 $(OLDEST)/.ready: pyproject.toml constraints.txt Makefile

@@ -157,5 +157,5 @@ def test_the_probe_or_else_the_sample_catches_a_token_that_its_merge_never_reach
 
 def test_without_tokie_the_error_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "tokie", None)
-    with pytest.raises(plait.Error, match=r"plait\[fast\]"):
+    with pytest.raises(plait.Error, match="extra `fast`"):
         ids_of(["owls"], small_bpe(["ow"], [("o", "w")]), fast=True)

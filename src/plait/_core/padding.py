@@ -9,6 +9,8 @@ import numpy as np
 
 from plait._core.ragged import Array
 
+IGNORED = -100  # the label that torch's losses skip
+
 
 def padded_width(lengths: Array, multiple: int | None = None) -> int:
     longest = int(lengths[lengths.argmax()]) if len(lengths) else 0  # `max` takes longer to start than this to finish

@@ -17,15 +17,14 @@ from plait._dataset.encoding import SKIPPED, Job, JoinedTable
 from plait._dataset.progress import progress
 from plait._dataset.running import run
 from plait._dataset.summary import read_listing
+from plait._fields.table import index_table
 from plait._reading import Scan
 from plait._spec import Spec
-from plait._spec.encoding import index_table, pooled_streams
+from plait._spec.encoders import SAMPLE, poolable
 from plait._store.folder import Draft
 from plait._store.joining import Streamed, join
 from plait._store.manifest import VERSION
 from plait._store.parts import Part, write_part
-
-SAMPLE = 1000  # the rows of a table that show which streams can be tokenized ahead, without a record
 
 
 @dataclass(frozen=True)
@@ -75,7 +74,7 @@ class Build:
     def _table(self, job: Job, name: str) -> JoinedTable:
         scan = self.tables[name]
         records = (record for piece in scan.slices() for chunk in piece.chunks() for record in chunk.records)
-        pooled = pooled_streams(self.spec, name, [row for row in islice(records, SAMPLE) if isinstance(row, dict)])
+        pooled = poolable(self.spec._compiled, name, list(islice(records, SAMPLE)))
         job = replace(job, key=fingerprint(job.key, name, pooled), table=name, pooled=pooled)
         parts = self._parts(job, scan, f"the table {show(name)}")
 

@@ -10,7 +10,6 @@ from plait._core.options import suggests_options
 from plait._core.ragged import Array
 from plait._dataset.summary import Summary
 from plait._spec import Spec
-from plait._spec.saving import hold_tokenizers
 from plait._store.store import Store, open_store
 
 SPEC, LISTING, ROWS = "spec", "skipped.jsonl", "/record.rows"
@@ -68,5 +67,5 @@ def load(path: str | os.PathLike[str], *, verify: bool = False) -> Dataset:
 def _stored_spec(store: Store) -> Spec:
     store.verify(f"{SPEC}/")
     spec = Spec.from_pretrained(store.edition / SPEC)
-    hold_tokenizers(spec)  # the spec may outlive the dataset, and so the files
+    spec._hold_tokenizers()  # the spec may outlive the dataset, and so the files
     return spec

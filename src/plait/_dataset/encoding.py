@@ -15,10 +15,10 @@ from plait._core.columns import concatenate
 from plait._core.errors import StoreError
 from plait._core.hashing import fingerprint
 from plait._dataset.summary import Skipped
+from plait._fields.table import StoredTable
 from plait._reading import Slice
 from plait._spec import Spec
-from plait._spec.encoding import RecordEncoder, StoredTable, TableEncoder, spec_fingerprint
-from plait._spec.saving import hold_tokenizers
+from plait._spec.encoders import Encoder, TableEncoder
 from plait._store.joining import Streamed
 from plait._store.parts import Part, read_part, write_part
 
@@ -89,20 +89,20 @@ class Job:
         notes = {"records": records, "start": start, "reasons": Counter(record.reason for record in skipped)}
         return write_part(path, {name: Streamed.of(column) for name, column in columns.items()}, notes)
 
-    def _encoder(self) -> RecordEncoder | TableEncoder:
+    def _encoder(self) -> Encoder | TableEncoder:
         spec = self.spec or _read_spec(self.saved_spec, self.spec_fingerprint)
         if self.table is not None:
-            return TableEncoder(spec, self.table, self.pooled, fast=self.fast)
+            return TableEncoder(spec._compiled, self.table, self.pooled, fast=self.fast)
         tables = {
             name: StoredTable({**table.rows, **table.lookup}, table.pooled) for name, table in self.tables.items()
         }
-        return RecordEncoder(spec, tables, fast=self.fast)
+        return Encoder(spec._compiled, tables, fast=self.fast)
 
 
 @lru_cache(maxsize=2)
 def _read_spec(folder: Path, expected: str) -> Spec:
     spec = Spec.from_pretrained(folder)
-    hold_tokenizers(spec)
-    if spec_fingerprint(spec) != expected:  # or this task has outlived its run, and the next has saved another spec
+    spec._hold_tokenizers()
+    if spec._fingerprint() != expected:  # or this task has outlived its run, and the next has saved another spec
         raise StoreError(f"A worker reads the spec in {folder} differently. Install the same plait on all workers.")
     return spec

@@ -19,7 +19,6 @@ from plait._dataset.dataset import LISTING, SPEC, Dataset
 from plait._dataset.progress import progress
 from plait._reading import Source, SourceLike, scan
 from plait._spec import Spec
-from plait._spec.encoding import check_tables, source_columns, spec_fingerprint, table_columns
 from plait._store.cache import SOURCE, cache_folder
 from plait._store.folder import Draft, claim, is_tidy, locked, tidy
 from plait._store.manifest import Damaged, read_manifest
@@ -59,18 +58,17 @@ def prepare(
     require_one_of("on_error", on_error, ("raise", "skip"))
     require_count("part_records", part_records)
     tables = dict(sorted((tables or {}).items()))
-    check_tables(spec, tables)
+    compiled = spec._compiled
+    compiled.check_tables(tables)
     name = _name(source)
     with ExitStack() as stack:
         with progress(f"Reading {name}"):
-            records = stack.enter_context(scan(source, source_columns(spec), part_records=part_records))
+            records = stack.enter_context(scan(source, compiled.source_columns(), part_records=part_records))
             rows = {
-                table: stack.enter_context(scan(tables[table], table_columns(spec), part_records=part_records))
+                table: stack.enter_context(scan(tables[table], compiled.table_columns(), part_records=part_records))
                 for table in tables
             }
-        build = Build(
-            spec, spec_fingerprint(spec), name, records, rows, on_error == "skip", part_records, executor, fast
-        )
+        build = Build(spec, spec._fingerprint(), name, records, rows, on_error == "skip", part_records, executor, fast)
         folder = cache_folder() / build.key if out is None else Path(out).expanduser().absolute()
         store = _current(folder, build.key) or _build_once(build, folder, cached=out is None)
     if not is_tidy(folder):

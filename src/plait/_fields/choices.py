@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 
 from plait._core.errors import Fault, SpecError, show, suggest
-from plait._core.padding import pad_rows, padded_width
+from plait._core.padding import IGNORED, pad_rows, padded_width
 from plait._core.ragged import Array, Ragged, extents, owners, ranges
-from plait._fields.node import IGNORED
 from plait._fields.rows import Rows
 from plait._layouts import Canvas
 from plait._text.draft import Kind

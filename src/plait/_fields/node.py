@@ -14,9 +14,6 @@ from plait._fields.rows import Rows
 from plait._fields.table import Table
 from plait._layouts import Canvas, Layout
 
-IGNORED = -100
-"""The label that torch's losses skip."""
-
 
 @dataclass(frozen=True)
 class Site:

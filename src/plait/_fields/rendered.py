@@ -13,11 +13,12 @@ import xxhash
 from plait._core.columns import Columns
 from plait._core.errors import Fault, SpecError, show
 from plait._core.hashing import mix
+from plait._core.padding import IGNORED
 from plait._core.ragged import Array
 from plait._fields.choices import Choices
 from plait._fields.chunks import ChunkedContext
 from plait._fields.lines import as_sibling, line_columns
-from plait._fields.node import IGNORED, Digest, Extent, Part, Scene, Site
+from plait._fields.node import Digest, Extent, Part, Scene, Site
 from plait._fields.rows import Rows
 from plait._fields.stream import Stream, StreamNode
 from plait._layouts import Canvas

@@ -10,8 +10,9 @@ import numpy as np
 
 from plait._core.columns import Columns
 from plait._core.errors import SpecError, require_count, require_one_of
+from plait._core.padding import IGNORED
 from plait._core.ragged import Array, extents
-from plait._fields.node import IGNORED, Extent, Field, Node, Scene, Site
+from plait._fields.node import Extent, Field, Node, Scene, Site
 from plait._layouts import Canvas, Layout, Packed
 
 

@@ -13,8 +13,9 @@ from plait._core.columns import Columns
 from plait._core.errors import Fault, SpecError, require_count, require_one_of, show
 from plait._core.hashing import row_keys
 from plait._core.options import suggests_options
+from plait._core.padding import IGNORED
 from plait._core.ragged import Array, Ragged, offsets_of, ranges
-from plait._fields.node import IGNORED, Digest, Part, Scene, Sibling, Site, put_ragged
+from plait._fields.node import Digest, Part, Scene, Sibling, Site, put_ragged
 from plait._fields.rows import Rows
 from plait._fields.stream import Stream, StreamNode, cuts_column
 from plait._fields.value import Value, converter, exact_array

@@ -9,8 +9,9 @@ import numpy as np
 
 from plait._core.columns import Columns
 from plait._core.hashing import row_keys
+from plait._core.padding import IGNORED
 from plait._core.ragged import Array, Ragged, offsets_of
-from plait._fields.node import IGNORED, get_ragged
+from plait._fields.node import get_ragged
 from plait._fields.rendered import RenderedNode
 from plait._fields.stream import StreamNode
 from plait._fields.text import TextNode

@@ -16,7 +16,7 @@ from plait._reading import read_records
 from plait._spec.assembling import assemble
 from plait._spec.batch import Batch
 from plait._spec.compiled import Compiled
-from plait._spec.encoders import Encoder, no_id, poolable
+from plait._spec.encoders import SAMPLE, Encoder, no_id, poolable
 
 
 def collate(
@@ -53,5 +53,5 @@ def _in_memory(compiled: Compiled, name: str, table: Any) -> MemoryTable:
             if rows.setdefault(id, row) is not row:
                 raise Fault("duplicate id", "id", f"an earlier row has the id {show(id)}", "Keep one").at(origin)
         table = rows
-    pooled = poolable(compiled, name, list(islice(table.values(), 1000)))
+    pooled = poolable(compiled, name, list(islice(table.values(), SAMPLE)))
     return MemoryTable(table, pooled, compiled.adapter.table_row if compiled.adapter else dict)

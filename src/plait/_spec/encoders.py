@@ -17,6 +17,8 @@ from plait._fields.table import ID_COLUMNS, Table, id_keys, id_of
 from plait._fields.text import TextNode
 from plait._spec.compiled import Compiled
 
+SAMPLE = 1000  # the rows of a table that show which streams can be tokenized ahead, without a record
+
 
 class Encoded(NamedTuple):
     """A faulty record keeps its row, with placeholders. `faults` goes by the record's index in the chunk."""
@@ -26,7 +28,7 @@ class Encoded(NamedTuple):
 
 
 class Encoder:
-    def __init__(self, compiled: Compiled, tables: Mapping[str, Table], *, fast: bool, digests: bool) -> None:
+    def __init__(self, compiled: Compiled, tables: Mapping[str, Table], *, fast: bool, digests: bool = True) -> None:
         self._compiled, self._part = compiled, Part(tables, fast, digests)
 
     def encode(self, records: Sequence[Record | Fault]) -> Encoded:
@@ -48,11 +50,11 @@ class Encoder:
         return Encoded(part.columns, dict(sorted(rows.faults.items())))
 
 
-class TableRowEncoder:
+class TableEncoder:
     """Encodes the `pooled` streams once for each row, and keeps the columns that other fields read as JSON."""
 
-    def __init__(self, compiled: Compiled, table: str, pooled: Collection[str], fast: bool) -> None:
-        nodes = member_nodes(compiled, table)
+    def __init__(self, compiled: Compiled, table: str, pooled: Collection[str], *, fast: bool) -> None:
+        nodes = _member_nodes(compiled, table)
         self._pooled = [node for node in nodes if node.path in pooled]
         sorts = [take.sort.removeprefix("-") for group in compiled.groups for take in group.takes if take.sort]
         reads = [column for node in nodes if node.path not in pooled for column in node.reads]
@@ -80,11 +82,11 @@ def no_id(row: Record) -> Fault:
     return Fault("missing column", "id", "the table's row has no id", cure)
 
 
-def member_nodes(compiled: Compiled, table: str) -> list[Node]:
+def _member_nodes(compiled: Compiled, table: str) -> list[Node]:
     return [node for group in compiled.groups if group.table == table for node in group.nodes]
 
 
-def poolable(compiled: Compiled, table: str, sample: Sequence[Record]) -> tuple[str, ...]:
+def poolable(compiled: Compiled, table: str, sample: Sequence[Record | Fault]) -> tuple[str, ...]:
     """The streams that read nothing but the table, going by its first rows."""
     rows = _rows_of(sample, compiled.adapter.table_row if compiled.adapter else None)
 
@@ -93,7 +95,7 @@ def poolable(compiled: Compiled, table: str, sample: Sequence[Record]) -> tuple[
 
     return tuple(
         node.path
-        for node in member_nodes(compiled, table)
+        for node in _member_nodes(compiled, table)
         if isinstance(node, TextNode)
         and node.stands_alone
         and any(map(is_in_table, node.slots))

@@ -98,9 +98,3 @@ def _definition_path(directory: Path, traits: Traits) -> Path:
     if not re.fullmatch("[0-9a-f]{32}", traits.digest):
         raise SpecError(f"{show(traits.digest)} is no digest of a tokenizer. Save the spec again.")
     return directory / "tokenizers" / f"{traits.digest}.json"
-
-
-def hold_tokenizers(spec: Any) -> None:
-    """Read the definitions now, in case their files go away."""
-    for tokenizer in tokenizers_in(spec._state):
-        tokenizer.definition  # noqa: B018

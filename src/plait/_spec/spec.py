@@ -10,6 +10,7 @@ from typing import Any, Literal
 
 from plait._adapters import Adapter
 from plait._core.errors import require_count
+from plait._core.hashing import fingerprint
 from plait._core.options import suggests_options
 from plait._fields.node import Field
 from plait._fields.stream import Stream
@@ -89,8 +90,16 @@ class Spec:
     def from_pretrained(cls, directory: str | os.PathLike[str]) -> Spec:
         return cls._from_state(saving.load(Path(directory)))
 
+    def _fingerprint(self) -> str:
+        return fingerprint(saving.as_json(self._state))
+
+    def _hold_tokenizers(self) -> None:
+        """Read their definitions now, in case their files go away."""
+        for tokenizer in saving.tokenizers_in(self._state):
+            tokenizer.source = tokenizer.definition
+
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Spec) and saving.as_json(self._state) == saving.as_json(other._state)
+        return isinstance(other, Spec) and self._fingerprint() == other._fingerprint()
 
     def __hash__(self) -> int:
         return hash(tuple(self.fields))

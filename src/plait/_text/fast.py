@@ -27,6 +27,7 @@ import numpy as np
 
 from plait._core.errors import Error, show
 from plait._core.ragged import Array, Ragged, offsets_of
+from plait._text.tokenizer import steps_of
 
 _MOST_BYTES = 10_000
 _CHECK_ONE_IN = 256
@@ -72,7 +73,7 @@ class FastEncoder:
         try:
             import tokie
         except ImportError as error:
-            raise Error("fast=True needs the tokie package. Install it with: pip install 'plait[fast]'") from error
+            raise Error("fast=True needs the tokie package. Install plait's extra `fast`.") from error
         self._exact, self._lock, self._in_use = exact, threading.Lock(), True
         parsed = json.loads(definition)
         if not _is_known(parsed):
@@ -170,7 +171,7 @@ class _AddedTokens:
             initial: _any_of(token["content"] for token in tokens if token["content"][:1] == initial)
             for initial in self.initials
         }
-        changes_text = any(step["type"] != "NFC" for step in _steps(definition["normalizer"], "normalizers"))
+        changes_text = any(step["type"] != "NFC" for step in steps_of(definition["normalizer"], "normalizers"))
         folded = [_fold(token["content"]) for token in tokens if token["normalized"] and changes_text]
         self._folded = _any_of(folded) if folded else None
 
@@ -191,13 +192,9 @@ def _fold(text: str) -> str:
 
 
 def _is_known(definition: dict[str, Any]) -> bool:
-    normalizers = _steps(definition["normalizer"], "normalizers")
-    pipeline = normalizers, _steps(definition["pre_tokenizer"], "pretokenizers"), [definition["model"]]
+    normalizers = steps_of(definition["normalizer"], "normalizers")
+    pipeline = normalizers, steps_of(definition["pre_tokenizer"], "pretokenizers"), [definition["model"]]
     return any(all(map(_match, pipeline, known)) for known in _PIPELINES)
-
-
-def _steps(stage: dict[str, Any] | None, key: str) -> list[dict[str, Any]]:
-    return stage.get(key, [stage]) if stage else []
 
 
 def _match(steps: list[dict[str, Any]], known: list[dict[str, Any]]) -> bool:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from plait._text.backend import Backend
 from plait._text.draft import Draft
+from plait._text.tokenizer import steps_of
 
 _GAP = re.compile(r"(?<=[^\W\d_]) (?=[^\W\d_])")
 _LAST_GAP = re.compile(r"(?s:.*)(?<=[^\W\d_])( )(?=[^\W\d_])")
@@ -39,11 +40,11 @@ def splits_into_words(backend: Backend) -> bool:
     parts = backend.parts
     if parts["model"]["dropout"] or any(" " in token["content"].strip() for token in parts["added_tokens"]):
         return False
-    for step in _steps(parts["normalizer"], "normalizers"):
+    for step in steps_of(parts["normalizer"], "normalizers"):
         squeezes_spaces = step["type"] == "Replace" and step["pattern"] == {"Regex": " {2,}"}
         if step["type"] not in _LOCAL_NORMALIZERS | {"StripAccents"} and not squeezes_spaces:
             return False
-    steps = [step for step in _steps(parts["pre_tokenizer"], "pretokenizers") if step["type"] != "Digits"]
+    steps = [step for step in steps_of(parts["pre_tokenizer"], "pretokenizers") if step["type"] != "Digits"]
     first: dict[str, Any] = steps[0] if steps else {"type": None}
     if first["type"] == "Split":
         return first["pattern"].get("Regex") in _WORD_PATTERNS and first["behavior"] == "Isolated"
@@ -87,11 +88,3 @@ def shorten(draft: Draft, characters: int) -> tuple[Draft, Omission] | None:
     turns, exchanges = ([(moved(a), moved(b)) for a, b in places] for places in (draft.turns, draft.exchanges))
     shorter = replace(draft, segments=segments, spans=spans, stop=end, turns=turns, exchanges=exchanges)
     return shorter, Omission(number, start, gone)
-
-
-def _steps(component: dict[str, Any] | None, key: str) -> list[dict[str, Any]]:
-    if component is None:
-        return []
-    if component["type"] == "Sequence":
-        return [step for inner in component[key] for step in _steps(inner, key)]
-    return [component]

@@ -182,8 +182,18 @@ def _dissect(serialized: str) -> _Dissected:
     return _Dissected(definition, size, frames, added, "" if unknown is None or _is_byte_level(parts) else unknown)
 
 
+def steps_of(component: dict[str, Any] | None, key: str) -> list[dict[str, Any]]:
+    """A normalizer or a pre-tokenizer of a definition, as a flat list."""
+    if component is None:
+        return []
+    if component["type"] == "Sequence":
+        return [step for inner in component[key] for step in steps_of(inner, key)]
+    return [component]
+
+
 def _is_byte_level(parts: dict[str, Any]) -> bool:
-    return bool(parts["model"].get("byte_fallback")) or '"ByteLevel"' in json.dumps(parts["pre_tokenizer"])
+    kinds = [step["type"] for step in steps_of(parts["pre_tokenizer"], "pretokenizers")]
+    return bool(parts["model"].get("byte_fallback")) or "ByteLevel" in kinds
 
 
 def _frame_of(encoding: Any) -> Frame:

@@ -15,8 +15,6 @@ from plait._loader.collect import Collector
 from plait._loader.outputs import map_leaves
 from plait._spec.batch import Batch
 
-IGNORE = -100
-
 
 class Evaluation:
     def __init__(self, loader: Loader) -> None:

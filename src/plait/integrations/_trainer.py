@@ -13,11 +13,12 @@ import transformers
 from torch import Tensor
 
 from plait._core.errors import Error
+from plait._core.padding import IGNORED
 from plait._dataset import Dataset
 from plait._loader import Loader
 from plait._spec.batch import Batch
 from plait.integrations._epochs import ExactEpochs
-from plait.integrations._evaluation import IGNORE, Evaluation
+from plait.integrations._evaluation import Evaluation
 
 _HOOKS = ("_run_epoch", "_init_training_state", "get_resumed_dataloader", "loss_is_scaled_for_ga")
 
@@ -59,10 +60,10 @@ class Trainer(ExactEpochs):
     def count_targets(self, batch: Batch) -> int:
         """What the batch's loss is a mean over: its top-level labels that count, or without those its records."""
         if "shift_labels" in batch:
-            return int((batch["shift_labels"] != IGNORE).sum())
+            return int((batch["shift_labels"] != IGNORED).sum())
         if "labels" in batch:
             labels = batch["labels"]
-            return int(((labels[:, 1:] if labels.ndim > 1 and self._is_causal else labels) != IGNORE).sum())
+            return int(((labels[:, 1:] if labels.ndim > 1 and self._is_causal else labels) != IGNORED).sum())
         return len(batch.info.records)
 
     def get_train_dataloader(self) -> Loader:

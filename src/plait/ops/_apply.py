@@ -11,11 +11,12 @@ import torch
 from torch import Tensor
 
 from plait._core.errors import Error, require_count, show
+from plait._core.padding import IGNORED
 from plait._core.parts import DEFAULT_PARTS
 from plait._core.ragged import Array
 from plait.ops._cutting import Part, plan_parts
 from plait.ops._joining import join_results, join_tensors
-from plait.ops._streams import IGNORE, Stream, is_packed, world_size
+from plait.ops._streams import Stream, is_packed, world_size
 
 Result = TypeVar("Result")
 
@@ -115,7 +116,7 @@ def _belongs_to_decoder(key: str, stream: Stream, mask: Tensor) -> bool:
     if key != "labels":
         return key.startswith("decoder_")
     labels = stream[key]
-    return "decoder_input_ids" in stream or labels.shape != mask.shape or bool(((labels != IGNORE) & ~mask).any())
+    return "decoder_input_ids" in stream or labels.shape != mask.shape or bool(((labels != IGNORED) & ~mask).any())
 
 
 def _lengths_and_side(mask: Tensor) -> tuple[Array, bool]:

@@ -8,7 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from plait.ops._streams import IGNORE, Stream, is_packed, size_mask, starts_of, sum_into, widened
+from plait._core.padding import IGNORED
+from plait.ops._streams import Stream, is_packed, size_mask, starts_of, sum_into, widened
 
 Choices = Mapping[str, Tensor]
 Tokens = tuple[int, ...]
@@ -90,7 +91,7 @@ def prefix_allowed_tokens_fn(choices: Choices, *, eos_token_id: int) -> Callable
 
 
 def _answers(choices: Choices) -> list[Tokens]:
-    return [tuple(token for token in ids if token != IGNORE) for ids in choices["ids"].tolist()]
+    return [tuple(token for token in ids if token != IGNORED) for ids in choices["ids"].tolist()]
 
 
 def _trie(answers: list[Tokens]) -> dict[Tokens, list[int]]:

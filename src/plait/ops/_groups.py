@@ -9,8 +9,9 @@ import torch
 from torch import Tensor
 
 from plait._core.errors import Error
+from plait._core.padding import IGNORED
 from plait.ops._ranks import gather_ranks, gather_sizes, this_rank
-from plait.ops._streams import IGNORE, size_mask, starts_of, sum_into
+from plait.ops._streams import size_mask, starts_of, sum_into
 
 
 def regroup(values: Tensor, group: Mapping[str, Any], *, fill: float = 0) -> tuple[Tensor, Tensor]:
@@ -44,6 +45,6 @@ def in_batch_targets(group: Mapping[str, Any], *, all_ranks: bool = False) -> tu
     if all_ranks:
         columns = columns + sum(gather_sizes(keys)[: this_rank()])
         all_keys = gather_ranks(keys)
-    columns = columns.where(sum_into(positive.long(), owner, len(sizes)) > 0, IGNORE)
+    columns = columns.where(sum_into(positive.long(), owner, len(sizes)) > 0, IGNORED)
     equal = sum_into((keys[positive, None] == all_keys).int(), owner[positive], len(sizes)) > 0
     return columns, equal & (torch.arange(len(all_keys), device=keys.device) != columns[:, None])

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 
 from plait._core.errors import Error, require_one_of
+from plait._core.padding import IGNORED
 from plait.ops._streams import (
-    IGNORE,
     Stream,
     is_packed,
     require_own_labels,
@@ -19,7 +19,7 @@ from plait.ops._streams import (
     sum_into,
 )
 
-_FILLS = {"labels": IGNORE, "shift_labels": IGNORE}
+_FILLS = {"labels": IGNORED, "shift_labels": IGNORED}
 
 
 def prepend(
@@ -74,7 +74,7 @@ def prepend(
     if "decoder_input_ids" in stream and "labels" in stream:
         grown["labels"] = stream["labels"]
     elif "labels" in stream:
-        grown["labels"][cells.masked_scatter(cells, place == sizes[owner])] = IGNORE
+        grown["labels"][cells.masked_scatter(cells, place == sizes[owner])] = IGNORED
     if "position_ids" in stream:
         first = stream["position_ids"][real][:1].sum()  # RoBERTa counts from 2
         grown["position_ids"] = grown["position_ids"].masked_scatter(cells, place + first)

@@ -9,7 +9,8 @@ from torch import Tensor
 from torch.nn.functional import cross_entropy
 
 from plait._core.errors import Error, require_one_of
-from plait.ops._streams import IGNORE, Stream, require_own_labels, sequence_numbers, starts_of, sum_into, widened
+from plait._core.padding import IGNORED
+from plait.ops._streams import Stream, require_own_labels, sequence_numbers, starts_of, sum_into, widened
 
 
 def pool(states: Tensor, stream: Stream, *, by: Literal["mean", "first", "last"] = "mean") -> Tensor:
@@ -38,7 +39,7 @@ def sequence_scores(logits: Tensor, stream: Stream, *, length_penalty: float = 1
     """
     targets, numbers, count = _targets(stream)
     _require_shape("logits", logits, targets)
-    cells = (targets != IGNORE).flatten().nonzero()[:, 0]
+    cells = (targets != IGNORED).flatten().nonzero()[:, 0]
     owners = numbers.flatten()[cells]
     chosen = widened(logits.flatten(0, 1).index_select(0, cells))
     sums = sum_into(-cross_entropy(chosen, targets.flatten()[cells], reduction="none"), owners, count)
@@ -48,15 +49,15 @@ def sequence_scores(logits: Tensor, stream: Stream, *, length_penalty: float = 1
 def _targets(stream: Stream) -> tuple[Tensor, Tensor, int]:
     """The token that each place's logits predict, or -100, with the sequences' numbers and their count."""
     if "decoder_input_ids" in stream and "labels" in stream:
-        return stream["labels"], *sequence_numbers({"attention_mask": stream["labels"] != IGNORE})
+        return stream["labels"], *sequence_numbers({"attention_mask": stream["labels"] != IGNORED})
     numbers, count = sequence_numbers(stream)
     if "shift_labels" in stream:
-        return stream["shift_labels"].where(numbers >= 0, IGNORE), numbers, count
+        return stream["shift_labels"].where(numbers >= 0, IGNORED), numbers, count
     require_own_labels(stream)
     tokens = stream["labels" if "labels" in stream else "input_ids"]
-    targets = torch.full_like(tokens, IGNORE)
+    targets = torch.full_like(tokens, IGNORED)
     continues = (numbers[:, :-1] == numbers[:, 1:]) & (numbers[:, 1:] >= 0)
-    targets[:, :-1] = tokens[:, 1:].where(continues, IGNORE)
+    targets[:, :-1] = tokens[:, 1:].where(continues, IGNORED)
     return targets, numbers, count
 
 

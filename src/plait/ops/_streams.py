@@ -12,8 +12,6 @@ from plait._core.errors import Error
 
 Stream = Mapping[str, Any]
 
-IGNORE = -100
-
 
 def is_packed(stream: Stream) -> bool:
     return "cu_seq_lens_q" in stream
