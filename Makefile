@@ -35,7 +35,7 @@ test-bare: $(BARE)/.ready
 $(OLDEST)/.ready: pyproject.toml constraints.txt Makefile
 	$(PYTHON) -m venv $(OLDEST)
 	$(OLDEST)/bin/pip install --quiet --constraint constraints.txt --editable '.[torch]' \
-		'transformers==4.46.*' 'numpy==1.26.*' 'pyarrow==14.*' pytest pytest-xdist
+		'transformers==4.46.*' 'numpy==1.26.*' 'pyarrow==14.*' accelerate pytest pytest-xdist
 	touch $@
 
 $(BARE)/.ready: pyproject.toml

@@ -218,7 +218,6 @@ class TestEvaluation:
         assert "test_loss" not in metrics
 
 
-@needs_hooks
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     pytest.importorskip("lightning")
@@ -232,6 +231,7 @@ def ranks(folder):
     return [torch.load(folder / f"{rank}.pt", weights_only=False) for rank in (0, 1)]
 
 
+@needs_hooks
 class TestOnTwoRanks:
     @pytest.mark.parametrize("loop", ["one step", "accelerate"])
     def test_the_loss_is_weighted_over_ranks_and_a_filler_adds_nothing(self, ranks, loop):
