@@ -10,6 +10,7 @@ import typer
 from plait._cli import cache, demo, inspect, prepare
 from plait._cli.options import RECIPE_FLAGS
 from plait._core.errors import Error
+from plait._report.wording import visible
 
 app = typer.Typer(
     help="Raw text records in, exact and reproducible batches out.",
@@ -28,5 +29,5 @@ def main() -> None:
     try:
         app(prog_name="plait")
     except (Error, OSError) as error:
-        message = "".join(c if c.isprintable() or c == "\n" else repr(c)[1:-1] for c in str(error))
+        message = "\n".join(map(visible, str(error).split("\n")))
         sys.exit(f"error: {message}")

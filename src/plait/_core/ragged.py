@@ -78,6 +78,20 @@ class Ragged:
         return result
 
 
+def side_by_side(pieces: Sequence[Ragged], count: int, dtype: Any) -> tuple[Ragged, Array]:
+    """Join the pieces' `count` rows, row by row, and say which piece each value is from.
+
+    [[1], [2]] and [[3, 4], []] give [[1, 3, 4], [2]] and [0, 1, 1, 0].
+    """
+    lengths = [piece.lengths for piece in pieces]
+    offsets = offsets_of(sum(lengths, np.zeros(count, np.int64)))
+    values, numbers, cursor = np.empty(offsets[-1], dtype), np.empty(offsets[-1], np.int64), offsets[:-1]
+    for number, (piece, sizes) in enumerate(zip(pieces, lengths, strict=True)):
+        places = ranges(cursor, sizes)
+        values[places], numbers[places], cursor = piece.flat, number, cursor + sizes
+    return Ragged(values, offsets), numbers
+
+
 def offsets_of(lengths: Array | Sequence[int]) -> Array:
     """[2, 0, 1] gives [0, 2, 2, 3]."""
     offsets = np.zeros(len(lengths) + 1, np.int64)

@@ -74,7 +74,7 @@ class Job:
         records, start = 0, None
         for chunk in piece.chunks():
             encoded = encoder.encode(chunk.records)
-            for index, fault in sorted(encoded.faults.items()):
+            for index, fault in encoded.faults.items():
                 error = fault.at(chunk.origin(index))
                 if not self.skip:
                     raise error

@@ -11,7 +11,7 @@ import numpy as np
 from plait._core.columns import Columns
 from plait._core.errors import SpecError, show
 from plait._core.hashing import mix, salt
-from plait._core.ragged import Array, Ragged, extents, offsets_of, owners, ranges
+from plait._core.ragged import Array, Ragged, extents, offsets_of, owners, ranges, side_by_side
 from plait._fields.members import Members
 from plait._fields.node import Digest, Extent, Field, Node, Part, Scene, Site
 from plait._fields.rows import Records, Rows, Subset
@@ -128,7 +128,7 @@ class GroupNode(Node):
         for role, take in enumerate(self.takes):
             if take.sort:
                 chosen = (block % len(self.takes) == role).nonzero()[0]
-                numbers, _ = read_numbers(Subset(members, chosen.tolist()), take.sort.removeprefix("-"), "float64")
+                numbers, _ = read_numbers(Subset(members, chosen.tolist()), take._sort_column, "float64")
                 values[chosen] = -numbers if take.sort.startswith("-") else numbers
                 if not take.sort_first and take.pick == "first" and take.count is not None:
                     values[chosen[places[chosen] >= take.count]] = np.inf
@@ -140,21 +140,18 @@ class GroupNode(Node):
 
     def pick(self, columns: Columns, records: Array, epoch: int, seed: int) -> tuple[Ragged, Array]:
         """The stored rows of each record's members in this epoch, and their roles."""
-        lists, picks = [self.candidates(columns, records, role) for role in range(len(self.takes))], []
-        for role, (take, (_, available)) in enumerate(zip(self.takes, lists, strict=True)):
+        picks = []
+        for role, take in enumerate(self.takes):
+            starts, available = self.candidates(columns, records, role)
             places = take._first(available, epoch + seed)
             if take.pick == "random":
                 keys = mix(columns["/record.key"][records], salt(seed, epoch, self.path, role))
                 places = take._at_random(places, available, keys)
-            picks.append(take._in_order(places))
-        offsets = offsets_of(sum(pick.lengths for pick in picks))  # type: ignore[arg-type]
-        rows, roles, cursor = np.empty(offsets[-1], np.int64), np.empty(offsets[-1], np.int64), offsets[:-1]
-        for role, (pick, (starts, _)) in enumerate(zip(picks, lists, strict=True)):
-            sizes = pick.lengths
-            starts, where = starts.repeat(sizes), ranges(cursor, sizes)
-            in_file = columns[f"{self.path}.order"][starts + pick.values] if self._sorted else pick.values
-            rows[where], roles[where], cursor = starts + in_file, role, cursor + sizes
-        return Ragged(rows, offsets), roles
+            places = take._in_order(places)
+            starts = starts.repeat(places.lengths)
+            in_file = columns[f"{self.path}.order"][starts + places.values] if self._sorted else places.values
+            picks.append(Ragged(starts + in_file, places.offsets))
+        return side_by_side(picks, len(records), np.int64)
 
     def draw(self, columns: Columns, records: Array, epoch: int, seed: int) -> Drawn:
         rows, roles = self.pick(columns, records, epoch, seed)

@@ -56,6 +56,10 @@ class Take:
         return [self.column] if isinstance(self.column, str) else list(self.column.values())
 
     @property
+    def _sort_column(self) -> str:
+        return (self.sort or "").removeprefix("-")
+
+    @property
     def _varies(self) -> bool:
         return self.pick != "first" and bool(self.count)
 

@@ -1,6 +1,6 @@
 """Which records go together, in which order and to which rank. The planner sees lengths alone, never tokens."""
 
-from plait._plan.cost import Footprints, batch_costs
+from plait._plan.cost import Footprints, batch_costs, record_costs
 from plait._plan.distinct import shared_keys
 from plait._plan.limits import check_limits
 from plait._plan.planner import Settings, plan_epoch
@@ -15,6 +15,7 @@ __all__ = [
     "count_steps",
     "deal",
     "plan_epoch",
+    "record_costs",
     "shared_keys",
     "split_batches",
 ]

@@ -114,9 +114,8 @@ class _Wave:
         gaps = sorting_order(np.maximum(room[0], 0))
         places = self.sizes[0].take(self.free).searchsorted(room[0, gaps], "right") - 1
         turn = np.arange(len(gaps))
-        places = (
-            np.minimum.accumulate((places - turn)[::-1])[::-1] + turn
-        )  # rivals for a record move on to shorter ones
+        # Rivals for a record move on to shorter ones.
+        places = np.minimum.accumulate((places - turn)[::-1])[::-1] + turn
         gaps, places = gaps[places >= 0], places[places >= 0]
         fits = (self.sizes[:, self.free[places]] <= room[:, gaps]).all(axis=0)
         return gaps[fits], places[fits]

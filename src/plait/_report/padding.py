@@ -10,7 +10,7 @@ import numpy as np
 from plait._core.parts import DEFAULT_PARTS, least_padding_widths
 from plait._core.ragged import Array, Ragged
 from plait._dataset import Dataset
-from plait._plan import Footprints, Settings, batch_costs, plan_epoch
+from plait._plan import Footprints, Settings, batch_costs, plan_epoch, record_costs
 from plait._report.model import Batching
 from plait._report.scopes import drawn
 from plait._report.views import streams_of
@@ -78,8 +78,7 @@ def _choose(shares: dict[str, float], *, contrastive: bool) -> tuple[str, str]:
 
 def _budget(worst: Footprints, costs: Array) -> int:
     """The power of two nearest to what a shuffled batch takes, raised until any one record fits."""
-    count = len(next(iter(worst.values())).rows)
-    alone = int(batch_costs(worst, Ragged(np.arange(count), np.arange(count + 1))).max())
+    alone = int(record_costs(worst).max())
     return 2 ** max(round(math.log2(max(costs.mean(), 1))), math.ceil(math.log2(alone)))
 
 

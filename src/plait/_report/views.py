@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from plait._core.columns import Columns
+from plait._core.padding import padded_width
 from plait._core.ragged import Array, extents, owners, ranges
 from plait._dataset import Dataset
 from plait._fields.chunks import ChunkedContext
@@ -62,8 +63,7 @@ def streams_of(scope: Scope, columns: Columns) -> Iterator[Stream]:
 
 def _padded(stream: Stream, full: bool) -> StreamView:
     layout, lengths = stream.layout, stream.lengths
-    width = int(lengths.sum() if layout.packed else lengths.max(initial=0))
-    width = layout.width or -(-width // (layout.multiple or 1)) * (layout.multiple or 1)
+    width = layout.width or padded_width(lengths.sum(keepdims=True) if layout.packed else lengths, layout.multiple)
     shape = [1 if layout.packed else len(lengths), width]
     lines = []
     for length, line in zip(lengths[: None if full else _BATCH_ROWS].tolist(), stream.lines, strict=False):

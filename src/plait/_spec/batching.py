@@ -9,7 +9,7 @@ import numpy as np
 from plait._core.columns import Columns
 from plait._core.errors import SpecError, show, suggest
 from plait._core.footprint import Footprint
-from plait._core.ragged import Array, Ragged, offsets_of, ranges
+from plait._core.ragged import Array, Ragged, ranges, side_by_side
 from plait._fields.group import GroupNode
 from plait._fields.node import Extent
 from plait._spec.assembling import assemble
@@ -60,11 +60,7 @@ def content_keys(spec: Spec, columns: Columns, rows: Array, names: Sequence[str]
             pieces.append(Ragged(keys, np.arange(len(rows) + 1)))
         else:
             raise SpecError(f"{show(name)} is no stream, value or group of the spec. {suggest(name, nodes)}.")
-    offsets = offsets_of(sum((piece.lengths for piece in pieces), np.zeros(len(rows), np.int64)))
-    values, cursor = np.empty(offsets[-1], np.uint64), offsets[:-1]
-    for piece in pieces:
-        values[ranges(cursor, piece.lengths)], cursor = piece.values, cursor + piece.lengths
-    return Ragged(values, offsets)
+    return side_by_side(pieces, len(rows), np.uint64)[0]
 
 
 def _extents(spec: Spec, columns: Columns, rows: Array, epoch: int | None, seed: int) -> Iterator[tuple[str, Extent]]:

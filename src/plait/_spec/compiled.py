@@ -27,6 +27,7 @@ class Compiled:
     ) -> None:
         self.nodes = compile_fields(fields, main=main, new_tokens=new_tokens)
         self.groups = [node for node in self.nodes if isinstance(node, GroupNode)]
+        self.sort_columns = [take._sort_column for group in self.groups for take in group.takes if take.sort]
         self.streams = {node.name: node for node in self.nodes if isinstance(node, StreamNode)}
         self.main, self.keep, self.adapter, self.inference = main, keep, adapter, new_tokens is not None
         if main is not None and main not in self.streams:
@@ -41,8 +42,7 @@ class Compiled:
 
     def source_columns(self) -> frozenset[str]:
         """Every top-level column that a record may be asked for."""
-        paths = [*(column for node in self.nodes for column in node.reads), *self.keep]
-        paths += [take.sort.removeprefix("-") for group in self.groups for take in group.takes if take.sort]
+        paths = [*(column for node in self.nodes for column in node.reads), *self.sort_columns, *self.keep]
         return _Columns(_tops(paths).union(self.adapter.columns if self.adapter else ()))
 
     def table_columns(self) -> frozenset[str]:

@@ -21,7 +21,7 @@ SAMPLE = 1000  # the rows of a table that show which streams can be tokenized ah
 
 
 class Encoded(NamedTuple):
-    """A faulty record keeps its row, with placeholders. `faults` goes by the record's index in the chunk."""
+    """A faulty record keeps its row, with placeholders. `faults` goes by the record's index, in order."""
 
     columns: dict[str, Array]
     faults: dict[int, Fault]
@@ -56,9 +56,8 @@ class TableEncoder:
     def __init__(self, compiled: Compiled, table: str, pooled: Collection[str], *, fast: bool) -> None:
         nodes = _member_nodes(compiled, table)
         self._pooled = [node for node in nodes if node.path in pooled]
-        sorts = [take.sort.removeprefix("-") for group in compiled.groups for take in group.takes if take.sort]
         reads = [column for node in nodes if node.path not in pooled for column in node.reads]
-        self._others = sorted({*reads, *sorts})
+        self._others = sorted({*reads, *compiled.sort_columns})
         self._adapt = compiled.adapter.table_row if compiled.adapter else None
         self._part = Part(fast=fast, is_table=True)
 
@@ -108,11 +107,11 @@ def _rows_of(records: Sequence[Any], adapt: Any) -> Records:
     faults = {}
     for row, record in enumerate(records):
         try:
+            if isinstance(record, Fault):
+                raise record
             if not isinstance(record, dict | Mapping):
                 problem = f"a record is an object with named columns, not {show(record)}"
-                raise (
-                    record if isinstance(record, Fault) else Fault("wrong type", None, problem, "Pass a dict for each")
-                )
+                raise Fault("wrong type", None, problem, "Pass a dict for each")
             ready.append(adapt(record) if adapt else record)
         except Fault as fault:
             faults[row] = fault

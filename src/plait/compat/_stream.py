@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from plait._core.errors import Error, require_count, require_one_of, show
-from plait._core.padding import length_mask
+from plait._core.padding import IGNORED, length_mask
 from plait._core.ragged import Array, Ragged
 from plait.compat._rows import ragged, rectangle, require_equal
 
@@ -24,7 +24,7 @@ def fill_values(tokenizer: Any) -> dict[str, int]:
         "attention_mask": 0,
         "token_type_ids": tokenizer.pad_token_type_id,
         "special_tokens_mask": 1,
-        "labels": -100,
+        "labels": IGNORED,
     }
 
 

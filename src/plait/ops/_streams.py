@@ -41,10 +41,9 @@ def starts_of(sizes: Tensor) -> Tensor:
     return sizes.cumsum(0) - sizes
 
 
-def size_mask(sizes: Tensor, width: int | None = None) -> Tensor:
+def size_mask(sizes: Tensor) -> Tensor:
     """[2, 0, 1] gives [[True, True], [False, False], [True, False]]."""
-    if width is None:
-        width = int(sizes.max()) if len(sizes) else 0
+    width = int(sizes.max()) if len(sizes) else 0
     return torch.arange(width, device=sizes.device) < sizes[:, None]
 
 

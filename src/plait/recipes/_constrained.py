@@ -68,20 +68,16 @@ def constrained(
         return Spec({"lm": stream}, keep=keep, adapter=adapter)
 
     refuse_packing(options)
-    tokens = backend_of(tok).encode([f" {choice}" for choice in choices])
-    firsts = {
-        tuple(tokens[number][:length].tolist())
-        for number in range(len(tokens))
-        for length in range(len(tokens[number]))
-    }
-    needs_end = any(tuple(tokens[number].tolist()) in firsts for number in range(len(tokens)))
+    encoded = backend_of(tok).encode([f" {choice}" for choice in choices])
+    tokens = [tuple(encoded[number].tolist()) for number in range(len(encoded))]
+    beginnings = {ids[:length] for ids in tokens for length in range(len(ids))}
+    needs_end = not beginnings.isdisjoint(tokens)
     start = f"{{#{before[0] if before else tok.traits.pad_id}}}"
     lead = {"none": start, "src": "{@source}", "prev_output": "{@source[:-1]}"}[decoder]
     lead = lead if before or decoder == "none" else start + lead
     limit = max_length or options.get("width") or tok.traits.max_length
-    room = (
-        0 if decoder == "none" else int(tokens.lengths.max()) - 1 + needs_end + (not before)
-    )  # for the decoder's rest
+    # A decoder that reads the source needs room for the rest of the answer, and for a start token of its own.
+    room = 0 if decoder == "none" else max(map(len, tokens)) - 1 + needs_end + (not before)
     fields = {
         "source": Text(prompt, tok, max_length=limit and limit - room, **options),
         "decoder": Text(
