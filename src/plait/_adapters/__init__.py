@@ -1,32 +1,61 @@
 """Adapters: plain functions from a record in any known layout to a recipe's own columns.
 
 An adapter passes on what it finds and leaves it to the fields to ask for what is missing, so that one adapter serves
-training and inference.
+training and inference. It hands on every other column, and says which ones it used.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, NamedTuple
 
-from plait._adapters import conversations, labels, passages, summaries
+from plait._adapters import conversations, labels, passages, preferences, summaries
 from plait._core.errors import require_one_of
+from plait._fields.rows import Adapted, Record
 
 
-class _BuiltIn(NamedTuple):
-    record: Callable[..., Mapping[str, Any]]
+class BuiltIn(NamedTuple):
+    """An adapter's function, and what it may read.
+
+    Attributes:
+        columns: Those that it read in revision 1. A name that ends in "_1" stands for every number.
+        later_columns: Those that it has come to read since.
+        common_names: Those of either kind that files often use for something else, and that may well stay unread.
+        words: A column with such a word in its name looks as if it matters.
+        hints: For a column that is known and left unread, how to use it.
+    """
+
+    record: Callable[..., Adapted]
     columns: tuple[str, ...]
-    table_row: Callable[[Any], Mapping[str, Any]] = dict
+    later_columns: tuple[str, ...] = ()
+    common_names: tuple[str, ...] = ()
+    words: frozenset[str] = frozenset()
+    hints: Mapping[str, str] = {}
+    table_row: Callable[[Any], Record] = dict
+    differs_in_inference: bool = False
 
 
 _BUILT_IN = {
-    "retrieval": _BuiltIn(passages.adapt, passages.COLUMNS, passages.as_passage),
-    "ranking": _BuiltIn(summaries.adapt, summaries.COLUMNS),
-    "labels": _BuiltIn(labels.adapt, labels.COLUMNS),
-    "chat": _BuiltIn(conversations.adapt_chat, conversations.CHAT_COLUMNS),
-    "context": _BuiltIn(conversations.adapt_context, conversations.CHAT_COLUMNS),
-    "preference": _BuiltIn(conversations.adapt_preference, conversations.PREFERENCE_COLUMNS),
+    "retrieval": BuiltIn(
+        passages.adapt,
+        passages.COLUMNS,
+        passages.LATER_COLUMNS,
+        passages.COMMON_NAMES,
+        passages.WORDS,
+        passages.HINTS,
+        passages.as_passage,
+        differs_in_inference=True,
+    ),
+    "ranking": BuiltIn(summaries.adapt, summaries.COLUMNS),
+    "labels": BuiltIn(labels.adapt, labels.COLUMNS),
+    "chat": BuiltIn(
+        conversations.adapt_chat, conversations.COLUMNS, conversations.LATER_COLUMNS, words=conversations.WORDS
+    ),
+    "context": BuiltIn(conversations.adapt_context, conversations.COLUMNS, words=conversations.WORDS),
+    "preference": BuiltIn(preferences.adapt, preferences.COLUMNS, preferences.LATER_COLUMNS, words=conversations.WORDS),
+    "unpaired": BuiltIn(conversations.adapt_unpaired, conversations.UNPAIRED_COLUMNS, words=conversations.WORDS),
 }
 
 
@@ -41,12 +70,12 @@ class Adapter:
         require_one_of("adapter", self.name, _BUILT_IN)
 
     @property
-    def columns(self) -> tuple[str, ...]:
-        """Those that it may read. A name that ends in "_1" stands for every number."""
-        return _BUILT_IN[self.name].columns
+    def built_in(self) -> BuiltIn:
+        return _BUILT_IN[self.name]
 
-    def record(self, record: Mapping[str, Any]) -> Mapping[str, Any]:
-        return _BUILT_IN[self.name].record(record, **self.options)
+    def function(self, *, inference: bool) -> Callable[[Record], Adapted]:
+        mode = {"inference": inference} if self.built_in.differs_in_inference else {}
+        return partial(self.built_in.record, **self.options, **mode)
 
-    def table_row(self, row: Mapping[str, Any]) -> Mapping[str, Any]:
-        return _BUILT_IN[self.name].table_row(row)
+    def table_row(self, row: Record) -> Record:
+        return self.built_in.table_row(row)

@@ -13,9 +13,9 @@ _DECIMAL = re.compile(r"[-+]?\d+(\.\d*|(\.\d*)?[eE][-+]?\d\d?)")
 _UNLABELLED = ("", "-1", "nan")
 
 
-def adapt(record: Record, *, answers: Mapping[str, str], lower: Sequence[str]) -> Record:
+def adapt(record: Record, *, answers: Mapping[str, str], lower: Sequence[str]) -> Adapted:
     """`answers` maps each spelling of a label to its answer. The columns in `lower` lose their case and odd spacing."""
-    columns = dict(record)
+    columns = Adapted(record)
     for name in lower:
         if isinstance(columns.get(name), str):
             columns[name] = " ".join(columns[name].lower().split())
@@ -26,7 +26,9 @@ def adapt(record: Record, *, answers: Mapping[str, str], lower: Sequence[str]) -
         if label.isdecimal() and not any(known.isdecimal() for known in answers):
             cure = "Copies of a task number their labels differently, so say which is which with answers={0: ...}"
         raise Fault("answer not allowed", "label", f"the label {show(record.get('label'))} has no answer", cure)
-    return Adapted(columns | {"label": answer}, {}, record)
+    columns["label"] = answer
+    columns.used.add("label_name")
+    return columns
 
 
 def spelling(label: object) -> str:

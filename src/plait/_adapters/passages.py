@@ -3,11 +3,16 @@
 from __future__ import annotations
 
 import re
+from dataclasses import dataclass, field
 from functools import lru_cache
 from typing import Any
 
 from plait._adapters.aliases import as_list, find, refuse_misspelt
-from plait._core.errors import Fault
+from plait._adapters.labels import spelling
+from plait._core.errors import Fault, show
+from plait._core.notes import Note
+from plait._core.revision import OTHER_RECORDS, OTHER_VERDICT
+from plait._core.unread import is_filled
 from plait._fields.rows import Adapted, Record
 
 _QUERY = ("query", "anchor", "question", "query_text")
@@ -21,38 +26,59 @@ _SCORES = ("pos_scores", "neg_scores", *_ALL_SCORES)
 _NUMBERED = re.compile(r"negative[ _]?(\d{1,6})", re.IGNORECASE)
 COLUMNS = (*_QUERY, *_POSITIVES, *_NEGATIVES, *_SCORES, "negative_1", "contents")
 
+# sentence-transformers' miner keeps the name of the data set's second column, and may put negatives there too.
+_SECOND_COLUMNS = ("answer", "document", "passage")
+_LISTS = ("documents", "docs", "passages")
+_LABELS = ("labels", "label")
+_OTHER_SCORES = ("score", *_LABELS)
+_POSITIVE_SCORES = ("pos_scores", "pos_score", "positive_scores", "positive_score")
+_NEGATIVE_SCORES = ("neg_scores", "neg_score", "negative_scores", "negative_score")
+LATER_COLUMNS = (*_SECOND_COLUMNS, *_LISTS, *_OTHER_SCORES, *_POSITIVE_SCORES, *_NEGATIVE_SCORES)
+COMMON_NAMES = (*_SECOND_COLUMNS, *_LISTS, "contents")
+WORDS = frozenset({"neg", "negative", "pos", "positive"})
+HINTS = {"prompt": "It is FlagEmbedding's instruction for the query. To use it, pass query_template='{prompt} {query}'"}
 
-def adapt(record: Record) -> Record:
+_ALL_POSITIVE = Note(
+    "several scored passages and no negatives, so all count as positives",
+    "If only the first is one, name the column 'positive', or give 'labels'",
+)
+
+
+@dataclass
+class _Side:
+    """The positives or the negatives, and their scores, each with the name of its column."""
+
+    name: str
+    passages: Any
+    scores: list[Any] = field(default_factory=list)
+    score_name: str = ""
+
+    def __len__(self) -> int:
+        return len(as_list(self.passages))
+
+    def part(self, chosen: list[int]) -> _Side:
+        passages, scores = as_list(self.passages), self.scores and [self.scores[number] for number in chosen]
+        return _Side(self.name, [passages[number] for number in chosen], scores, self.score_name)
+
+
+def adapt(record: Record, *, inference: bool) -> Adapted:
     """To `query`, `positives` and `negatives`, whose members have a `text` or an id, and maybe `title` and `score`."""
-    query_name, query = find(record, _QUERY)
-    positives_name, positives = find(record, _POSITIVES)
-    negatives_name, negatives = find(record, _NEGATIVES)
-    if numbered := _numbered(tuple(record)):
-        negatives_name = negatives_name if as_list(negatives) else "negative_*"
-        negatives = [*as_list(negatives), *(text for name in numbered for text in as_list(record[name]))]
-    elif negatives is None:
-        refuse_misspelt(record, _NEGATIVES, COLUMNS)
+    adapted = Adapted(record)
+    adapted.private = ("text", "score")
+    adapted.names["query"], adapted["query"] = find(record, _QUERY)
+    positives, negatives = _positives(adapted), _negatives(adapted)
+    adapted.used.update((adapted.names["query"], positives.name, negatives.name))
+    _add_scores(adapted, positives, negatives)
+    if not len(negatives) and len(positives):
+        positives, negatives = _split_by_labels(adapted, positives, inference) or (positives, negatives)
 
-    score_names = ["pos_scores", "neg_scores"]
-    scores = [record.get(name) for name in score_names]
-    all_name, all_scores = find(record, _ALL_SCORES)
-    if all(own is None for own in scores) and as_list(all_scores):
-        count, score_names = len(as_list(positives)), [all_name, all_name]
-        scores = [as_list(all_scores)[:count], as_list(all_scores)[count:]]
-    elif any(own is None for own in scores):
-        refuse_misspelt(record, _SCORES, (*COLUMNS, "score"))
-
-    # The other columns stay for templates, but for two that a passage would inherit.
-    columns = {name: value for name, value in record.items() if name not in ("text", "score")} | {"query": query}
-    names = {"query": query_name}
-    sides = [("positives", positives_name, positives), ("negatives", negatives_name, negatives)]
-    for (role, name, passages), own, score_name in zip(sides, scores, score_names, strict=True):
-        columns[role], names[role] = _members(passages, as_list(own), name, score_name), name
-        if as_list(own):
-            names[f"{role}.score"] = score_name
-        if not isinstance(next(iter(as_list(passages)), None), dict):
-            names[f"{role}.text"] = name
-    return Adapted(columns, names, record)
+    for role, side in (("positives", positives), ("negatives", negatives)):
+        adapted[role], adapted.names[role] = _members(side), side.name
+        if side.scores:
+            adapted.names[f"{role}.score"] = side.score_name
+        if not isinstance(next(iter(as_list(side.passages)), None), dict):
+            adapted.names[f"{role}.text"] = side.name
+    return adapted
 
 
 def as_passage(passage: Any) -> Any:
@@ -61,18 +87,100 @@ def as_passage(passage: Any) -> Any:
     return passage
 
 
-def _members(passages: Any, scores: list[Any], name: str, score_name: str) -> Any:
-    if not scores or passages is None:
+def _positives(adapted: Adapted) -> _Side:
+    record = adapted.source
+    side = _Side(*find(record, _POSITIVES))
+    if side.passages is None:
+        is_judged = any(record.get(name) is not None for name in (*_LABELS, "scores"))
+        other = _Side(*find(record, _SECOND_COLUMNS + _LISTS * is_judged))
+        if other.passages is not None:
+            adapted.notes.append(OTHER_RECORDS)
+            return other
+    return side
+
+
+def _negatives(adapted: Adapted) -> _Side:
+    record = adapted.source
+    side = _Side(*find(record, _NEGATIVES))
+    if side.passages is not None and not len(side):  # as DPR's hard negatives often are
+        other = next((name for name in _NEGATIVES if as_list(record.get(name))), None)
+        if other:
+            side = _Side(other, record[other])
+            adapted.notes.append(OTHER_VERDICT)
+    if side.name == "hard_negative_ctxs":
+        adapted.used.add("negative_ctxs")  # DPR's are random passages, which it leaves out too
+    if numbered := _numbered(tuple(record)):
+        adapted.used.update([side.name, *numbered])
+        adapted.notes += [OTHER_VERDICT] * (not all(name.startswith("negative_") for name in numbered))
+        texts = [text for name in numbered for text in as_list(record[name])]
+        return _Side(side.name if len(side) else "negative_*", [*as_list(side.passages), *texts])
+    if side.passages is None:
+        refuse_misspelt(record, _NEGATIVES, (*COLUMNS, *LATER_COLUMNS))
+    return side
+
+
+def _add_scores(adapted: Adapted, positives: _Side, negatives: _Side) -> None:
+    record = adapted.source
+    for side, aliases in ((positives, _POSITIVE_SCORES), (negatives, _NEGATIVE_SCORES)):
+        side.score_name, scores = find(record, aliases)
+        side.scores = as_list(scores)
+        adapted.used.add(side.score_name)
+        adapted.notes += [OTHER_VERDICT] * (scores is not None and side.score_name != aliases[0])
+    if positives.scores and negatives.scores:
+        return
+    name, scores = find(record, _ALL_SCORES)
+    if not as_list(scores) and len(negatives):  # under these names, a list of another length holds margins
+        count = len(positives) + len(negatives)
+        name = next((name for name in _OTHER_SCORES if len(as_list(record.get(name))) == count), name)
+        scores = record.get(name)
+    if as_list(scores) and not (positives.scores or negatives.scores):
+        adapted.used.add(name)
+        positives.score_name = negatives.score_name = name
+        positives.scores, negatives.scores = as_list(scores)[: len(positives)], as_list(scores)[len(positives) :]
+    else:
+        refuse_misspelt(record, _SCORES, (*COLUMNS, *LATER_COLUMNS))
+
+
+def _split_by_labels(adapted: Adapted, side: _Side, inference: bool) -> tuple[_Side, _Side] | None:
+    """sentence-transformers' labelled pairs and lists. A list with scores instead opens on its positive."""
+    name, given = find(adapted.source, _LABELS)
+    labels = [spelling(label) for label in as_list(given)] if is_filled(given) else []
+    if not labels and side.score_name == "scores" and len(side.scores) == len(side) > 1:
+        if side.name in _POSITIVES and side.name != "positive":
+            adapted.notes.append(_ALL_POSITIVE)
+            return None
+        labels = ["1", *["0"] * (len(side) - 1)]
+    labels = [{"true": "1", "false": "0"}.get(label.lower(), label) for label in labels]
+    are_binary = set(labels) <= {"0", "1"}
+    if not labels or (len(labels) == 1 and not (are_binary and len(side) == 1)):
+        return None  # one number may be a class or a similarity, and is noted as unread
+    adapted.used.add(name)
+    if len(labels) != len(side) or len(side.scores) not in (0, len(side)) or not are_binary:
+        problem = f"it must give 1 or 0 for each of the {len(side)} passages in {side.name!r}, not {show(given)}"
+        raise Fault("wrong label", name, problem, "Convert it with map=").noting(OTHER_VERDICT)
+    if "1" not in labels and not inference:
+        problem = f"the label {show(given)} leaves the query with no positive"
+        cure = "Group a query's pairs into one record, or skip them with on_error='skip'"
+        raise Fault("no positive", name, problem, cure).noting(OTHER_VERDICT)
+    adapted.notes += [OTHER_VERDICT] * ("0" in labels)
+    ones, zeros = ([number for number, label in enumerate(labels) if label == wanted] for wanted in "10")
+    return side.part(ones), side.part(zeros)
+
+
+def _members(side: _Side) -> Any:
+    passages, scores = side.passages, side.scores
+    bare = "id" if side.name.endswith("_ids") else "text"
+    if passages is None or not (scores or bare == "id"):
         has_objects = isinstance(passages, list) and passages and isinstance(passages[0], dict)
         return list(map(as_passage, passages)) if has_objects else as_passage(passages)
     passages = as_list(passages)
-    if len(scores) != len(passages):
-        problem = f"it gives {len(scores)} scores for the {len(passages)} passages in {name!r}"
-        raise Fault("unequal lists", score_name, problem, "Give one score for each passage")
+    if scores and len(scores) != len(passages):
+        problem = f"it gives {len(scores)} scores for the {len(passages)} passages in {side.name!r}"
+        raise Fault("unequal lists", side.score_name, problem, "Give one score for each passage")
     if not any(isinstance(passage, dict) for passage in passages):
-        return {"text": passages, "score": scores}
-    members = (passage if isinstance(passage, dict) else {"text": passage} for passage in passages)
-    return [as_passage(member) | {"score": score} for member, score in zip(members, scores, strict=True)]
+        return {bare: passages, "score": scores or None}
+    members = [as_passage(passage) if isinstance(passage, dict) else {bare: passage} for passage in passages]
+    return [member | {"score": score} for member, score in zip(members, scores, strict=True)] if scores else members
 
 
 @lru_cache(maxsize=256)

@@ -16,16 +16,18 @@ _UNTOKENIZED = {"source": "article_untok", "reference": "abstract_untok", "candi
 COLUMNS = (*(name for names in _ALIASES.values() for name in names), *_UNTOKENIZED.values())
 
 
-def adapt(record: Record, *, score: str | None) -> Record:
+def adapt(record: Record, *, score: str | None) -> Adapted:
     """To `source`, `reference` and `candidates`, each with its `text` and, under the name `score`, its score."""
-    columns, names = {}, {}
+    columns = Adapted(record)
+    columns.private = ("text", "score", (score or "score").partition(".")[0])
     for column, aliases in _ALIASES.items():
         name, value = find(record, (_UNTOKENIZED[column], *aliases))
-        names[column] = find(record, aliases)[0] if value is None else name
+        columns.used.update((name, *aliases) if name == _UNTOKENIZED[column] else (name,))
+        columns.names[column] = find(record, aliases)[0] if value is None else name
         columns[column] = value if column == "candidates" else joined(value, " ")
     if isinstance(columns["candidates"], list | tuple):
         columns["candidates"] = [_candidate(candidate, score or "score") for candidate in columns["candidates"]]
-    return Adapted(columns, names, record)
+    return columns
 
 
 def _candidate(candidate: Any, score: str) -> Any:

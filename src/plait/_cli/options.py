@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import inspect
+import json
 import typing
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -87,7 +88,7 @@ def _pairs(flags: Sequence[str]) -> Iterator[tuple[str, str | None]]:
 
 
 def _parsed(flag: str, text: str | None, hint: Any) -> Any:
-    """By the option's type: a switch, a number, a list with commas, a mapping with `=`, or text."""
+    """By the option's type: a switch, a number, JSON, a list with commas, a mapping with `=`, or text."""
     members = typing.get_args(hint) if "Union" in type(hint).__name__ else (hint,)
     kinds = {typing.get_origin(member) or member: typing.get_args(member) for member in members}
     if bool in kinds:
@@ -97,6 +98,11 @@ def _parsed(flag: str, text: str | None, hint: Any) -> Any:
         raise SpecError(f"{flag} needs a value.")
     if text == "None" and type(None) in kinds:
         return None
+    if Mapping in kinds and Sequence not in kinds:
+        try:
+            return json.loads(text)
+        except ValueError:
+            raise SpecError(f"{flag} takes JSON, such as '{{\"enable_thinking\": false}}', not {show(text)}.") from None
     items = text.split(",")
     if int in kinds:
         if not all(item.strip().isdecimal() for item in items) or (len(items) > 1 and Sequence not in kinds):

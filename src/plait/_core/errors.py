@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import copy
 import difflib
 import reprlib
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
+
+from plait._core.notes import Note
 
 
 class Error(ValueError):
@@ -49,14 +52,38 @@ class Fault(Exception):
 
     `reason` is a few fixed words, such as "missing column", by which skipped records are counted.
     `problem` starts in lower case and `cure` with a capital; neither ends with a full stop.
+    A fault that is `expected` is one that the spec asks to skip, whatever `on_error` says.
     """
+
+    expected = False
+    notes: tuple[Note, ...] = ()
 
     def __init__(self, reason: str, field: str | None, problem: str, cure: str) -> None:
         super().__init__(reason, field, problem, cure)
         self.reason, self.field, self.problem, self.cure = reason, field, problem, cure
 
+    def in_field(self, field: str | None) -> Fault:
+        moved = copy.copy(self)
+        moved.field = field
+        return moved
+
+    def noting(self, *notes: Note) -> Fault:
+        self.notes += notes
+        return self
+
     def at(self, where: Origin | str) -> RecordError:
         return RecordError(str(where), self.field, self.problem, self.cure)
+
+
+class Overlong(Fault):
+    """A row over the limit of a stream with `too_long="skip"`."""
+
+    expected = True
+
+    @classmethod
+    def of(cls, field: str | None, limit: int) -> Overlong:
+        problem = f"it is over the limit of {limit} tokens, and too_long='skip' allows no cut"
+        return cls("too long", field, problem, "Raise max_length, or pass too_long='cut'")
 
 
 _SHORT = reprlib.Repr()

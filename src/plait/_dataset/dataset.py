@@ -6,8 +6,10 @@ import os
 from pathlib import Path
 
 from plait._core.columns import Columns
+from plait._core.notes import Tally
 from plait._core.options import suggests_options
 from plait._core.ragged import Array
+from plait._dataset.succession import Predecessor
 from plait._dataset.summary import Summary
 from plait._spec import Spec
 from plait._store.store import Store, open_store
@@ -22,11 +24,15 @@ class Dataset:
         about = store.manifest.about
         self._store = store
         self._spec = spec or _stored_spec(store)
-        self._summary = Summary(**about["summary"], _listing=store.mapped(LISTING))
+        self._spec_as_stored = self._spec._in_revision(about.get("revision", 1))  # the one that lays its columns out
+        noted = list(Tally(about.get("noted", ())))
+        self._summary = Summary(**about["summary"], _listing=store.mapped(LISTING), _noted=noted)
         self._columns: Columns = store.columns
         self._rows: Array = store.columns[ROWS]  # each usable record's number in the source
         self._total: int = len(self._rows) + self._summary.skipped
         self._fingerprints: dict[str, str] = about["fingerprints"]
+        self._predecessor: Predecessor | None = about.get("predecessor")
+        self._date: str | None = about.get("date")  # the day that a chat template printed, unless that was pinned
 
     @property
     def spec(self) -> Spec:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import datetime
 from collections import Counter
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
@@ -14,6 +15,7 @@ import numpy as np
 from plait._core.columns import concatenate
 from plait._core.errors import StoreError
 from plait._core.hashing import fingerprint
+from plait._core.notes import Tally
 from plait._dataset.summary import Skipped
 from plait._fields.table import StoredTable
 from plait._reading import Slice
@@ -42,6 +44,7 @@ class Job:
     spec_fingerprint: str
     skip: bool
     fast: bool
+    today: datetime.date
     table: str | None = None
     pooled: tuple[str, ...] = ()
     tables: Mapping[str, JoinedTable] = field(default_factory=dict)
@@ -66,19 +69,25 @@ class Job:
         if not part.notes["reasons"]:
             return True
         # Its listing names files and lines, which are no part of the content and may have changed.
-        return self.skip and part.notes["start"] == str(next(piece.chunks()).origin(0))
+        return self.skip and part.notes["start"] == str(
+            next(chunk for chunk in piece.chunks() if chunk.records).origin(0)
+        )
 
     def _encode(self, piece: Slice, path: Path, advance: Callable[[int], None]) -> Part:
         encoder = self._encoder()
-        chunks, skipped = [], []
+        chunks, skipped, tally = [], [], Tally()
         records, start = 0, None
         for chunk in piece.chunks():
             encoded = encoder.encode(chunk.records)
             for index, fault in encoded.faults.items():
                 error = fault.at(chunk.origin(index))
-                if not self.skip:
+                if not (self.skip or fault.expected):
                     raise error
                 skipped.append(Skipped(records + index, error.where, fault.field, fault.reason, str(error)))
+            for index, note in chunk.notes:
+                tally.add(note, 1, [index] if chunk.records else [], records)
+            for note, indices in encoded.notes.items():
+                tally.add(note, len(indices), indices, records)
             if chunk.records:
                 start = start or str(chunk.origin(0))
             chunks.append(encoded.columns)
@@ -86,7 +95,8 @@ class Job:
             advance(chunk.size)
         columns = concatenate(chunks or [encoder.encode([]).columns])
         columns[SKIPPED] = np.frombuffer(b"".join(record._line() for record in skipped), np.uint8)
-        notes = {"records": records, "start": start, "reasons": Counter(record.reason for record in skipped)}
+        reasons = Counter(record.reason for record in skipped)
+        notes = {"records": records, "start": start, "reasons": reasons, "noted": list(tally)}
         return write_part(path, {name: Streamed.of(column) for name, column in columns.items()}, notes)
 
     def _encoder(self) -> Encoder | TableEncoder:
@@ -96,7 +106,7 @@ class Job:
         tables = {
             name: StoredTable({**table.rows, **table.lookup}, table.pooled) for name, table in self.tables.items()
         }
-        return Encoder(spec._compiled, tables, fast=self.fast)
+        return Encoder(spec._compiled, tables, self.today, fast=self.fast)
 
 
 @lru_cache(maxsize=2)

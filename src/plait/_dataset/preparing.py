@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import datetime
 import errno
 import os
 import warnings
@@ -23,6 +24,8 @@ from plait._store.cache import SOURCE, cache_folder
 from plait._store.folder import Draft, claim, is_tidy, locked, tidy
 from plait._store.manifest import Damaged, read_manifest
 from plait._store.store import Store, open_store
+
+_MOST_NOTES = 12  # in the warning
 
 
 @suggests_options
@@ -68,7 +71,8 @@ def prepare(
                 table: stack.enter_context(scan(tables[table], compiled.table_columns(), part_records=part_records))
                 for table in tables
             }
-        build = Build(spec, spec._fingerprint(), name, records, rows, on_error == "skip", part_records, executor, fast)
+        skip, today = on_error == "skip", datetime.date.today()
+        build = Build(spec, spec._fingerprint(), name, records, rows, skip, part_records, executor, fast, today)
         folder = cache_folder() / build.key if out is None else Path(out).expanduser().absolute()
         store = _current(folder, build.key) or _build_once(build, folder, cached=out is None)
     if not is_tidy(folder):
@@ -77,6 +81,7 @@ def prepare(
                 tidy(folder)
     data = Dataset(store, spec)
     _warn_of_skips(data)
+    _warn_of_notes(data)
     return data
 
 
@@ -151,3 +156,15 @@ def _warn_of_skips(data: Dataset) -> None:
             f"Skipped {counts}. summary.skipped_records() lists them, as does {data._store.edition / LISTING}.",
             stacklevel=4,
         )
+
+
+def _warn_of_notes(data: Dataset) -> None:
+    lines = [
+        f"  {note.kind}: {total:,}{f', first in record {records[0]}' if records else ''}. {note.cure}."
+        for note, total, records in data.summary._noted
+        if note.warns
+    ]
+    if lines:
+        lines[_MOST_NOTES:] = [f"  and {len(lines) - _MOST_NOTES:,} more kinds."] * (len(lines) > _MOST_NOTES)
+        opening = "Noted what may harm training. summary.notes counts it, and plait.inspect shows the records."
+        warnings.warn("\n".join([opening, *lines]), stacklevel=4)

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import io
 import json
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from plait._core.notes import Noted
 from plait._core.ragged import Array
 
 
@@ -28,7 +30,8 @@ class Skipped(NamedTuple):
 class Summary:
     """Each record of the source is `kept` whole, `cut` to fit, or `skipped`, and `reasons` counts the skipped ones.
 
-    `dropped` counts the input for which the source's `map` returned nothing, which never became a record.
+    `dropped` counts the input for which the source's `map` returned nothing, which never became a record. `notes`
+    counts the records in which plait ignored something that may matter, or a chat template dropped something.
     """
 
     kept: int
@@ -37,6 +40,14 @@ class Summary:
     dropped: int
     reasons: dict[str, int]
     _listing: Array = field(repr=False, compare=False)
+    _noted: Sequence[Noted] = field(default=(), repr=False, compare=False)
+    notes: dict[str, int] = field(init=False)
+
+    def __post_init__(self) -> None:
+        notes: Counter[str] = Counter()
+        for note, total, _ in self._noted:
+            notes[note.kind] += total * note.warns
+        object.__setattr__(self, "notes", dict(+notes))
 
     def skipped_records(self) -> Iterator[Skipped]:
         """The skipped records in source order, then the skipped rows of tables."""

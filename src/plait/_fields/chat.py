@@ -2,23 +2,34 @@
 
 from __future__ import annotations
 
+import datetime
 import json
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, replace
+from functools import cached_property
 from typing import Any, Literal
 
-from plait._core.errors import Fault, SpecError, require_one_of
+from plait._chat.conversation import Conversation, Dialogue
+from plait._chat.marks import PREFIX
+from plait._chat.messages import Message, read_messages
+from plait._chat.options import checked_date, checked_variables, read_variables, reads_the_date, templates_of
+from plait._chat.plain import PlainChat
+from plait._chat.spans import ChatSlots
+from plait._chat.tools import read_tools
+from plait._core.errors import Fault, SpecError, require_one_of, show, suggest
+from plait._core.notes import Note
 from plait._core.options import suggests_options
+from plait._core.revision import OTHER_TOKENS
 from plait._fields.node import Node, Part, Site
 from plait._fields.positions import PositionsNode
 from plait._fields.rendered import Reading, Rendered, RenderedNode
 from plait._fields.rows import Rows, Subset, read_texts
-from plait._text.chat import Conversation
+from plait._text.backend import backend_of
 from plait._text.draft import Draft
-from plait._text.messages import read_messages, read_tools
 from plait._text.slot import Slot
-from plait._text.template import Template
 from plait._text.tokenizer import BARE, Tokenizer, TokenizerLike
+
+VARIABLES_COLUMN = "chat_template_kwargs"
 
 
 @suggests_options
@@ -26,16 +37,18 @@ from plait._text.tokenizer import BARE, Tokenizer, TokenizerLike
 class Chat(Rendered):
     """The conversation in `column`, as `role`/`content` or `from`/`value` messages.
 
-    An over-long chat loses its oldest exchanges, then the start of the last user turn. In `slots`, "user" and
+    An over-long chat loses its oldest exchanges, then the start of the last question. In `slots`, "user" and
     "assistant" rule that last exchange, and with `escape=False` all turns of their role. Any other slot is a column
     whose text goes where a user turn says `{name}`, or else before the first user turn's text.
 
     Args:
-        supervise: Every "assistant" turn with its terminator, only the "last", or "all" tokens. The first two pass
-            over a message with `"weight": 0`.
+        supervise: Every "assistant" turn through its stop token, only the "last", or "all" tokens. The first two pass
+            over a message that is switched off, as by `"weight": 0` or `"loss": false`.
         tools: The column that may hold the tools' schemas; None to ignore it.
         plain: A `Text` template for records with no messages. Its last column is the answer, and an end token follows.
-        chat_template: A Jinja template to use in place of the tokenizer's.
+        chat_template: A Jinja template to use in place of the tokenizer's, or the name of one of the tokenizer's.
+        template_kwargs: Variables for the template. Those in a record's `chat_template_kwargs` come first.
+        date: The day for a template that prints today's, such as "2026-01-31".
     """
 
     column: str
@@ -45,13 +58,18 @@ class Chat(Rendered):
     tools: str | None = "tools"
     plain: str | None = None
     chat_template: str | None = None
+    template_kwargs: Mapping[str, Any] | None = None
+    date: str | datetime.date | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require_one_of("supervise", self.supervise, ("assistant", "last", "all"))
         object.__setattr__(self, "tokenizer", Tokenizer.of(self.tokenizer))
-        if not (self.chat_template or self.tokenizer.traits.chat_template or self.plain):
+        templates = templates_of(self.tokenizer, self.chat_template)
+        if not (templates or self.plain):
             raise SpecError("The tokenizer has no chat template. Use that of a chat model, or pass chat_template=.")
+        object.__setattr__(self, "template_kwargs", checked_variables(self.template_kwargs, templates))
+        object.__setattr__(self, "date", checked_date(self.date, templates))
         for name, slot in self.slots.items():
             if (slot.supervise and name != "assistant") or (slot.chunks and name in ("user", "assistant")):
                 raise SpecError(
@@ -67,41 +85,39 @@ class ChatNode(RenderedNode):
         tokenizer = field.tokenizer
         frames = [BARE[1], tokenizer.frames["single"]] if field.plain else [BARE[1]]
         super().__init__(field, site, tokenizer, frames, answers=True)
-        self.field = field
-        user = field.slots.get("user", Slot(cut="start"))
+        self.field, self._rules = field, replace(self._rules, spares_question=True)
         answer = field.slots.get("assistant", Slot(supervise=True))
         if not answer.supervise:
             raise SpecError("The 'assistant' slot is an answer. Write Slot(supervise=True, ...).")
         self.slots = {name: slot for name, slot in field.slots.items() if name not in ("user", "assistant")}
-        source = field.chat_template or tokenizer.traits.chat_template or {}
-        sources = source if isinstance(source, Mapping) else {"default": source}
-        supervise = "last" if answer.choices else field.supervise
-        whole = Conversation(field.column, tokenizer, sources, supervise, self.slots, user, answer, inference=False)
-        self._conversation = replace(whole, inference=self.is_prompt)
-
-        self._plain, self._plain_reads = None, {}
+        slots = ChatSlots(field.slots.get("user", Slot(cut="start")), answer, self.slots)
+        self._conversation = Conversation(
+            field.column,
+            tokenizer,
+            templates_of(tokenizer, field.chat_template),
+            field.template_kwargs or {},
+            "last" if answer.choices else field.supervise,
+            slots,
+            inference=self.is_prompt,
+            shares_cut=field.share_cut,
+        )
+        self._plain = None
         if field.plain:
-            *prompts, last = Template.build([field.plain], {}, tokenizer, "single", add_eos=False).columns
-            slots = dict.fromkeys(prompts, user) | self.slots | {last: answer}
-            plain = Template.build([field.plain], slots, tokenizer, "single", add_eos=True)
-            self._plain = plain.up_to_answer() if self.is_prompt else plain
-            self._plain_reads = {
-                name: name not in self._plain.columns for name in plain.columns if name not in self.slots
-            }
+            everything = field.supervise == "all"
+            self._plain = PlainChat(field.plain, tokenizer, slots, inference=self.is_prompt, supervise_all=everything)
         if answer.choices:
             if field.plain:
                 raise SpecError("Choices have other tokens in a chat than in plain text. Leave out plain=.")
-            question = {"role": "user", "content": "a"}
-            self._constrain(
-                field.column,
-                answer.choices,
-                lambda choice: whole.render(
-                    [question, {"role": "assistant", "content": choice}], None, dict.fromkeys(self.slots, "")
-                ),
-            )
-        optional = [*self._plain_reads, *filter(None, [field.tools])]
+            self._constrain(field.column, answer.choices, self._made_up_row)
+        optional = [*(self._plain.reads if self._plain else ()), *filter(None, [field.tools])]
         self.reads = dict.fromkeys(optional, True) | {name: slot.optional for name, slot in self.slots.items()}
         self.reads |= {field.column: bool(field.plain)}
+        self.also_reads = (VARIABLES_COLUMN,)
+
+    @cached_property
+    def reads_today(self) -> bool:
+        conversation = self._conversation
+        return self.field.date is None and reads_the_date(conversation.templates, conversation.variables)
 
     def serve(self, sibling: Node) -> None:
         if isinstance(sibling, PositionsNode):
@@ -111,41 +127,104 @@ class ChatNode(RenderedNode):
         super().serve(sibling)
 
     def _read(self, rows: Rows, part: Part) -> Reading:
+        self._refuse_a_name_for_a_template()
         field = self.field
         texts = {name: read_texts(rows, name, optional=slot.optional) for name, slot in self.slots.items()}
-        conversations = rows.column(field.column)
+        conversations, variables = rows.column(field.column), rows.column(VARIABLES_COLUMN)
         tools = rows.column(field.tools) if field.tools else [None] * len(rows)
         plain_rows = [row for row, conversation in enumerate(conversations) if conversation is None]
-        for name, optional in self._plain_reads.items():
-            found = dict(zip(plain_rows, read_texts(Subset(rows, plain_rows), name, optional=optional), strict=True))
-            texts[name] = [found.get(row, "") for row in range(len(rows))]
-        ready: list[Any] = []
+        plain_texts = self._read_plain(Subset(rows, plain_rows))
+        plain_values = {
+            row: {name: texts[place] for name, texts in plain_texts.items()} for place, row in enumerate(plain_rows)
+        }
+
+        dialogues: list[Dialogue] = []
+        notes: list[list[Note]] = [[] for _ in conversations]
         for row, conversation in enumerate(conversations):
-            values = {name: column[row] for name, column in texts.items()}
+            values = {name: column[row] for name, column in texts.items()} | plain_values.get(row, {})
+            dialogues.append(Dialogue([], values=values))
             try:
-                messages = None if conversation is None else read_messages(conversation, field.column)
-                ready.append((messages, read_tools(tools[row], field.tools or ""), values))
+                own_tools = read_tools(tools[row], field.tools or "", notes[row])
+                own_variables = read_variables(variables[row], VARIABLES_COLUMN)
+                if conversation is not None:
+                    messages = read_messages(conversation, field.column, notes[row])
+                    dialogues[row] = Dialogue(messages, own_tools, own_variables, values)
+                elif own_tools or own_variables:
+                    notes[row].append(_NO_TEMPLATE)
             except Fault as fault:
                 rows.fail(row, fault)
-                ready.append((None, None, values))
-            if conversation is None and not self._plain:
-                rows.fail_missing(row, field.column)
+            for note in notes[row]:
+                rows.note(row, note)
+        identities = [json.dumps(dialogue, ensure_ascii=False, default=_as_json) for dialogue in dialogues]
 
         def draft(row: int) -> Draft:
-            messages, tools, values = ready[row]
-            if messages:
-                return self._conversation.render(messages, tools, values)
-            if self._plain is None:
-                return Draft([""], [], BARE[1])
-            plain = self._plain.render(values)
-            if field.supervise == "all" and not self.is_prompt:
-                plain.turns = [(0, len(plain.segments[0]))]
-            return plain
+            dialogue = dialogues[row]
+            if not dialogue.messages:
+                return self._plain.draft(dialogue.values) if self._plain and row in plain_values else _nothing()
+            if PREFIX in identities[row]:
+                raise Fault("bad text", field.column, f"it holds the number {PREFIX}, which plait uses", "Change it")
+            own_notes = [OTHER_TOKENS] if self.reads_today or field.date else []  # on another day
+            return self._conversation.draft(dialogue, self._day(part.today), own_notes)
 
-        answers = [_last_answer(messages, self.is_prompt) for messages, _, _ in ready] if self.choices else ()
-        return Reading([json.dumps(row, ensure_ascii=False, default=repr) for row in ready], draft, answers)
+        answers = [_last_answer(dialogue.messages, self.is_prompt) for dialogue in dialogues] if self.choices else ()
+        return Reading(identities, draft, answers)
+
+    def _read_plain(self, rows: Subset) -> dict[str, list[str]]:
+        """The columns of the records that have no messages."""
+        if self._plain is None:
+            for row in range(len(rows)):
+                rows.fail_missing(row, self.field.column)
+            return {}
+        return {name: read_texts(rows, name, optional=optional) for name, optional in self._plain.reads.items()}
+
+    def _day(self, today: datetime.date) -> datetime.date | None:
+        """None where the store's key does not cover the date."""
+        if self.field.date:
+            return datetime.date.fromisoformat(str(self.field.date))
+        return today if self.reads_today else None
+
+    def _made_up_row(self, answer: str, revision: int) -> Draft:
+        dialogue = Dialogue([Message("user", "a"), Message("assistant", answer)], values=dict.fromkeys(self.slots, ""))
+        try:
+            draft = replace(self._conversation, inference=False).draft(dialogue, datetime.date.today(), [])
+        except Fault as fault:
+            raise SpecError(
+                f"The choices of {self.name!r} cannot be rendered: {fault.problem}. {fault.cure}."
+            ) from None
+        if revision == 1:  # it added no stop token, and ended a turn at the first control token
+            text = draft.segments[0]
+            answer_end = next(span.end for span in draft.spans if span.slot.supervise)
+            control = backend_of(self.tokenizer).control_pattern.search(text, answer_end)
+            end = control.end() if control else len(text)
+            if OTHER_TOKENS in draft.notes and control:
+                draft.segments[0], end = text[: control.start()], control.start()
+            draft.turns = [(draft.turns[0][0], end)]
+        return draft
+
+    def _refuse_a_name_for_a_template(self) -> None:
+        """Here and not in the field, so that a spec that was saved with one still loads."""
+        given, own = self.field.chat_template, self.tokenizer.traits.chat_template
+        names = own if isinstance(own, Mapping) else {}
+        if given and given not in names and "{{" not in given and "{%" not in given:
+            cure = suggest(given, names) if names else "Pass the template's own text"
+            raise SpecError(f"chat_template={show(given)} is no Jinja template, nor one of the tokenizer's. {cure}.")
 
 
-def _last_answer(messages: list[dict[str, Any]] | None, at_end: bool) -> str:
-    turns = (messages or [])[-1 if at_end else 0 :]
-    return next((turn["content"] for turn in reversed(turns) if turn["role"] == "assistant"), "")
+_NO_TEMPLATE = Note(
+    "tools or chat_template_kwargs beside plain strings, which go through no chat template",
+    "Write the prompt and the completion as messages",
+)
+
+
+def _nothing() -> Draft:
+    return Draft([""], [], BARE[1])
+
+
+def _as_json(value: Any) -> Any:
+    return value.tolist() if hasattr(value, "tolist") else repr(value)
+
+
+def _last_answer(messages: Any, at_end: bool) -> str:
+    """Inference leaves out only an answer `at_end`."""
+    turns = [turn for turn in messages[-1:] if turn.role == "assistant"] if at_end else messages
+    return next((turn.text for turn in reversed(turns) if turn.is_learnt or at_end), "")

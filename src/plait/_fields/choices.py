@@ -33,8 +33,8 @@ class Choices:
             if other_ids[: len(ids)] == ids:
                 cure = "Keep one of them" if ids == other_ids else "End the answer with a token: add_eos=True"
                 raise SpecError(f"The tokens of the choice {show(other)} begin with all of {show(answer)}. {cure}.")
-        self._tails = [len(line) - first for line, first in zip(samples, firsts, strict=True)]
-        self._longest_tail = max(self._tails)
+        self.tails = tails_of(samples)
+        self._longest_tail = max(self.tails)
         self._ids = Ragged.from_lists(self._tokens)
         self._nodes, self._allowed = _trie(self._tokens)
 
@@ -49,7 +49,7 @@ class Choices:
 
     def room(self, gold: int) -> int:
         """Every row is cut as if it had the longest answer, so that its length gives nothing away."""
-        return self._longest_tail - (0 if self._prompt_only else self._tails[gold])
+        return self._longest_tail - (0 if self._prompt_only else self.tails[gold])
 
     def check(self, line: Line, gold: int) -> Fault | None:
         if gold < 0 or self._prompt_only:
@@ -84,6 +84,11 @@ class Choices:
             "ids": pad_rows(self._ids.values, self._ids.starts, lengths, padded_width(lengths), IGNORED),
             "lengths": lengths,
         }
+
+
+def tails_of(samples: Sequence[Line]) -> list[int]:
+    """The tokens of each line from its answer on."""
+    return [len(line) - _answer_of(line)[0] for line in samples]
 
 
 def _answer_of(line: Line) -> tuple[int, list[int]]:

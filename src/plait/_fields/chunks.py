@@ -32,7 +32,7 @@ class ChunkedContext:
         wrapped = [self.chunks._wrap(contexts[number]) for number in new]
         ids = Ragged.from_lengths(np.concatenate([NO_IDS, *wrapped]), [len(chunks) for chunks in wrapped])
         keys = row_keys(ids)
-        pool.extend(keys, np.zeros(len(new), np.bool_), {})
+        pool.extend(keys, np.zeros(len(new), np.bool_), {}, {})
         put_ragged(
             part.columns, f"{self.path}.ids", Ragged(ids.values.astype(self.chunks.tokenizer.dtype), ids.offsets)
         )

@@ -33,6 +33,12 @@ class Group(Field):
     takes: Take | Sequence[Take]
     fields: Mapping[str, Field]
 
+    def __post_init__(self) -> None:
+        if isinstance(self.takes, list):
+            object.__setattr__(self, "takes", list(self.takes))
+        if isinstance(self.fields, Mapping):
+            object.__setattr__(self, "fields", dict(self.fields))
+
     def _compile(self, site: Site) -> GroupNode:
         return GroupNode(self, site)
 
@@ -62,6 +68,7 @@ class GroupNode(Node):
             raise SpecError(f"The group {self.name!r} needs a list of Takes, not {show(field.takes)}.")
         if site.in_group:
             raise SpecError(f"The group {self.name!r} is inside another. Flatten the members with map=.")
+        self._declared_takes = takes
         # Of several lists the first holds the right answers, which inference may lack if it has other members.
         self._needs_any = site.inference and len(takes) > 1 and not takes[0].optional
         if site.inference:
@@ -71,13 +78,18 @@ class GroupNode(Node):
         if len(tables) > 1:
             raise SpecError(f"The group {self.name!r} names the tables {sorted(tables)}, but a group takes one.")
         self.takes, self.table = takes, next(iter(tables), None)
-        self.nodes = compile_fields(field.fields, prefix=f"{self.path}/", new_tokens=site.new_tokens)
+        self.nodes = compile_fields(field.fields, replace(site, path=f"{self.path}/"))
         keys = [key for node in self.nodes for key in node.keys]
         require_distinct(["sizes", "owner", "role", "key", *keys], f"The group {self.name!r}")
         self.reads = {column: True for node in self.nodes for column in node.reads}
         self.reads |= {column: take.optional for take in takes for column in take._columns}
+        self.also_reads = tuple(column for node in self.nodes for column in node.also_reads)
         self.varies = any(take._varies for take in takes)
         self._sorted = any(take.sort for take in takes)
+
+    @property
+    def reads_today(self) -> bool:
+        return any(node.reads_today for node in self.nodes)
 
     def encode(self, rows: Rows, part: Part) -> Digest | None:
         assert isinstance(rows, Records)
@@ -85,6 +97,8 @@ class GroupNode(Node):
         pooled = [node for node in self.nodes if table and node.path in table.pooled]
         if self.table and table:
             members.link(self.table, table, {column for node in pooled for column in node.reads})
+        elif self.table:
+            members.note_bare_ids(self.table)
         digests = [
             self._encode_pooled(node, members, table, part)
             if isinstance(table, StoredTable) and node in pooled
@@ -94,6 +108,9 @@ class GroupNode(Node):
         part.columns[f"{self.path}.offsets"] = members.offsets
         if self._sorted:
             part.columns[f"{self.path}.order"] = self._order(members)
+        sort_columns = [take._sort_column for take in self._declared_takes]
+        pooled_columns = [column for node in pooled for column in node.reads]
+        members.note_unread_keys([*sort_columns, *pooled_columns], training=not self.site.inference)
         by_record = members.offsets[:: len(self.takes)]
         if self._needs_any:
             for row in (np.diff(by_record) == 0).nonzero()[0].tolist():

@@ -10,14 +10,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from plait._core.errors import Fault, show
+from plait._core.errors import Fault, Overlong, show
+from plait._core.notes import Note
 from plait._core.ragged import Array
+from plait._core.revision import OTHER_VERDICT
+from plait._core.unread import is_filled, seems_to_matter, unread
 from plait._fields.rows import Record, Records, Rows, lookup, missing, paths_in
 from plait._fields.table import ID_COLUMNS, Table, id_of, id_text
 from plait._fields.take import Take
 
 _LIST_AS_TEXT = re.compile(r"""\[\s*(\]|\{.*\}\s*\]|(["']).*["']\s*\])\Z""", re.DOTALL)
 _SEQUENCES = (list, tuple, np.ndarray)
+_ID_LIKE = re.compile(r"(?=.*\d)[\w#:./-]{1,64}", re.ASCII)
+_KNOWN_KEYS = frozenset({*ID_COLUMNS, "contents"})
 
 
 class Block(NamedTuple):
@@ -79,12 +84,14 @@ class Members(Rows):
 
     def __init__(self, records: Records, takes: Sequence[Take]) -> None:
         self._records, self._takes, self.faults = records, takes, records.faults
+        records.asked.update(column for take in takes for column in take._columns)
         self._blocks = [self._block(row, take) for row in range(len(records)) for take in takes]
         self._bounds = [0, *accumulate(block.size for block in self._blocks)]
         self.offsets = np.array(self._bounds, np.int64)
         self.table_rows: Array | None = None
         self._linked: Sequence[Record | None] | None = None
         self._table_columns: Collection[str] = ()
+        self._asked: set[str] = set()
 
     def __len__(self) -> int:
         return self._bounds[-1]
@@ -105,8 +112,36 @@ class Members(Rows):
         for row in (named & (self.table_rows < 0)).nonzero()[0].tolist():
             problem = f"the table {name!r} has no usable row with the id {show(ids[row])}"
             self.fail(row, Fault("unknown id", None, problem, "Add that row, or correct the id"))
+        for row in table.overlong(self.table_rows).tolist():
+            problem = f"the row {show(ids[row])} of the table {name!r} is over its limit, and too_long='skip'"
+            self.fail(row, Overlong("too long", None, problem, "Raise max_length, or pass too_long='cut'"))
+
+    def note_bare_ids(self, table: str) -> None:
+        """For a group that could take its members from a table, and was given none."""
+        note = Note(
+            "members that look like ids are read as texts",
+            f"If they are ids, give their table with tables={{{table!r}: FILE}}, or --table {table}=FILE",
+        )
+        for record in range(len(self._records)):
+            blocks = self._blocks[record * len(self._takes) : (record + 1) * len(self._takes)]
+            texts = (text for block in blocks if block.size for text in block.lists.get("text", [""]))
+            if any(block.size for block in blocks) and all(_ID_LIKE.fullmatch(str(text)) for text in texts):
+                self._records.note(record, note)
+
+    def note_unread_keys(self, also_read: Collection[str], *, training: bool) -> None:
+        """Going by the first member of each list."""
+        read = _KNOWN_KEYS.union(path.partition(".")[0] for path in (*self._asked, *also_read))
+        for number, block in enumerate(self._blocks):
+            first = block.objects[0] if block.objects else block.lists
+            for key in first.keys() - read:
+                record, take = divmod(number, len(self._takes))
+                name = f"{self._records.source_name(record, self._takes[take]._columns[0])}.{key}"
+                is_plain = str(key).isalpha()  # DPR's `title_score` is no score of the passage
+                matters = is_plain and is_filled(first[key]) and seems_to_matter(str(key), read, training=training)
+                self._records.note(record, unread("column", name, matters=matters))
 
     def own_column(self, path: str) -> list[Any]:
+        self._asked.add(path)
         values: list[Any] = []
         for block in self._blocks:
             own = block.column(path)
@@ -127,7 +162,7 @@ class Members(Rows):
             values = [lookup(row, path) if own is None else own for own, row in zip(values, self._linked, strict=True)]
         if inherit:
             shielded = self.table_rows if path in self._table_columns else None
-            for record, value in enumerate(self._records.column(path)):
+            for record, value in enumerate(self._records.inherited(path)):
                 if value is not None:
                     for row in range(*(self._bounds[n * len(self._takes)] for n in (record, record + 1))):
                         if values[row] is None and (shielded is None or shielded[row] < 0):
@@ -147,7 +182,10 @@ class Members(Rows):
             field = f"{column}.{own}[{place}]"
         else:
             field = f"{column}[{place}]" + (f".{own}" if own else "")
-        self._records.fail(record, Fault(fault.reason, field, fault.problem, fault.cure))
+        self._records.fail(record, fault.in_field(field))
+
+    def note(self, row: int, note: Note) -> None:
+        self._records.note(self.owner(row), note)
 
     def present(self, row: int) -> list[str]:
         number, place = self._place(row)
@@ -162,7 +200,7 @@ class Members(Rows):
         table = self._takes[self._place(row)[0] % len(self._takes)].table
         if table and self.table_rows is None and not set(present).isdisjoint(ID_COLUMNS):
             cure = f"Give the table with tables={{{table!r}: FILE}}, or --table {table}=FILE"
-            fault = Fault("missing table", None, "the member has an id but no text", cure)
+            fault = Fault("missing table", None, "the member has an id but no text", cure).noting(OTHER_VERDICT)
         self.fail(row, fault)
 
     def _place(self, row: int) -> tuple[int, int]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import datetime
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
@@ -9,6 +10,7 @@ from typing import Any, NamedTuple
 
 from plait._core.columns import Columns
 from plait._core.ragged import Array, Ragged
+from plait._core.revision import REVISION
 from plait._fields.pool import Pool
 from plait._fields.rows import Rows
 from plait._fields.table import Table
@@ -17,11 +19,15 @@ from plait._layouts import Canvas, Layout
 
 @dataclass(frozen=True)
 class Site:
-    """Where in a spec a field stands. `new_tokens` is the room left for an answer, or None in training."""
+    """Where in a spec a field stands. `new_tokens` is the room left for an answer, or None in training.
+
+    `revision` is an earlier one only for a store that was made with it.
+    """
 
     path: str
     main: bool = False
     new_tokens: int | None = None
+    revision: int = REVISION
 
     @property
     def name(self) -> str:
@@ -56,6 +62,7 @@ class Part:
     fast: bool = False
     digests: bool = True  # one batch with no random draw needs no keys of its records
     is_table: bool = False  # its rows are found by their number, so none may be merged
+    today: datetime.date = field(default_factory=datetime.date.today)  # for chat templates that print it
     pools: dict[str, Pool] = field(default_factory=dict)
     columns: dict[str, Array] = field(default_factory=dict)
     siblings: dict[str, Sibling] = field(default_factory=dict)
@@ -95,11 +102,13 @@ class Node(ABC):
 
     Attributes:
         reads: The columns that it reads, each with whether it may be missing.
+        also_reads: Columns that it reads where a record has them, though no declaration names them.
         needs: The sibling streams that it stands on.
         keys: What it adds to the batch.
     """
 
     reads: Mapping[str, bool]
+    also_reads: tuple[str, ...] = ()
     needs: tuple[str, ...] = ()
     keys: tuple[str, ...]
 
@@ -114,6 +123,11 @@ class Node(ABC):
     @abstractmethod
     def lay_out(self, rows: Array, scene: Scene, out: dict[str, Any]) -> None:
         """Add this field's arrays for the stored `rows` to `out`."""
+
+    @property
+    def reads_today(self) -> bool:
+        """Whether its columns depend on the day on which they are made."""
+        return False
 
     def content_keys(self, columns: Columns, rows: Array) -> Array | None:
         """Equal for rows that a model cannot tell apart."""

@@ -7,6 +7,7 @@ from collections.abc import Hashable, Mapping, Sequence
 import numpy as np
 
 from plait._core.errors import Fault
+from plait._core.notes import Note
 from plait._core.ragged import Array
 
 
@@ -15,6 +16,7 @@ class Pool:
         self._seen: dict[Hashable, int] = {}
         self.keys, self.cut = np.zeros(0, np.uint64), np.zeros(0, np.bool_)
         self.faults: dict[int, Fault] = {}
+        self.notes: dict[int, Sequence[Note]] = {}
 
     def __len__(self) -> int:
         return len(self.keys)
@@ -37,7 +39,8 @@ class Pool:
             refs.append(ref)
         return np.array(refs, np.int32), new
 
-    def extend(self, keys: Array, cut: Array, faults: Mapping[int, Fault]) -> None:
+    def extend(self, keys: Array, cut: Array, faults: Mapping[int, Fault], notes: Mapping[int, Sequence[Note]]) -> None:
         """Add what became of the new rows."""
+        self.notes |= {len(self) + number: own for number, own in notes.items()}
         self.faults |= {len(self) + number: fault for number, fault in faults.items()}
         self.keys, self.cut = np.concatenate([self.keys, keys]), np.concatenate([self.cut, cut])

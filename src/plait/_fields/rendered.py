@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,9 +14,11 @@ import xxhash
 from plait._core.columns import Columns
 from plait._core.errors import Fault, SpecError, show
 from plait._core.hashing import mix
+from plait._core.notes import Note
 from plait._core.padding import IGNORED
 from plait._core.ragged import Array
-from plait._fields.choices import Choices
+from plait._core.revision import OTHER_TOKENS, OTHER_VERDICT
+from plait._fields.choices import Choices, tails_of
 from plait._fields.chunks import ChunkedContext
 from plait._fields.lines import as_sibling, line_columns
 from plait._fields.node import Digest, Extent, Part, Scene, Site
@@ -98,7 +101,10 @@ class RenderedNode(StreamNode):
 
         traits = tokenizer.traits
         self.tokenizer, self.pad_id, self.limit = tokenizer, traits.pad_id, field._limit(traits.max_length)
-        self.is_prompt = answers and site.inference and not site.in_group  # members are scored, not continued
+        is_scored = site.in_group and not (
+            constrained and site.revision > 1
+        )  # a member's own text is what is asked about
+        self.is_prompt = answers and site.inference and not is_scored
         self.shift = int(field.shift and not self.is_prompt)
         shaped = field._as_prompt(numbered=bool(chunked or constrained)) if self.is_prompt else field
         self.layout = shaped._layout("right" if field.shift else traits.padding_side, traits.first_position)
@@ -113,15 +119,36 @@ class RenderedNode(StreamNode):
         self.labels = ("shift_labels" if field.shift else "labels") if supervised else None
         self.inputs = (*self._structure_keys(), *["token_type_ids"] * traits.takes_types, *filter(None, [self.labels]))
         self.keys = (self.name, *["placeholders", "chunks"] * len(chunked), *["choices"] * len(constrained))
-        self._rules = Rules(tokenizer, self.limit and self.limit + field.shift, chunks=next(iter(chunked), None))
+        # Choices keep room for their first token themselves, in inference too.
+        limit = self.limit and self.limit + (field.shift if constrained else self.shift)
+        chunks, may_cut = next(iter(chunked), None), field.too_long == "cut"
+        self._rules = Rules(tokenizer, limit, chunks=chunks, may_cut=may_cut, revision=site.revision)
+        self._had_more_room = field.shift and self.is_prompt and not constrained
 
     @abstractmethod
     def _read(self, rows: Rows, part: Part) -> Reading: ...
 
-    def _constrain(self, column: str, answers: Sequence[str], sample: Callable[[str], Draft]) -> None:
-        """`sample` renders a whole, made-up row with the given answer."""
-        lines, _ = encode_drafts(list(map(sample, answers)), replace(self._rules, limit=None, labelled=True))
-        self.choices = Choices(column, answers, lines, prompt_only=self.is_prompt)
+    def _constrain(self, column: str, answers: Sequence[str], sample: Callable[[str, int], Draft]) -> None:
+        """`sample` renders a whole, made-up row with the given answer, by the rules of the given revision."""
+        self._sample = sample
+        self.choices = Choices(column, answers, self._samples(answers, self.site.revision), prompt_only=self.is_prompt)
+
+    def _samples(self, answers: Sequence[str], revision: int) -> list[Line]:
+        drafts = [self._sample(answer, revision) for answer in answers]
+        return encode_drafts(drafts, replace(self._rules, limit=None, labelled=True, revision=revision))[0]
+
+    @cached_property
+    def _cut_otherwise_in_revision_1(self) -> bool:
+        if self.choices:
+            return self.choices.tails != tails_of(self._samples(self.choices.answers, 1))
+        return self._had_more_room
+
+    def _notes_of(self, line: Line, is_faulty: bool) -> list[Note]:
+        was_over = is_faulty or bool(line.cuts)
+        became_a_prompt = self.is_prompt and self.site.in_group
+        if became_a_prompt or (was_over and (OTHER_TOKENS in line.notes or self._cut_otherwise_in_revision_1)):
+            return [*line.notes, OTHER_VERDICT]
+        return line.notes
 
     def encode(self, rows: Rows, part: Part) -> Digest:
         reading, pool = self._read(rows, part), part.pool(self.path)
@@ -141,11 +168,14 @@ class RenderedNode(StreamNode):
                 faults[number] = fault
         golds = [golds[row] for row in new]
         siblings = [rows.owner(new[number]) for number in drafts] if self._share_cut else None
-        lines = self._finish(drafts, faults, golds, siblings, part.fast)
-        pool.extend(*self._store(lines, golds, part), faults)
+        lines, notes = self._finish(drafts, faults, golds, siblings, part.fast)
+        pool.extend(*self._store(lines, golds, part), faults, notes)
 
-        for row in np.isin(refs, list(pool.faults)).nonzero()[0].tolist() if pool.faults else ():
-            rows.fail(row, pool.faults[int(refs[row])])
+        for row, ref in enumerate(refs.tolist() if pool.faults or pool.notes else ()):
+            if ref in pool.faults:
+                rows.fail(row, pool.faults[ref])
+            for note in pool.notes.get(ref, ()):
+                rows.note(row, note)
         part.columns[self._ref] = refs
         if self.served:
             part.siblings[self.path] = as_sibling([lines[ref - base] for ref in refs.tolist()], self.shift)
@@ -158,8 +188,8 @@ class RenderedNode(StreamNode):
         golds: list[int],
         siblings: list[int] | None,
         fast: bool,
-    ) -> list[Line | None]:
-        """Each new row's line, or else None and an entry in `faults`."""
+    ) -> tuple[list[Line | None], dict[int, list[Note]]]:
+        """Each new row's line, or else None and an entry in `faults`; and the notes of those that have any."""
         reserved = None
         if self.choices:
             reserved = [self.choices.room(golds[number]) for number in drafts]
@@ -168,6 +198,7 @@ class RenderedNode(StreamNode):
         rules = replace(self._rules, labelled=self.has_kinds or self.served, whole=self.served or self._share_cut)
         encoded, found = encode_drafts(list(drafts.values()), rules, reserved=reserved, siblings=siblings, fast=fast)
         lines: list[Line | None] = [None] * len(golds)
+        notes = {}
         for place, (number, line) in enumerate(zip(drafts, encoded, strict=True)):
             fault = found.get(place) or (self.choices.check(line, golds[number]) if self.choices else None)
             if fault is None and len(line) <= self.shift and not self.may_be_empty:
@@ -177,7 +208,9 @@ class RenderedNode(StreamNode):
                 faults[number] = fault
             else:
                 lines[number] = line
-        return lines
+            if own := self._notes_of(line, fault is not None):
+                notes[number] = own
+        return lines, notes
 
     def _store(self, lines: list[Line | None], golds: list[int], part: Part) -> Digest:
         columns = line_columns(lines, self.tokenizer.dtype, kinds=self.has_kinds, types=self._types)

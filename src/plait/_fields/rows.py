@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 from plait._core.errors import Fault, nearest, show
+from plait._core.notes import Note
 
 Record = Mapping[str, Any]
 _OBJECTS = (dict, Mapping)  # the first is checked much faster
@@ -61,6 +63,9 @@ class Rows(ABC):
     def fail(self, row: int, fault: Fault) -> None: ...
 
     @abstractmethod
+    def note(self, row: int, note: Note) -> None: ...
+
+    @abstractmethod
     def present(self, row: int) -> list[str]:
         """The columns that the row has, to suggest one."""
 
@@ -70,24 +75,44 @@ class Rows(ABC):
 
 
 class Adapted(dict[str, Any]):
-    """An adapter's record. `names` gives the source's name for a column, so that messages speak of the user's file."""
+    """An adapter's record. `names` gives the source's name for a column, so that messages speak of the user's file.
 
-    def __init__(self, columns: Record, names: Mapping[str, str], source: Record) -> None:
-        super().__init__(columns)
-        self.names, self.source = names, source
+    Attributes:
+        used: The source's columns that went into the adapter's own.
+        private: Columns that a group's members do not inherit.
+    """
+
+    private: Collection[str] = ()
+
+    def __init__(self, source: Record) -> None:
+        super().__init__(source)
+        self.source = source
+        self.names: dict[str, str] = {}
+        self.used: set[str] = set()
+        self.notes: list[Note] = []
 
 
 class Records(Rows):
+    """`asked` holds the paths that fields have read, and `notes` the rows that have each note."""
+
     def __init__(self, records: Sequence[Record], faults: dict[int, Fault]) -> None:
         self.records, self.faults = records, faults
+        self.asked: set[str] = set()
+        self.notes: dict[Note, set[int]] = defaultdict(set)
 
     def __len__(self) -> int:
         return len(self.records)
 
     def column(self, path: str, *, inherit: bool = True) -> list[Any]:
+        self.asked.add(path)
         if "." in path:
             return [lookup(record, path) for record in self.records]
         return [record.get(path) for record in self.records]
+
+    def inherited(self, path: str) -> list[Any]:
+        """The column as a member sees it. All records have the same adapter, or are faulty and empty."""
+        private = next((record.private for record in self.records if isinstance(record, Adapted)), ())
+        return [None] * len(self) if path.partition(".")[0] in private else self.column(path)
 
     def owner(self, row: int) -> int:
         return row
@@ -95,8 +120,10 @@ class Records(Rows):
     def fail(self, row: int, fault: Fault) -> None:
         if row not in self.faults:
             head, bracket, rest = (fault.field or "").partition("[")
-            field = self.source_name(row, head) + bracket + rest
-            self.faults[row] = Fault(fault.reason, field or None, fault.problem, fault.cure)
+            self.faults[row] = fault.in_field(self.source_name(row, head) + bracket + rest or None)
+
+    def note(self, row: int, note: Note) -> None:
+        self.notes[note].add(row)
 
     def present(self, row: int) -> list[str]:
         record = self.records[row]
@@ -128,6 +155,9 @@ class Subset(Rows):
 
     def fail(self, row: int, fault: Fault) -> None:
         self._rows.fail(self._chosen[row], fault)
+
+    def note(self, row: int, note: Note) -> None:
+        self._rows.note(self._chosen[row], note)
 
     def present(self, row: int) -> list[str]:
         return self._rows.present(self._chosen[row])

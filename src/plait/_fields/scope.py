@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,10 +15,8 @@ from plait._fields.node import Digest, Field, Node, Scene, Site
 from plait._fields.stream import StreamNode
 
 
-def compile_fields(
-    fields: Mapping[str, Field], *, prefix: str = "", main: str | None = None, new_tokens: int | None = None
-) -> list[Node]:
-    """The nodes, each after the streams that it needs."""
+def compile_fields(fields: Mapping[str, Field], scope: Site, *, main: str | None = None) -> list[Node]:
+    """The nodes, each after the streams that it needs. The path of `scope` goes before their names."""
     if not isinstance(fields, Mapping) or not fields:
         raise SpecError(f"Fields are a mapping of names to fields, such as {{'query': Text(...)}}, not {show(fields)}.")
     waiting = {}
@@ -26,7 +25,7 @@ def compile_fields(
             raise SpecError(f"A field's name is text without '.' or '/', not {show(name)}.")
         if not isinstance(field, Field):
             raise SpecError(f"{name!r} must be a Text, Chat, Tokens, Group, Value or Positions, not {show(field)}.")
-        waiting[name] = field._compile(Site(prefix + name, name == main, new_tokens))
+        waiting[name] = field._compile(replace(scope, path=scope.path + name, main=name == main))
 
     streams = {name: node for name, node in waiting.items() if isinstance(node, StreamNode)}
     for node in waiting.values():

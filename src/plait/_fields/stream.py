@@ -22,6 +22,7 @@ class Stream(Field):
 
     Args:
         max_length: The most tokens that a row may have, special tokens included. By default the tokenizer's limit.
+        too_long: Whether a row over that limit is "cut", or its record left out with a counted "skip".
         layout: "padded", "packed", or `Packed(...)` with options.
         padding_side: By default the tokenizer's.
         pad_to_multiple_of: Round the batch's width up to a multiple of this.
@@ -37,12 +38,14 @@ class Stream(Field):
     width: int | None = None
     position_ids: bool | None = None
     first_position: int | None = None
+    too_long: Literal["cut", "skip"] = "cut"
 
     def __post_init__(self) -> None:
         for name in ("max_length", "pad_to_multiple_of", "width"):
             require_count(name, getattr(self, name), optional=True)
         require_count("first_position", self.first_position, least=0, optional=True)
         require_one_of("padding_side", self.padding_side, (None, "left", "right"))
+        require_one_of("too_long", self.too_long, ("cut", "skip"))
         if not isinstance(self.layout, Packed):
             require_one_of("layout", self.layout, ("padded", "packed"))
         if self.width and self.width % (self.pad_to_multiple_of or 1):

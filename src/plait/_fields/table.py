@@ -53,6 +53,10 @@ class StoredTable:
             rows[order] = np.where(known[places] == wanted[order], self.columns["/table.order"][places], -1)
         return rows
 
+    def overlong(self, found: Array) -> Array:
+        """Which of the rows `found` were skipped for their length, as the spec asks."""
+        return ((found >= 0) & self.columns["/table.overlong"][found]).nonzero()[0]
+
     def rows(self, ids: Sequence[str | None], found: Array) -> list[Record | None] | None:
         raw = Ragged(self.columns["/table.raw"], self.columns["/table.raw.offsets"])
         if not len(raw.values):
@@ -72,6 +76,9 @@ class MemoryTable:
     def find(self, ids: Sequence[str | None]) -> Array:
         return np.array([-1 if self._get(id) is None else 0 for id in ids], np.int64)
 
+    def overlong(self, found: Array) -> Array:
+        return found[:0]  # each row is encoded with its record
+
     def rows(self, ids: Sequence[str | None], found: Array) -> list[Record | None]:
         return [None if row is None else self.adapt(row) for row in map(self._get, ids)]
 
@@ -85,7 +92,7 @@ Table = StoredTable | MemoryTable
 
 def index_table(columns: Columns) -> tuple[dict[str, Array], tuple[int, int] | None]:
     """The columns by which `StoredTable` finds usable rows, and two rows that share an id, if any do."""
-    usable = columns["/table.usable"].nonzero()[0]
+    usable = (columns["/table.usable"] | columns["/table.overlong"]).nonzero()[0]
     order = usable[columns["/table.id"][usable].argsort(kind="stable")]
     ids = columns["/table.id"][order]
     twice = (ids[1:] == ids[:-1]).nonzero()[0]

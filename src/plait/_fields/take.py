@@ -47,6 +47,8 @@ class Take:
     def __post_init__(self) -> None:
         if not self.column or not isinstance(self.column, str | Mapping):
             raise SpecError(f"A Take needs a column's name, or a mapping of names to columns, not {show(self.column)}.")
+        if isinstance(self.column, Mapping):
+            object.__setattr__(self, "column", dict(self.column))
         require_count("count", self.count, least=0, optional=True)
         require_one_of("pick", self.pick, ("first", "rotate", "random"))
         require_one_of("short", self.short, ("keep", "repeat", "error"))

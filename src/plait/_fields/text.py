@@ -9,14 +9,25 @@ from typing import Any, Literal
 import numpy as np
 
 from plait._core.errors import SpecError, require_one_of, suggest
+from plait._core.notes import Note
 from plait._core.options import suggests_options
 from plait._fields.node import Node, Part, Site
 from plait._fields.positions import PositionsNode
 from plait._fields.rendered import Reading, Rendered, RenderedNode
 from plait._fields.rows import Rows, read_texts
 from plait._text.draft import Draft
-from plait._text.template import Template
+from plait._text.line import Line
+from plait._text.template import Column, Template
 from plait._text.tokenizer import BARE, Tokenizer, TokenizerLike
+
+_CUT_AT_THE_END = Note(
+    "the tokenizer's truncation_side is 'left', but a text lost its end",
+    "Give the column Slot(cut='start'), or set truncation_side to 'right'",
+)
+_BEHIND_THE_TITLE = Note(
+    "the words that open the template stand behind a title",
+    "Place the title in the template yourself, as in 'passage: {title} {text}'",
+)
 
 
 @suggests_options
@@ -74,6 +85,9 @@ class TextNode(RenderedNode):
         self.may_be_empty = field.supervise and site.inference and not (answers or site.main or site.in_group)
         self._title = whole.columns_of(0) - whole.columns_of(1) if field.pair is not None else set()
         self._title = {name for name in self._title if site.in_group or whole.columns[name].optional}
+        self._hides_a_prefix = _hides_a_prefix(whole)
+        cut_by_default = whole.columns.keys() - field.slots.keys()
+        self._cuts_the_other_side = bool(cut_by_default) and field.tokenizer.traits.truncation_side == "left"
         self.slots = dict(self.template.columns)
         self._answer = next((name for name, slot in whole.columns.items() if slot.choices), None)
         if self._answer:
@@ -83,7 +97,7 @@ class TextNode(RenderedNode):
             made_up = dict.fromkeys(whole.columns, "a") | {
                 f"@{name}": np.zeros(3, np.uint32) for name in whole.borrowed
             }
-            self._constrain(answer, slot.choices or (), lambda choice: whole.render(made_up | {answer: choice}))
+            self._constrain(answer, slot.choices or (), lambda choice, _: whole.render(made_up | {answer: choice}))
             self.slots[answer] = slot
         self.reads = {
             name: slot.optional or self.may_be_empty or name in self._title or name not in self.template.columns
@@ -123,9 +137,24 @@ class TextNode(RenderedNode):
             if self.may_be_empty and not any(own[name] for name in texts):
                 return Draft([""], [], BARE[1])
             untitled = bool(self._title) and not any(own[name].strip() for name in self._title)
-            return self.template.render(own, first=int(untitled))
+            rendered = self.template.render(own, first=int(untitled))
+            if self._hides_a_prefix and not untitled:
+                rendered.notes = [_BEHIND_THE_TITLE]
+            return rendered
 
         return Reading(identities_of(parts, len(rows)), draft, texts[self._answer] if self._answer else ())
+
+    def _notes_of(self, line: Line, is_faulty: bool) -> list[Note]:
+        notes = super()._notes_of(line, is_faulty)
+        return [*notes, _CUT_AT_THE_END] if self._cuts_the_other_side and line.cuts else notes
+
+
+def _hides_a_prefix(template: Template) -> bool:
+    """As in the pair of an optional "{title}" and "passage: {text}", whose first word is first only with no title."""
+    match template.segments:
+        case [[Column(slot=title)], [str(prefix), *_]]:
+            return title.optional and bool(prefix.strip())
+    return False
 
 
 def identities_of(columns: list[list[str]], count: int) -> list[str]:

@@ -10,8 +10,9 @@ from typing import Any, Literal
 import numpy as np
 
 from plait._core.columns import Columns
-from plait._core.errors import Fault, SpecError, require_count, require_one_of, show
+from plait._core.errors import Fault, Overlong, SpecError, require_count, require_one_of, show
 from plait._core.hashing import row_keys
+from plait._core.notes import Note
 from plait._core.options import suggests_options
 from plait._core.padding import IGNORED
 from plait._core.ragged import Array, Ragged, offsets_of, ranges
@@ -21,6 +22,12 @@ from plait._fields.stream import Stream, StreamNode, cuts_column
 from plait._fields.value import Value, converter, exact_array
 from plait._layouts import Canvas
 from plait._text.cutting import lost_range
+
+_MASK = "attention_mask"
+_PADDED = Note(
+    "the ids are padded already, going by 'attention_mask', and the padding counts as tokens",
+    "Remove the padding with map=",
+)
 
 
 @suggests_options
@@ -43,6 +50,7 @@ class Tokens(Stream):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        object.__setattr__(self, "aligned", dict(self.aligned))
         require_count("pad_id", self.pad_id, least=0)
         require_one_of("cut", self.cut, ("end", "start", "middle", "never"))
 
@@ -59,12 +67,16 @@ class TokensNode(StreamNode):
             raise SpecError(f"{self.name!r} makes {show(sorted(taken))} itself. Leave that out of aligned=.")
         self.inputs = (*self._structure_keys(), *self.aligned)
         self.reads = {field.column: False} | {v.column: v.optional or site.inference for v in self.aligned.values()}
+        self.also_reads = (_MASK,) if field.column == "input_ids" else ()
 
     def stored_rows(self, columns: Columns, rows: Array) -> Array:
         return rows
 
     def encode(self, rows: Rows, part: Part) -> Digest:
         whole = _read_ids(rows, self.field.column)
+        for row, mask in enumerate(rows.column(_MASK) if self.also_reads else ()):
+            if isinstance(mask, list | tuple | np.ndarray) and len(mask) and 0 in (mask[0], mask[-1]):
+                rows.note(row, _PADDED)
         lengths = whole.lengths
         over = lengths > self.limit if self.limit else np.zeros(len(rows), np.bool_)
         lost = {row: self._lost(rows, row, int(lengths[row])) for row in over.nonzero()[0].tolist()}
@@ -92,7 +104,9 @@ class TokensNode(StreamNode):
         return Digest(keys, over)
 
     def _lost(self, rows: Rows, row: int, length: int) -> tuple[int, int]:
-        if self.field.cut == "never":
+        if self.field.too_long == "skip":
+            rows.fail(row, Overlong.of(self.field.column, self.limit or length))
+        elif self.field.cut == "never":
             problem = f"it has {length} tokens, and the limit is {self.limit}"
             rows.fail(row, Fault("too long", self.field.column, problem, "Raise max_length, or allow a cut"))
         return lost_range(length, self.limit or length, self.field.cut)

@@ -46,7 +46,7 @@ class Delivery:
     def build(self, batches: Ragged, epoch: int, *, filler: bool = False) -> Iterator[Batch]:
         data, rows = self.data, Ragged(self.data._rows.take(batches.values), batches.offsets)
         return build_batches(
-            data.spec,
+            data._spec_as_stored,
             data._columns,
             rows,
             epoch=epoch,

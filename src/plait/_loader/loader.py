@@ -5,7 +5,6 @@ from __future__ import annotations
 import multiprocessing
 from collections.abc import Generator, Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import asdict
 from typing import Any, Literal
 
 from plait._core.errors import SpecError, require_count, require_one_of, show
@@ -116,11 +115,11 @@ class Loader:
 
     def state_dict(self) -> dict[str, Any]:
         """A small JSON object that counts the batches delivered. At the same step, all ranks have the same one."""
-        return write_state(self._identity(), self._epoch, self._delivered)
+        return write_state(self._plans, self._epoch, self._delivered)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next pass the rest of the saved epoch, on any number of ranks and workers."""
-        self._move_to(*read_state(state_dict, self._identity(), len(self._plans.data)))
+        self._move_to(*read_state(state_dict, self._plans))
 
     def __len__(self) -> int:
         """The steps in the whole of the current epoch, which all ranks share."""
@@ -160,9 +159,6 @@ class Loader:
 
     def _steps(self, epoch: int) -> int:
         return count_steps(self._plans.count(epoch), self._world_size, drop_last=self._plans.settings.drop_last)
-
-    def _identity(self) -> dict[str, Any]:
-        return {**self._plans.data._fingerprints, **asdict(self._plans.settings), "distinct": self._plans.distinct}
 
     def _every_record(self) -> Generator[Batch, None, None]:
         """This rank's share of the whole current epoch, with nothing dropped and nothing counted."""

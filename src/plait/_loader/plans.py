@@ -5,6 +5,9 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import replace
 
+import numpy as np
+import xxhash
+
 from plait._core.errors import SpecError, show
 from plait._core.ragged import Ragged
 from plait._dataset import Dataset
@@ -20,15 +23,25 @@ class Plans:
         self._shared: Ragged | None = None
         self._fixed: Footprints | None = None
         self._latest: tuple[int, Ragged] | None = None
+        self._fingerprinted: tuple[int, str] | None = None
         if self.distinct:
             names = None if isinstance(self.distinct, bool) else self.distinct
-            self._shared = shared_keys(content_keys(data.spec, data._columns, data._rows, names))
+            self._shared = shared_keys(content_keys(data._spec_as_stored, data._columns, data._rows, names))
         self._check()
 
     def of(self, epoch: int) -> Ragged:
         if self._latest is None or self._latest[0] != epoch:
             self._latest = epoch, self._plan(self.settings, epoch)
         return self._latest[1]
+
+    def fingerprint(self, epoch: int) -> str:
+        """Of the records in each of the epoch's batches."""
+        if self._fingerprinted is None or self._fingerprinted[0] != epoch:
+            plan, digest = self.of(epoch), xxhash.xxh3_128()
+            for numbers in (self.data._rows, plan.values, plan.offsets):
+                digest.update(np.ascontiguousarray(numbers, "<i8").data)
+            self._fingerprinted = epoch, digest.hexdigest()
+        return self._fingerprinted[1]
 
     def count(self, epoch: int) -> int:
         """The number of batches."""
@@ -46,7 +59,7 @@ class Plans:
 
     def _footprints(self, epoch: int | None, count: int | None = None) -> Footprints:
         data = self.data
-        return footprints(data.spec, data._columns, data._rows[:count], epoch=epoch, seed=self.settings.seed)
+        return footprints(data._spec_as_stored, data._columns, data._rows[:count], epoch=epoch, seed=self.settings.seed)
 
     def _check(self) -> None:
         settings, streams = self.settings, self._footprints(0, count=1).values()
@@ -54,7 +67,7 @@ class Plans:
             raise SpecError("The spec has no stream, so there are no lengths to go by. Pass batch_size alone.")
         if not settings.max_tokens and not any(each.packed and (each.width or each.max_rows) for each in streams):
             return
-        varies = varies_by_epoch(self.data.spec)
+        varies = varies_by_epoch(self.data._spec_as_stored)
         worst = self._footprints(None if varies else 0)
         in_order = not (settings.shuffle or settings.group_by_length or self.distinct)
         check_limits(

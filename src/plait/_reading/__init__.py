@@ -3,5 +3,6 @@
 from plait._reading.scanning import Scan, read_records, scan
 from plait._reading.slices import Chunk, Slice
 from plait._reading.source import Source, SourceLike
+from plait._reading.wanted import Wanted
 
-__all__ = ["Chunk", "Scan", "Slice", "Source", "SourceLike", "read_records", "scan"]
+__all__ = ["Chunk", "Scan", "Slice", "Source", "SourceLike", "Wanted", "read_records", "scan"]

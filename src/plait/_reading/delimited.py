@@ -10,11 +10,16 @@ from itertools import islice
 from typing import IO
 
 from plait._core.errors import Fault, RecordError, show
+from plait._core.notes import Note
 from plait._reading.files import File
 from plait._reading.headers import Header, find_header, without_empty_end
 from plait._reading.records import MAX_RECORD_BYTES, Entry, carry, too_large
 from plait._reading.slices import Piece
 from plait._reading.source import Request
+
+_REPEATED_HEADER = Note(
+    "a row that repeats the header was left out", "Files that were joined have such rows: remove them"
+)
 
 
 def pieces(file: File, stored: IO[bytes], request: Request) -> Iterator[Piece]:
@@ -78,12 +83,15 @@ def _entries(file: File, lines: Iterable[str], header: Header, *, quoted: bool) 
     )
     names, width = header.names, len(header.names)
     origin = file.line(header.lines + 1)
+    yield from ((origin, note) for note in header.notes)
     try:
         for cells in reader:
             filled = len(cells if cells and cells[-1].strip() else without_empty_end(cells))
             if filled and not filled <= width <= len(cells) <= header.most_cells:
                 yield origin, _ragged(cells, header, quoted=quoted)
-            elif filled and not (width > 1 and cells[:width] == header.cells):  # joined files repeat the header
+            elif filled and width > 1 and cells[:width] == header.cells:
+                yield origin, _REPEATED_HEADER
+            elif filled:
                 yield origin, json.dumps(dict(zip(names, cells, strict=False)))
             origin = file.line(header.lines + reader.line_num + 1)
     except csv.Error as error:

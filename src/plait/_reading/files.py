@@ -14,6 +14,7 @@ from typing import IO, Any
 import xxhash
 
 from plait._core.errors import Origin, RecordError
+from plait._reading.partitions import Partition
 from plait._reading.records import wrong_encoding
 
 HEAD_CHARACTERS = 1 << 18
@@ -33,6 +34,7 @@ class File:
     path: str
     system: Any = None  # an fsspec file system, or None for the local one
     shared: bool = True  # whether workers can open it too
+    partition: Partition = ()
 
     @property
     def compression(self) -> str | None:

@@ -8,12 +8,14 @@ import posixpath
 import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from plait._core.errors import Error, RecordError, nearest, show
 from plait._reading.files import File, suffix_of
-from plait._reading.source import PathLike
+from plait._reading.partitions import is_partition, partition_of
+from plait._reading.source import PathLike, Source
 
 FORMATS = {
     **dict.fromkeys(["json", "jsonl", "ndjson", "jsonlines"], "json"),
@@ -23,44 +25,75 @@ FORMATS = {
 
 # A worker may be unable to reach these, or to seek in them, so the driver reads a copy.
 _COPIED_PROTOCOLS = {"http", "https", "memory", "tar", "zip"}
-_HIDDEN = re.compile(r"(^|/)(\.|~\$)")
+_HIDDEN = re.compile(r"(^|/)(\.|~\$|_temporary/|_spark_metadata/)")
 
 
-def find_files(paths: Iterable[PathLike], encoding: str | None, scratch: Path) -> list[File]:
-    found = [file for path in paths for match in _matches(path) for file in _listed_or_itself(match, encoding)]
+def find_files(paths: Iterable[PathLike], source: Source, scratch: Path) -> list[File]:
+    matches = [_matches(path) for path in paths]
+    roots = [root for root, _ in matches]
+    root = posixpath.commonprefix([f"{root.rstrip('/')}/" for root in roots]).rpartition("/")[0]
+    files = (replace(file, partition=partition_of(file.path, root)) for _, files in matches for file in files)
+    found = [file for match in files for file in _listed_or_itself(match, source)]
     return [file if file.shared else _copied(file, scratch / str(number)) for number, file in enumerate(found)]
 
 
-def _matches(given: object) -> list[File]:
+def _matches(given: object) -> tuple[str, list[File]]:
+    """The folder that the path leads to before it branches, and its files."""
     if not isinstance(given, str | os.PathLike):
         raise Error(f"A list of paths cannot also hold {show(given)}. Pass either paths or records.")
     url = os.fspath(given)
     system, path = _locate(url)
     if system.isfile(path) and not path.endswith("/"):
-        return [_file(_display(url), path, system)]
+        return posixpath.dirname(path), [_file(_display(url), path, system)]
     if system.isdir(path):
-        return _in_folder(_display(url).rstrip("/"), system, path)
-    if glob.has_magic(url) and (files := _globbed(url, system, path)):
-        return files
+        return path, _in_folder(_display(url).rstrip("/"), system, path)
+    root = re.split(r"[*?[]", path)[0].rpartition("/")[0]
+    if glob.has_magic(url) and (files := _globbed(url, system, path, root)):
+        return root, files
     raise _missing(url, system, path)
 
 
 def _in_folder(name: str, system: Any, folder: str) -> list[File]:
-    """Not its subfolders, which are often the other splits."""
-    paths = {posixpath.basename(path): path for path in _visible_files(system.ls(folder, detail=True), folder)}
-    if {"state.json", "dataset_info.json"} <= paths.keys():
-        raise Error(f"The folder {name} holds a saved Hugging Face dataset. Pass datasets.load_from_disk({name!r}).")
-    if files := [_file(f"{name}/{base}", path, system) for base, path in paths.items() if suffix_of(base) in FORMATS]:
-        return files
+    """Not its subfolders, which are often the other splits, unless it has only partitions."""
+    paths = _visible_files(system.ls(folder, detail=True), folder)
+    _refuse_saved_datasets(paths, system)
+    if not any(suffix_of(path) in FORMATS for path in paths):
+        paths = _visible_files(_partitioned(system, folder), folder)
+    names = {path: name + path.removeprefix(folder.rstrip("/")) for path in paths if suffix_of(path) in FORMATS}
+    if names:
+        return [_file(own_name, path, system) for path, own_name in names.items()]
     raise Error(
         f"The folder {name} holds no JSON, CSV, TSV or Parquet file. "
         f"To read its subfolders too, pass a glob such as {name}/**/*.jsonl."
     )
 
 
-def _globbed(url: str, system: Any, pattern: str) -> list[File]:
-    fixed = re.split(r"[*?[]", pattern)[0]
-    paths = _visible_files(system.glob(pattern, detail=True).values(), fixed.rpartition("/")[0])
+def _partitioned(system: Any, folder: str) -> Iterator[dict[str, Any]]:
+    for entry in system.ls(folder, detail=True):
+        if entry["type"] != "directory":
+            yield entry
+        elif is_partition(posixpath.basename(entry["name"].rstrip("/"))):
+            yield from _partitioned(system, entry["name"])
+
+
+def _refuse_saved_datasets(paths: Iterable[str], system: Any) -> None:
+    """What `save_to_disk` writes as JSON describes the data, which is in Arrow files."""
+    for folder, base in map(posixpath.split, paths):
+        if base == "dataset_dict.json":
+            splits = sorted(posixpath.basename(path) for path in system.ls(folder, detail=False) if system.isdir(path))
+            raise Error(
+                f"The folder {folder} holds a saved Hugging Face DatasetDict. "
+                f"Pass one of its splits, as in datasets.load_from_disk({folder!r})[{next(iter(splits), 'train')!r}]."
+            )
+        if base == "state.json" and system.exists(f"{folder}/dataset_info.json"):
+            raise Error(
+                f"The folder {folder} holds a saved Hugging Face dataset. Pass datasets.load_from_disk({folder!r})."
+            )
+
+
+def _globbed(url: str, system: Any, pattern: str, root: str) -> list[File]:
+    paths = _visible_files(system.glob(pattern, detail=True).values(), root)
+    _refuse_saved_datasets(paths, system)
     paths = [path for path in paths if suffix_of(path) in FORMATS] or paths
     return [_file(_name_of_match(url, path, system), path, system) for path in paths]
 
@@ -91,7 +124,8 @@ def _display(url: str) -> str:
     """A name fit for messages and stores: a URL loses its password and its query, which may hold a token."""
     if "://" not in url:
         return url
-    inner = re.sub(r"//[^/@]*@", "//", url.partition("::")[0])
+    link = next(link for link in url.split("::") if "://" in link)  # a cache in a chain has no path of its own
+    inner = re.sub(r"//[^/@]*@", "//", link)
     return inner.partition("?")[0] if inner.startswith("http") else inner
 
 
@@ -126,17 +160,26 @@ def _missing(url: str, system: Any, path: str) -> Error:
     return Error(f"There is no file or folder {name}. {cure}.")
 
 
-def _listed_or_itself(file: File, encoding: str | None) -> Iterator[File]:
+def _listed_or_itself(file: File, source: Source) -> Iterator[File]:
     """A text file whose first line is the name of a data file stands for the files that it lists."""
-    if file.suffix not in ("txt", "list", "lst", "") or not _is_path(file.head(encoding).lstrip().splitlines()[:1]):
+    if file.suffix not in ("txt", "list", "lst", "") or not _is_listing(file, source):
         yield file
         return
-    with file.open() as stored, file.as_text(stored, encoding) as lines:
+    with file.open() as stored, file.as_text(stored, source.encoding) as lines:
         yield from (_listed(line.strip(), file, number) for number, line in enumerate(lines, 1) if line.strip())
 
 
-def _is_path(lines: list[str]) -> bool:
-    return any("\t" not in line and suffix_of(line.strip()) in FORMATS for line in lines)
+def _is_listing(file: File, source: Source) -> bool:
+    """With `columns`, the lines may well be texts, and a text may end on a file's name."""
+    first = next(iter(file.head(source.encoding).lstrip().splitlines()), "").strip()
+    if "\t" in first or suffix_of(first) not in FORMATS:
+        return False
+    if source.columns is not None and " " in first:
+        try:
+            _listed(first, file, 1)
+        except (RecordError, OSError):
+            return False
+    return True
 
 
 def _listed(name: str, listing: File, number: int) -> File:
@@ -152,4 +195,4 @@ def _listed(name: str, listing: File, number: int) -> File:
 
 def _copied(file: File, copy: Path) -> File:
     file.system.get_file(file.path, str(copy))
-    return File(file.name, str(copy), shared=False)
+    return File(file.name, str(copy), shared=False, partition=file.partition)

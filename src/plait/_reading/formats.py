@@ -9,6 +9,7 @@ from plait._core.errors import RecordError
 from plait._reading import delimited, json_lines, json_values
 from plait._reading.files import File
 from plait._reading.finding import FORMATS
+from plait._reading.partitions import with_partition
 from plait._reading.slices import Piece
 from plait._reading.source import Request
 
@@ -17,13 +18,14 @@ _BINARY_SUFFIXES = {"arrow", "feather", "npy", "npz", "ods", "pickle", "pkl", "p
 
 def file_pieces(file: File, size: int, request: Request) -> Iterator[Piece]:
     """The file's pieces, whose sizes add up to `size`."""
-    reader = _reader(file, request)
+    reader, is_read = _reader(file, request), any(request.wants(name) for name, _ in file.partition)
     with file.open() as stored:
         held, given = None, 0
         for piece in reader(file, stored, request):
             if held:
                 yield held
                 given += held.size
+            piece = with_partition(piece, file.partition, is_read=is_read) if file.partition else piece
             held = piece._replace(
                 size=max(0, min(stored.tell() - given if file.compression else piece.size, size - given))
             )

@@ -6,11 +6,13 @@ import csv
 import io
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable, Sequence
 from itertools import islice
 from typing import NamedTuple
 
 from plait._core.errors import RecordError, nearest, show
+from plait._core.notes import Note
+from plait._core.revision import OTHER_RECORDS
 from plait._reading.files import File
 from plait._reading.source import Request
 
@@ -18,6 +20,9 @@ _SAMPLE_ROWS = 60
 _TITLE_ROWS = 20
 _LONGEST_NAME = 200
 _DECLARED_DELIMITER = re.compile(r'"?sep=(.)"?[,;\t]*\n', re.IGNORECASE)
+_TITLE = Note(
+    "the rows above the header were taken for a title", "If they are records, move the header up", warns=False
+)
 
 
 class Header(NamedTuple):
@@ -26,6 +31,7 @@ class Header(NamedTuple):
     cells: list[str]  # as they are written, if they are
     lines: int  # above the first record
     most_cells: int  # over the number of names if rows end with empty cells
+    notes: Sequence[Note] = ()
 
     @property
     def spaced(self) -> bool:
@@ -70,13 +76,14 @@ def find_header(file: File, head: str, request: Request) -> Header | None:
         return None
     if request.source.columns is not None:
         return _given_header(tables, list(request.source.columns), skipped)
-    table = _by_shape(tables) if request.wanted is None else _by_names(file, tables, request.wanted)
+    notes: list[Note] = []
+    table = _by_shape(tables) if request.wanted is None else _by_names(file, tables, request.wanted, notes)
     names = _renamed([cell.strip() for cell in table.first.cells], request.wanted or ())
     for name, count in Counter(names).items():
         if count > 1 and name and request.wants(name):
             where = str(file.line(table.first.last_line))
             raise RecordError(where, name, f"{count} columns have this name", "Rename the others")
-    return table.header(names)
+    return table.header(names)._replace(notes=[*notes, _TITLE] if table.top else notes)
 
 
 def without_empty_end(cells: list[str]) -> list[str]:
@@ -102,8 +109,11 @@ def _given_header(tables: list[_Table], names: list[str], skipped: int) -> Heade
     return Header(table.delimiter, names, [], skipped, max(len(names), min(row.width for row in table.rows)))
 
 
-def _by_names(file: File, tables: list[_Table], wanted: Collection[str]) -> _Table:
-    """The header is the row that names the most wanted columns. What stands above it is a title."""
+def _by_names(file: File, tables: list[_Table], wanted: Iterable[str], notes: list[Note]) -> _Table:
+    """The header is the row that names the most wanted columns. What stands above it is a title.
+
+    A row that comes after a header of its own width is a record, whatever it holds.
+    """
     keys = set(map(_key, wanted))
 
     def named(table: _Table) -> int:
@@ -116,8 +126,15 @@ def _by_names(file: File, tables: list[_Table], wanted: Collection[str]) -> _Tab
         is_plain_tsv = table.delimiter == tables[0].delimiter == "\t"  # no text holds a tab as it may a comma
         return named(table), len(table.first.cells), -table.top, is_plain_tsv, table.fit(table.first.width)
 
-    options = (table._replace(top=top) for table in tables for top in range(min(len(table.rows), _TITLE_ROWS)))
+    def follows_a_header(table: _Table) -> bool:
+        above = (table._replace(top=top) for top in range(table.top))
+        return any(named(other) and len(other.first.cells) >= len(table.first.cells) for other in above)
+
+    options = [table._replace(top=top) for table in tables for top in range(min(len(table.rows), _TITLE_ROWS))]
     best = max(options, key=merit)
+    if follows_a_header(best):
+        best = max((table for table in options if not follows_a_header(table)), key=merit)
+        notes.append(OTHER_RECORDS)
     if not named(best):
         raise _no_header(file, _by_shape(tables).first, wanted)
     return best
@@ -146,7 +163,7 @@ def _key(name: str) -> str:
     return re.sub(r"[\s_\-]+", "", name[:_LONGEST_NAME]).strip('"').casefold()
 
 
-def _no_header(file: File, row: _Row, wanted: Collection[str]) -> RecordError:
+def _no_header(file: File, row: _Row, wanted: Iterable[str]) -> RecordError:
     problem = f"no header names a column that the spec reads, {show(sorted(wanted))}; this row is {show(row.cells)}"
     cure = f"If the file has no header, name its {row.width} columns with columns= (--columns)"
     for name in sorted(wanted):

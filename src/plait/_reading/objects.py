@@ -9,14 +9,20 @@ import os
 import sys
 import traceback
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from contextlib import suppress
+from itertools import chain, repeat
+from typing import Any, NamedTuple
 
 from plait._core.errors import Fault, Origin, show, suggest
+from plait._core.notes import Note
+from plait._core.unread import is_filled
+from plait._reading.arrow import filled, restored, typed, typings
 from plait._reading.labels import label_names, with_label_names
 from plait._reading.records import MAX_RECORD_BYTES, not_a_record, too_deep, too_large
 from plait._reading.slices import Record
 from plait._reading.source import Request
+from plait._reading.wanted import Wanted
 
 
 def is_dataset(given: object) -> bool:
@@ -30,8 +36,8 @@ def given_records(given: Iterable[Any], request: Request) -> Iterator[tuple[Orig
         yield Origin(None, "record", number), dict(record) if isinstance(record, Mapping) else not_a_record(record)
 
 
-def mapped(function: Callable[[Any], Any], origin: Origin, record: dict[str, Any]) -> Iterator[tuple[Origin, Record]]:
-    columns = list(record)
+def mapped(function: Callable[[Any], Any], origin: Origin, record: Any) -> Iterator[tuple[Origin, Record]]:
+    columns = list(record) if isinstance(record, dict) else []
     try:
         result = function(record)
         if isinstance(result, Mapping | str | bytes) or not isinstance(result, Iterable):
@@ -43,11 +49,41 @@ def mapped(function: Callable[[Any], Any], origin: Origin, record: dict[str, Any
         yield origin, _map_failed(error, columns)
 
 
-def as_json(record: Record, wanted: Callable[[str], bool]) -> str | Fault:
+class Serialized(NamedTuple):
+    """A record as JSON, and as revision 1 wrote it, of which its fingerprints were made."""
+
+    text: str | Fault
+    in_revision_1: str | Fault
+    notes: list[Note]
+
+
+def serialized(record: Record, wanted: Wanted, *, from_arrow: bool) -> Serialized:
     """A column that is not wanted keeps only its name, so that a misspelt column can be told the nearest real one."""
     if isinstance(record, Fault):
-        return record
-    columns = {str(name): value if wanted(name) else None for name, value in record.items()}
+        return Serialized(record, record, [])
+    columns, changed = {}, {}
+    for key, value in record.items():
+        name = str(key)
+        columns[name] = value if wanted.was_wanted_in_revision_1(name) else None
+        if columns[name] is None and value is not None:
+            if name in wanted and _is_storable(value):
+                changed[name] = value
+            elif is_filled(value) and wanted.watches(name):
+                changed[name] = True
+    notes: list[Note] = []
+    earlier = _as_json(columns)
+    if from_arrow and isinstance(earlier, str):
+        changed |= restored({name: v for name, v in (columns | changed).items() if name not in wanted.as_text}, notes)
+    return Serialized(_as_json(columns | changed) if changed else earlier, earlier, notes)
+
+
+def _is_storable(value: Any) -> bool:
+    with suppress(RecursionError):
+        return type(value) in (str, int, float, bool) or _unstorable(("", value)) is None
+    return False
+
+
+def _as_json(columns: dict[str, Any]) -> str | Fault:
     try:
         text = _encode(columns)
     except RecursionError:
@@ -64,12 +100,24 @@ def _dataset_rows(dataset: Any, request: Request) -> Iterator[dict[str, Any]]:
     features = dataset.features.to_dict() if dataset.features else {}
     labels, unread = label_names(features, request), dict.fromkeys(features)
     dataset = dataset.with_format(None)
+    types, watched = {}, {}
     if features:  # decoding images or audio that nobody reads would take most of the time
         read = [name for name in features if request.wants(name) or name in labels]
+        watched = {name: _fillings(dataset, name) for name in features if name not in read and request.watches(name)}
+        types = typings(dataset.features.arrow_schema, structs=request.by_spec.has_chats, json_text=False)
         dataset = dataset.select_columns(read or list(features)[:1])
     for batch in dataset.iter(256):
         for values in zip(*batch.values(), strict=True):
-            yield with_label_names(unread | dict(zip(batch, values, strict=True)), labels)
+            row = typed(dict(zip(batch, values, strict=True)), types)
+            yield with_label_names(unread | row | {name: next(each) for name, each in watched.items()}, labels)
+
+
+def _fillings(dataset: Any, column: str) -> Iterator[bool | None]:
+    """Whether the column is filled in each row. A stream cannot be read twice, so there it counts as filled."""
+    if not isinstance(dataset, Sized):
+        return repeat(True)
+    tables = dataset.select_columns([column]).with_format("arrow").iter(256)  # type: ignore[attr-defined]
+    return chain.from_iterable(filled(table[column]) for table in tables)
 
 
 def _plain(value: Any) -> Any:

@@ -15,6 +15,8 @@ import xxhash
 
 from plait._core.errors import Origin, RecordError
 from plait._core.hashing import fingerprint
+from plait._core.notes import Note
+from plait._reading.arrow import filled, restored, typed, typings
 from plait._reading.files import File
 from plait._reading.labels import LabelNames, label_names, with_label_names
 from plait._reading.slices import CHUNK_BYTES, CHUNK_RECORDS, SLICE_BYTES, Chunk, Piece, Record
@@ -23,12 +25,21 @@ from plait._reading.source import Request
 
 @dataclass(frozen=True)
 class _RowGroup:
+    """Of the `columns`, the `watched` are only told to be filled or not, and the `typed` get their Arrow types.
+
+    Those are undone at once, unless the records are `for_map`.
+    """
+
     file: File
     index: int
     first_row: int
     columns: list[str]
     labels: LabelNames
     batch_rows: int
+    watched: list[str]
+    typed: list[str]
+    has_chats: bool
+    for_map: bool
 
     def digest(self, stream: IO[bytes], table: Any) -> str:
         state = xxhash.xxh3_128(fingerprint(self.first_row, table.schema_arrow.to_string(), self.labels).encode())
@@ -47,8 +58,20 @@ class _RowGroup:
     def chunk(self, first_row: int, batch: Any, names: list[str]) -> list[Chunk]:
         unread = dict.fromkeys(names)  # so that a misspelt column can be told the nearest real one
         with _explained(self.file):
-            records: list[Record] = [with_label_names(unread | row, self.labels) for row in batch.to_pylist()]
-        return [Chunk(records, [Origin(self.file.name, "row", first_row + row) for row in range(len(records))])]
+            read = batch.select([name for name in batch.schema.names if name not in self.watched])
+            rows = read.to_pylist() if read.num_columns else [{} for _ in range(batch.num_rows)]
+            for name in self.watched:
+                for row, is_filled in zip(rows, filled(batch.column(name)), strict=True):
+                    row[name] = is_filled
+        notes: list[Note] = []
+        fields = [field for field in batch.schema if field.name in self.typed]
+        if types := typings(fields, structs=self.has_chats, json_text=True):
+            for row in rows:
+                typed(row, types)
+                row |= {} if self.for_map else restored({name: row[name] for name in types}, notes)
+        records: list[Record] = [with_label_names(unread | row, self.labels) for row in rows]
+        origins = [Origin(self.file.name, "row", first_row + row) for row in range(len(records))]
+        return [Chunk(records, origins).noting(*set(notes))]
 
     def read(self, digest: str) -> Iterator[Chunk]:
         with self.file.open() as stream, _explained(self.file):
@@ -64,7 +87,10 @@ def pieces(file: File, stored: IO[bytes], request: Request) -> Iterator[Piece]:
         size, table = stream.seek(0, 2), _open(stream)
         names = table.schema_arrow.names
         labels = label_names(_features(table.schema_arrow), request)
-        columns = [name for name in names if request.wants(name) or name in labels] or names[:1]
+        wanted = [name for name in names if request.wants(name) or name in labels]
+        watched = [name for name in names if name not in wanted and request.watches(name)]
+        columns, for_map = [*wanted, *watched] or names[:1], request.wanted is None
+        with_types = [name for name in wanted if for_map or name not in request.by_spec.as_text]
         first_row = 0
         for index in range(table.num_row_groups):
             rows = table.metadata.row_group(index).num_rows
@@ -72,7 +98,18 @@ def pieces(file: File, stored: IO[bytes], request: Request) -> Iterator[Piece]:
                 continue
             weight = sum(column.total_uncompressed_size for column in _stored_columns(table, index, columns))
             batch_rows = max(1, min(request.most_records, CHUNK_RECORDS, rows * CHUNK_BYTES // max(weight, 1)))
-            group = _RowGroup(file, index, first_row, columns, labels, batch_rows)
+            group = _RowGroup(
+                file,
+                index,
+                first_row,
+                columns,
+                labels,
+                batch_rows,
+                watched,
+                with_types,
+                request.by_spec.has_chats,
+                for_map,
+            )
             digest, share = group.digest(stream, table), size / table.metadata.num_rows
             if file.sliceable and rows <= request.most_records and weight <= SLICE_BYTES:
                 yield Piece(partial(group.read, digest), digest, rows, weight, int(rows * share), False)

@@ -11,12 +11,14 @@ from typing import Any, TypeAlias
 import xxhash
 
 from plait._core.errors import Fault, Origin, show
+from plait._core.notes import Note
 from plait._reading.slices import CHUNK_BYTES, CHUNK_RECORDS, Chunk, Piece, Record, runs
 
 MAX_RECORD_BYTES = 256 << 20
 MAX_NESTING = 100
 
-Entry: TypeAlias = tuple[Origin, str | Fault]
+Entry: TypeAlias = tuple[Origin, str | Fault | Note]
+"""A record, or a note on what stood between two records."""
 
 raw_decode = json.JSONDecoder().raw_decode
 
@@ -32,7 +34,8 @@ def carry(entries: Iterable[Entry], most_records: int) -> Iterator[Piece]:
     """Pieces that hold records as JSON text, which is several times smaller than the objects it stands for."""
     for run in runs(entries, _measure, min(most_records, CHUNK_RECORDS), CHUNK_BYTES):
         data = "\0".join([describe(entry) for entry in run]).encode(errors="surrogatepass")
-        yield Piece(partial(_unpack, run), xxhash.xxh3_128_hexdigest(data), len(run), len(data), len(data), True)
+        records = sum(not isinstance(text, Note) for _, text in run)
+        yield Piece(partial(_unpack, run), xxhash.xxh3_128_hexdigest(data), records, len(data), len(data), True)
 
 
 def describe(entry: Entry) -> str:
@@ -49,9 +52,17 @@ def invalid_json(error: ValueError) -> Fault:
     return Fault("invalid JSON", None, f"this is not valid JSON ({problem})", "Mend the record, or remove it")
 
 
+class NotARecord(Fault):
+    """It keeps the `value`, of which `map` may yet make a record."""
+
+    value: object
+
+
 def not_a_record(value: object) -> Fault:
     problem = f"a record must be an object with named columns, not {show(value)}"
-    return Fault("not an object", None, problem, 'Write each record as in {"text": ...}')
+    fault = NotARecord("not an object", None, problem, 'Write each record as in {"text": ...}')
+    fault.value = value
+    return fault
 
 
 def too_large() -> Fault:
@@ -91,8 +102,16 @@ def _nest_too_deeply(records: list[Record]) -> bool:
 
 
 def _measure(entry: Entry) -> tuple[int, int]:
-    return 1, len(entry[1]) if isinstance(entry[1], str) else 0
+    return not isinstance(entry[1], Note), len(entry[1]) if isinstance(entry[1], str) else 0
 
 
 def _unpack(entries: list[Entry]) -> list[Chunk]:
-    return [Chunk(parse_all([text for _, text in entries]), [origin for origin, _ in entries])]
+    texts: list[str | Fault] = []
+    origins, notes = [], []
+    for origin, text in entries:
+        if isinstance(text, Note):
+            notes.append((max(len(texts) - 1, 0), text))
+        else:
+            texts.append(text)
+            origins.append(origin)
+    return [Chunk(parse_all(texts), origins, notes=notes)]

@@ -5,7 +5,8 @@ from __future__ import annotations
 import os
 import pickle
 import tempfile
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
@@ -17,15 +18,18 @@ import xxhash
 
 from plait._core.errors import Fault, Origin
 from plait._core.hashing import fingerprint
+from plait._core.notes import Note
 from plait._reading.files import File
 from plait._reading.finding import FORMATS, find_files
 from plait._reading.formats import file_pieces
-from plait._reading.objects import as_json, given_records, is_dataset, mapped
-from plait._reading.records import Entry, carry, describe
+from plait._reading.objects import given_records, is_dataset, mapped, serialized
+from plait._reading.records import Entry, NotARecord, carry, describe
 from plait._reading.slices import Piece, Record, Slice, slices_of
 from plait._reading.source import Request, Source, SourceLike
+from plait._reading.wanted import Wanted
 
 _PART_RECORDS = 32_768
+_NOWHERE = Origin(None, "note", 0)
 
 
 @dataclass(frozen=True)
@@ -33,6 +37,7 @@ class Scan:
     """A source that has been hashed, which is all that a cached `prepare` needs."""
 
     digest: str  # of the content and the way to read it, not of paths
+    digest_in_revision_1: str  # which read fewer columns
     size: int
     dropped: int  # records for which `map` gave nothing
     _pieces: Callable[[], Iterator[Piece]]
@@ -44,39 +49,58 @@ class Scan:
 
 
 @contextmanager
-def scan(source: SourceLike, wanted: Collection[str], *, part_records: int = _PART_RECORDS) -> Iterator[Scan]:
-    """`wanted` holds every top-level column that may be read. Others may come with None for their values."""
+def scan(source: SourceLike, wanted: Wanted, *, part_records: int = _PART_RECORDS) -> Iterator[Scan]:
     with tempfile.TemporaryDirectory(prefix="plait-") as scratch:
-        reading = _Reading(source, wanted, part_records, Path(scratch))
-        yield reading.spool(Path(scratch, "spool")) if reading.has_objects else reading.hash_files()
+        scans = [reading.scan() for reading in _readings(source, wanted, part_records, Path(scratch))]
+        yield scans[0] if len(scans) == 1 else _one_after_another(scans, part_records)
 
 
-def read_records(source: SourceLike, wanted: Collection[str]) -> Iterator[tuple[Origin, dict[str, Any]]]:
+def read_records(source: SourceLike, wanted: Wanted) -> Iterator[tuple[Origin, dict[str, Any]]]:
     """The records that `scan` gives, one by one. The first that cannot be read raises RecordError."""
     with tempfile.TemporaryDirectory(prefix="plait-") as scratch:
-        for origin, record in _records(_Reading(source, wanted, _PART_RECORDS, Path(scratch)).pieces()):
-            if isinstance(record, Fault):
-                raise record.at(origin)
-            yield origin, record
+        for reading in _readings(source, wanted, _PART_RECORDS, Path(scratch)):
+            for origin, record in _records(reading.pieces()):
+                if isinstance(record, Fault):
+                    raise record.at(origin)
+                if not isinstance(record, Note):
+                    yield origin, record
+
+
+def _readings(given: Any, wanted: Wanted, most_records: int, scratch: Path) -> Iterator[_Reading]:
+    is_several = isinstance(given, list | tuple) and any(isinstance(each, Source) for each in given)
+    for number, each in enumerate(given if is_several else [given]):
+        (own_scratch := scratch / str(number)).mkdir()
+        yield _Reading(Request(each if isinstance(each, Source) else Source(each), wanted, most_records), own_scratch)
+
+
+def _one_after_another(scans: list[Scan], part_records: int) -> Scan:
+    def pieces() -> Iterator[Piece]:
+        return chain.from_iterable(each._pieces() for each in scans)
+
+    digest = fingerprint(*(each.digest for each in scans))
+    size, dropped = sum(each.size for each in scans), sum(each.dropped for each in scans)
+    return Scan(digest, digest, size, dropped, pieces, part_records)
 
 
 class _Reading:
     """One pass over a source."""
 
-    def __init__(self, source: SourceLike, wanted: Collection[str], most_records: int, scratch: Path) -> None:
-        source = source if isinstance(source, Source) else Source(source)
-        self._wanted, self._map, self._dropped = wanted, source.map, 0
-        self._request = Request(source, wanted if source.map is None else None, most_records)
-        paths, self._objects = _paths_or_objects(source.path)
-        self._files = find_files(paths, source.encoding, scratch)
-        self.has_objects = self._objects is not None or self._map is not None
+    def __init__(self, request: Request, scratch: Path) -> None:
+        self._request, self._scratch, self._map = request, scratch, request.source.map
+        self._dropped, self._state_in_revision_1 = 0, xxhash.xxh3_128()
+        paths, self._objects = _paths_or_objects(request.source.path)
+        self._files = find_files(paths, request.source, scratch)
+        self._has_objects = self._objects is not None or self._map is not None
+
+    def scan(self) -> Scan:
+        return self._spool(self._scratch / "spool") if self._has_objects else self._hash_files()
 
     def pieces(self) -> Iterator[Piece]:
-        if self.has_objects:
+        if self._has_objects:
             return carry(self._entries(), self._request.most_records)
         return self._file_pieces()
 
-    def hash_files(self) -> Scan:
+    def _hash_files(self) -> Scan:
         source, state, seen = self._request.source, xxhash.xxh3_128(), []
         state.update(fingerprint(source.columns, source.encoding, source.quoting).encode())
         for file in self._files:
@@ -84,40 +108,53 @@ class _Reading:
             kind = "json" if FORMATS.get(file.suffix) == "json" else file.suffix
             state.update(f"{digest} {kind} {file.compression}".encode())
             seen.append((file, size, stamp))
+        of_bytes, partitions = state.hexdigest(), [file.partition for file in self._files]
+        digest = fingerprint(of_bytes, partitions) if any(partitions) else of_bytes
         pieces = partial(_unchanged_pieces, seen, self._request)
-        return Scan(state.hexdigest(), sum(size for _, size, _ in seen), 0, pieces, self._request.most_records)
+        return Scan(digest, of_bytes, sum(size for _, size, _ in seen), 0, pieces, self._request.most_records)
 
-    def spool(self, path: Path) -> Scan:
+    def _spool(self, path: Path) -> Scan:
         """Objects may come only once, and `map` may not repeat itself, so what is hashed waits on disk."""
         state, size = xxhash.xxh3_128(), 0
-
-        def hashed(entry: Entry) -> Entry:
-            state.update(describe(entry).encode(errors="surrogatepass"))
-            return entry
-
         with path.open("wb") as spool:
-            for piece in carry(map(hashed, self._entries()), self._request.most_records):
+            for piece in carry((_hashed(entry, state) for entry in self._entries()), self._request.most_records):
                 pickle.dump(piece, spool)
                 size += piece.size
-        return Scan(state.hexdigest(), size, self._dropped, partial(_spooled, path), self._request.most_records)
+        digests = state.hexdigest(), self._state_in_revision_1.hexdigest()
+        return Scan(*digests, size, self._dropped, partial(_spooled, path), self._request.most_records)
 
     def _file_pieces(self) -> Iterator[Piece]:
         for file in self._files:
             yield from file_pieces(file, 0, self._request)
 
     def _entries(self) -> Iterator[Entry]:
-        objects, wanted = self._objects, self._wanted.__contains__
-        for origin, record in (
-            _records(self._file_pieces()) if objects is None else given_records(objects, self._request)
-        ):
-            if self._map is None or isinstance(record, Fault):
-                yield origin, as_json(record, wanted)
+        from_arrow = is_dataset(self._objects) or any(FORMATS.get(file.suffix) == "parquet" for file in self._files)
+        for origin, record in self._mapped_records():
+            if isinstance(record, Note):
+                yield origin, record
+                continue
+            text, in_revision_1, notes = serialized(record, self._request.by_spec, from_arrow=from_arrow)
+            _hashed((origin, in_revision_1), self._state_in_revision_1)
+            yield origin, text
+            yield from ((origin, note) for note in notes)
+
+    def _mapped_records(self) -> Iterator[tuple[Origin, Record | Note]]:
+        objects = self._objects
+        records = _records(self._file_pieces()) if objects is None else given_records(objects, self._request)
+        for origin, record in records:
+            if self._map is None or not isinstance(record, dict | NotARecord):
+                yield origin, record
                 continue
             dropped = True
-            for where, output in mapped(self._map, origin, record):
+            for output in mapped(self._map, origin, record.value if isinstance(record, NotARecord) else record):
                 dropped = False
-                yield where, as_json(output, wanted)
+                yield output
             self._dropped += dropped
+
+
+def _hashed(entry: Entry, state: xxhash.xxh3_128) -> Entry:
+    state.update(describe(entry).encode(errors="surrogatepass"))
+    return entry
 
 
 def _paths_or_objects(given: Any) -> tuple[Iterable[Any], Iterable[Any] | None]:
@@ -146,7 +183,13 @@ def _spooled(path: Path) -> Iterator[Piece]:
             yield pickle.load(spool)  # written a moment ago by this process, in a folder of its own
 
 
-def _records(pieces: Iterable[Piece]) -> Iterator[tuple[Origin, Record]]:
+def _records(pieces: Iterable[Piece]) -> Iterator[tuple[Origin, Record | Note]]:
     for piece in pieces:
         for chunk in piece.read():
-            yield from zip(chunk.origins, chunk.records, strict=True)
+            notes = defaultdict(list)
+            for index, note in chunk.notes:
+                notes[index].append((_NOWHERE, note))
+            for index, entry in enumerate(zip(chunk.origins, chunk.records, strict=True)):
+                yield entry
+                yield from notes.pop(index, ())
+            yield from chain.from_iterable(notes.values())

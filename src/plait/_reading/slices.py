@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from plait._core.errors import Fault, Origin
 from plait._core.hashing import fingerprint
+from plait._core.notes import Note
 
 CHUNK_RECORDS = 4096
 CHUNK_BYTES = 4 << 20
@@ -19,11 +21,18 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Chunk:
-    """Records to encode together. A Fault stands in for one that cannot be read, so that the numbering holds."""
+    """Records to encode together. A Fault stands in for one that cannot be read, so that the numbering holds.
+
+    Each of the reader's `notes` comes with the index of the record that it is about, or else of the one before it.
+    """
 
     records: list[Record]
     origins: list[Origin]
     size: int = 0  # its share of `Scan.size`
+    notes: Sequence[tuple[int, Note]] = ()
+
+    def noting(self, *notes: Note) -> Chunk:
+        return replace(self, notes=[*self.notes, *((0, note) for note in notes)])
 
     def origin(self, index: int) -> Origin:
         return self.origins[index]
@@ -60,10 +69,12 @@ class Slice:
                 yield from _with_sizes(pieces[0])
                 continue
             small = [chunk for piece in pieces for chunk in piece.read()]
+            firsts = accumulate((len(chunk.records) for chunk in small), initial=0)
             yield Chunk(
                 [record for chunk in small for record in chunk.records],
                 [origin for chunk in small for origin in chunk.origins],
                 sum(piece.size for piece in pieces),
+                [(first + at, note) for first, chunk in zip(firsts, small, strict=False) for at, note in chunk.notes],
             )
 
 
@@ -95,6 +106,6 @@ def _with_sizes(piece: Piece) -> Iterator[Chunk]:
     records = given = 0
     for chunk in piece.read():
         records += len(chunk.records)
-        size = piece.size * records // piece.records - given
+        size = piece.size * records // max(piece.records, 1) - given
         given += size
-        yield Chunk(chunk.records, chunk.origins, size)
+        yield replace(chunk, size=size)

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, TypeAlias
 
 from plait._core.errors import SpecError, show
+from plait._reading.wanted import Wanted
 
 PathLike: TypeAlias = str | os.PathLike[str]
 Input: TypeAlias = PathLike | Iterable[PathLike] | Iterable[Mapping[str, Any]]
@@ -51,7 +52,7 @@ class Source:
             raise SpecError(f"map must be a function from a record to 0, 1 or many records, not {show(self.map)}.")
 
 
-SourceLike: TypeAlias = Source | Input
+SourceLike: TypeAlias = Source | Input | Sequence[Source | PathLike]
 
 
 @dataclass(frozen=True)
@@ -59,8 +60,16 @@ class Request:
     """What the reader of each format is asked for."""
 
     source: Source
-    wanted: Collection[str] | None  # None under `map`, which may read any column
+    by_spec: Wanted
     most_records: int  # in one slice
+
+    @property
+    def wanted(self) -> Wanted | None:
+        """None under `map`, which may read any column."""
+        return self.by_spec if self.source.map is None else None
+
+    def watches(self, column: str) -> bool:
+        return not self.wants(column) and self.by_spec.watches(column)
 
     def wants(self, column: str) -> bool:
         return self.wanted is None or column in self.wanted

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import islice
+from itertools import chain, islice
 
 import numpy as np
 
@@ -13,7 +13,7 @@ from plait._core.ragged import Array
 from plait._dataset import Dataset, Summary
 from plait._plan import Settings, plan_epoch
 from plait._report import measuring
-from plait._report.model import Contents, Count, Skips
+from plait._report.model import Contents, Count, NoteCount, Skips
 from plait._report.padding import compare_ways
 from plait._report.scopes import candidates
 from plait._report.views import batch_view, record_view
@@ -43,6 +43,7 @@ def gather(
         measured=len(measured),
         findings=[],
         skips=_skips(summary),
+        notes=[NoteCount(*note, total, list(records)) for note, total, records in summary._noted],
         streams=[stats for scope in scopes for stats in measuring.stream_stats(scope, columns)],
         groups=list(measuring.group_stats(data, measured)),
         values=[stats for scope in scopes for stats in measuring.value_stats(scope, columns)],
@@ -56,9 +57,12 @@ def gather(
 
 
 def _typical(data: Dataset, measured: Array) -> list[int]:
-    """The first record, and the first that was cut."""
-    cut = measured[data._columns["/record.cut"][measured]]
-    return np.union1d(data._rows[:1], cut[:1]).tolist()
+    """The first record, the first that was cut, and the first with each note."""
+    cut, usable = measured[data._columns["/record.cut"][measured]], data._columns["/record.usable"]
+    noted = (
+        [number for number in records if usable[number]][:1] for note, _, records in data.summary._noted if note.cure
+    )
+    return sorted({*data._rows[:1].tolist(), *cut[:1].tolist(), *chain.from_iterable(noted)})
 
 
 def _usable(data: Dataset, number: int) -> int:
@@ -118,3 +122,7 @@ def _findings(contents: Contents) -> Iterator[str]:
             yield f"{share(found, 'record')} {'has' if found.count == 1 else 'have'} {wording}; {examples(found)}."
     if contents.dropped:
         yield f"The source's map returned nothing for {counted(contents.dropped, 'more record')}."
+    for note in contents.notes:
+        if note.cure:
+            where = f"; {examples(Count(note.count, 0, note.records))}" if note.records else ""
+            yield f"{note.kind[0].upper()}{note.kind[1:]}: {counted(note.count, 'time')}{where}. {note.cure}."

@@ -78,7 +78,7 @@ def stream_stats(scope: Scope, columns: Columns) -> Iterator[StreamStats]:
 
 
 def group_stats(data: Dataset, records: Array) -> Iterator[GroupStats]:
-    compiled, columns = data.spec._compiled, data._columns
+    compiled, columns = data._spec_as_stored._compiled, data._columns
     for group in compiled.groups:
         for role, take in enumerate(group.takes):
             sizes = group.candidates(columns, records, role)[1]
@@ -100,7 +100,7 @@ def value_stats(scope: Scope, columns: Columns) -> Iterator[ValueStats]:
 
 def repeated_records(data: Dataset) -> Iterator[Duplicates]:
     """Over all records, since a sample would miss most pairs."""
-    compiled, columns, rows = data.spec._compiled, data._columns, data._rows
+    compiled, columns, rows = data._spec_as_stored._compiled, data._columns, data._rows
     if not compiled.streams and not compiled.groups:
         return
     whole = _repeats(columns["/record.key"].take(rows), rows)

@@ -169,6 +169,17 @@ class Skips:
 
 
 @dataclass(frozen=True)
+class NoteCount:
+    """What plait went on past. One that `warns` is in `Summary.notes`; one with no `cure` is only listed."""
+
+    kind: str
+    cure: str
+    warns: bool
+    count: int
+    records: list[int]
+
+
+@dataclass(frozen=True)
 class Batching:
     """One way to batch, and the share of the computed tokens that would be padding."""
 
@@ -191,6 +202,7 @@ class Contents:
     measured: int
     findings: list[str]
     skips: list[Skips]
+    notes: list[NoteCount]
     streams: list[StreamStats]
     groups: list[GroupStats]
     values: list[ValueStats]

@@ -23,7 +23,7 @@ _APPLIED_BATCHES = 200
 
 def compare_ways(data: Dataset, records: Array, batch_size: int) -> tuple[list[Batching], str]:
     """The ways, and a sentence or two of advice."""
-    spec = data.spec
+    spec = data._spec_as_stored
     streams = footprints(spec, data._columns, records, epoch=0, seed=0)
     tokens = _tokens(streams, np.arange(len(records)))
     if not tokens:

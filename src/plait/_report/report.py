@@ -69,7 +69,8 @@ def inspect(
             the cache, and its bad records are reported, not raised.
         spec: What a batch holds, for a source that is not yet prepared.
         tables: As for `prepare`.
-        records: The records to show, by their number in the source, from 0. By default the first, and the first cut.
+        records: The records to show, by their number in the source, from 0. By default the first, the first that
+            was cut, and the first with each note.
         batch_size: Of the batch that is shown, and of those whose padding is compared.
         full: Show every token of those records, and every row of the batch.
         verify: Read the whole store and check its checksums.
@@ -99,7 +100,7 @@ def _open(data: Dataset | SourceLike, spec: Spec | None, tables: Mapping[str, So
         return data
     if spec is not None:
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Skipped ")  # the report says it better
+            warnings.filterwarnings("ignore", "Skipped |Noted ")  # the report says it better
             return prepare(data, spec, tables=tables, on_error="skip")
     if tables is None and isinstance(data, str | os.PathLike) and not Path(data).is_file():
         return load(data)

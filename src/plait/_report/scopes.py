@@ -35,7 +35,7 @@ class Scope(NamedTuple):
 
 def drawn(data: Dataset, records: Array, epoch: int = 0, seed: int = 0) -> Iterator[Scope]:
     """With the members that a loader would give these records."""
-    compiled = data.spec._compiled
+    compiled = data._spec_as_stored._compiled
     yield Scope(compiled.nodes, records, records)
     for group in compiled.groups:
         members, roles = group.pick(data._columns, records, epoch, seed)
@@ -44,7 +44,7 @@ def drawn(data: Dataset, records: Array, epoch: int = 0, seed: int = 0) -> Itera
 
 def candidates(data: Dataset, records: Array) -> Iterator[Scope]:
     """With every member that some epoch could give these records."""
-    compiled = data.spec._compiled
+    compiled = data._spec_as_stored._compiled
     yield Scope(compiled.nodes, records, records)
     for group in compiled.groups:
         starts, counts = zip(

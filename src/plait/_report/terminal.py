@@ -23,6 +23,7 @@ from plait._report.wording import (
     number,
     percent,
     plots,
+    unread,
     unshown,
     visible,
 )
@@ -172,6 +173,8 @@ def _summary(contents: Contents) -> Iterator[RenderableType]:
             listing.add_row("", _text(message, "dim"))
     if not listing.rows:
         listing.add_row(Text("✓", "bold green"), "No duplicates, and nothing else that needs a look.")
+    if names := unread(contents):
+        listing.add_row(Text("·", "dim"), _text(names, "dim"))
     yield _indented(listing)
 
 

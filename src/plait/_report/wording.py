@@ -81,6 +81,13 @@ def unshown(record: RecordView) -> str:
     return "; ".join(f"and {counted(count, 'more row')} of {stream}" for stream, count in record.more.items())
 
 
+def unread(contents: Contents) -> str:
+    """The columns and keys that nothing reads and that look harmless, or nothing if there are none."""
+    grave = {note.kind for note in contents.notes if note.cure}
+    names = [note.kind.removeprefix("unread ") for note in contents.notes if note.kind not in grave]
+    return f"Not read: {', '.join(names)}." if names else ""
+
+
 def excerpts(runs: list[Run], most: int | None) -> list[Excerpt]:
     """About `most` tokens of each run, and of very many runs only those at the two ends. With None, everything."""
     if most is None or len(runs) <= _MANY_RUNS:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import datetime
+import warnings
 from collections.abc import Mapping, Sequence
 from itertools import islice
 from typing import Any
@@ -36,9 +38,13 @@ def collate(
     random = any(take.pick == "random" for group in compiled.groups for take in group.takes)
     compiled.check_tables(tables)
     bound = {name: _in_memory(compiled, name, table) for name, table in tables.items()}
-    columns, faults = Encoder(compiled, bound, fast=False, digests=random).encode(records)
+    encoder = Encoder(compiled, bound, datetime.date.today(), fast=False, digests=random)
+    columns, faults, notes = encoder.encode(records)
     for row, fault in faults.items():
         raise fault.at(Origin(None, "record", row))
+    for note in notes:
+        if note.warns:  # with no count, so that Python shows it once and not for every batch
+            warnings.warn(f"In some records, plait went on past this: {note.kind}. {note.cure}.", stacklevel=3)
     everything = Ragged(np.arange(len(records)), np.array([0, len(records)]))
     return next(assemble(compiled, columns, everything, epoch or 0, seed, return_tensors, filler=False))
 

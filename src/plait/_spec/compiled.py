@@ -3,15 +3,22 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 from plait._adapters import Adapter
 from plait._core.errors import SpecError, show, suggest
+from plait._core.revision import REVISION
+from plait._fields.chat import ChatNode
 from plait._fields.group import GroupNode
-from plait._fields.node import Field
+from plait._fields.node import Field, Site
 from plait._fields.scope import compile_fields, require_distinct
 from plait._fields.stream import StreamNode
 from plait._fields.table import ID_COLUMNS
+from plait._fields.text import TextNode
+from plait._reading import Wanted
+from plait._spec.accounting import Watch
 from plait._spec.batch import MODEL_INPUTS
 
 
@@ -24,8 +31,9 @@ class Compiled:
         keep: Sequence[str],
         adapter: Adapter | None,
         new_tokens: int | None,
+        revision: int = REVISION,
     ) -> None:
-        self.nodes = compile_fields(fields, main=main, new_tokens=new_tokens)
+        self.nodes = compile_fields(fields, Site("", new_tokens=new_tokens, revision=revision), main=main)
         self.groups = [node for node in self.nodes if isinstance(node, GroupNode)]
         self.sort_columns = [take._sort_column for group in self.groups for take in group.takes if take.sort]
         self.streams = {node.name: node for node in self.nodes if isinstance(node, StreamNode)}
@@ -40,13 +48,44 @@ class Compiled:
         ]
         self.main_keys = MODEL_INPUTS.union(renamed if self.outputs else inputs)
 
-    def source_columns(self) -> frozenset[str]:
-        """Every top-level column that a record may be asked for."""
-        paths = [*(column for node in self.nodes for column in node.reads), *self.sort_columns, *self.keep]
-        return _Columns(_tops(paths).union(self.adapter.columns if self.adapter else ()))
+    @property
+    def reads_today(self) -> bool:
+        return any(node.reads_today for node in self.nodes)
 
-    def table_columns(self) -> frozenset[str]:
-        return self.source_columns().union(ID_COLUMNS)
+    @cached_property
+    def watch(self) -> Watch:
+        known = _tops([column for node in self.nodes for column in (*node.reads, *node.also_reads)])
+        if self.adapter is None:
+            return Watch(known, frozenset(), {}, not self.inference)
+        own = self.adapter.built_in
+        known = known.union(own.columns, own.later_columns).difference(own.common_names)
+        return Watch(known, own.words, own.hints, not self.inference)
+
+    def source_columns(self) -> Wanted:
+        """Every top-level column that a record may be asked for."""
+        adapter = self.adapter.built_in if self.adapter else None
+        read = _tops([*(column for node in self.nodes for column in node.reads), *self.sort_columns])
+        read = read.union(adapter.columns if adapter else ())
+        later = [
+            *(column for node in self.nodes for column in node.also_reads),
+            *(adapter.later_columns if adapter else ()),
+        ]
+        members = [node for group in self.groups for node in group.nodes]
+        slots = {column for node in self.nodes if isinstance(node, TextNode) for column in node.slots}
+        kept = _tops(list(self.keep))
+        return Wanted(
+            names=read.union(later, kept),
+            in_revision_1=read | kept,
+            watches=self.watch,
+            as_text=kept.difference(read, later).union(slots),
+            has_chats=any(isinstance(node, ChatNode) for node in (*self.nodes, *members)),
+        )
+
+    def table_columns(self) -> Wanted:
+        wanted = self.source_columns()
+        return replace(
+            wanted, names=wanted.names.union(ID_COLUMNS), in_revision_1=wanted.in_revision_1.union(ID_COLUMNS)
+        )
 
     def check_tables(self, names: Iterable[str]) -> None:
         known = sorted({group.table for group in self.groups if group.table})
@@ -81,11 +120,3 @@ class Compiled:
 
 def _tops(paths: list[str]) -> frozenset[str]:
     return frozenset(top for path in paths for top in (path, path.partition(".")[0]))
-
-
-class _Columns(frozenset[str]):
-    """In which "negative_1" stands for every numbered negative."""
-
-    def __contains__(self, name: object) -> bool:
-        stem = str(name).rstrip("0123456789")
-        return super().__contains__(name) or (stem != name and super().__contains__(f"{stem}1"))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import datetime
 import json
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -9,9 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from plait._core.errors import Fault, show
+from plait._core.notes import Note
 from plait._core.ragged import Array, Ragged
+from plait._core.revision import DEPARTURES
 from plait._fields.node import Node, Part, put_ragged
-from plait._fields.rows import Record, Records, lookup, paths_in
+from plait._fields.rows import Adapted, Record, Records, lookup, paths_in
 from plait._fields.scope import combine
 from plait._fields.table import ID_COLUMNS, Table, id_keys, id_of
 from plait._fields.text import TextNode
@@ -21,21 +24,28 @@ SAMPLE = 1000  # the rows of a table that show which streams can be tokenized ah
 
 
 class Encoded(NamedTuple):
-    """A faulty record keeps its row, with placeholders. `faults` goes by the record's index, in order."""
+    """A faulty record keeps its row, with placeholders. `faults` goes by the record's index, in order.
+
+    `notes` has the indices of the records with each note, in order.
+    """
 
     columns: dict[str, Array]
     faults: dict[int, Fault]
+    notes: dict[Note, list[int]]
 
 
 class Encoder:
-    def __init__(self, compiled: Compiled, tables: Mapping[str, Table], *, fast: bool, digests: bool = True) -> None:
-        self._compiled, self._part = compiled, Part(tables, fast, digests)
+    def __init__(
+        self, compiled: Compiled, tables: Mapping[str, Table], today: datetime.date, *, fast: bool, digests: bool = True
+    ) -> None:
+        self._compiled, self._part = compiled, Part(tables, fast, digests, today=today)
 
     def encode(self, records: Sequence[Record | Fault]) -> Encoded:
         compiled, part = self._compiled, self._part
         part.columns, part.siblings = {}, {}
-        rows = _rows_of(records, compiled.adapter.record if compiled.adapter else None)
+        rows = _rows_of(records, compiled.adapter and compiled.adapter.function(inference=compiled.inference))
         digests = [node.encode(rows, part) for node in compiled.nodes]
+        compiled.watch.note_unread(rows, compiled.keep)
         if compiled.keep:
             raw = _rows_of(records, None)
             kept = list(zip(*map(raw.column, compiled.keep), strict=True))
@@ -47,7 +57,7 @@ class Encoder:
         if part.digests:
             keys, cut = combine(digests, len(rows))
             part.columns |= {"/record.key": keys, "/record.cut": cut, "/record.usable": _usable(rows)}
-        return Encoded(part.columns, dict(sorted(rows.faults.items())))
+        return _encoded(part, rows)
 
 
 class TableEncoder:
@@ -59,7 +69,7 @@ class TableEncoder:
         reads = [column for node in nodes if node.path not in pooled for column in node.reads]
         self._others = sorted({*reads, *compiled.sort_columns})
         self._adapt = compiled.adapter.table_row if compiled.adapter else None
-        self._part = Part(fast=fast, is_table=True)
+        self._part, self._watch = Part(fast=fast, is_table=True), compiled.watch
 
     def encode(self, records: Sequence[Record | Fault]) -> Encoded:
         part, rows = self._part, _rows_of(records, self._adapt)
@@ -72,8 +82,21 @@ class TableEncoder:
             del part.columns[f"{node.path}.ref"]  # members point at the rows by their number
         raw = [{name: v for name in self._others if (v := lookup(row, name)) is not None} for row in rows.records]
         put_ragged(part.columns, "/table.raw", _as_json_rows(raw))
-        part.columns |= {"/table.id": id_keys(ids), "/table.usable": _usable(rows)}
-        return Encoded(part.columns, dict(sorted(rows.faults.items())))
+        overlong = np.zeros(len(rows), np.bool_)
+        overlong[[row for row, fault in rows.faults.items() if fault.expected]] = True
+        part.columns |= {"/table.id": id_keys(ids), "/table.usable": _usable(rows), "/table.overlong": overlong}
+        self._watch.note_unread(rows, [*self._others, *ID_COLUMNS, "contents"])
+        return _encoded(part, rows)
+
+
+def _encoded(part: Part, rows: Records) -> Encoded:
+    """A faulty record is reported as that, so it keeps only its departures from revision 1."""
+    for row, fault in rows.faults.items():
+        for note in DEPARTURES.intersection(fault.notes):
+            rows.note(row, note)
+    counted = {note: own if note in DEPARTURES else own - rows.faults.keys() for note, own in rows.notes.items()}
+    notes = sorted((sorted(own), note) for note, own in counted.items() if own)
+    return Encoded(part.columns, dict(sorted(rows.faults.items())), {note: own for own, note in notes})
 
 
 def no_id(row: Record) -> Fault:
@@ -116,7 +139,11 @@ def _rows_of(records: Sequence[Any], adapt: Any) -> Records:
         except Fault as fault:
             faults[row] = fault
             ready.append({})
-    return Records(ready, faults)
+    rows = Records(ready, faults)
+    for row, record in enumerate(ready if adapt else ()):
+        for note in record.notes if isinstance(record, Adapted) else ():
+            rows.note(row, note)
+    return rows
 
 
 def _usable(rows: Records) -> Array:

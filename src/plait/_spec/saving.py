@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Mapping
-from dataclasses import MISSING, asdict, fields, is_dataclass
+from collections.abc import Collection, Mapping
+from dataclasses import MISSING, fields, is_dataclass
 from pathlib import Path
 from typing import Any
 
@@ -22,8 +22,9 @@ _TYPES = {
 }
 
 
-def as_json(state: Mapping[str, Any]) -> dict[str, Any]:
-    return _described(state)[0]
+def as_json(state: Mapping[str, Any], without: Collection[str] = ()) -> dict[str, Any]:
+    """`without` names options to leave out."""
+    return _described(state, without)[0]
 
 
 def tokenizers_in(state: Mapping[str, Any]) -> list[Tokenizer]:
@@ -61,9 +62,13 @@ def load(directory: Path) -> dict[str, Any]:
         raise SpecError(f"{path} is damaged ({error!r}). Save the spec again.") from error
 
 
-def _described(state: Mapping[str, Any]) -> tuple[dict[str, Any], list[Tokenizer]]:
+def _described(state: Mapping[str, Any], without: Collection[str] = ()) -> tuple[dict[str, Any], list[Tokenizer]]:
     """Options at their defaults are left out, so that a later release can add some and keep every fingerprint."""
     tokenizers: list[Tokenizer] = []
+
+    def chosen(value: Any, kind: type) -> list[str]:
+        options = [option for option in fields(kind) if option.name not in without]
+        return [each.name for each in options if each.default is MISSING or getattr(value, each.name) != each.default]
 
     def describe(value: Any) -> Any:
         if isinstance(value, Tokenizer):
@@ -71,14 +76,14 @@ def _described(state: Mapping[str, Any]) -> tuple[dict[str, Any], list[Tokenizer
                 tokenizers.append(value)
             return {"tokenizer": [known.traits for known in tokenizers].index(value.traits)}
         if is_dataclass(value):
-            chosen = [f.name for f in fields(value) if f.default is MISSING or getattr(value, f.name) != f.default]
-            return {type(value).__name__: {name: describe(getattr(value, name)) for name in chosen}}
+            kind = next(base for base in type(value).__mro__ if base in _TYPES.values())  # a subclass is code
+            return {kind.__name__: {name: describe(getattr(value, name)) for name in chosen(value, kind)}}
         if isinstance(value, Mapping):
             return {"mapping": {str(key): describe(inner) for key, inner in value.items()}}
         return [describe(inner) for inner in value] if isinstance(value, list | tuple | range) else value
 
     body = {key: describe(state[key]) for key in ("fields", "main", "outputs", "keep", "adapter", "new_tokens")}
-    traits = [asdict(tokenizer.traits) for tokenizer in tokenizers]
+    traits = [{name: getattr(each.traits, name) for name in chosen(each.traits, Traits)} for each in tokenizers]
     return {"format": "plait spec", "version": VERSION, **body, "tokenizers": traits}, tokenizers
 
 

@@ -8,10 +8,13 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any, Literal
 
+import numpy as np
+
 from plait._adapters import Adapter
 from plait._core.errors import require_count
 from plait._core.hashing import fingerprint
 from plait._core.options import suggests_options
+from plait._core.revision import REVISION
 from plait._fields.node import Field
 from plait._fields.stream import Stream
 from plait._spec import saving
@@ -70,6 +73,7 @@ class Spec:
 
         A table is a mapping from ids to rows, or else any source, which is then read on each call.
         """
+        epoch, seed = (int(number) if isinstance(number, np.integer) else number for number in (epoch, seed))  # type: ignore[assignment]
         return collate(self._compiled, list(records), epoch, seed, tables or {}, return_tensors)
 
     def for_inference(self, *, max_new_tokens: int = 0) -> Spec:
@@ -92,6 +96,14 @@ class Spec:
 
     def _fingerprint(self) -> str:
         return fingerprint(saving.as_json(self._state))
+
+    def _fingerprint_in_revision_1(self) -> str:
+        """Without a pinned date and a truncation side, of which that revision knew nothing."""
+        return fingerprint(saving.as_json(self._state, without=("date", "truncation_side")))
+
+    def _in_revision(self, revision: int) -> Spec:
+        """For laying out a store of that revision."""
+        return self if revision == REVISION else self._from_state(self._state | {"revision": revision})
 
     def _hold_tokenizers(self) -> None:
         """Read their definitions now, in case their files go away."""

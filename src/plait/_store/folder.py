@@ -2,6 +2,7 @@
 
     manifest.json    names the current edition; replacing it is the one step that changes the store
     data-<key>/      an edition: the files of one build, and a copy of its manifest
+    data-<key>/keep  an earlier edition with this file is not deleted, and opens as a store of its own
     .plait-lock      held by the one process that builds
     .plait-work/     finished parts, and the edition in the making
 
@@ -11,7 +12,7 @@ Nothing is ever deleted but `.plait-work` and the files that an edition's manife
 from __future__ import annotations
 
 import shutil
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -24,7 +25,7 @@ from plait._store.manifest import EDITION, MANIFEST, Damaged, Manifest, read_man
 from plait._store.parts import remove_unfinished
 from plait._store.store import WORK
 
-LOCK = ".plait-lock"
+LOCK, KEEP = ".plait-lock", "keep"
 
 
 class Draft:
@@ -51,8 +52,15 @@ class Draft:
         shutil.rmtree(self.parts, ignore_errors=True)
 
     def publish(
-        self, key: str, about: dict[str, Any], columns: Mapping[str, Streamed], files: Mapping[str, Iterable[Bytes]]
+        self,
+        key: str,
+        about: dict[str, Any],
+        columns: Mapping[str, Streamed],
+        files: Mapping[str, Iterable[Bytes]],
+        *,
+        keeps: Callable[[Manifest], bool],
     ) -> None:
+        """The edition that this one replaces is deleted, unless `keeps` says otherwise."""
         staged = (path for path in self.staging.rglob("*") if path.is_file())
         seals = {path.relative_to(self.staging).as_posix(): seal_of(path) for path in staged}
         names = {column: f"{number}.npy" for number, column in enumerate(columns)}
@@ -72,6 +80,10 @@ class Draft:
             (self.staging / name).replace(edition / name)
         (edition / READERS).touch()
         flush({self.folder, *((edition / name).parent for name in manifest.files)})
+        with suppress(Damaged, FileNotFoundError):
+            if (replaced := read_manifest(self.folder)) and keeps(replaced):
+                (self.folder / replaced.edition / KEEP).touch()
+                flush([self.folder / replaced.edition])
         switch.replace(self.folder / MANIFEST)
         flush([self.folder])
         tidy(self.folder)
@@ -107,7 +119,7 @@ def locked(folder: Path, *, wait: float) -> Iterator[bool]:
 
 
 def is_tidy(folder: Path) -> bool:
-    return len(editions(folder)) == 1 and not (folder / WORK).exists()
+    return sum(not _is_kept(edition) for edition in editions(folder)) <= 1 and not (folder / WORK).exists()
 
 
 def tidy(folder: Path) -> None:
@@ -120,6 +132,10 @@ def editions(folder: Path) -> list[Path]:
     return [entry for entry in folder.iterdir() if EDITION.fullmatch(entry.name)]
 
 
+def _is_kept(edition: Path) -> bool:
+    return (edition / KEEP).exists()
+
+
 def _is_ours(name: str) -> bool:
     return name in (LOCK, WORK) or bool(EDITION.fullmatch(name))
 
@@ -128,7 +144,7 @@ def _retire_editions(folder: Path) -> None:
     with suppress(Damaged):  # then there is no telling which edition is current
         current = read_manifest(folder)
         for edition in editions(folder):
-            if not current or edition.name != current.edition:
+            if not (_is_kept(edition) or (current and edition.name == current.edition)):
                 _retire(edition)
 
 

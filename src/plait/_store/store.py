@@ -16,10 +16,10 @@ WORK = ".plait-work"
 
 
 class Store:
-    """One edition of the store in `folder`, with its columns mapped read-only."""
+    """One edition of the store in `folder`, with its columns mapped read-only. The folder may be the edition."""
 
     def __init__(self, folder: Path, manifest: Manifest) -> None:
-        self.folder, self.manifest, self.edition = folder, manifest, folder / manifest.edition
+        self.folder, self.manifest, self.edition = folder, manifest, _edition_in(folder, manifest)
         lease(self.edition, self)
         for name, seal in manifest.files.items():
             if not (self.edition / name).is_file():
@@ -68,6 +68,10 @@ def open_store(folder: Path) -> Store:
     raise StoreError(f"There is no store in {folder}: {_why_none(folder)}.")
 
 
+def _edition_in(folder: Path, manifest: Manifest) -> Path:
+    return folder if folder.name == manifest.edition else folder / manifest.edition
+
+
 def _why_none(folder: Path) -> str:
     if (folder / WORK).exists():
         return "it is being prepared, or that was stopped. Run prepare again, which goes on from where it was"
@@ -81,7 +85,7 @@ def _why_none(folder: Path) -> str:
 
 def _reopen(folder: Path, manifest: Manifest) -> Store:
     """The edition that was pickled, even if a newer one has replaced it, and never any other."""
-    if not (folder / manifest.edition).is_dir():
+    if not _edition_in(folder, manifest).is_dir():
         raise StoreError(
             f"The store that this dataset read from {folder} was rebuilt, moved or deleted since. "
             "Load it again, and make a new loader."

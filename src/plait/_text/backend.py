@@ -31,6 +31,9 @@ class Offsets:
     def ending_after(self, character: int) -> int:
         return bisect_right(self._tokens, character, key=lambda token: self._characters(token)[1])
 
+    def start_of(self, token: int) -> int:
+        return self._characters(token)[0]
+
     def starting_from(self, character: int) -> int:
         return bisect_left(self._tokens, character, key=lambda token: self._characters(token)[0])
 

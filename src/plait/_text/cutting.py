@@ -8,8 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from plait._text.draft import Place
 from plait._text.line import NO_IDS, Line, Squeezed
 from plait._text.slot import Slot
+
+_SHORT_QUESTION = 64  # tokens
 
 
 class _Stretch(NamedTuple):
@@ -21,11 +24,12 @@ class _Stretch(NamedTuple):
     span: int | None
 
 
-def cut(line: Line, excess: int, shared_excess: int | None = None) -> int:
+def cut(line: Line, excess: int, shared_excess: int | None = None, allowance: int | None = None) -> int:
     """Delete `excess` tokens, and return how many are still too many.
 
     Slots go in their order, and a chat's oldest exchanges just before order 0. Siblings pass the largest excess
-    among them as `shared_excess`, by which they all cut their prompts; their answers then go last.
+    among them as `shared_excess`, by which they all cut their prompts; their answers then go last. Prompts lose
+    no more than their `allowance`.
     """
     shared = shared_excess is not None
     wanted = max(excess, shared_excess or 0)
@@ -39,12 +43,31 @@ def cut(line: Line, excess: int, shared_excess: int | None = None) -> int:
         if exchanges and key >= (False, 0):
             deleted, exchanges = deleted + _drop_exchanges(line, exchanges, wanted - deleted), ()
         still = (excess if key[0] else wanted) - deleted
+        if allowance is not None and not any(stretch.slot.supervise for stretch in stretches):
+            still = min(still, allowance - deleted)
         if still > 0 and stretches:
             sizes = [stretch.size for stretch in stretches]
             for stretch, keep in zip(stretches, share(sizes, sum(sizes) - still), strict=True):
                 if keep < stretch.size:
                     deleted += _shrink(line, stretch, keep)
     return max(0, excess - deleted)
+
+
+def prompt_allowance(line: Line, excess: int) -> int | None:
+    """The most that a chat's prompt may lose, old exchanges included, or None if it can bear the whole `excess`.
+
+    An answer stays whole if that leaves room for a short question. Otherwise the question keeps up to half the room.
+    """
+    draft = line.source.draft
+    old = sum(stop - start for exchange in draft.exchanges for start, stop in _tokens_of(line, exchange))
+    question = sum(stretch.size for stretch in _stretches(line) if not stretch.slot.supervise)
+    answers = [span for span in draft.spans if span.slot.supervise]
+    left = question - (excess - old)
+    fair = min(question, (left + sum(stop - start for start, stop in map(line.within, answers))) // 2)
+    least = min(fair, _SHORT_QUESTION)
+    if left >= least or least <= 1:
+        return None
+    return old + question - (fair if any(span.slot.cut != "never" for span in answers) else least)
 
 
 def share(sizes: Sequence[int], room: int) -> list[int]:
@@ -72,18 +95,23 @@ def _stretches(line: Line) -> list[_Stretch]:
     return [stretch for stretch in stretches if stretch.size]
 
 
-def _drop_exchanges(line: Line, exchanges: Sequence[tuple[int, int]], wanted: int) -> int:
+def _tokens_of(line: Line, exchange: Sequence[Place]) -> list[Place]:
+    base, offsets = line.bases[0], line.source.offsets[0]
+    return [(base + offsets.ending_after(start), base + offsets.ending_after(end)) for start, end in exchange]
+
+
+def _drop_exchanges(line: Line, exchanges: Sequence[Sequence[Place]], wanted: int) -> int:
     dropped: list[list[int]] = []
-    deleted, offsets = 0, line.source.offsets[0]
-    for characters in exchanges:
+    deleted = 0
+    for exchange in exchanges:
         if deleted >= wanted:
             break
-        start, stop = (line.bases[0] + offsets.ending_after(character) for character in characters)
-        deleted += stop - start
-        if dropped and dropped[-1][1] == start:
-            dropped[-1][1] = stop
-        else:
-            dropped.append([start, stop])
+        for start, stop in _tokens_of(line, exchange):
+            deleted += stop - start
+            if dropped and dropped[-1][1] == start:
+                dropped[-1][1] = stop
+            elif start < stop:
+                dropped.append([start, stop])
     for start, stop in dropped:
         line.delete(start, stop)
     return deleted

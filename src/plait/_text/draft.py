@@ -7,9 +7,15 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple
 
+from plait._core.notes import Note
 from plait._core.ragged import Array
 from plait._text.slot import Slot
 from plait._text.tokenizer import Frame
+
+STAND_IN_ANSWER = "yes"
+
+Place = tuple[int, int]
+"""The characters from a start up to an end."""
 
 
 class Kind(IntEnum):
@@ -43,17 +49,20 @@ class Context(NamedTuple):
 class Draft:
     """Each `HOLE` outside the spans stands for the next of `holes`: ready ids, or a context's placeholders.
 
-    `turns` and `exchanges` are a chat's supervised characters, and those that may be dropped whole, oldest first.
-    A prompt for inference has a `stop`: it ends before the first token that reaches past that character.
+    `turns` are a chat's supervised characters. Each of its `exchanges` is some places that may be dropped together,
+    in that order. A prompt for inference has a `stop`: it ends before the first token that reaches past that character.
+    `notes` go to the record, and so do `notes_if_cut` if the row is over its limit.
     """
 
     segments: list[str]
     spans: list[Span]
     frame: Frame
     holes: Sequence[Array | Context] = ()
-    turns: Sequence[tuple[int, int]] = ()
-    exchanges: Sequence[tuple[int, int]] = ()
+    turns: Sequence[Place] = ()
+    exchanges: Sequence[Sequence[Place]] = ()
     stop: int | None = None
+    notes: Sequence[Note] = ()
+    notes_if_cut: Sequence[Note] = ()
 
     @property
     def is_bare(self) -> bool:
@@ -68,4 +77,4 @@ class Draft:
         """End here. Trailing white space may belong to the answer's first token, which a stand-in word reveals."""
         self.stop = len(self.segments[-1])
         if self.segments[-1][-1:].isspace():
-            self.segments[-1] += "yes"
+            self.segments[-1] += STAND_IN_ANSWER

@@ -8,26 +8,39 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from plait._core.errors import Fault
+from plait._core.errors import Fault, Overlong
 from plait._core.hashing import salt
+from plait._core.notes import Note
+from plait._core.revision import OTHER_VERDICT, REVISION
 from plait._text.backend import backend_of
-from plait._text.cutting import cut
+from plait._text.cutting import cut, prompt_allowance
 from plait._text.draft import Draft, Kind, Span
 from plait._text.line import Edit, Line
 from plait._text.slot import Chunks, Slot
 from plait._text.tokenizer import BARE, Tokenizer
 from plait._text.tokenizing import tokenize
 
+_ESCAPED = Note(
+    "the name of a control token in the text was spelt out",
+    "If the text is already templated, pass escape=False to the chat recipe or to its Slot",
+)
+
 
 @dataclass(frozen=True)
 class Rules:
-    """`labelled` lines know what made each token. `whole` lines are tokenized to the end, even past the limit."""
+    """`labelled` lines know what made each token. `whole` lines are tokenized to the end, even past the limit.
+
+    A line over the limit is a fault unless it `may_cut`. A chat's cut `spares_question`.
+    """
 
     tokenizer: Tokenizer
     limit: int | None = None
     labelled: bool = False
     whole: bool = False
     chunks: Chunks | None = None
+    may_cut: bool = True
+    spares_question: bool = False
+    revision: int = REVISION
 
 
 def encode_drafts(
@@ -46,13 +59,15 @@ def encode_drafts(
     for number in faults:
         rows[number].draft = Draft(rows[number].draft.segments, [], rows[number].draft.frame)
     lines = [Line(row, backend) for row in rows]
-    if rules.labelled:
-        for line in lines:
-            line.label(backend)
+    for line in lines:
+        if line.source.escaping:
+            line.notes.append(_ESCAPED)
+        if rules.labelled:
+            line.label(backend, from_prompt_end=rules.revision > 1)
     if rules.chunks:
         faults = _squeeze(lines, rules.chunks, fast) | faults
     if rules.limit is not None:
-        faults = _cut_all(lines, rules.limit, reserved or [0] * len(lines), siblings) | faults
+        faults = _cut_all(lines, rules, rules.limit, reserved or [0] * len(lines), siblings) | faults
     if rules.chunks:
         id = rules.tokenizer.traits.pad_id if rules.chunks.placeholder_id is None else rules.chunks.placeholder_id
         for line in lines:
@@ -84,25 +99,32 @@ def _squeeze(lines: list[Line], chunks: Chunks, fast: bool) -> dict[int, Fault]:
 
 
 def _cut_all(
-    lines: list[Line], limit: int, reserved: Sequence[int], siblings: Sequence[int] | None
+    lines: list[Line], rules: Rules, limit: int, reserved: Sequence[int], siblings: Sequence[int] | None
 ) -> dict[int, Fault]:
     excesses = [
         len(line) + room + (line.squeezed.placeholders - 1 if line.squeezed else 0) - limit
         for line, room in zip(lines, reserved, strict=True)
     ]
+    overlong = [number for number, excess in enumerate(excesses) if excess > 0]
+    if not rules.may_cut:
+        return {number: Overlong.of(None, limit) for number in overlong}
     families = defaultdict(list)
     for number, family in enumerate(siblings or ()):
         families[family].append(number)
-    shared: dict[int, int] = {}
-    for numbers in families.values():
-        shared |= dict.fromkeys(numbers, max(excesses[number] for number in numbers))
 
     faults = {}
-    for number, (line, excess) in enumerate(zip(lines, excesses, strict=True)):
-        if shared.get(number, excess) > 0 and (over := cut(line, excess, shared.get(number))):
-            faults[number] = _too_long(line, limit, over)
-    for numbers in families.values():
-        if shared[numbers[0]] > 0 and _became_equal([lines[number] for number in numbers]):
+    for numbers in [[number] for number in overlong] if siblings is None else families.values():
+        longest = max(numbers, key=excesses.__getitem__)
+        if excesses[longest] <= 0:
+            continue
+        shared_excess = None if siblings is None else excesses[longest]
+        allowance = prompt_allowance(lines[longest], excesses[longest]) if rules.spares_question else None
+        for number in numbers:
+            line = lines[number]
+            line.notes += line.source.draft.notes_if_cut if allowance is None else [OTHER_VERDICT]
+            if over := cut(line, excesses[number], shared_excess, allowance):
+                faults[number] = _too_long(line, limit, over, is_chat=rules.spares_question)
+        if len(numbers) > 1 and _became_equal([lines[number] for number in numbers]):
             problem = f"the cut to {limit} tokens leaves no difference between its members"
             faults.setdefault(numbers[0], Fault("equal after the cut", None, problem, "Raise max_length"))
     return faults
@@ -112,9 +134,13 @@ def _became_equal(lines: list[Line]) -> bool:
     return len({line.edited_ids().tobytes() for line in lines}) < len({line.ids.tobytes() for line in lines})
 
 
-def _too_long(line: Line, limit: int, over: int) -> Fault:
+def _too_long(line: Line, limit: int, over: int, *, is_chat: bool) -> Fault:
     fixed = [span for span in line.source.draft.spans if span.slot.cut == "never"]
     longest = max(fixed, key=lambda span: (span.slot.supervise, span.end - span.start), default=None)
     problem = f"it takes {limit + over} tokens after every allowed cut, and the limit is {limit}"
-    cure = "Raise max_length" + (", or let the text be cut with Slot(cut='end')" if longest else "")
+    cure = "Raise max_length, or skip such records with too_long='skip'"
+    if longest and is_chat and longest.slot.supervise:
+        cure += ", or let the answer be cut with cut_answer=True or Slot(cut='end')"
+    elif longest and not is_chat:
+        cure += ", or let the text be cut with Slot(cut='end')"
     return Fault("too long", longest.name if longest else None, problem, cure)

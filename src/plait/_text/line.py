@@ -3,16 +3,25 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
 
+from plait._core.notes import Note
 from plait._core.ragged import Array
 from plait._text.backend import Backend
-from plait._text.draft import Context, Kind, Span
+from plait._text.draft import STAND_IN_ANSWER, Context, Kind, Span
 from plait._text.tokenizing import Tokenized
 
 NO_IDS = np.zeros(0, np.uint32)
+
+_LONGEST_SPACE = 32
+_MERGED = Note(
+    "the answer's first token takes in the end of the prompt, so inference will see another prompt",
+    "Strip the start of the answer, or end the prompt with a mark such as ':'",
+    warns=False,
+)
 
 
 class Edit(NamedTuple):
@@ -42,7 +51,7 @@ class Squeezed:
 class Line:
     """Places count the tokens of the uncut text in its frame. `cuts` holds (place, tokens lost, their ids)."""
 
-    __slots__ = ("bases", "cuts", "edits", "ids", "kinds", "source", "squeezed")
+    __slots__ = ("bases", "cuts", "edits", "ids", "kinds", "notes", "source", "squeezed")
 
     def __init__(self, source: Tokenized, backend: Backend) -> None:
         draft, frame = source.draft, source.draft.frame.arrays
@@ -54,6 +63,7 @@ class Line:
         self.source, self.ids = source, np.concatenate(pieces)
         self.kinds: Array | None = None
         self.squeezed: Squeezed | None = None
+        self.notes = list(draft.notes)
         self.edits: list[Edit] = []
         self.cuts: list[tuple[int, int, Array]] = []
         if draft.holes:
@@ -91,19 +101,39 @@ class Line:
         self.edits.append(Edit(start, stop))
         self.cuts.append((start, stop - start + unseen, self.ids[start:stop]))
 
-    def label(self, backend: Backend) -> None:
-        """Say what made each token. A token that merges template and answer is the answer's."""
+    def label(self, backend: Backend, *, from_prompt_end: bool = True) -> None:
+        """Say what made each token. A token that merges template and answer is the answer's.
+
+        With `from_prompt_end`, so is white space before an answer that a prompt for inference would leave out.
+        """
         draft = self.source.draft
         kinds = self.kinds = np.zeros(len(self.ids), np.uint8)
-        for span in sorted(draft.spans, key=lambda span: span.slot.supervise):
-            first, stop = self.touching(span.segment, span.start, span.end)
+        answers = []
+        for span in draft.spans:
             if span.slot.supervise and not draft.turns:
-                ends = stop < len(kinds) and backend.is_control[self.ids[stop]]
-                kinds[first : stop + ends] = Kind.SUPERVISED
-            else:
-                kinds[first:stop] = Kind.CONTENT
+                answers.append(span)
+            elif span.start < span.end or not self.source.offsets:
+                kinds[slice(*self.touching(span.segment, span.start, span.end))] = Kind.CONTENT
+        for span in answers:
+            is_prompted = from_prompt_end and span is answers[0]
+            first, stop = self._answer(backend, span.segment, span.start, span.end, is_prompted)
+            ends = stop < len(kinds) and backend.is_control[self.ids[stop]]
+            kinds[first : stop + ends] = Kind.SUPERVISED
         for start, end in draft.turns:
-            kinds[slice(*self.touching(0, start, end))] = Kind.SUPERVISED
+            kinds[slice(*self._answer(backend, 0, start, end, from_prompt_end))] = Kind.SUPERVISED
+
+    def _answer(self, backend: Backend, segment: int, start: int, end: int, is_prompted: bool) -> tuple[int, int]:
+        """The tokens of an answer. One that `is_prompted` starts where inference would stop."""
+        if not (is_prompted and self.source.offsets):
+            return self.touching(segment, start, end)
+        before = self.source.draft.segments[segment][max(start - _LONGEST_SPACE, 0) : start]
+        start -= _left_to_the_answer(backend, before[len(before.rstrip()) :])
+        first, stop = self.touching(segment, start, end)
+        if first < stop and self.source.offsets[segment].start_of(first - self.bases[segment]) < start:
+            if backend.is_control[self.ids[first]]:  # a header's last token may swallow the white space after it
+                return first + 1, stop
+            self.notes.append(_MERGED)
+        return first, stop
 
     def edited_ids(self) -> Array:
         return self._edited(self.ids, [edit.ids for edit in self.edits]) if self.edits else self.ids
@@ -137,3 +167,14 @@ class Line:
             pieces += [values[cursor : self.edits[number].start], inserted[number]]
             cursor = self.edits[number].stop
         return np.concatenate([*pieces, values[cursor:]])
+
+
+@lru_cache(maxsize=1024)
+def _left_to_the_answer(backend: Backend, space: str) -> int:
+    """How many characters of the white space at a prompt's end are left out, since a word would take them in."""
+    if not space:
+        return 0
+    prompt = "a" + space
+    ids, (offsets,) = backend.encode_with_offsets([prompt + STAND_IN_ANSWER])
+    first = offsets.ending_after(len(prompt))
+    return min(max(len(prompt) - offsets.start_of(first), 0), len(space)) if first < len(ids[0]) else 0

@@ -85,6 +85,6 @@ def shorten(draft: Draft, characters: int) -> tuple[Draft, Omission] | None:
         for other in draft.spans
     ]
     end = moved(draft.stop) if draft.stop is not None and span.segment == len(segments) - 1 else draft.stop
-    turns, exchanges = ([(moved(a), moved(b)) for a, b in places] for places in (draft.turns, draft.exchanges))
+    turns, *exchanges = ([(moved(a), moved(b)) for a, b in places] for places in (draft.turns, *draft.exchanges))
     shorter = replace(draft, segments=segments, spans=spans, stop=end, turns=turns, exchanges=exchanges)
     return shorter, Omission(number, start, gone)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
@@ -36,6 +37,8 @@ class Chunks:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "tokenizer", Tokenizer.of(self.tokenizer))
+        for name in ("ratio", "select"):
+            object.__setattr__(self, name, copy.copy(getattr(self, name)))
         require_count("size", self.size, least=self._frame.size + 1)
         require_count("placeholder_id", self.placeholder_id, least=0, optional=True)
         for ratio in self._ratios or [0]:
@@ -109,6 +112,7 @@ class Slot:
             texts = isinstance(self.choices, list | tuple) and all(isinstance(c, str) and c for c in self.choices)
             if not texts or not self.choices:
                 raise SpecError(f"choices must be a list of answers, such as ['no', 'yes'], not {show(self.choices)}.")
+            object.__setattr__(self, "choices", self.choices[:])
             object.__setattr__(self, "supervise", True)
         if self.cut is None:
             object.__setattr__(self, "cut", "never" if self.supervise else "end")

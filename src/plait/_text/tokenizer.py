@@ -68,6 +68,7 @@ class Traits:
     max_length: int | None
     chat_template: str | Mapping[str, str] | None
     named_tokens: Mapping[str, str]
+    truncation_side: str = "right"
 
 
 @dataclass(eq=False)
@@ -151,6 +152,7 @@ def _capture(tokenizer: Any) -> Tokenizer:
         max_length=int(tokenizer.model_max_length) if tokenizer.model_max_length < 1e9 else None,
         chat_template=copy.copy(tokenizer.chat_template),
         named_tokens={name: text for name, text in tokenizer.special_tokens_map.items() if isinstance(text, str)},
+        truncation_side=tokenizer.truncation_side,
     )
     return Tokenizer(traits, definition)
 

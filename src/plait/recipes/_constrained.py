@@ -90,6 +90,7 @@ def constrained(
             shift=True,
             pad_to_multiple_of=options.get("pad_to_multiple_of"),
             width=options.get("width"),
+            too_long=options.get("too_long", "cut"),
         ),
     }
     return Spec(fields, main="source", outputs=_ENCODER_DECODER_KEYS, keep=keep, adapter=adapter)

@@ -11,7 +11,7 @@ from plait._fields import Chat, Group, Take, Text
 from plait._spec import Spec
 from plait._text.slot import Chunks, Slot
 from plait._text.tokenizer import Tokenizer, TokenizerLike
-from plait.recipes._options import LayoutOptions
+from plait.recipes._options import ChatOptions
 
 _QUESTION = "Question: {question}\nAnswer: {answer}"
 
@@ -27,7 +27,7 @@ def compression(
     template: str = "{context}\n\n" + _QUESTION,
     chat_template: str | None = None,
     keep: Sequence[str] = (),
-    **options: Unpack[LayoutOptions],
+    **options: Unpack[ChatOptions],
 ) -> Spec:
     """The main stream with `labels`, `placeholders`, and the group `chunks` with `text` and `selected`.
 
@@ -54,14 +54,16 @@ def context(
     template: str = _QUESTION,
     chat_template: str | None = None,
     keep: Sequence[str] = (),
-    **options: Unpack[LayoutOptions],
+    **options: Unpack[ChatOptions],
 ) -> Spec:
     """The main stream with `labels`, and `context`, a group of zero or one with `text` in its own tokenizer's ids.
 
     A record has either a chat or the columns of `template`, and may have a `context`.
     """
     stream = Chat("messages", tok, max_length=max_length, plain=template, chat_template=chat_template, **options)
-    multiple = options.get("pad_to_multiple_of")
-    text = Text("{text}", context_tokenizer, max_length=context_max_length, pad_to_multiple_of=multiple)
+    multiple, too_long = options.get("pad_to_multiple_of"), options.get("too_long", "cut")
+    text = Text(
+        "{text}", context_tokenizer, max_length=context_max_length, pad_to_multiple_of=multiple, too_long=too_long
+    )
     fields = {"lm": stream, "context": Group(Take("context", 1, optional=True), {"text": text})}
     return Spec(fields, main="lm", keep=keep, adapter=Adapter("context", {"apart": True}))

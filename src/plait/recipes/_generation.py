@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Literal, Unpack
+from collections.abc import Mapping, Sequence
+from typing import Any, Literal, Unpack
 
 from plait._adapters import Adapter
 from plait._core.options import suggests_options
-from plait._fields import Chat, Group, Take, Text
+from plait._fields import Chat, Group, Take, Text, Value
 from plait._spec import Spec
 from plait._text.slot import Slot
 from plait._text.tokenizer import Tokenizer, TokenizerLike
@@ -26,12 +26,16 @@ def chat(
     cut_answer: bool = False,
     chat_template: str | None = None,
     keep: Sequence[str] = (),
+    template_kwargs: Mapping[str, Any] | None = None,
+    date: str | None = None,
+    escape: bool = True,
     **options: Unpack[PaddingOptions],
 ) -> Spec:
-    """The main stream with `labels`, from `messages`, `conversations`, or `prompt` and `completion`.
+    """The main stream with `labels`, from `messages`, `conversations`, `prompt` and `completion`, or Alpaca's columns.
 
     Messages go through the chat template. Plain strings are joined as they are, and followed by the end token.
     With `cut_answer`, a last answer that cannot fit loses its end, where it would otherwise be an error.
+    `escape=False` is for text that is already templated: the names of control tokens in it are those tokens.
     """
     stream = Chat(
         "messages",
@@ -41,7 +45,9 @@ def chat(
         supervise=supervise,
         plain=_PLAIN,
         chat_template=chat_template,
-        slots={"assistant": Slot(supervise=True, cut="end" if cut_answer else "never")},
+        template_kwargs=template_kwargs,
+        date=date,
+        slots=_slots(cut_answer, escape),
         **options,
     )
     return Spec({"chat": stream}, keep=keep, adapter=Adapter("chat"))
@@ -55,21 +61,39 @@ def preference(
     cut_answer: bool = False,
     chat_template: str | None = None,
     keep: Sequence[str] = (),
+    template_kwargs: Mapping[str, Any] | None = None,
+    date: str | None = None,
+    escape: bool = True,
+    paired: bool = True,
     **options: Unpack[LayoutOptions],
 ) -> Spec:
-    """The group `pair` with `text`, labels included: `chosen`, then `rejected`, after one shared cut of `prompt`."""
+    """The group `pair` with `text`, labels included: `chosen`, then `rejected`, after one shared cut of `prompt`.
+
+    Without `paired`, as for KTO, a record is one answer with a `label`, which is true for a good one. The batch is then
+    the main stream with `labels`, and `label`.
+    """
     stream = Chat(
         "messages",
         tok,
         max_length=max_length,
         plain=_PLAIN,
         chat_template=chat_template,
-        share_cut=True,
-        slots={"assistant": Slot(supervise=True, cut="end" if cut_answer else "never")},
+        template_kwargs=template_kwargs,
+        date=date,
+        share_cut=paired,
+        slots=_slots(cut_answer, escape),
         **options,
     )
+    if not paired:
+        fields = {"chat": stream, "label": Value("label", "bool")}
+        return Spec(fields, main="chat", keep=keep, adapter=Adapter("unpaired"))
     takes = [Take("chosen", 1, short="error"), Take("rejected", 1, short="error")]
     return Spec({"pair": Group(takes, {"text": stream})}, keep=keep, adapter=Adapter("preference"))
+
+
+def _slots(cut_answer: bool, escape: bool) -> dict[str, Slot]:
+    answer = {"assistant": Slot(supervise=True, cut="end" if cut_answer else "never", escape=escape)}
+    return answer if escape else answer | {"user": Slot(cut="start", escape=False)}
 
 
 @suggests_options

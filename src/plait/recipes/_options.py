@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import Literal, TypedDict
+from collections.abc import Mapping
+from typing import Any, Literal, TypedDict
 
 from plait._core.errors import SpecError
 from plait._layouts import Packed
@@ -16,10 +17,16 @@ class PaddingOptions(TypedDict, total=False):
     width: int
     position_ids: bool
     first_position: int
+    too_long: Literal["cut", "skip"]
 
 
 class LayoutOptions(PaddingOptions, total=False):
     layout: Layout
+
+
+class ChatOptions(LayoutOptions, total=False):
+    template_kwargs: Mapping[str, Any] | None
+    date: str | None
 
 
 def refuse_packing(options: LayoutOptions) -> None:

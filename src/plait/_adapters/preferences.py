@@ -1,0 +1,120 @@
+"""A chosen and a rejected answer to one prompt."""
+
+from __future__ import annotations
+
+import re
+from itertools import takewhile
+from os.path import commonprefix
+from typing import Any
+
+from plait._adapters.aliases import find
+from plait._adapters.turns import (
+    MESSAGES,
+    alpaca_prompt,
+    completed,
+    end_of_repeat,
+    is_same_turn,
+    opens_a_conversation,
+    said,
+    turns_in,
+    use_repeats,
+    with_system,
+)
+from plait._chat.messages import role_of
+from plait._core.errors import Fault, nearest
+from plait._core.notes import Note
+from plait._core.revision import OTHER_RECORDS, OTHER_VERDICT
+from plait._fields.rows import Adapted, Record, missing, paths_in
+
+COLUMNS = ("prompt", "chosen", "rejected", "system")
+LATER_COLUMNS = (*MESSAGES, "instruction", "input", "history")
+_SIDES = ("chosen", "rejected")
+_OTHER_PROMPTS = ("prompt", "question", "query", "input", "context", "problem", "history", "text")
+_BEFORE_LAST_SPACE = re.compile(r"(?s:.*\S)(?=\s)")
+
+_PART_IN_THE_PROMPT = Note(
+    "chosen and rejected first differ in a turn that is not the assistant's",
+    "Losses such as DPO's compare two answers to one prompt: correct the record, or drop it with map=",
+)
+
+
+def adapt(record: Record) -> Adapted:
+    """To the members `chosen` and `rejected`, each with `messages` or with a plain `completion` of the `prompt`."""
+    adapted = Adapted(record)
+    adapted.private = ("messages", "completion")
+    sides = {side: record[side] for side in _SIDES if record.get(side) is not None}
+    if not sides and ("label" in record or "kto_tag" in record):
+        raise Fault("missing column", "chosen", "it is missing", "For answers with a label each, pass paired=False")
+    turns = {side: turns_in(adapted, side) for side in sides}
+    has_whole = any(own and opens_a_conversation(own) for own in turns.values())
+    prompt = _prompt_turns(adapted, has_whole)
+    adapted.names |= {
+        f"{side}.{own}": name for side in sides for own, name in (("completion", side), ("prompt", "prompt"))
+    }
+
+    if prompt is None and all(own is None for own in turns.values()):
+        if record.get("prompt") is None and sides:
+            adapted["prompt"], sides = _split_off_prompt(adapted, sides)
+        adapted.update({side: [{"completion": text}] for side, text in sides.items()})
+        return adapted
+    answers = {side: [said("assistant", sides[side])] if own is None else own for side, own in turns.items()}
+    for side, conversation in _conversations(adapted, prompt, answers).items():
+        adapted[side] = [{"messages": with_system(adapted, conversation)}]
+    return adapted
+
+
+def _prompt_turns(adapted: Adapted, has_whole: bool) -> list[Any] | None:
+    """None if the prompt is a plain string, or is in the sides themselves."""
+    record = adapted.source
+    if record.get("prompt") is not None or has_whole:
+        return turns_in(adapted, "prompt")
+    name, given = find(record, MESSAGES)
+    if given is None:
+        return alpaca_prompt(adapted)
+    adapted.used.add(name)
+    adapted.notes.append(OTHER_RECORDS)
+    return turns_in(adapted, name)
+
+
+def _conversations(adapted: Adapted, prompt: list[Any] | None, answers: dict[str, list[Any]]) -> dict[str, list[Any]]:
+    """Sides that are whole conversations have their common start as the prompt."""
+    text = adapted.source.get("prompt")
+
+    def is_whole(turns: list[Any]) -> bool:
+        if prompt is None:
+            return opens_a_conversation(turns) or (text is None and len(turns) > 1)
+        return opens_a_conversation(turns) and end_of_repeat(prompt, turns) is not None
+
+    whole = [turns for turns in answers.values() if is_whole(turns)]
+    common = sum(1 for _ in takewhile(bool, map(is_same_turn, *whole))) if len(whole) == 2 else None
+    conversations = {}
+    for side, turns in answers.items():
+        if is_whole(turns):
+            start = len(turns) - 1 if common is None else min(common, len(turns) - 1)
+            if role_of(turns[start]) != "assistant":
+                adapted.notes.append(_PART_IN_THE_PROMPT)
+            use_repeats(adapted, turns, (*COLUMNS, *LATER_COLUMNS))
+            conversations[side] = completed(turns[:start], turns[start:])
+        elif prompt is None and text is None:
+            raise missing("prompt", paths_in(adapted.source))
+        else:
+            adapted.used.add("prompt")
+            adapted.notes += [OTHER_VERDICT] * opens_a_conversation(turns)
+            conversations[side] = completed([said("user", text)] if prompt is None else prompt, turns)
+    return conversations
+
+
+def _split_off_prompt(adapted: Adapted, sides: dict[str, Any]) -> tuple[str, dict[str, str]]:
+    """Two whole strings have their common start as the prompt, up to a word's end, so that no token lies across."""
+    record, texts = adapted.source, [text for text in sides.values() if isinstance(text, str)]
+    # Two bare answers may start alike by chance, so a column that could be their prompt rules this out.
+    has_other = any(name in _OTHER_PROMPTS or nearest(name, ["prompt"]) for name in map(str.lower, map(str, record)))
+    common = commonprefix(texts) if len(texts) == 2 and not has_other else ""
+    if not common.strip():
+        raise missing("prompt", paths_in(record))
+    next_letters = {text[len(common) : len(common) + 1] for text in texts}
+    ends_a_word = not common[-1].isspace() and all(letter.isspace() or not letter for letter in next_letters)
+    words = None if ends_a_word else _BEFORE_LAST_SPACE.match(common)
+    prompt = words[0] if words else common
+    adapted.notes.append(OTHER_RECORDS)
+    return prompt, {side: text[len(prompt) :] for side, text in sides.items()}

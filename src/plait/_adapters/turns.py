@@ -1,0 +1,141 @@
+"""The ways in which a record holds a conversation, or the prompt of one."""
+
+from __future__ import annotations
+
+import json
+import re
+from contextlib import suppress
+from typing import Any
+
+from plait._chat.messages import IN_PROMPT, role_of
+from plait._core.errors import Fault, show
+from plait._core.revision import OTHER_RECORDS, OTHER_VERDICT
+from plait._core.unread import is_filled
+from plait._fields.rows import Adapted
+
+MESSAGES = ("messages", "conversations", "conversation")
+ALPACA = ("instruction", "input", "output", "history")
+_OBJECTS_AS_TEXT = re.compile(r'\s*(\[\s*)?\{\s*"')
+
+
+def as_turns(value: Any) -> list[Any] | None:
+    """A list of messages, one message, or either as JSON text. None for plain text, and for nothing."""
+    if isinstance(value, str):
+        return _parsed_turns(value) if _OBJECTS_AS_TEXT.match(value) else None
+    value = value.tolist() if hasattr(value, "tolist") else value
+    return [value] if isinstance(value, dict) else list(value) if isinstance(value, list | tuple) else None
+
+
+def _parsed_turns(text: str) -> list[Any] | None:
+    with suppress(ValueError, RecursionError):
+        turns = as_turns(json.loads(text))
+        if turns and all(role_of(turn) and turn.keys() & {"content", "value", "tool_calls"} for turn in turns):
+            return turns
+    return None
+
+
+def turns_in(adapted: Adapted, column: str) -> list[Any] | None:
+    value = adapted.source.get(column)
+    turns = as_turns(value)
+    if turns is not None and isinstance(value, str) and column not in MESSAGES:
+        adapted.notes.append(OTHER_VERDICT)
+    return turns
+
+
+def said(role: str, text: Any) -> dict[str, Any]:
+    return {"role": role, "content": text}
+
+
+def text_of(turn: Any) -> Any:
+    return (turn.get("content") or turn.get("value")) if isinstance(turn, dict) else None
+
+
+def is_same_turn(one: Any, other: Any) -> bool:
+    """Whatever the spelling of role and content, and the nulls that a columnar format added."""
+
+    def rest(turn: Any) -> Any:
+        spelt = ("role", "from", "content", "value")
+        return {k: v for k, v in turn.items() if k not in spelt and v is not None} if isinstance(turn, dict) else turn
+
+    return (role_of(one), text_of(one), rest(one)) == (role_of(other), text_of(other), rest(other))
+
+
+def completed(prompt: list[Any], completion: list[Any]) -> list[Any]:
+    """One conversation, in which only the completion is learnt."""
+    return [*(turn | {IN_PROMPT: True} if isinstance(turn, dict) else turn for turn in prompt), *completion]
+
+
+def opens_a_conversation(turns: list[Any]) -> bool:
+    return len(turns) > 1 and role_of(turns[0]) in ("system", "developer", "user")
+
+
+def end_of_repeat(prompt: list[Any], turns: list[Any]) -> int | None:
+    """Where the prompt ends in turns that repeat it, maybe after a system message of their own."""
+    for start in (0, 1) if role_of(turns[0]) == "system" else (0,):
+        end = start + len(prompt)
+        if end < len(turns) and all(map(is_same_turn, prompt, turns[start:end])):
+            return end
+    return None
+
+
+def alpaca_prompt(adapted: Adapted) -> list[Any] | None:
+    """As LLaMA-Factory reads it: earlier exchanges, then the instruction and its input, with a line break between."""
+    record = adapted.source
+    if record.get("instruction") is None:
+        return None
+    adapted.used.update(("instruction", "input", "history"))
+    adapted.notes.append(OTHER_RECORDS)
+    texts = [_alpaca_text(record.get(column), column) for column in ("instruction", "input")]
+    turns = [
+        said(role, text) for pair in _history(record.get("history")) for role, text in zip(_ROLES, pair, strict=True)
+    ]
+    return [*turns, said("user", "\n".join(filter(None, texts)))]
+
+
+_ROLES = ("user", "assistant")
+
+
+def _alpaca_text(value: Any, column: str) -> str:
+    if isinstance(value, bool) or not isinstance(value, str | int | float | None):
+        raise Fault("wrong type", column, f"it must be text, not {show(value)}", "Convert it with map=")
+    return str(value) if is_filled(value) else ""
+
+
+def _history(value: Any) -> list[Any]:
+    pairs = value if is_filled(value) else []
+    if isinstance(pairs, str):
+        with suppress(ValueError, RecursionError):
+            pairs = json.loads(pairs)
+    if not isinstance(pairs, list | tuple) or not all(
+        isinstance(pair, list | tuple) and len(pair) == 2 for pair in pairs
+    ):
+        problem = f"it must list pairs of a question and its answer, not {show(value)}"
+        raise Fault("wrong type", "history", problem, "Convert it with map=")
+    return list(pairs)
+
+
+def with_system(adapted: Adapted, turns: list[Any]) -> list[Any]:
+    """The column `system` opens a conversation that has no system message of its own there."""
+    system = adapted.source.get("system")
+    if not is_filled(system) or not turns:
+        return turns
+    if role_of(turns[0]) == "system":
+        use_repeats(adapted, turns[:1], ("system",))
+        return turns
+    adapted.used.add("system")
+    opening = [said("system", system)]
+    return completed(opening, turns) if isinstance(turns[0], dict) and IN_PROMPT in turns[0] else [*opening, *turns]
+
+
+def use_repeats(adapted: Adapted, turns: list[Any], columns: tuple[str, ...]) -> None:
+    """Data sets often hold a text of the conversation a second time, in a column of its own. Nothing is lost then."""
+    for column in columns:
+        value = adapted.source.get(column)
+        if isinstance(value, str):
+            texts = (text for text in map(text_of, turns) if isinstance(text, str))
+            is_repeat = any(value.strip() in text for text in texts)
+        else:
+            own = as_turns(value)
+            is_repeat = own is not None and all(any(is_same_turn(one, other) for other in turns) for one in own[-2:])
+        if is_repeat:
+            adapted.used.add(column)

@@ -1,0 +1,207 @@
+"""A conversation as a draft: what is supervised, what may be cut, and what the template left out."""
+
+from __future__ import annotations
+
+import datetime
+import json
+from bisect import bisect_right
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
+
+from plait._chat import losses
+from plait._chat.exchanges import Seams, exchange_starts
+from plait._chat.forms import Forms
+from plait._chat.grammar import Grammar
+from plait._chat.inserting import inserted
+from plait._chat.marks import guarded, with_each_text
+from plait._chat.messages import Message
+from plait._chat.rendering import Parts, Rendering, render
+from plait._chat.spans import ChatSlots, Focus, around_controls
+from plait._chat.template import ChatTemplate
+from plait._chat.turns import Turn, TurnFinder
+from plait._core.errors import Fault, show
+from plait._core.notes import Note
+from plait._core.revision import OTHER_TOKENS, OTHER_VERDICT
+from plait._text.backend import HOLE, backend_of
+from plait._text.draft import Context, Draft, Place, Span
+from plait._text.slot import Slot
+from plait._text.tokenizer import BARE, Tokenizer
+
+_ESCAPED = Slot(cut="never")
+_OTHER_PROMPT = Note(
+    "the template's generation prompt is no prefix of its training text",
+    "Inference follows the template, and labels start where the two part. A variable such as enable_thinking, in "
+    "template_kwargs=, may bring them together",
+    warns=False,
+)
+_NO_STOP = Note("a turn has no stop token", "Pass a chat_template= that ends each turn with one", warns=False)
+_FLAG_OVERRULED = Note("a turn that is switched off is learnt, under supervise='all'", "Pass supervise='assistant'")
+
+
+class Dialogue(NamedTuple):
+    """One record. `variables` are its own for the template, and `values` the texts of other columns."""
+
+    messages: Sequence[Message]
+    tools: Sequence[dict[str, Any]] | None = None
+    variables: Mapping[str, Any] = {}
+    values: Mapping[str, str] = {}
+
+
+@dataclass
+class Conversation:
+    """Renders the column `name`. With `shares_cut`, a row has siblings with the same prompt."""
+
+    name: str
+    tokenizer: Tokenizer
+    templates: Mapping[str, ChatTemplate]
+    variables: Mapping[str, Any]
+    supervise: str
+    slots: ChatSlots
+    inference: bool
+    shares_cut: bool
+
+    def __post_init__(self) -> None:
+        self._learnt_about = lru_cache(maxsize=64)(self._learn_about)
+
+    def draft(self, dialogue: Dialogue, day: datetime.date | None, notes: list[Note]) -> Draft:
+        """`notes` are those of the record so far."""
+        try:
+            return self._draft(dialogue, day, notes)
+        except Fault as fault:
+            field = self.name + (fault.field or "") if (fault.field or "[")[0] == "[" else fault.field
+            raise fault.in_field(field).noting(*notes) from None
+
+    def _draft(self, dialogue: Dialogue, day: datetime.date | None, notes: list[Note]) -> Draft:
+        messages, tools = dialogue.messages, dialogue.tools or self.variables.get("tools")
+        if self.inference and messages[-1].role == "assistant":
+            messages = messages[:-1]
+        starts, focus = self._focus(messages)
+        forms, grammar = self._template_for(dialogue, bool(tools), day, notes)
+        tools, messages = tools and forms.fit_tools(tools, notes), forms.fit_messages(messages, notes)
+
+        rendering, holes = self._render(forms, messages, tools, dialogue.values, focus)
+        notes += losses.lost_texts(messages, rendering)
+        notes += losses.unread_keys(messages, forms.template)
+        finder = TurnFinder(grammar, messages, rendering, forms.template.keywords)
+        losses.check_tools(messages, tools, rendering.text, finder.turns, forms.template)
+
+        draft = Draft([rendering.text], [], BARE[1], holes, notes=notes)
+        if self.inference:
+            draft.stop_before_answer()
+        else:
+            draft.segments[0] += finder.missing_stop
+            notes += [OTHER_TOKENS] * bool(finder.missing_stop)
+            draft.turns = self._supervised(messages, finder.turns, focus, len(draft.segments[0]), notes)
+        self._allow_cuts(draft, messages, rendering, starts, focus, Seams(grammar, messages, rendering, finder))
+        return draft
+
+    def _focus(self, messages: Sequence[Message]) -> tuple[list[int], Focus]:
+        """The starts of the exchanges up to the one in focus, and that one."""
+        everything = self.supervise == "all"
+        answers = [n for n, each in enumerate(messages) if each.is_learnt or (everything and each.role == "assistant")]
+        if not messages or not (answers or self.inference or everything):
+            problem = "the conversation has no " + ("assistant turn to learn from" if messages else "prompt")
+            fault = Fault("no answer", None, problem, "Add one, or use spec.for_inference() for prompts")
+            raise fault.noting(OTHER_VERDICT) if any(each.switched_off for each in messages) else fault
+        answer = answers[-1] if answers and not self.inference else len(messages)
+        # Siblings have only their prompt in common, so nothing after it may be cut for them all.
+        is_completion = self.shares_cut and messages[0].in_prompt and not self.inference
+        first = next((n for n in answers if not messages[n].in_prompt), answer) if is_completion else answer
+        starts = exchange_starts(messages)
+        starts = starts[: bisect_right(starts, first)]
+        return starts, Focus(starts[-1] if starts else 0, first, answer)
+
+    def _template_for(
+        self, dialogue: Dialogue, tools: bool, day: datetime.date | None, notes: list[Note]
+    ) -> tuple[Forms, Grammar]:
+        name = "tool_use" if tools and "tool_use" in self.templates else "default"
+        if name not in self.templates:
+            cure = "Use the tokenizer of a chat model, or pass chat_template="
+            raise Fault("chat template", None, "the tokenizer has no chat template for messages", cure)
+        for variable in dialogue.variables:
+            cure = "Check its spelling, or remove it with map="
+            is_read = variable in self.templates[name].variables
+            notes.append(
+                OTHER_VERDICT if is_read else Note(f"the chat template has no variable {show(variable)}", cure)
+            )
+        own = json.dumps(self._guarded(dialogue.variables, self.slots.answer)) if dialogue.variables else "{}"
+        return self._learnt_about(name, own, tools, day)
+
+    def _learn_about(
+        self, name: str, own_variables: str, tools: bool, day: datetime.date | None
+    ) -> tuple[Forms, Grammar]:
+        forms = Forms(self.templates[name], {**self.variables, **json.loads(own_variables)}, day)
+        return forms, Grammar(forms, self.tokenizer, tools=tools)
+
+    def _render(
+        self, forms: Forms, messages: Sequence[Message], tools: Any, values: Mapping[str, str], focus: Focus
+    ) -> tuple[Rendering, list[Context]]:
+        messages, holes = list(map(self._guarded_message, messages)), []
+        parts: Mapping[int, Parts] = {}
+        if values:
+            slots = self.slots.columns
+            holes = [Context(text, name, slots[name]) for name, text in values.items() if text and slots[name].chunks]
+            texts = {name: self._guarded(text, slots[name]) for name, text in values.items()}
+            users = [number for number, message in enumerate(messages[: focus.answer]) if message.role == "user"]
+            parts = inserted(messages, users, texts | {hole.name: HOLE for hole in holes})
+            for number, own in parts.items():
+                messages[number] = messages[number]._replace(text="".join(text for text, _ in own))
+        tools = self._guarded(tools, self.slots.answer) if tools else None
+        return render(forms, messages, tools, parts, prompt=self.inference), holes
+
+    def _guarded_message(self, message: Message) -> Message:
+        slot = self.slots.answer if message.role == "assistant" else self.slots.user
+        text = self._guarded(message.text, slot)
+        if message.reasoning or message.calls or message.extras:
+            reasoning, calls, extras = self._guarded([message.reasoning, message.calls, message.extras], slot)
+            return message._replace(text=text, reasoning=reasoning, calls=calls, extras=extras)
+        return message if text == message.text else message._replace(text=text)
+
+    def _guarded(self, value: Any, slot: Slot) -> Any:
+        if not slot.escape:
+            return value
+        return with_each_text(value, partial(guarded, controls=backend_of(self.tokenizer).control_pattern), keys=True)
+
+    def _supervised(
+        self, messages: Sequence[Message], turns: Sequence[Turn], focus: Focus, length: int, notes: list[Note]
+    ) -> list[Place]:
+        if self.supervise == "all":
+            notes += [_FLAG_OVERRULED] * any(each.switched_off and each.role == "assistant" for each in messages)
+            return [(0, length)]
+        last = [turn for turn in turns if turn.message == focus.answer]
+        learnt = last if self.supervise == "last" else [turn for turn in turns if messages[turn.message].is_learnt]
+        notes += [_OTHER_PROMPT] * (not last[0].agrees) + [_NO_STOP] * (not all(turn.stops for turn in learnt))
+        return [(turn.start, turn.end) for turn in learnt]
+
+    def _allow_cuts(
+        self,
+        draft: Draft,
+        messages: Sequence[Message],
+        rendering: Rendering,
+        starts: Sequence[int],
+        focus: Focus,
+        seams: Seams,
+    ) -> None:
+        """What follows the last answer teaches nothing, so it goes first. Then go old exchanges, then texts' ends."""
+        has_ending = focus.answer < len(messages) - 1
+        ending = seams.ending(focus.answer) if has_ending and not (self.shares_cut or self.supervise == "all") else []
+        exchanges, are_plain = seams.droppable(starts) if len(starts) > 1 else ([], True)
+        draft.exchanges = [ending, *exchanges] if ending else exchanges
+        spans = self.slots.spans(self.name, messages, rendering, focus, bool(ending))
+        draft.spans = list(around_controls(spans, rendering.text, backend_of(self.tokenizer).control_pattern))
+        draft.spans += [Span(0, place, place + 1, self.name, _ESCAPED) for place in rendering.guards]
+        if not (are_plain and _was_cut_alike(messages, starts, focus, draft.spans)):
+            draft.notes_if_cut = [OTHER_VERDICT]
+
+
+def _was_cut_alike(messages: Sequence[Message], starts: Sequence[int], focus: Focus, spans: Sequence[Span]) -> bool:
+    """Revision 1 began an exchange at every user's message, and cut only the last question and answer, as wholes."""
+    users = [number for number, message in enumerate(messages) if message.role == "user"]
+    in_focus = messages[focus.start :]
+    if users != starts or len(in_focus) > 2 or focus.answer < len(messages) - 1:
+        return False
+    names = {f"[{number}]": len(message.text.strip()) for number, message in enumerate(in_focus, focus.start)}
+    own = [span for span in spans if span.slot.cut != "never" and span.name.endswith("]")]
+    return all(names.get(span.name[span.name.rindex("[") :]) == span.end - span.start for span in own)

@@ -1,0 +1,123 @@
+"""The parts of a chat that a cut may drop whole.
+
+An exchange is a user's turn, which may be several messages, and all that answers it. System messages are in none.
+To drop one cleanly, delete from a place in one message to the like place in a later one. From text to text works even
+where the first message shares its header with a system message. From header to header works around other roles.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+from plait._chat.grammar import Grammar
+from plait._chat.messages import Message
+from plait._chat.rendering import Rendering
+from plait._chat.turns import Turn, TurnFinder
+from plait._text.draft import Place
+
+
+def exchange_starts(messages: Sequence[Message]) -> list[int]:
+    """The first message of each exchange. What comes before any user's turn is an exchange too."""
+    starts: list[int] = []
+    previous = None
+    for number, message in enumerate(messages):
+        if not message.is_instruction:
+            if previous is None or (message.role == "user" and previous != "user"):
+                starts.append(number)
+            previous = message.role
+    return starts
+
+
+class Droppable(NamedTuple):
+    """Oldest first. They are `plain` if every one of them runs from one user's text to the next."""
+
+    exchanges: list[list[Place]]
+    plain: bool
+
+
+class Seams:
+    """Where each message's header starts, and where its own text does."""
+
+    def __init__(self, grammar: Grammar, messages: Sequence[Message], rendering: Rendering, finder: TurnFinder) -> None:
+        blocks, turns = finder.blocks, finder.turns
+        self._grammar, self._messages, self._text = grammar, messages, rendering.text
+        self._held = [piece.start for piece in rendering.shown if piece.passage.column]
+        own = (piece for piece in reversed(rendering.shown) if piece.passage.column is None)
+        self._texts = {piece.passage.message: piece.start for piece in own}
+        self._blocks = {block.message: block for block in reversed(blocks)}
+        self._first_turns = {turn.message: turn for turn in reversed(turns)}
+        self._last_turns = {turn.message: turn for turn in turns}
+
+    def droppable(self, starts: Sequence[int]) -> Droppable:
+        """All the exchanges that begin at `starts` but the last, less those that hold a slot's text."""
+        by_text = [self._between_texts(first, next_) for first, next_ in pairwise(starts)]
+        indented = any(self._messages[start].text[:1].isspace() for start in starts)
+        plain = all(by_text) and not indented
+        chosen = by_text
+        if not plain:
+            by_header = [self._between_headers(first, next_) for first, next_ in pairwise(starts)]
+            chosen = by_header if by_header[0] or not by_text[0] else by_text
+        return Droppable([places for places in chosen if places and not self._holds_a_slot(places)], plain)
+
+    def ending(self, answer: int) -> list[Place]:
+        """All that follows the message `answer`, unless a system message or a slot's text is part of that."""
+        later = range(answer + 1, len(self._messages))
+        turn = self._last_turns[answer]
+        places = [(max(turn.end, self._header_after(turn)), len(self._text))]
+        is_needed = any(map(self._is_instruction_in_place, later)) or self._holds_a_slot(places)
+        return [] if is_needed or not later else places
+
+    def _between_texts(self, first: int, next_: int) -> list[Place]:
+        if self._messages[first].role != "user" or any(map(self._is_instruction_in_place, range(first, next_))):
+            return []
+        if first not in self._texts or next_ not in self._texts:
+            return []
+        header = self._header_before_text(next_)
+        if header is None or header != self._header(next_):  # the template put something there, such as the tools
+            return []
+        return [(self._texts[first], self._texts[next_])]
+
+    def _between_headers(self, first: int, next_: int) -> list[Place]:
+        """A place for each run of messages between those that stay."""
+        stays = [*filter(self._is_instruction_in_place, range(first, next_)), next_]
+        places = []
+        for begin, stop in zip([first, *(number + 1 for number in stays)], stays, strict=False):
+            if begin < stop:
+                start, end = self._header(begin), self._header(stop)
+                if start is None or end is None:
+                    return []
+                places.append((start, end))
+        return places
+
+    def _header(self, number: int) -> int | None:
+        previous = number - 1
+        while previous >= 0 and self._messages[previous].is_instruction and previous not in self._blocks:
+            previous -= 1
+        if previous in self._last_turns:
+            return self._header_after(self._last_turns[previous])
+        if number in self._first_turns:
+            return self._first_turns[number].header
+        return self._header_before_text(number)
+
+    def _header_after(self, turn: Turn) -> int:
+        rest = self._text[turn.sequel : turn.sequel + 8]
+        return turn.sequel + len(rest) - len(rest.lstrip())
+
+    def _header_before_text(self, number: int) -> int | None:
+        """None unless its text follows a usual header at once."""
+        message, block = self._messages[number], self._blocks.get(number)
+        header = self._grammar.header(message.role)
+        if block is None or block.start is None or header is None:
+            return None
+        lead = len(message.text) - len(message.text.lstrip())
+        reach = max(block.start - lead - len(header), 0)
+        found = self._text.rfind(header.rstrip(), reach, block.start)
+        return found if found >= 0 and not self._text[found + len(header) : block.start].strip() else None
+
+    def _is_instruction_in_place(self, number: int) -> bool:
+        return self._messages[number].is_instruction and number in self._blocks
+
+    def _holds_a_slot(self, places: Sequence[Place]) -> bool:
+        return any(start <= held < end for start, end in places for held in self._held)

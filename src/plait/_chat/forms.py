@@ -1,0 +1,198 @@
+"""The shapes of data that a template takes. A record is changed only where the template would fail or lose text."""
+
+from __future__ import annotations
+
+import datetime
+import json
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from plait._chat.messages import Message
+from plait._chat.template import ChatTemplate
+from plait._chat.tools import Call, function_of, wrapped
+from plait._core.errors import Fault
+from plait._core.notes import Note
+from plait._core.revision import OTHER_VERDICT
+
+# The texts of made-up chats: digits, for the reason that marks are.
+RULES, QUESTION, ANSWER, THOUGHT, ARGUMENT, RESULT, FOLLOW_UP, _PURPOSE, _DETAIL = (f"91827364{n}" for n in range(9))
+_NAME, _KEY, _ID = "probe", "place", "abcdefghi"
+_SCHEMA = {
+    "name": _NAME,
+    "description": _PURPOSE,
+    "parameters": {
+        "type": "object",
+        "properties": {_KEY: {"type": "string", "description": _DETAIL}},
+        "required": [_KEY],
+    },
+}
+_ABSENT = object()
+
+_NOT_JSON = Note("a tool call's arguments are not a JSON object", "Correct them, or drop such records with map=")
+
+
+class _CallForm(NamedTuple):
+    """`no_text` is the content of a message that only calls. The others say how arguments may come."""
+
+    no_text: object = ""
+    takes_object: bool = True
+    takes_text: bool = True
+
+
+class Forms:
+    """A template with its variables and its date."""
+
+    def __init__(self, template: ChatTemplate, variables: Mapping[str, Any], day: datetime.date | None) -> None:
+        self.template, self._variables, self._day = template, variables, day
+
+    def render(
+        self, messages: Sequence[Message], tools: Sequence[Any] | None, *, prompt: bool = False, tags: bool = False
+    ) -> str:
+        turns = [self._as_dict(message) for message in messages]
+        return self.template.render(turns, tools, self._variables, self._day, prompt=prompt, tags=tags)
+
+    def probe(self, messages: Sequence[Message], *, tools: bool = False, prompt: bool = False) -> str:
+        """A made-up chat as text, or nothing if the template refuses it."""
+        try:
+            schemas = self.fit_tools([wrapped(_SCHEMA)], []) if tools else None
+            return self.render(self.fit_messages(messages, []), schemas, prompt=prompt)
+        except Fault:
+            return ""
+
+    def fit_messages(self, messages: Sequence[Message], notes: list[Note]) -> list[Message]:
+        fitted = list(messages)
+        for number, message in enumerate(messages):
+            if message.calls and "tool_calls" not in self.template.source:
+                raise dropped("tool_calls", self.template)
+            if message.calls:
+                calls = [self._fit_call(call, notes) for call in message.calls]
+                message = fitted[number] = message._replace(calls=calls)
+                notes += [OTHER_VERDICT] * (not message.text and self._call_form.no_text != "")
+            elif message.role == "developer" and not self._shows_developer:
+                fitted[number] = message._replace(role="system")
+                notes.append(OTHER_VERDICT)
+            if message.reasoning is not None and self.template.keys.isdisjoint(message.reasoning_keys):
+                notes.append(OTHER_VERDICT)
+        notes += [OTHER_VERDICT] * self._wants_parts
+        return fitted
+
+    def fit_tools(self, tools: Sequence[dict[str, Any]], notes: list[Note]) -> list[dict[str, Any]]:
+        """Each schema bare or wrapped, as it came unless the template shows more of the other form."""
+        shown_bare, shown_wrapped = self._schemas_shown
+        if not (shown_bare or shown_wrapped):
+            raise dropped("tools", self.template)
+        fitted = list(tools)
+        if shown_bare > shown_wrapped:
+            fitted = [function_of(tool) for tool in tools]
+        elif shown_wrapped > shown_bare:
+            fitted = [wrapped(tool) if "name" in tool and function_of(tool) is tool else tool for tool in tools]
+        notes += [OTHER_VERDICT] * (fitted != tools)
+        return fitted
+
+    def _fit_call(self, call: Call, notes: list[Note]) -> Call:
+        given = arguments = call["function"]["arguments"]
+        if isinstance(given, str):
+            with suppress(ValueError, RecursionError):
+                arguments = json.loads(given) if given.strip() else {}
+        if not isinstance(arguments, dict):
+            notes.append(_NOT_JSON)
+            return call
+        form = self._call_form
+        if form.takes_text and isinstance(given, str) and given.strip():
+            return call
+        if not form.takes_object:
+            arguments = json.dumps(arguments, ensure_ascii=False)
+        notes += [OTHER_VERDICT] * (arguments is not given)
+        return call | {"function": call["function"] | {"arguments": arguments}}
+
+    def _as_dict(self, message: Message) -> dict[str, Any]:
+        turn = {"role": message.role, "content": _in_parts(message.text) if self._wants_parts else message.text}
+        if message.reasoning is not None:  # as transformers does, give it each name that templates know it by
+            keys = ("reasoning_content", "thinking", *message.reasoning_keys)
+            if self.template.keys.isdisjoint(keys):
+                keys = (*keys, "reasoning")
+            turn |= dict.fromkeys(keys, message.reasoning)
+        if message.calls:
+            turn["tool_calls"] = message.calls
+            if not message.text and self._call_form.no_text != "":
+                turn = _with_content(turn, self._call_form.no_text)
+        return turn | message.extras if message.extras else turn  # type: ignore[operator]
+
+    def _raw(self, turns: Sequence[Mapping[str, Any]], tools: Sequence[Any] | None = None) -> str:
+        try:
+            return self.template.render(turns, tools, self._variables, self._day)
+        except Fault:
+            return ""
+
+    @cached_property
+    def _wants_parts(self) -> bool:
+        """Templates for images and text may show only content that comes as a list of parts."""
+
+        def shown(in_parts: bool) -> int:
+            texts = {"system": RULES, "user": QUESTION, "assistant": ANSWER}
+            turns = [{"role": role, "content": _in_parts(text) if in_parts else text} for role, text in texts.items()]
+            return sum(text in self._raw(chat) for chat in (turns, turns[1:]) for text in texts.values())
+
+        return shown(True) > shown(False)
+
+    @cached_property
+    def _shows_developer(self) -> bool:
+        return RULES in self._raw(list(map(self._as_dict, [Message("developer", RULES), Message("user", QUESTION)])))
+
+    @cached_property
+    def _schemas_shown(self) -> tuple[int, int]:
+        """How many parts of a bare schema show, and of a wrapped one."""
+        chat = list(map(self._as_dict, [Message("system", RULES), Message("user", QUESTION)]))
+
+        def shown(schema: dict[str, Any]) -> int:
+            renderings = [self._raw(chat, [schema]), self._raw(chat[1:], [schema])]
+            return max(sum(part in text for part in (_NAME, _PURPOSE, _DETAIL)) for text in renderings)
+
+        return shown(_SCHEMA), shown(wrapped(_SCHEMA))
+
+    @cached_property
+    def _call_form(self) -> _CallForm:
+        question, answer = self._as_dict(Message("user", QUESTION)), self._as_dict(Message("assistant", ""))
+
+        def shown(no_text: object, arguments: object) -> str:
+            turn = answer if no_text == "" else _with_content(answer, no_text)
+            text = self._raw([question, turn | {"tool_calls": [made_up_call(arguments)]}])
+            return text if ARGUMENT in text else ""
+
+        for no_text in ("", _ABSENT, None):
+            as_object, as_text = shown(no_text, {_KEY: ARGUMENT}), shown(no_text, json.dumps({_KEY: ARGUMENT}))
+            if as_text and (not as_object or repr({_KEY: ARGUMENT}) in as_object):  # Python's spelling is not JSON
+                return _CallForm(no_text, takes_object=False)
+            if as_object:
+                return _CallForm(no_text, takes_text=as_text == as_object)
+        return _CallForm()
+
+
+def made_up_call(arguments: object) -> Call:
+    return {"id": _ID, **wrapped({"name": _NAME, "arguments": arguments})}
+
+
+def made_up_answer(calls: int) -> Message:
+    """It ends on `ANSWER`, or on `ARGUMENT` if it has calls."""
+    return Message("assistant", "" if calls else ANSWER, calls=[made_up_call({_KEY: ARGUMENT})] * calls)
+
+
+def made_up_message(role: str, text: str) -> Message:
+    return Message(role, text, extras={"name": _NAME, "tool_call_id": _ID} if role == "tool" else {})
+
+
+def dropped(what: str, template: ChatTemplate) -> Fault:
+    """`what` is "tools" or "tool_calls"."""
+    problem = f"the record has {what}, which the chat template would drop"
+    fault = Fault("chat template", None, problem, "Pass a chat_template= that renders them")
+    return fault.noting(OTHER_VERDICT) if what in template.source else fault
+
+
+def _in_parts(text: str) -> Any:
+    return [{"type": "text", "text": text}]
+
+
+def _with_content(turn: dict[str, Any], content: object) -> dict[str, Any]:
+    return {key: value for key, value in (turn | {"content": content}).items() if value is not _ABSENT}

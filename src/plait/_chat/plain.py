@@ -1,0 +1,56 @@
+"""A prompt and an answer that are plain strings, and so go through no chat template."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from plait._chat.spans import ChatSlots, around_controls
+from plait._core.revision import OTHER_VERDICT
+from plait._text.backend import backend_of
+from plait._text.draft import Draft
+from plait._text.template import Template
+from plait._text.tokenizer import Tokenizer
+
+
+class PlainChat:
+    """The last column of `template` is the answer. `reads` has the columns, each with whether it may be missing."""
+
+    def __init__(
+        self, template: str, tokenizer: Tokenizer, slots: ChatSlots, *, inference: bool, supervise_all: bool
+    ) -> None:
+        *self._prompts, self._answer = Template.build([template], {}, tokenizer, "single", add_eos=False).columns
+        rules = dict.fromkeys(self._prompts, slots.user) | dict(slots.columns) | {self._answer: slots.answer}
+        ended, self._unended = (Template.build([template], rules, tokenizer, "single", add) for add in (True, False))
+        self._template = ended.up_to_answer() if inference else ended
+        self._tokenizer, self._slots, self._inference = tokenizer, slots, inference
+        self._supervise_all = supervise_all and not inference
+        self.reads = {name: name not in self._template.columns for name in ended.columns if name not in slots.columns}
+
+    def draft(self, values: Mapping[str, str]) -> Draft:
+        is_escaped = self._slots.user.escape and self._slots.answer.escape
+        draft = self._template.render(values) if is_escaped else self._templated(values)
+        if self._supervise_all:
+            draft.turns = [(0, len(draft.segments[0]))]
+        return draft
+
+    def _templated(self, values: Mapping[str, str]) -> Draft:
+        """Text that may bring its own start and end tokens gets no second ones."""
+        controls, traits = backend_of(self._tokenizer).control_pattern, self._tokenizer.traits
+        template, given = self._template, dict(values)
+        start = traits.named_tokens.get("bos_token")
+        if start and self._prompts and not self._slots.user.escape and traits.bos_id in template.frames[0].ids[0]:
+            given[self._prompts[0]] = given[self._prompts[0]].removeprefix(start)
+        answer = given[self._answer].rstrip()
+        has_end = not self._slots.answer.escape and answer.endswith(tuple(traits.controls))
+        draft = (self._unended if has_end and not self._inference else template).render(given)
+
+        text, whole = draft.segments[0], draft.spans
+        draft.spans = list(around_controls(whole, text, controls))
+        if draft.spans != whole or has_end or given != values:
+            draft.notes = [OTHER_VERDICT]
+            answers = [span for span in whole if span.slot.supervise]
+            if answers and has_end:  # white space after the end token is not the model's to write
+                draft.turns = [(answers[0].start, answers[0].start + len(answer))]
+            elif answers:
+                draft.turns = [(answers[0].start, len(text))]
+        return draft

@@ -1,0 +1,103 @@
+"""A conversation as text, with the place of each of the record's own texts."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Mapping, Sequence
+from functools import partial
+from typing import Any, Literal, NamedTuple
+
+from plait._chat.forms import Forms
+from plait._chat.marks import Marker, Unmarked, aligned, unmarked, with_each_text
+from plait._chat.messages import Message
+from plait._chat.template import THINK_TAGS
+from plait._text.draft import Place
+
+Kind = Literal["text", "reasoning", "argument", "result"]
+_RESULT_KEY = re.compile("tool_(response|result|output)s?")  # some templates take these in the calling message
+
+
+class Passage(NamedTuple):
+    """One text of the message numbered `message`. `column` names a slot whose text was put into it."""
+
+    message: int
+    kind: Kind = "text"
+    column: str | None = None
+    part: int = 0
+
+
+class Shown(NamedTuple):
+    """Where a passage, or a piece of it, stands."""
+
+    start: int
+    end: int
+    passage: Passage
+
+
+class Rendering(NamedTuple):
+    """`shown` is in the order of the text. `lost` has a passage for each piece that is not shown.
+
+    `guards` are the first characters of control tokens' names that came from the record, and `tags` are the
+    `{% generation %}` blocks.
+    """
+
+    text: str
+    shown: list[Shown]
+    lost: list[Passage]
+    guards: list[int]
+    tags: list[Place]
+
+
+Parts = Sequence[tuple[str, str | None]]
+"""A message's text in parts, each with the column that it came from, or None for the message's own."""
+
+
+def render(
+    forms: Forms, messages: Sequence[Message], tools: Sequence[Any] | None, parts: Mapping[int, Parts], *, prompt: bool
+) -> Rendering:
+    """The texts are guarded already. `parts` are those of the messages that hold a slot's text."""
+    plain = unmarked(forms.render(messages, tools, prompt=prompt))
+    # Marks on tags and on blank texts help, but are more likely to change what the template does.
+    for thorough in (True, False):
+        marker: Marker[Passage] = Marker(forms.template.keywords)
+        turns = [_marked(marker, number, each, parts.get(number), thorough) for number, each in enumerate(messages)]
+        found = unmarked(forms.render(turns, tools, prompt=prompt, tags=thorough and forms.template.has_tags))
+        if found.text == plain.text:
+            return _rendering(found, plain, marker.pieces)
+    return _rendering(aligned(found, plain.text), plain, marker.pieces)
+
+
+def _rendering(found: Unmarked, plain: Unmarked, passages: list[Passage]) -> Rendering:
+    shown = [Shown(start, end, passages[number]) for start, end, number in found.pieces]
+    numbers = {number for _, _, number in found.pieces}
+    lost = [passage for number, passage in enumerate(passages) if number not in numbers]
+    return Rendering(plain.text, shown, lost, plain.guards, found.tags)
+
+
+def _marked(marker: Marker[Passage], number: int, message: Message, parts: Parts | None, blanks: bool) -> Message:
+    if parts:
+        passages = (Passage(number, "text", column, part) for part, (_, column) in enumerate(parts))
+        return message._replace(text="".join(map(marker.mark, (text for text, _ in parts), passages)))
+    if message.role != "assistant":
+        blank = blanks and not message.is_instruction
+        text = marker.mark(message.text, Passage(number), even_if_blank=blank)
+        reasoning = message.reasoning and marker.mark(message.reasoning, Passage(number, "reasoning"))
+        return message._replace(text=text, reasoning=reasoning)
+
+    thought, closer, text = message.text.rpartition(THINK_TAGS[1])
+    thought = thought and marker.mark(thought, Passage(number, "reasoning", part=1))
+    marked = message._replace(text=thought + closer + marker.mark(text, Passage(number)))
+    if message.reasoning:
+        marked = marked._replace(reasoning=marker.mark(message.reasoning, Passage(number, "reasoning")))
+    if not (message.calls or message.extras):
+        return marked
+
+    def mark_all(value: Any, kind: Kind) -> Any:
+        return with_each_text(value, partial(marker.mark, source=Passage(number, kind)), keys=False)
+
+    calls = [
+        call | {"function": call["function"] | {"arguments": mark_all(call["function"]["arguments"], "argument")}}
+        for call in message.calls
+    ]
+    results = {key: mark_all(value, "result") for key, value in message.extras.items() if _RESULT_KEY.fullmatch(key)}
+    return marked._replace(calls=calls, extras={**message.extras, **results})

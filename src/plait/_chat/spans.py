@@ -1,0 +1,85 @@
+"""Which of a chat's texts a cut may shorten."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import groupby
+from typing import NamedTuple
+
+from plait._chat.messages import Message
+from plait._chat.rendering import Passage, Rendering
+from plait._text.draft import Span
+from plait._text.slot import Slot
+
+_ROLE_LINE = re.compile(r"\w*\n+|")
+
+
+class Focus(NamedTuple):
+    """The exchange that a row is about: its first message, the first answer to learn, and the last."""
+
+    start: int
+    first_answer: int
+    answer: int
+
+
+@dataclass(frozen=True)
+class ChatSlots:
+    """`user` and `answer` rule the exchange in focus, and `columns` the texts that are put into a user's turn."""
+
+    user: Slot
+    answer: Slot
+    columns: Mapping[str, Slot]
+
+    def spans(
+        self, name: str, messages: Sequence[Message], rendering: Rendering, focus: Focus, ending_goes: bool
+    ) -> list[Span]:
+        """If the `ending_goes` whole, as what follows the last answer may, no text in it is shortened."""
+        spans = []
+        for passage, group in groupby(rendering.shown, lambda piece: piece.passage):
+            pieces = list(group)
+            if slot := self._slot_of(passage, messages[passage.message], focus, ending_goes):
+                label = passage.column or f"{name}[{passage.message}]"
+                spans.append(Span(0, pieces[0].start, pieces[-1].end, label, slot))
+        return spans
+
+    def _slot_of(self, passage: Passage, message: Message, focus: Focus, ending_goes: bool) -> Slot | None:
+        """None for what is not the record's own text: a separator, or the hole that placeholders will fill."""
+        if passage.column is not None:
+            slot = self.columns.get(passage.column)
+            return None if slot is None or slot.chunks else slot
+        number, is_assistant = passage.message, message.role == "assistant"
+        fixed = self._fixed[is_assistant]
+        if number < focus.start or message.is_instruction or passage.kind in ("argument", "result"):
+            return fixed
+        if number > focus.answer:
+            return fixed if ending_goes else replace(fixed, cut="end")
+        if is_assistant:
+            return self.answer if number == focus.answer or passage.kind == "reasoning" else fixed
+        if number > focus.first_answer:
+            return fixed
+        return self.user if message.role == "user" else self._result
+
+    @cached_property
+    def _fixed(self) -> tuple[Slot, Slot]:
+        return Slot(cut="never", escape=self.user.escape), Slot(cut="never", escape=self.answer.escape)
+
+    @cached_property
+    def _result(self) -> Slot:
+        return self.user if self.user.cut == "never" else replace(self.user, cut="end")
+
+
+def around_controls(spans: Sequence[Span], text: str, controls: re.Pattern[str]) -> Iterator[Span]:
+    """Text that is already templated keeps its control tokens through a cut, each with a role's name after it."""
+    for span in spans:
+        start = span.start
+        if not span.slot.escape and span.slot.cut != "never":
+            for control in controls.finditer(text, span.start, span.end):
+                if start < control.start():
+                    yield span._replace(start=start, end=control.start())
+                line = _ROLE_LINE.match(text, control.end(), span.end)
+                start = line.end() if line else control.end()
+        if start < span.end or start == span.start:
+            yield span._replace(start=start)

@@ -1,0 +1,71 @@
+"""Tools and tool calls as people store them."""
+
+from __future__ import annotations
+
+import json
+from typing import Any
+
+from plait._core.errors import Fault, show
+from plait._core.notes import Note
+from plait._core.revision import OTHER_RECORDS, OTHER_VERDICT
+
+Call = dict[str, Any]
+"""In OpenAI's form: {"type": "function", "function": {"name": ..., "arguments": ...}}, and maybe an "id"."""
+
+
+def read_tools(tools: object, field: str, notes: list[Note]) -> list[dict[str, Any]] | None:
+    """Data sets often hold the tools as JSON text, since their schemas differ from row to row."""
+    tools = from_json_text(tools, field)
+    if not tools:
+        return None
+    if isinstance(tools, dict) or (isinstance(tools, list | tuple) and any(isinstance(tool, str) for tool in tools)):
+        notes.append(OTHER_RECORDS)
+        tools = [tools] if isinstance(tools, dict) else [from_json_text(tool, field) for tool in tools]
+    if not (isinstance(tools, list | tuple) and all(isinstance(tool, dict) for tool in tools)):
+        raise Fault("wrong type", field, f"tools are a list of JSON schemas, not {show(tools)}", "Correct the record")
+    return list(tools)
+
+
+def read_calls(calls: object, field: str, notes: list[Note], *, bare: bool = False) -> list[Call]:
+    """One call or a list, as objects or as JSON text. Those that are `bare` are known to lack OpenAI's wrapping."""
+    given, calls = calls, from_json_text(calls, field)
+    if not calls:
+        return []
+    read = [_call(call, field) for call in (calls if isinstance(calls, list | tuple) else [calls])]
+    if read != ([wrapped(calls)] if bare else given):
+        notes.append(OTHER_VERDICT)
+    return read
+
+
+def wrapped(function: Any) -> dict[str, Any]:
+    return {"type": "function", "function": function}
+
+
+def function_of(tool: dict[str, Any]) -> dict[str, Any]:
+    """A schema or a call without its wrapping."""
+    return tool["function"] if isinstance(tool.get("function"), dict) else tool
+
+
+def from_json_text(value: Any, field: str) -> Any:
+    """Text is parsed, and blank text is None. Anything else stays as it is."""
+    if not isinstance(value, str):
+        return value
+    try:
+        return json.loads(value) if value.strip() else None
+    except (ValueError, RecursionError):
+        raise Fault("wrong type", field, f"{show(value)} is not JSON", "Correct the record") from None
+
+
+def _call(call: Any, field: str) -> Call:
+    call = from_json_text(call, field)
+    if not isinstance(call, dict) or not isinstance(function_of(call).get("name"), str):
+        problem = f"a tool call is an object with a name and arguments, not {show(call)}"
+        raise Fault("wrong type", field, problem, "Correct the record").noting(OTHER_VERDICT)
+    function = dict(function_of(call))
+    if function.get("arguments") is None:  # Llama's and LangChain's names for them
+        others = [function.pop(key) for key in ("parameters", "args") if function.get(key) is not None]
+        function["arguments"] = others[0] if others else {}
+    if function_of(call) is not call:
+        return call | {"type": call.get("type") or "function", "function": function}
+    outer = {key: function.pop(key) for key in ("id", "type") if key in function}
+    return outer | wrapped(function)

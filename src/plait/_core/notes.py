@@ -1,0 +1,54 @@
+"""Notes: what plait went on past in a record, and how often."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+_EXAMPLES = 3
+_MOST_KINDS = 200  # kinds name columns, and some files give every record columns of its own
+
+
+class Note(NamedTuple):
+    """`kind` is a few fixed words, by which records are counted. `cure` starts with a capital, and has no full stop.
+
+    A note that `warns` goes into `Summary.notes`. The others are harmless as a rule, and only `inspect` shows them.
+    """
+
+    kind: str
+    cure: str = ""
+    warns: bool = True
+
+
+class Noted(NamedTuple):
+    """A note, the number of records that have it, and the first few of them."""
+
+    note: Note
+    total: int
+    records: list[int]
+
+
+_MORE = Note("more kinds of note than can be listed", "Mend those that are listed, and look again")
+
+
+class Tally:
+    """Counts notes, in the order in which they first come."""
+
+    def __init__(self, saved: Iterable[Sequence[object]] = ()) -> None:
+        """`saved` is a list of `Noted`, as JSON gives it back."""
+        self._found: dict[Note, Noted] = {}
+        for note, total, records in saved:
+            self.add(Note(*note), total, records)  # type: ignore[misc, arg-type]
+
+    def __iter__(self) -> Iterator[Noted]:
+        return iter(self._found.values())
+
+    def add(self, note: Note, total: int, records: Sequence[int], first_record: int = 0) -> None:
+        """`records` count from `first_record`."""
+        if note not in self._found and len(self._found) >= _MOST_KINDS and not note.cure:
+            return
+        if note not in self._found and len(self._found) >= 2 * _MOST_KINDS and note.warns:
+            note = _MORE
+        before = self._found.get(note) or Noted(note, 0, [])
+        examples = [*before.records, *(first_record + record for record in records[:_EXAMPLES])]
+        self._found[note] = Noted(note, before.total + total, examples[:_EXAMPLES])

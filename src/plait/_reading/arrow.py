@@ -1,0 +1,104 @@
+"""What Arrow's types say of the values that come from Parquet and from `datasets`.
+
+Arrow gives every object all the keys of its column, with nulls for those that it lacked. And it may hold a value as
+JSON text. `map` sees the values as Arrow gives them, so they carry their types until both are undone after it.
+"""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Any, TypeAlias
+
+from plait._core.notes import Note
+from plait._core.revision import OTHER_VERDICT
+
+Typing: TypeAlias = Callable[[Any], Any]
+
+
+class _Struct(dict[str, Any]):
+    """An object whose nulls are Arrow's."""
+
+
+class _JsonText(str):
+    """The text of an `arrow.json` value."""
+
+    __slots__ = ()
+
+
+def typings(schema: Any, *, structs: bool, json_text: bool) -> dict[str, Typing]:
+    """For each column that needs it, a function that gives its Python values their types."""
+    return {field.name: typing for field in schema if (typing := _typing(field, structs, json_text))}
+
+
+def typed(record: dict[str, Any], columns: Mapping[str, Typing]) -> dict[str, Any]:
+    for name, typing in columns.items():
+        if record.get(name) is not None:
+            record[name] = typing(record[name])
+    return record
+
+
+def restored(record: Mapping[str, Any], notes: list[Note]) -> dict[str, Any]:
+    """The columns that differ once they are as they were written."""
+    found = {}
+    for name, value in record.items():
+        if isinstance(value, list | dict | _JsonText):
+            changes: list[int] = []
+            plain = _restored(value, 0, changes)
+            if changes:
+                found[name] = plain
+                only_in_messages = set(changes) == {1} and "tool" not in name  # revision 1 dropped those nulls too
+                notes += [] if only_in_messages else [OTHER_VERDICT]
+    return found
+
+
+def filled(column: Any) -> list[bool | None]:
+    """True for each value that is there, and None for a null, an empty text and an empty list."""
+    import pyarrow as pa
+    import pyarrow.compute as pc
+
+    kind = column.type
+    if pa.types.is_list(kind) or pa.types.is_large_list(kind):
+        there = pc.greater(pc.list_value_length(column), 0)
+    elif pa.types.is_string(kind) or pa.types.is_large_string(kind):
+        there = pc.not_equal(column, "")
+    else:
+        there = pc.invert(pc.is_null(column, nan_is_null=pa.types.is_floating(kind)))
+    return [value or None for value in there.to_pylist()]
+
+
+def _typing(field: Any, structs: bool, json_text: bool) -> Typing | None:
+    import pyarrow as pa
+
+    kind = field.type
+    # An older pyarrow does not know the extension, and leaves its name in the field's metadata.
+    extension = getattr(kind, "extension_name", None) or (field.metadata or {}).get(b"ARROW:extension:name")
+    if extension in ("arrow.json", b"arrow.json"):
+        return _JsonText if json_text else None
+    if pa.types.is_struct(kind):
+        inner, make = typings(kind, structs=structs, json_text=json_text), _Struct if structs else dict
+        if not (structs or inner):
+            return None
+        return lambda value: typed(make(value), inner) if isinstance(value, dict) else value  # or else a decoded image
+    is_list = pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
+    if is_list and (item := _typing(kind.value_field, structs, json_text)):
+        return lambda values: [None if value is None else item(value) for value in values]
+    return None
+
+
+def _restored(value: Any, depth: int, changes: list[int]) -> Any:
+    """`changes` gets the depth of each null that goes, and -1 for JSON text."""
+    if isinstance(value, _JsonText):
+        with suppress(ValueError, RecursionError):
+            value = json.loads(value)
+            changes.append(-1)
+        return value
+    if isinstance(value, list):
+        return [_restored(inner, depth + 1, changes) for inner in value]
+    if not isinstance(value, dict):
+        return value
+    kept = {key: inner for key, inner in value.items() if inner is not None or not isinstance(value, _Struct)}
+    if len(kept) < len(value):
+        changes.append(depth)
+    return {key: _restored(inner, depth + 1, changes) for key, inner in kept.items()}

@@ -1,0 +1,45 @@
+"""Which columns of a source are worth reading."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+
+_NUMBERED = re.compile(r"(.*?)[ _]?\d+")
+
+
+@dataclass(frozen=True)
+class Wanted:
+    """The top-level columns that may be read. Readers may give None for the values of all others.
+
+    Attributes:
+        names: In these, "negative_1" stands for every numbered negative.
+        in_revision_1: The names as they were then. Its fingerprints of records in memory cover only those.
+        watches: Whether a column that is not read looks as if it matters. Readers then tell if it is filled.
+        as_text: Those that are taken as they are, even where Arrow says that they hold JSON.
+        has_chats: Whether the nulls that Arrow adds to objects would show.
+    """
+
+    names: frozenset[str]
+    in_revision_1: frozenset[str]
+    watches: Callable[[str], bool]
+    as_text: frozenset[str]
+    has_chats: bool
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.names)
+
+    def __contains__(self, name: object) -> bool:
+        if name in self.names:
+            return True
+        numbered = _NUMBERED.fullmatch(str(name))
+        return numbered is not None and (f"{numbered[1].lower()}_1" in self.names or _has(self.names, name))
+
+    def was_wanted_in_revision_1(self, name: str) -> bool:
+        return _has(self.in_revision_1, name)
+
+
+def _has(names: frozenset[str], name: object) -> bool:
+    stem = str(name).rstrip("0123456789")
+    return name in names or (stem != name and f"{stem}1" in names)

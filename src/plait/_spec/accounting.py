@@ -1,0 +1,43 @@
+"""The columns of a record that nothing read."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+
+from plait._core.notes import Note
+from plait._core.unread import is_filled, seems_to_matter, unread
+from plait._fields.rows import Adapted, Records
+
+
+@dataclass(frozen=True)
+class Watch:
+    """What makes a column look as if it matters: a near miss of a `known` name, or one of the `words` in its own."""
+
+    known: frozenset[str]
+    words: frozenset[str]
+    hints: Mapping[str, str]
+    training: bool
+
+    def __call__(self, column: str) -> bool:
+        return column not in self.hints and seems_to_matter(str(column), self.known, self.words, self.training)
+
+    def note_unread(self, rows: Records, also_read: Collection[str]) -> None:
+        """Once the fields have asked for their columns."""
+        read = {top for path in (*rows.asked, *also_read) for top in (path, path.partition(".")[0])}
+        for row, record in enumerate(rows.records):
+            source, used = (record.source, record.used) if isinstance(record, Adapted) else (record, ())
+            if read.issuperset(source):
+                continue
+            for column in source:
+                if column not in read and column not in used and not _names_a_class(column, source):
+                    rows.note(row, self._note(column, source[column]))
+
+    def _note(self, column: str, value: object) -> Note:
+        note = unread("column", str(column), matters=is_filled(value) and self(column))
+        return note._replace(cure=self.hints[column]) if column in self.hints else note
+
+
+def _names_a_class(column: object, record: Collection[str]) -> bool:
+    """A reader adds `label_name` beside a `label`, and a note on that one is enough."""
+    return str(column).endswith("_name") and str(column).removesuffix("_name") in record

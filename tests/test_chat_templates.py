@@ -1,0 +1,187 @@
+"""Random chats on every template that TRL ships, held to the rule.
+
+The rule: a turn is all that the model would have to generate, from the end of the generation prompt through its stop
+token, and every text is in the row, cut or reported. The oracles render a chat's beginnings with transformers.
+"""
+
+import json
+import os
+import random
+import re
+from dataclasses import dataclass, field
+from itertools import count
+
+import pytest
+from support import sentence
+from templates import NAMES, assistant, call, chat_tokenizer, learnt_runs, quietly, result, system, tool, user
+
+import plait
+
+pytestmark = pytest.mark.newest
+CHATS = int(os.environ.get("PLAIT_TEST_CHATS", 8))  # for each template
+
+
+@dataclass
+class Chat:
+    """Each text holds a word of its own, by which it is found. `words` has them for each message."""
+
+    rng: random.Random
+    messages: list = field(default_factory=list)
+    words: list = field(default_factory=lambda: [[]])
+    tools: list | None = None
+
+    def __post_init__(self):
+        self._numbers = count(100)
+        rng, has_calls = self.rng, self.rng.random() < 0.5
+        self.tools = [tool()] if has_calls and rng.random() < 0.7 else None
+        if rng.random() < 0.4:
+            self.add(system(self.text()))
+        for exchange in range(rng.randint(1, 4)):
+            if exchange and rng.random() < 0.1:
+                self.add(system(self.text()))
+            for _ in range(1 + (rng.random() < 0.1)):
+                self.add(user(rng.choice(["", "", "", "    "]) + self.text()))
+            for _ in range(rng.choice([0, 1, 1, 2]) * has_calls):
+                self.add_calls(rng.choice([1, 1, 1, 2]))
+            self.add(self.answer(self.text() if rng.random() < 0.95 else "", may_be_off=True))
+        self.messages[-1].pop("loss", None)
+        self.words.pop()
+
+    def text(self):
+        self.words[-1].append(f"W{next(self._numbers)}Z")
+        return f"{self.rng.choice(['', '42 '])}{self.words[-1][-1]} {sentence(self.rng, 1, 6)}"
+
+    def add(self, message):
+        self.messages.append(message)
+        self.words.append([])
+
+    def answer(self, text, may_be_off=False, **rest):
+        kind = self.rng.choice(["plain", "plain", "key", "tags"])
+        if kind == "key":
+            rest["reasoning_content"] = self.text()
+        elif kind == "tags" and not rest:
+            text = f"<think>\n{self.text()}\n</think>\n\n{text}"
+        return assistant(text, **rest, **({"loss": False} if may_be_off and self.rng.random() < 0.15 else {}))
+
+    def add_calls(self, number):
+        calls = [call({"town": self.text()} if self.rng.random() < 0.7 else {"days": 3}) for _ in range(number)]
+        self.add(self.answer(self.text() if self.rng.random() < 0.3 else "", tool_calls=calls))
+        for _ in calls:
+            self.add(result(self.text() if self.rng.random() < 0.9 else ""))
+
+    @property
+    def record(self):
+        return {"messages": self.messages, "tools": self.tools}
+
+    def is_learnt(self, number):
+        return self.messages[number]["role"] == "assistant" and "loss" not in self.messages[number]
+
+
+def theirs(tok, chat, messages, **options):
+    """None where transformers refuses, or shows none of the question."""
+    try:
+        text = tok.apply_chat_template(messages, tools=chat.tools, tokenize=False, **options)
+    except Exception:
+        return None
+    return text if re.search(r"W\d+Z", text) else None
+
+
+def ours(spec, chat):
+    """The ids, the labels and the warnings; or None if plait refuses the chat for its template."""
+    try:
+        batch, warned = quietly(spec.collate, [chat.record], return_tensors="np")
+    except plait.RecordError as error:
+        if "no telling" in error.problem or not re.search("would drop|refuses|every allowed cut", error.problem):
+            raise
+        return None
+    return batch["input_ids"][0].tolist(), batch.get("labels", batch["input_ids"])[0].tolist(), warned
+
+
+def chats_for(name):
+    for seed in range(CHATS):
+        yield Chat(random.Random(f"{name} {seed}"))
+
+
+def check_words(tok, chat, ids, labels, may_be_missing):
+    text, learnt = tok.decode(ids), "".join(learnt_runs(tok, ids, labels))
+    for number, words in enumerate(chat.words):
+        for word in words:
+            assert word in text or may_be_missing, f"{word} is lost without a word"
+            assert word not in text or (word in learnt) == chat.is_learnt(number), f"{word} in {learnt!r}"
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_turns_run_from_the_generation_prompt_through_the_stop_token(name):
+    tok, accepted = chat_tokenizer(name), 0
+    spec = plait.recipes.chat(tok)
+    for chat in chats_for(name):
+        if not (row := ours(spec, chat)):
+            continue
+        accepted += 1
+        (ids, labels, warned), expected = row, theirs(tok, chat, chat.messages)
+        check_words(tok, chat, ids, labels, may_be_missing="dropped" in warned)
+        if expected and all(word in expected for words in chat.words for word in words if word in tok.decode(ids)):
+            assert tok(expected, add_special_tokens=False)["input_ids"] in (ids, ids[:-1])
+
+        for number in filter(chat.is_learnt, range(len(chat.messages))):
+            prompt = theirs(tok, chat, chat.messages[:number], add_generation_prompt=True) or ""
+            start = tok(prompt, add_special_tokens=False)["input_ids"]
+            if start and ids[: len(start)] == start and not prompt[-1:].endswith(" "):
+                assert (labels[len(start) - 1], labels[len(start)]) == (-100, ids[len(start)]), tok.decode(ids)
+        for run in learnt_runs(tok, ids, labels):
+            assert run.endswith((*tok.all_special_tokens, "</assistant>")), tok.decode(ids)
+
+        asked = ours(spec.for_inference(), chat)
+        if asked and ids[: len(asked[0])] == asked[0]:
+            assert labels[len(asked[0])] != -100
+        elif asked:
+            findings = plait.inspect([chat.record], spec).to_dict()["findings"]
+            assert any("prompt" in finding for finding in findings), (tok.decode(asked[0]), tok.decode(ids))
+    assert accepted or ours(spec, Chat(random.Random(1)))
+
+
+@pytest.mark.parametrize("name", [name for name in NAMES if name.endswith("_training")])
+def test_the_turns_found_without_a_templates_tags_are_those_that_they_mark(name):
+    tok = chat_tokenizer(name)
+    untagged = re.sub(r"(\{%-?\s*)(end)?generation", r"\1\2with", tok.chat_template)
+    specs = plait.recipes.chat(tok), plait.recipes.chat(tok, chat_template=untagged)
+    for chat in chats_for(name):
+        with_tags, without = (ours(spec, chat) for spec in specs)
+        assert with_tags == without
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_a_cut_deletes_whole_messages_or_shortens_the_last_exchange(name):
+    tok = chat_tokenizer(name)
+    for chat in list(chats_for(name))[: CHATS // 2]:
+        if not (whole := ours(plait.recipes.chat(tok), chat)):
+            continue
+        limit = len(whole[0]) - chat.rng.randint(1, min(120, len(whole[0]) // 2))
+        spec = plait.recipes.chat(tok, max_length=limit, cut_answer=chat.rng.random() < 0.5)
+        if not (row := ours(spec, chat)):
+            continue
+        (ids, labels, _), remaining = row, iter(zip(*whole[:2], strict=True))
+        assert len(ids) <= limit
+        assert all(pair in remaining for pair in zip(ids, labels, strict=True)), "not a deletion"
+        assert learnt_runs(tok, ids, labels)[-1].endswith((*tok.all_special_tokens, "</assistant>"))
+
+        before, text = tok.decode(whole[0]), tok.decode(ids)
+        roles = [message["role"] for message in chat.messages]
+        for role, words in zip(roles, chat.words, strict=True):
+            assert role != "system" or (words[0] in text) == (words[0] in before)
+        assert ("Tells the weather" in text) == ("Tells the weather" in before)
+        first = next((n for n, role in enumerate(roles) if role == "user" and chat.words[n][0] in text), None)
+        kept = [message for n, message in enumerate(chat.messages) if first is None or n >= first or roles[n] == "system"]
+        texts = [part for message in kept for part in re.findall(r"W\d+Z[\w ]+", json.dumps(message)) if part in before]
+        moves_a_system_message = roles[0] != "system" == kept[0]["role"] or "system" in roles[1:]
+        is_shortened = not all(part in text for part in texts) or text.count("42 W") < before[before.find(texts[0]) :].count("42 W")
+        if not (is_shortened or moves_a_system_message or len(kept) == len(roles)):
+            again = ours(plait.recipes.chat(tok), Kept(kept, chat.tools))
+            assert again is None or re.sub(r"\s+", "", text) == re.sub(r"\s+", "", tok.decode(again[0]))
+
+
+@dataclass
+class Kept:
+    messages: list
+    tools: list | None
+    record = Chat.record
