@@ -28,7 +28,9 @@ def _vocabulary():
     byte_level = tokenizers.pre_tokenizers.ByteLevel
     made = tokenizers.Tokenizer(tokenizers.models.BPE())
     made.pre_tokenizer, made.decoder = byte_level(add_prefix_space=False), tokenizers.decoders.ByteLevel()
-    trainer = tokenizers.trainers.BpeTrainer(vocab_size=400, initial_alphabet=byte_level.alphabet(), show_progress=False)
+    trainer = tokenizers.trainers.BpeTrainer(
+        vocab_size=400, initial_alphabet=byte_level.alphabet(), show_progress=False
+    )
     made.train_from_iterator([" ".join([*WORDS, "yes user assistant"]), "\n\n", "\n    "], trainer)
     return made.to_str()
 

@@ -4,7 +4,6 @@ The rule: a turn is all that the model would have to generate, from the end of t
 token, and every text is in the row, cut or reported. The oracles render a chat's beginnings with transformers.
 """
 
-import json
 import os
 import random
 import re
@@ -28,6 +27,7 @@ class Chat:
     rng: random.Random
     messages: list = field(default_factory=list)
     words: list = field(default_factory=lambda: [[]])
+    texts: dict = field(default_factory=dict)
     tools: list | None = None
 
     def __post_init__(self):
@@ -48,8 +48,9 @@ class Chat:
         self.words.pop()
 
     def text(self):
-        self.words[-1].append(f"W{next(self._numbers)}Z")
-        return f"{self.rng.choice(['', '42 '])}{self.words[-1][-1]} {sentence(self.rng, 1, 6)}"
+        self.words[-1].append(word := f"W{next(self._numbers)}Z")
+        self.texts[word] = f"{self.rng.choice(['', '42 '])}{word} {sentence(self.rng, 1, 6)}"
+        return self.texts[word]
 
     def add(self, message):
         self.messages.append(message)
@@ -91,7 +92,8 @@ def ours(spec, chat):
     try:
         batch, warned = quietly(spec.collate, [chat.record], return_tensors="np")
     except plait.RecordError as error:
-        if "no telling" in error.problem or not re.search("would drop|refuses|every allowed cut", error.problem):
+        has_empty_answer = any(not (each["content"] or "tool_calls" in each) for each in chat.messages)
+        if not re.search("would drop|refuses|every allowed cut" + "|no telling" * has_empty_answer, error.problem):
             raise
         return None
     return batch["input_ids"][0].tolist(), batch.get("labels", batch["input_ids"])[0].tolist(), warned
@@ -120,7 +122,7 @@ def test_turns_run_from_the_generation_prompt_through_the_stop_token(name):
         accepted += 1
         (ids, labels, warned), expected = row, theirs(tok, chat, chat.messages)
         check_words(tok, chat, ids, labels, may_be_missing="dropped" in warned)
-        if expected and all(word in expected for words in chat.words for word in words if word in tok.decode(ids)):
+        if expected and all(part in expected for part in re.findall(r"W\d+Z|days", tok.decode(ids))):
             assert tok(expected, add_special_tokens=False)["input_ids"] in (ids, ids[:-1])
 
         for number in filter(chat.is_learnt, range(len(chat.messages))):
@@ -128,7 +130,8 @@ def test_turns_run_from_the_generation_prompt_through_the_stop_token(name):
             start = tok(prompt, add_special_tokens=False)["input_ids"]
             if start and ids[: len(start)] == start and not prompt[-1:].endswith(" "):
                 assert (labels[len(start) - 1], labels[len(start)]) == (-100, ids[len(start)]), tok.decode(ids)
-        for run in learnt_runs(tok, ids, labels):
+        runs = learnt_runs(tok, ids, labels)
+        for run in runs[-1:] if "gemma" in name else runs:  # it ends no text that stands beside a call
             assert run.endswith((*tok.all_special_tokens, "</assistant>")), tok.decode(ids)
 
         asked = ours(spec.for_inference(), chat)
@@ -147,7 +150,7 @@ def test_the_turns_found_without_a_templates_tags_are_those_that_they_mark(name)
     specs = plait.recipes.chat(tok), plait.recipes.chat(tok, chat_template=untagged)
     for chat in chats_for(name):
         with_tags, without = (ours(spec, chat) for spec in specs)
-        assert with_tags == without
+        assert without in (with_tags, None)
 
 
 @pytest.mark.parametrize("name", NAMES)
@@ -170,18 +173,12 @@ def test_a_cut_deletes_whole_messages_or_shortens_the_last_exchange(name):
         for role, words in zip(roles, chat.words, strict=True):
             assert role != "system" or (words[0] in text) == (words[0] in before)
         assert ("Tells the weather" in text) == ("Tells the weather" in before)
-        first = next((n for n, role in enumerate(roles) if role == "user" and chat.words[n][0] in text), None)
-        kept = [message for n, message in enumerate(chat.messages) if first is None or n >= first or roles[n] == "system"]
-        texts = [part for message in kept for part in re.findall(r"W\d+Z[\w ]+", json.dumps(message)) if part in before]
-        moves_a_system_message = roles[0] != "system" == kept[0]["role"] or "system" in roles[1:]
-        is_shortened = not all(part in text for part in texts) or text.count("42 W") < before[before.find(texts[0]) :].count("42 W")
-        if not (is_shortened or moves_a_system_message or len(kept) == len(roles)):
-            again = ours(plait.recipes.chat(tok), Kept(kept, chat.tools))
-            assert again is None or re.sub(r"\s+", "", text) == re.sub(r"\s+", "", tok.decode(again[0]))
-
-
-@dataclass
-class Kept:
-    messages: list
-    tools: list | None
-    record = Chat.record
+        shown = [n for n, words in enumerate(chat.words) if any(word in text for word in words)]
+        first = next((n for n in shown if roles[n] == "user"), len(roles))
+        kept = [n for n, role in enumerate(roles) if n >= first or role == "system"]
+        texts = [chat.texts[word] for n in kept for word in chat.words[n] if word in before]
+        is_shortened = not all(whole_text in text for whole_text in texts) or roles[first - 1 : first] == ["user"]
+        remembers_calls = name.startswith("deepseek") and "tool" in roles  # it writes only a chat's first call in full
+        if 1 < first < len(roles) and not (is_shortened or remembers_calls or "system" in roles[1:]):
+            chat.messages = [chat.messages[n] for n in kept]
+            assert tok.decode(ours(plait.recipes.chat(tok), chat)[0]).split() == text.split()

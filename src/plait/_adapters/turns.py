@@ -131,6 +131,8 @@ def use_repeats(adapted: Adapted, turns: list[Any], columns: tuple[str, ...]) ->
     """Data sets often hold a text of the conversation a second time, in a column of its own. Nothing is lost then."""
     for column in columns:
         value = adapted.source.get(column)
+        if value is None or column in adapted.used:
+            continue
         if isinstance(value, str):
             texts = (text for text in map(text_of, turns) if isinstance(text, str))
             is_repeat = any(value.strip() in text for text in texts)

@@ -18,13 +18,13 @@ from plait._chat.inserting import inserted
 from plait._chat.marks import guarded, with_each_text
 from plait._chat.messages import Message
 from plait._chat.rendering import Parts, Rendering, render
-from plait._chat.spans import ChatSlots, Focus, around_controls
+from plait._chat.spans import ChatSlots, Focus
 from plait._chat.template import ChatTemplate
 from plait._chat.turns import Turn, TurnFinder
 from plait._core.errors import Fault, show
 from plait._core.notes import Note
 from plait._core.revision import OTHER_TOKENS, OTHER_VERDICT
-from plait._text.backend import HOLE, backend_of
+from plait._text.backend import HOLE
 from plait._text.draft import Context, Draft, Place, Span
 from plait._text.slot import Slot
 from plait._text.tokenizer import BARE, Tokenizer
@@ -94,6 +94,9 @@ class Conversation:
             draft.segments[0] += finder.missing_stop
             notes += [OTHER_TOKENS] * bool(finder.missing_stop)
             draft.turns = self._supervised(messages, finder.turns, focus, len(draft.segments[0]), notes)
+            # A template that drops texts may drop others in a prompt, which made-up chats would not show.
+            if rendering.lost and not rendering.text.startswith(rendering.prompt_before(focus.answer)):
+                notes.append(_OTHER_PROMPT)
         self._allow_cuts(draft, messages, rendering, starts, focus, Seams(grammar, messages, rendering, finder))
         return draft
 
@@ -162,7 +165,7 @@ class Conversation:
     def _guarded(self, value: Any, slot: Slot) -> Any:
         if not slot.escape:
             return value
-        return with_each_text(value, partial(guarded, controls=backend_of(self.tokenizer).control_pattern), keys=True)
+        return with_each_text(value, partial(guarded, controls=self.slots.controls), keys=True)
 
     def _supervised(
         self, messages: Sequence[Message], turns: Sequence[Turn], focus: Focus, length: int, notes: list[Note]
@@ -189,8 +192,7 @@ class Conversation:
         ending = seams.ending(focus.answer) if has_ending and not (self.shares_cut or self.supervise == "all") else []
         exchanges, are_plain = seams.droppable(starts) if len(starts) > 1 else ([], True)
         draft.exchanges = [ending, *exchanges] if ending else exchanges
-        spans = self.slots.spans(self.name, messages, rendering, focus, bool(ending))
-        draft.spans = list(around_controls(spans, rendering.text, backend_of(self.tokenizer).control_pattern))
+        draft.spans = self.slots.spans(self.name, messages, rendering, focus, bool(ending))
         draft.spans += [Span(0, place, place + 1, self.name, _ESCAPED) for place in rendering.guards]
         if not (are_plain and _was_cut_alike(messages, starts, focus, draft.spans)):
             draft.notes_if_cut = [OTHER_VERDICT]

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from plait._chat.spans import ChatSlots, around_controls
+from plait._chat.spans import ChatSlots
 from plait._core.revision import OTHER_VERDICT
-from plait._text.backend import backend_of
 from plait._text.draft import Draft
 from plait._text.template import Template
 from plait._text.tokenizer import Tokenizer
@@ -35,7 +34,7 @@ class PlainChat:
 
     def _templated(self, values: Mapping[str, str]) -> Draft:
         """Text that may bring its own start and end tokens gets no second ones."""
-        controls, traits = backend_of(self._tokenizer).control_pattern, self._tokenizer.traits
+        traits = self._tokenizer.traits
         template, given = self._template, dict(values)
         start = traits.named_tokens.get("bos_token")
         if start and self._prompts and not self._slots.user.escape and traits.bos_id in template.frames[0].ids[0]:
@@ -45,7 +44,7 @@ class PlainChat:
         draft = (self._unended if has_end and not self._inference else template).render(given)
 
         text, whole = draft.segments[0], draft.spans
-        draft.spans = list(around_controls(whole, text, controls))
+        draft.spans = list(self._slots.around_controls(whole, text))
         if draft.spans != whole or has_end or given != values:
             draft.notes = [OTHER_VERDICT]
             answers = [span for span in whole if span.slot.supervise]

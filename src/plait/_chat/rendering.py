@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
 from plait._chat.forms import Forms
-from plait._chat.marks import Marker, Unmarked, aligned, unmarked, with_each_text
+from plait._chat.marks import Marker, aligned, unmarked, with_each_text
 from plait._chat.messages import Message
 from plait._chat.template import THINK_TAGS
+from plait._core.errors import Fault
 from plait._text.draft import Place
 
 Kind = Literal["text", "reasoning", "argument", "result"]
@@ -38,7 +40,7 @@ class Rendering(NamedTuple):
     """`shown` is in the order of the text. `lost` has a passage for each piece that is not shown.
 
     `guards` are the first characters of control tokens' names that came from the record, and `tags` are the
-    `{% generation %}` blocks.
+    `{% generation %}` blocks. `prompt_before` renders what inference gives before the message of that number.
     """
 
     text: str
@@ -46,6 +48,7 @@ class Rendering(NamedTuple):
     lost: list[Passage]
     guards: list[int]
     tags: list[Place]
+    prompt_before: Callable[[int], str]
 
 
 Parts = Sequence[tuple[str, str | None]]
@@ -63,15 +66,19 @@ def render(
         turns = [_marked(marker, number, each, parts.get(number), thorough) for number, each in enumerate(messages)]
         found = unmarked(forms.render(turns, tools, prompt=prompt, tags=thorough and forms.template.has_tags))
         if found.text == plain.text:
-            return _rendering(found, plain, marker.pieces)
-    return _rendering(aligned(found, plain.text), plain, marker.pieces)
+            break
+    else:
+        found = aligned(found, plain.text)
 
+    def prompt_before(number: int) -> str:
+        with suppress(Fault):
+            return unmarked(forms.render(messages[:number], tools, prompt=True)).text
+        return ""
 
-def _rendering(found: Unmarked, plain: Unmarked, passages: list[Passage]) -> Rendering:
-    shown = [Shown(start, end, passages[number]) for start, end, number in found.pieces]
+    shown = [Shown(start, end, marker.pieces[number]) for start, end, number in found.pieces]
     numbers = {number for _, _, number in found.pieces}
-    lost = [passage for number, passage in enumerate(passages) if number not in numbers]
-    return Rendering(plain.text, shown, lost, plain.guards, found.tags)
+    lost = [passage for number, passage in enumerate(marker.pieces) if number not in numbers]
+    return Rendering(plain.text, shown, lost, plain.guards, found.tags, prompt_before)
 
 
 def _marked(marker: Marker[Passage], number: int, message: Message, parts: Parts | None, blanks: bool) -> Message:

@@ -6,13 +6,14 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import groupby
 from typing import NamedTuple
 
 from plait._chat.messages import Message
 from plait._chat.rendering import Passage, Rendering
+from plait._text.backend import backend_of
 from plait._text.draft import Span
 from plait._text.slot import Slot
+from plait._text.tokenizer import Tokenizer
 
 _ROLE_LINE = re.compile(r"\w*\n+|")
 
@@ -29,6 +30,7 @@ class Focus(NamedTuple):
 class ChatSlots:
     """`user` and `answer` rule the exchange in focus, and `columns` the texts that are put into a user's turn."""
 
+    tokenizer: Tokenizer
     user: Slot
     answer: Slot
     columns: Mapping[str, Slot]
@@ -37,13 +39,35 @@ class ChatSlots:
         self, name: str, messages: Sequence[Message], rendering: Rendering, focus: Focus, ending_goes: bool
     ) -> list[Span]:
         """If the `ending_goes` whole, as what follows the last answer may, no text in it is shortened."""
-        spans = []
-        for passage, group in groupby(rendering.shown, lambda piece: piece.passage):
-            pieces = list(group)
-            if slot := self._slot_of(passage, messages[passage.message], focus, ending_goes):
-                label = passage.column or f"{name}[{passage.message}]"
-                spans.append(Span(0, pieces[0].start, pieces[-1].end, label, slot))
-        return spans
+        spans: list[Span] = []
+        previous = None
+        for start, end, passage in rendering.shown:
+            slot = self._slot_of(passage, messages[passage.message], focus, ending_goes)
+            if slot and passage == previous and not self.controls.search(rendering.text, spans[-1].end, start):
+                spans[-1] = spans[-1]._replace(end=end)  # only a keyword stands between two pieces of one text
+            elif slot:
+                spans.append(Span(0, start, end, passage.column or f"{name}[{passage.message}]", slot))
+            previous = passage
+        return list(self.around_controls(spans, rendering.text))
+
+    def around_controls(self, spans: Sequence[Span], text: str) -> Iterator[Span]:
+        """Text that is already templated keeps its control tokens through a cut, each with a role's name after it."""
+        for span in spans:
+            start = span.start
+            if not span.slot.escape and span.slot.cut != "never":
+                for control in self.controls.finditer(text, span.start, span.end):
+                    if start < control.start():
+                        yield span._replace(start=start, end=control.start())
+                    line = _ROLE_LINE.match(text, control.end(), span.end)
+                    start = line.end() if line else control.end()
+            if start == span.start:
+                yield span
+            elif start < span.end:
+                yield span._replace(start=start)
+
+    @cached_property
+    def controls(self) -> re.Pattern[str]:
+        return backend_of(self.tokenizer).control_pattern
 
     def _slot_of(self, passage: Passage, message: Message, focus: Focus, ending_goes: bool) -> Slot | None:
         """None for what is not the record's own text: a separator, or the hole that placeholders will fill."""
@@ -69,17 +93,3 @@ class ChatSlots:
     @cached_property
     def _result(self) -> Slot:
         return self.user if self.user.cut == "never" else replace(self.user, cut="end")
-
-
-def around_controls(spans: Sequence[Span], text: str, controls: re.Pattern[str]) -> Iterator[Span]:
-    """Text that is already templated keeps its control tokens through a cut, each with a role's name after it."""
-    for span in spans:
-        start = span.start
-        if not span.slot.escape and span.slot.cut != "never":
-            for control in controls.finditer(text, span.start, span.end):
-                if start < control.start():
-                    yield span._replace(start=start, end=control.start())
-                line = _ROLE_LINE.match(text, control.end(), span.end)
-                start = line.end() if line else control.end()
-        if start < span.end or start == span.start:
-            yield span._replace(start=start)

@@ -42,10 +42,12 @@ class ChatTemplate:
                 raise Fault("chat template", None, problem, "Pin it with date=").noting(OTHER_VERDICT)
             return day.strftime(format)
 
-        context = {"documents": None, **self._named_tokens, **variables, "messages": messages, "tools": tools}
+        own = {"messages": messages, "tools": tools, "add_generation_prompt": prompt, "strftime_now": strftime_now}
         try:
             template = self._tagged if tags else self._compiled
-            return str(template.render(context, add_generation_prompt=prompt, strftime_now=strftime_now))
+            # As `render` does, but that merges the globals anew each time, which takes as long as a short chat.
+            context = template.new_context({**self._constants, **variables, **own}, shared=True)
+            return "".join(template.root_render_func(context))
         except Fault:
             raise
         except Exception as error:  # a template is a program, and may fail in any way
@@ -84,6 +86,10 @@ class ChatTemplate:
         for comparison in self._tree.find_all(nodes.Compare):
             operands += [comparison.expr, *(operand.expr for operand in comparison.ops)]
         return (node.value for node in operands if isinstance(node, nodes.Const) and isinstance(node.value, str))
+
+    @cached_property
+    def _constants(self) -> dict[str, Any]:
+        return {**self._compiled.globals, "documents": None, **self._named_tokens}
 
     @cached_property
     def _tree(self) -> Any:

@@ -75,16 +75,20 @@ class TurnFinder:
 
     def _turn(self, block: Block, previous: Block | None, cursor: int, limit: int, next_: Sequence[Block]) -> Turn:
         is_second = bool(self.turns) and self.turns[-1].message == block.message
-        header, start, agrees = self._start(previous, cursor, limit if block.start is None else block.start, limit)
+        opening = self._opening_after(previous, block.message)
+        latest = limit if block.start is None else block.start
+        header, start, agrees = self._start(opening, previous, cursor, latest, limit)
         start = max(start, self.turns[-1].end if self.turns else 0)
         calls = 0 if is_second else min(len(self._messages[block.message].calls), 2)
         next_role = next_[0].role if next_ else None
         end, sequel, stops = self._end(calls, next_role, max(start, block.end or 0), limit, block.message)
         return Turn(block.message, start, end, header, sequel, agrees, stops)
 
-    def _start(self, previous: Block | None, cursor: int, latest: int, limit: int) -> tuple[int | None, int, bool]:
+    def _start(
+        self, opening: Opening, previous: Block | None, cursor: int, latest: int, limit: int
+    ) -> tuple[int | None, int, bool]:
         """The places of the header and of the turn, and whether the whole generation prompt is there."""
-        text, opening = self._text, self._opening_after(previous)
+        text = self._text
         follows_text = previous is not None and previous.role != "assistant"
         for words in opening.sought if follows_text or opening.header.strip() else ():
             found = text.find(words, cursor, min(latest + len(words), limit))
@@ -97,11 +101,10 @@ class TurnFinder:
                 start = cursor + len(self._grammar.common_start(opening.cue, text[cursor:latest]))
             else:
                 start = _after_space(text, cursor) if previous else latest
-        if not opening.header.strip():  # with no generation prompt, only tags can tell a header from the turn
-            header, tag = None, self._tag_from(start)
-            if tag and start < tag[0] <= latest:
-                start, whole = tag[0], False
-        return header, start, whole and opening.agrees
+        tag = self._tag_from(start)
+        if tag and start < tag[0] <= latest and not self._grammar.opening("user").header.strip():
+            start, whole = tag[0], False  # with no generation prompt, only a tag can tell a header from its turn
+        return header if opening.header.strip() else None, start, whole and opening.agrees
 
     def _end(self, calls: int, next_role: str | None, cursor: int, limit: int, message: int) -> tuple[int, int, bool]:
         """The places of the turn's end and of the next message, and whether the turn has a stop."""
@@ -113,7 +116,7 @@ class TurnFinder:
                 end = found + len(closing.stop)
                 if closing.borrowed:
                     return end, found, True
-                end = end if closing.stop == grammar.end_token else self._through_tagged_tokens(end, limit)
+                end = end if closing.stop == grammar.end_token else self._through_later_stop(closing, end, limit)
                 return end, end, True
 
         if next_role is None:
@@ -137,23 +140,29 @@ class TurnFinder:
         yield self._grammar.closing(calls, "user" if next_role is None else None)
         yield Closing(self._grammar.end_token)
 
-    def _through_tagged_tokens(self, end: int, limit: int) -> int:
-        """A tag may show that more control tokens belong to the turn, up to the end token."""
-        tag = self._tag_from(end)
-        rest = self._text[end : min(tag[1], limit)].rstrip() if tag and tag[0] < end else ""
-        if not rest or not self._grammar.has_only_tokens(rest):
+    def _through_later_stop(self, closing: Closing, end: int, limit: int) -> int:
+        """Tokens right after a stop are the turn's too, if its tag holds them or they lead to the usual stop."""
+        grammar, tag = self._grammar, self._tag_from(end)
+        usual = grammar.closing(0, "user").stop
+        if tag and tag[0] < end:
+            before, end_token, _ = self._text[end : min(tag[1], limit)].partition(grammar.end_token or "\0")
+            rest = (before + end_token).rstrip()
+        elif usual and usual != closing.stop:
+            before, found, _ = self._text[end:limit].partition(usual)
+            rest = before + found if found else ""
+        else:
             return end
-        before, end_token, _ = rest.partition(self._grammar.end_token or rest)
-        return end + len(before + end_token)
+        return end + len(rest) if grammar.has_only_tokens(rest) else end
 
     def _tag_from(self, place: int) -> tuple[int, int] | None:
         """The first tag that ends after this place."""
         number = bisect_right(self._tags, place, key=lambda tag: tag[1])
         return self._tags[number] if number < len(self._tags) else None
 
-    def _opening_after(self, previous: Block | None) -> Opening:
+    def _opening_after(self, previous: Block | None, message: int) -> Opening:
         if previous is None or previous.role == "assistant":
-            return self._grammar.opening("user", "", self._system_keywords)
+            follows_result = message > 0 and self._messages[message - 1].role == "tool"
+            return self._grammar.opening("tool" if follows_result else "user", "", self._system_keywords)
         keywords = self._keywords_in(self._messages[previous.message].text) if previous.role == "user" else ""
         return self._grammar.opening(previous.role, keywords, self._system_keywords)
 

@@ -90,7 +90,7 @@ class ChatNode(RenderedNode):
         if not answer.supervise:
             raise SpecError("The 'assistant' slot is an answer. Write Slot(supervise=True, ...).")
         self.slots = {name: slot for name, slot in field.slots.items() if name not in ("user", "assistant")}
-        slots = ChatSlots(field.slots.get("user", Slot(cut="start")), answer, self.slots)
+        slots = ChatSlots(tokenizer, field.slots.get("user", Slot(cut="start")), answer, self.slots)
         self._conversation = Conversation(
             field.column,
             tokenizer,

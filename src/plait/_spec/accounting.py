@@ -31,11 +31,20 @@ class Watch:
                 continue
             for column in source:
                 if column not in read and column not in used and not _names_a_class(column, source):
-                    rows.note(row, self._note(column, source[column]))
+                    matters = (
+                        self(column) and is_filled(source[column]) and not _is_a_copy(column, source, {*read, *used})
+                    )
+                    rows.note(row, self._note(column, matters))
 
-    def _note(self, column: str, value: object) -> Note:
-        note = unread("column", str(column), matters=is_filled(value) and self(column))
+    def _note(self, column: str, matters: bool) -> Note:
+        note = unread("column", str(column), matters=matters)
         return note._replace(cure=self.hints[column]) if column in self.hints else note
+
+
+def _is_a_copy(column: str, record: Mapping[str, object], read: Collection[str]) -> bool:
+    """As `map` leaves one behind when it gives a text another name."""
+    text = record[column]
+    return isinstance(text, str) and any(isinstance(other := record.get(name), str) and other == text for name in read)
 
 
 def _names_a_class(column: object, record: Collection[str]) -> bool:

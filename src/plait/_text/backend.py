@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import re
 import threading
-from bisect import bisect_left, bisect_right
 from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
@@ -13,29 +12,16 @@ from typing import Any
 import numpy as np
 
 from plait._core.ragged import Array, Ragged
+from plait._text.offsets import CharacterCounts, EncodedOffsets, Offsets
 from plait._text.tokenizer import Tokenizer
 
 HOLE = "\ufdd0"
 """Stands in a text where ids go that are not its own. Unicode keeps this code point for a program's inner use."""
 
 _BATCH_CHARACTERS = 1 << 20  # an encoding takes about 100 bytes a token
+_WORTH_COUNTING = 64  # texts: fewer would not repay reading the vocabulary
 _ALIASES = 0xF0000  # a private plane of Unicode
-
-
-class Offsets:
-    """Where the tokens of one text stand in it. Each question is a bisection, so no list of offsets is ever built."""
-
-    def __init__(self, encoding: Any) -> None:
-        self._characters, self._tokens = encoding.token_to_chars, range(len(encoding))
-
-    def ending_after(self, character: int) -> int:
-        return bisect_right(self._tokens, character, key=lambda token: self._characters(token)[1])
-
-    def start_of(self, token: int) -> int:
-        return self._characters(token)[0]
-
-    def starting_from(self, character: int) -> int:
-        return bisect_left(self._tokens, character, key=lambda token: self._characters(token)[0])
+_BPE_OPTIONS = ("dropout", "unk_token", "continuing_subword_prefix", "end_of_word_suffix", "byte_fallback")
 
 
 class Backend:
@@ -68,8 +54,14 @@ class Backend:
     def encode_with_offsets(self, texts: list[str], *, escaping: bool = False) -> tuple[Ragged, list[Offsets]]:
         """With `escaping`, control tokens answer only to their `aliases`, and their usual names are plain text."""
         backend = self._escaping if escaping and texts else self._plain
+        if len(texts) >= _WORTH_COUNTING and not escaping and self._counts:
+            ids = self.encode(texts)
+            return ids, [
+                counted or EncodedOffsets(backend.encode(text, add_special_tokens=False))
+                for text, counted in zip(texts, self._counts.offsets(texts, ids), strict=True)
+            ]
         encodings = backend.encode_batch(texts, add_special_tokens=False) if texts else []
-        return Ragged.from_lists(encoding.ids for encoding in encodings), list(map(Offsets, encodings))
+        return Ragged.from_lists(encoding.ids for encoding in encodings), list(map(EncodedOffsets, encodings))
 
     def count_controls(self, ids: Ragged) -> Array:
         return np.diff(self.is_control.take(ids.values).nonzero()[0].searchsorted(ids.offsets))
@@ -81,7 +73,17 @@ class Backend:
     def parts(self) -> dict[str, Any]:
         """The definition, less its vocabulary."""
         parts = json.loads(self._definition)
-        return parts | {"model": {"dropout": parts["model"].get("dropout")}}
+        model = parts["model"]
+        is_plain_bpe = model.get("type") == "BPE" and not any(map(model.get, _BPE_OPTIONS))
+        return parts | {"model": {"dropout": model.get("dropout"), "is_plain_bpe": is_plain_bpe}}
+
+    @cached_property
+    def _counts(self) -> CharacterCounts | None:
+        if not CharacterCounts.suit(self.parts):
+            return None
+        added = {token.content: id for id, token in self._plain.get_added_tokens_decoder().items()}
+        vocabulary = self._plain.get_vocab(with_added_tokens=False)
+        return CharacterCounts(vocabulary, added, composes=self.parts["normalizer"] is not None)
 
     @cached_property
     def _fast(self) -> Any:

@@ -8,11 +8,16 @@ from typing import NamedTuple
 
 import numpy as np
 
+from plait._core.notes import Note
 from plait._text.draft import Place
 from plait._text.line import NO_IDS, Line, Squeezed
 from plait._text.slot import Slot
 
 _SHORT_QUESTION = 64  # tokens
+_CROWDED_OUT = Note(
+    "a long answer leaves room for only a few tokens of its question",
+    "Raise max_length, or pass cut_answer=True or too_long='skip'",
+)
 
 
 class _Stretch(NamedTuple):
@@ -54,20 +59,27 @@ def cut(line: Line, excess: int, shared_excess: int | None = None, allowance: in
 
 
 def prompt_allowance(line: Line, excess: int) -> int | None:
-    """The most that a chat's prompt may lose, old exchanges included, or None if it can bear the whole `excess`.
+    """The most that a chat's prompt may lose, old exchanges included, or None if it may bear the whole `excess`.
 
-    An answer stays whole if that leaves room for a short question. Otherwise the question keeps up to half the room.
+    An answer stays whole if that leaves room for a short question. If not, question and answer share the room. Beside
+    an answer that cannot be cut, a short question keeps half its tokens, and a long one gets a note.
     """
     draft = line.source.draft
     old = sum(stop - start for exchange in draft.exchanges for start, stop in _tokens_of(line, exchange))
     question = sum(stretch.size for stretch in _stretches(line) if not stretch.slot.supervise)
     answers = [span for span in draft.spans if span.slot.supervise]
     left = question - (excess - old)
-    fair = min(question, (left + sum(stop - start for start, stop in map(line.within, answers))) // 2)
-    least = min(fair, _SHORT_QUESTION)
-    if left >= least or least <= 1:
+    room = left + sum(stop - start for start, stop in map(line.within, answers))
+    fair_share = min(question, room // 2)
+    if left >= min(fair_share, _SHORT_QUESTION) or fair_share <= 1:
         return None
-    return old + question - (fair if any(span.slot.cut != "never" for span in answers) else least)
+    if any(span.slot.cut != "never" for span in answers):
+        return old + question - fair_share
+    least = min(fair_share, question // 2)
+    if question <= _SHORT_QUESTION and left < least:
+        return old + question - least
+    line.notes.append(_CROWDED_OUT)
+    return None
 
 
 def share(sizes: Sequence[int], room: int) -> list[int]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_right
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
@@ -18,7 +19,7 @@ NO_IDS = np.zeros(0, np.uint32)
 
 _LONGEST_SPACE = 32
 _MERGED = Note(
-    "the answer's first token takes in the end of the prompt, so inference will see another prompt",
+    "the answer's start changes the prompt's last token, so inference will see another prompt",
     "Strip the start of the answer, or end the prompt with a mark such as ':'",
     warns=False,
 )
@@ -108,10 +109,12 @@ class Line:
         """
         draft = self.source.draft
         kinds = self.kinds = np.zeros(len(self.ids), np.uint8)
-        answers = []
+        answers, starts = [], [start for start, _ in draft.turns]
         for span in draft.spans:
             if span.slot.supervise and not draft.turns:
                 answers.append(span)
+            elif (turn := bisect_right(starts, span.start)) and span.end <= draft.turns[turn - 1][1]:
+                continue  # it is labelled with its turn
             elif span.start < span.end or not self.source.offsets:
                 kinds[slice(*self.touching(span.segment, span.start, span.end))] = Kind.CONTENT
         for span in answers:
@@ -127,12 +130,17 @@ class Line:
         if not (is_prompted and self.source.offsets):
             return self.touching(segment, start, end)
         before = self.source.draft.segments[segment][max(start - _LONGEST_SPACE, 0) : start]
-        start -= _left_to_the_answer(backend, before[len(before.rstrip()) :])
+        prompt_end = _prompt_end(backend, before[len(before.rstrip()) :])
+        start -= prompt_end.left_out
         first, stop = self.touching(segment, start, end)
-        if first < stop and self.source.offsets[segment].start_of(first - self.bases[segment]) < start:
+        offsets, place = self.source.offsets[segment], first - self.bases[segment]
+        if first < stop and offsets.start_of(place) < start:
             if backend.is_control[self.ids[first]]:  # a header's last token may swallow the white space after it
                 return first + 1, stop
             self.notes.append(_MERGED)
+        elif prompt_end.last_token and place and offsets.start_of(place - 1) < start - prompt_end.last_token:
+            is_space = self.source.draft.segments[segment][offsets.start_of(place - 1) : start].isspace()
+            self.notes += [_MERGED] * is_space
         return first, stop
 
     def edited_ids(self) -> Array:
@@ -169,12 +177,21 @@ class Line:
         return np.concatenate([*pieces, values[cursor:]])
 
 
+class _PromptEnd(NamedTuple):
+    """Of the white space that ends a prompt, the characters that inference leaves out, and those in its last token."""
+
+    left_out: int = 0
+    last_token: int = 0
+
+
 @lru_cache(maxsize=1024)
-def _left_to_the_answer(backend: Backend, space: str) -> int:
-    """How many characters of the white space at a prompt's end are left out, since a word would take them in."""
+def _prompt_end(backend: Backend, space: str) -> _PromptEnd:
     if not space:
-        return 0
+        return _PromptEnd()
     prompt = "a" + space
     ids, (offsets,) = backend.encode_with_offsets([prompt + STAND_IN_ANSWER])
     first = offsets.ending_after(len(prompt))
-    return min(max(len(prompt) - offsets.start_of(first), 0), len(space)) if first < len(ids[0]) else 0
+    if not 0 < first < len(ids[0]):
+        return _PromptEnd()
+    end, last = min(max(offsets.start_of(first), 1), len(prompt)), offsets.start_of(first - 1)
+    return _PromptEnd(len(prompt) - end, max(end - last, 0) if last else 0)

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 
 from plait._core.errors import Fault, show
 from plait._core.ragged import Array
-from plait._text.backend import Backend, Offsets
+from plait._text.backend import Backend
 from plait._text.draft import Draft, Span
+from plait._text.offsets import Offsets
 from plait._text.shortening import Omission, shorten, splits_into_words
 
 _CHARACTERS_PER_TOKEN = 6  # a little over English's, so that a shortened text seldom needs a second try
