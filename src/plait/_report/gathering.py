@@ -125,4 +125,4 @@ def _findings(contents: Contents) -> Iterator[str]:
     for note in contents.notes:
         if note.cure:
             where = f"; {examples(Count(note.count, 0, note.records))}" if note.records else ""
-            yield f"{note.kind[0].upper()}{note.kind[1:]}: {counted(note.count, 'time')}{where}. {note.cure}."
+            yield f"{note.kind[0].upper()}{note.kind[1:]}, in {counted(note.count, 'record')}{where}. {note.cure}."

@@ -12,7 +12,7 @@ from plait._core.errors import Fault, Overlong
 from plait._core.hashing import salt
 from plait._core.notes import Note
 from plait._core.revision import OTHER_VERDICT, REVISION
-from plait._text.backend import backend_of
+from plait._text.backend import Backend, backend_of
 from plait._text.cutting import cut, prompt_allowance
 from plait._text.draft import Draft, Kind, Span
 from plait._text.line import Edit, Line
@@ -20,10 +20,9 @@ from plait._text.slot import Chunks, Slot
 from plait._text.tokenizer import BARE, Tokenizer
 from plait._text.tokenizing import tokenize
 
-_ESCAPED = Note(
-    "the name of a control token in the text was spelt out",
-    "If the text is already templated, pass escape=False to the chat recipe or to its Slot",
-)
+_UNESCAPE = "If they are meant as those tokens, pass escape=False to the chat recipe or to the Slot"
+_MENTIONED = Note("the name of a control token in a text was spelt out", _UNESCAPE, warns=False)
+_TEMPLATED = Note("a text looks templated already, and its control tokens were spelt out", _UNESCAPE)
 
 
 @dataclass(frozen=True)
@@ -61,7 +60,7 @@ def encode_drafts(
     lines = [Line(row, backend) for row in rows]
     for line in lines:
         if line.source.escaping:
-            line.notes.append(_ESCAPED)
+            line.notes.append(_TEMPLATED if _looks_templated(line.source.whole, backend) else _MENTIONED)
         if rules.labelled:
             line.label(backend, from_prompt_end=rules.revision > 1)
     if rules.chunks:
@@ -75,6 +74,16 @@ def encode_drafts(
                 ids = np.full(squeezed.placeholders, id, np.uint32)
                 line.edits.append(Edit(squeezed.at, squeezed.at + 1, ids, Kind.PLACEHOLDER))
     return lines, faults
+
+
+def _looks_templated(draft: Draft, backend: Backend) -> bool:
+    """Scraped and generated texts hold a stray `</s>` now and then. Templated ones have several, or one at an end."""
+    for span in draft.spans:
+        text = draft.segments[span.segment][span.start : span.end].strip() if span.slot.escape else ""
+        names = list(backend.control_pattern.finditer(text))
+        if len(names) > 2 or (names and (names[0].start() == 0 or names[-1].end() == len(text))):
+            return True
+    return False
 
 
 def _squeeze(lines: list[Line], chunks: Chunks, fast: bool) -> dict[int, Fault]:
