@@ -215,3 +215,59 @@ def test_a_failure_in_map_is_a_bad_record_with_its_origin():
     assert "The nearest is 'text'" in refusal(plait.Source(path, map=lambda record: record["txet"]))
     assert "Return a dict" in refusal(plait.Source(path, map=lambda record: record["text"]))
     assert "line 1, output 2" in refusal(plait.Source(path, map=lambda record: [record, {}]))
+
+
+def test_a_list_may_hold_sources_with_options_of_their_own():
+    sources = [
+        plait.Source(save("a.tsv", "a\n"), columns=["text"]),
+        save("b.jsonl", lines("b")),
+        plait.Source(records("c")),
+    ]
+    assert column(sources) == ["a", "b", "c"]
+
+
+def test_map_gets_a_line_that_is_no_object():
+    path = save("a.jsonl", '["a", "b"]\n["c"]\n')
+    assert column(plait.Source(path, map=lambda words: {"text": " ".join(words)})) == ["a b", "c"]
+    assert "must be an object" in refusal(path)
+
+
+def test_a_text_that_ends_on_a_files_name_is_no_list_of_paths():
+    texts = ["Open your package.json", "Then save it"]
+    assert column(plait.Source(save("a.txt", "\n".join(texts)), columns=["text"])) == texts
+    save("my data.tsv", "a\n")
+    assert column(plait.Source(save("a.txt", "my data.tsv\n"), columns=["text"])) == ["a"]
+
+
+def test_a_chained_url_is_read(tmp_path):
+    assert column(f"simplecache::file://{tmp_path / parquet('a.parquet', records('a'))}") == ["a"]
+
+
+@pytest.fixture
+def partitioned():
+    for folder, text in (
+        ("lang=en%20GB/label=1", "a"),
+        ("lang=fr/label=__HIVE_DEFAULT_PARTITION__", "b"),
+        ("_temporary/0", "c"),
+    ):
+        Path("run=1", folder).mkdir(parents=True)
+        parquet(f"run=1/{folder}/part.parquet", records(text))
+    return "run=1"
+
+
+def test_hive_partitions_are_columns(partitioned):
+    paths = sorted(Path(partitioned).glob("lang=*/*/*.parquet"))
+    for source in (partitioned, f"{partitioned}/**/*.parquet", paths, plait.Source(partitioned, map=dict)):
+        with pytest.warns(UserWarning, match="unread column 'label': 1"):
+            assert column(source, "lang") == ["en GB", "fr"]
+    assert "'run': it is missing" in refusal(partitioned, "run")
+    assert column(partitioned, "label") == ["1", None]
+    Path(partitioned, "lang=en%20GB/label=1").rename(Path(partitioned, "lang=en%20GB/label=0"))
+    assert column(partitioned, "label") == ["0", None]
+
+
+def test_a_saved_dataset_dict_is_refused_with_the_way_to_load_it():
+    datasets = pytest.importorskip("datasets")
+    datasets.DatasetDict(test=datasets.Dataset.from_list(records("a"))).save_to_disk("saved")
+    for source in ("saved", "saved/**/*.json"):
+        assert "saved')['test']" in refusal(source, kind=plait.Error)

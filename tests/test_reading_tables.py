@@ -5,6 +5,7 @@ import random
 
 import pytest
 from reading import column, empty_folder, prepared, refusal, save, skipped  # noqa: F401
+from support import BERT, tokenizer
 
 import plait
 
@@ -134,3 +135,18 @@ def test_columns_are_refused_for_a_file_that_names_its_own():
 def test_a_wrong_option_is_named_at_once(options):
     with pytest.raises(plait.SpecError, match=f"^{next(iter(options))} "):
         plait.Source("a.csv", **options)
+
+
+def test_a_record_that_names_more_columns_than_the_header_is_still_a_record():
+    path = save("a.csv", "text,gloss\nowl,bird\ntitle,text\ndog,pet\n")
+    spec = plait.Spec({"row": plait.Text("{title}{text}", tokenizer(BERT), slots={"title": plait.Slot(optional=True)})})
+    assert len(plait.prepare(path, spec)) == 3
+
+
+@pytest.mark.parametrize("options", [{}, {"part_records": 1}])
+def test_each_repeated_header_is_counted(options):
+    path = save("a.csv", "text,n\ntext,n\na,1\ntext,n\nb,2\ntext,n\n")
+    for source in (path, plait.Source(path, map=dict)):
+        with pytest.warns(UserWarning, match="repeats the header"):
+            data = prepared(source, **options)
+        assert (len(data), [*data.summary.notes.values()]) == (2, [3])

@@ -4,7 +4,7 @@ import random
 
 import numpy as np
 import pytest
-from support import BART, BERT, GPT2, T5, plain, sentence, tokenizer, unpadded
+from support import BART, BERT, GPT2, SMOL, T5, WORDS, plain, sentence, tokenizer, unpadded
 
 import plait
 from plait import Chunks, Positions, Slot, Spec, Text
@@ -178,3 +178,17 @@ def test_a_faulty_span_is_refused(span, message):
     spec = Spec({"s": Text("{c}", tokenizer(BERT), max_length=4), "at": Positions("span", "s", cut="error")})
     with pytest.raises(plait.RecordError, match=message):
         spec.collate([{"c": "one two three", "span": span}], return_tensors="np")
+
+
+@pytest.mark.parametrize("name", [GPT2, SMOL])
+def test_many_rows_at_once_are_labelled_and_cut_as_each_is_alone(name):
+    """With many rows, a byte-level tokenizer's offsets are counted from the ids."""
+    rng = random.Random(0)
+    pieces = [*WORDS, " ", "\n", "😀", "é", "e\u0301", "\x04", "\xad", "中文", *map(chr, range(128, 256, 7))]
+    records = [{key: "x" + "".join(rng.choices(pieces, k=rng.randint(1, 9))) for key in "qa"} for _ in range(200)]
+    slots = {"q": Slot(cut="middle"), "a": Slot(supervise=True, cut="start")}
+    spec = Spec({"lm": Text("Q: {q}\nA:{a}", tokenizer(name), slots=slots, add_eos=True, max_length=20)})
+    together = spec.collate(records, return_tensors="np")
+    alone = [spec.collate([record], return_tensors="np") for record in records]
+    for key in ("input_ids", "labels"):
+        assert unpadded(together, key) == [batch[key][0].tolist() for batch in alone]

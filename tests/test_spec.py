@@ -133,3 +133,27 @@ def test_a_spec_that_cannot_work_is_refused_when_it_is_declared(declare, message
 def test_importing_plait_loads_neither_torch_nor_transformers():
     code = "import sys, plait; print(sorted({'torch', 'transformers', 'tokenizers', 'pyarrow'} & set(sys.modules)))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "[]"
+
+
+def test_a_spec_does_not_change_with_what_it_was_made_from():
+    def made(fields, takes, choices):
+        answer = plait.Text("{text}: {label}", tokenizer(GPT2), slots={"label": plait.Slot(choices=choices)})
+        return plait.Spec({"group": plait.Group(takes, fields), "answer": answer})
+
+    def parts():
+        return {"text": plait.Text("{text}", tokenizer(GPT2))}, [plait.Take("a")], ["no", "yes"]
+
+    spec = made(*(given := parts()))
+    for part in given:
+        part.clear()
+    assert spec == made(*parts())
+
+
+def test_a_subclass_of_a_field_is_saved_as_that_field(tmp_path):
+    class Query(plait.Text):
+        def __init__(self, tok):
+            super().__init__("query: {text}", tok, max_length=8)
+
+    data = plait.prepare([{"text": "a"}], plait.Spec({"query": Query(tokenizer(GPT2))}), out=tmp_path)
+    expected = plait.Spec({"query": plait.Text("query: {text}", tokenizer(GPT2), max_length=8)})
+    assert plait.load(data.path).spec == expected

@@ -1,0 +1,108 @@
+"""Tools and their calls, as people store them."""
+
+import json
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from templates import all_of, assistant, call, chat_tokenizer, result, rows_of, tool, user
+
+import plait
+
+pytestmark = pytest.mark.newest
+ARGUMENTS = {"town": "Oban"}
+FUNCTION = {"name": "weather", "arguments": ARGUMENTS}
+AS_TEXT = {"name": "weather", "arguments": json.dumps(ARGUMENTS)}
+
+
+def rows(name, source):
+    tok = chat_tokenizer(name)
+    batch, notes = all_of(source, plait.recipes.chat(tok))
+    assert notes == {}
+    return rows_of(tok, batch)
+
+
+def with_turn(turn, **columns):
+    return {"messages": [user("Rain?"), turn, result("Wet."), assistant("Yes.")], **columns}
+
+
+@pytest.mark.parametrize("name", ["qwen3", "llama3_1", "gptoss", "glm4moe", "deepseekv3", "qwen3_coder"])
+@pytest.mark.parametrize(
+    "turn",
+    [
+        assistant(None, tool_calls=[call(json.dumps(ARGUMENTS))]),
+        assistant("", tool_calls=json.dumps([call(ARGUMENTS)])),
+        assistant("", tool_calls=[FUNCTION]),
+        assistant("", tool_calls=[{"name": "weather", "args": ARGUMENTS}]),
+        assistant(None, function_call=AS_TEXT),
+        {"from": "function_call", "value": json.dumps(FUNCTION)},
+        {"from": "function_call", "value": json.dumps([AS_TEXT])},
+    ],
+)
+def test_every_spelling_of_a_call_gives_the_same_row(name, turn):
+    found = rows(name, [with_turn(turn)])
+    assert found == rows(name, [with_turn(assistant("", tool_calls=[call(ARGUMENTS)]))])
+    assert "Oban" in found[0][1][0]
+    assert '\\"' not in found[0][0]
+
+
+@pytest.mark.parametrize("name", ["qwen3", "mistral_large_4", "inkling"])
+def test_several_calls_in_a_turn_keep_the_control_tokens_between_them(name):
+    tok, turn = chat_tokenizer(name), assistant("", tool_calls=[call(ARGUMENTS), call({"town": "Wick"})])
+    batch, _ = all_of([{"messages": [user("a"), turn]}], plait.recipes.chat(tok))
+    assert batch["input_ids"][0].tolist() == tok.apply_chat_template([user("a"), turn], return_dict=False)
+    assert [("Oban" in run, "Wick" in run) for run in rows_of(tok, batch)[0][1]] == [(True, True)]
+
+
+@pytest.mark.parametrize(("name", "is_wrapped"), [("gptoss", True), ("gemma4", True), ("qwen3", False)])
+def test_bare_schemas_are_wrapped_only_where_the_template_needs_that(name, is_wrapped):
+    tok, messages, bare = chat_tokenizer(name), [user("a"), assistant("b")], tool()["function"]
+    expected = tok.apply_chat_template(messages, tools=[tool() if is_wrapped else bare], tokenize=False)
+    for columns in ({"tools": json.dumps([bare])}, {"functions": [bare]}):
+        assert rows(name, [{"messages": messages, **columns}])[0][0] == expected
+
+
+def records_with_unlike_tools():
+    turns = [assistant("", tool_calls=[call({key: "Oban"}, key)]) for key in ("town", "port")]
+    return [with_turn(turn, tools=[tool(key, key)]) for turn, key in zip(turns, ("town", "port"), strict=True)]
+
+
+def test_arrows_filler_nulls_reach_no_row(tmp_path):
+    import datasets
+
+    records, path = records_with_unlike_tools(), tmp_path / "chats.parquet"
+    pq.write_table(table := pa.Table.from_pylist(records), path)
+    dataset = datasets.Dataset(table)
+    copying = plait.Source(path, map=lambda row: {"tools": row["tools"], "messages": [{**m} for m in row["messages"]]})
+    for source in (path, dataset, dataset.to_iterable_dataset(), copying):
+        assert rows("qwen3", source) == rows("qwen3", records)
+
+
+def test_map_still_sees_arrows_nulls(tmp_path):
+    pq.write_table(pa.Table.from_pylist(records_with_unlike_tools()), path := tmp_path / "chats.parquet")
+    assert rows("qwen3", plait.Source(path, map=lambda row: None if row["messages"][0]["tool_calls"] else row))
+
+
+def test_a_null_that_was_written_in_json_stays(tmp_path):
+    import datasets
+
+    records = [with_turn(assistant("", tool_calls=[call({"town": None})])), with_turn(assistant("b"))]
+    whole = datasets.Features({"messages": datasets.List(datasets.Json())})
+    texts = dict.fromkeys(("role", "name", "tool_call_id"), datasets.Value("string"))
+    inner = datasets.Features(
+        {"messages": datasets.List(texts | dict.fromkeys(("content", "tool_calls"), datasets.Json()))}
+    )
+    expected = rows("qwen3", records)
+    assert '{"town": null}' in expected[0][0]
+    for number, features in enumerate((whole, inner)):
+        dataset = datasets.Dataset.from_list(records, features=features)
+        dataset.to_parquet(path := tmp_path / f"{number}.parquet")
+        for source in (dataset, path, plait.Source(path, map=dict)):
+            assert rows("qwen3", source) == expected
+
+
+def test_a_stop_token_in_a_calls_keys_does_not_end_its_turn():
+    tok, turn = chat_tokenizer("qwen3"), assistant("", tool_calls=[call({"a<|im_end|>b": 1})])
+    batch, _ = all_of([with_turn(turn)], plait.recipes.chat(tok))
+    assert rows_of(tok, batch)[0][1][0].endswith('b": 1}}\n</tool_call><|im_end|>')
+    assert (batch["labels"] == tok.convert_tokens_to_ids("<|im_end|>")).sum() == 2

@@ -1,0 +1,131 @@
+"""What plait goes on past is counted, warned of once and shown."""
+
+import copy
+import csv
+import multiprocessing
+from concurrent.futures import ProcessPoolExecutor
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from pinned import RECIPES, TOKENIZER
+from support import BERT, GPT2, tokenizer, write_jsonl
+from templates import all_of, quietly
+
+import plait
+from plait import Slot, Spec, Text, recipes
+
+RECORDS = [
+    {"text": "a", "id": "x", "weight": None, "images": []},
+    {"text": "b", "id": "y", "weight": 0.0, "images": []},
+    {"text": None, "id": "z", "weight": 1.0, "images": ["z.png"]},
+    {"text": "d", "id": "w", "weight": 2.0, "images": ["w.png"]},
+]
+NOTES = {"unread column 'weight'": 2, "unread column 'images'": 1}
+
+
+def notes_of(source, spec=None, **options):
+    return all_of(source, spec or recipes.text(tokenizer(GPT2)), on_error="skip", **options)[1]
+
+
+def test_notes_count_the_usable_records_that_have_a_value_whatever_the_format(tmp_path):
+    pq.write_table(pa.Table.from_pylist(RECORDS), tmp_path / "a.parquet", row_group_size=3)
+    lines = write_jsonl(tmp_path / "a.jsonl", RECORDS)
+    for source in (RECORDS, lines, tmp_path / "a.parquet", plait.Source(lines, map=dict)):
+        assert notes_of(source) == notes_of(source, part_records=1) == NOTES
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as executor:
+        assert notes_of(lines, executor=executor, part_records=3) == NOTES
+    with (tmp_path / "a.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([["text", "weight"], ["a", ""], ["b", "0"]])
+    assert notes_of(tmp_path / "a.csv") == {"unread column 'weight'": 1}
+
+
+def test_a_datasets_unread_columns_are_counted_too():
+    dataset = pytest.importorskip("datasets").Dataset.from_list(RECORDS)
+    assert notes_of(dataset) == NOTES
+    assert notes_of(dataset.select([0])) == {}
+
+
+def test_there_is_one_warning_also_from_a_reused_store_and_load_has_the_notes(tmp_path):
+    for _ in range(2):
+        with pytest.warns(UserWarning, match="unread column 'weight': 2, first in record 1") as caught:
+            plait.prepare([*RECORDS[:2], RECORDS[3]], recipes.text(tokenizer(GPT2)), out=tmp_path)
+        assert [(each.filename, "images" in str(each.message)) for each in caught] == [(__file__, True)]
+    assert plait.load(tmp_path).summary.notes == NOTES
+
+
+def test_collate_warns_too():
+    with pytest.warns(UserWarning, match="unread column 'weight'") as caught:
+        recipes.text(tokenizer(GPT2)).collate(RECORDS[:2], return_tensors="np")
+    assert [each.filename for each in caught] == [__file__]
+
+
+def test_inspect_shows_a_record_for_each_note_and_lists_the_other_columns():
+    report, warned = quietly(plait.inspect, RECORDS, recipes.text(tokenizer(GPT2)), batch_size=1)
+    assert ([record["number"] for record in report.to_dict()["records"]], warned) == ([0, 1, 3], "")
+    assert "Unread column 'images', in 1 record; see record 3" in report.to_text(width=200)
+    assert "Not read: column 'id'." in report.to_text()
+    assert "Not read: column &#39;id&#39;." in report.to_html()
+
+
+def test_a_columns_name_stays_text():
+    report = plait.inspect([{"text": "a", "<b>\x1b[31m label": 1, "<i>\x1b": 1}], recipes.text(tokenizer(GPT2)))
+    assert "\x1b" not in report.to_text(color=False)
+    assert "<b>\\x1b" not in report.to_html()
+
+
+@pytest.mark.parametrize("column", ["label", "softLabels", "teacher_score", "loss_mask", "image_url", "Text", "texts"])
+def test_a_column_that_looks_as_if_it_matters_is_noted_unless_it_is_kept(column):
+    records = [{"text": "a", column: "b"}]
+    assert notes_of(records) == {f"unread column {column!r}": 1}
+    assert notes_of(records, recipes.text(tokenizer(GPT2), keep=[column])) == {}
+
+
+@pytest.mark.parametrize("column", ["id", "text_id", "source", "url", "title", "context", "underscore", "glossary"])
+def test_any_other_is_not(column):
+    assert notes_of([{"text": "a", column: "b"}]) == {}
+
+
+def test_a_label_does_not_matter_in_inference_nor_does_a_copy_of_a_text():
+    assert notes_of([{"text": "a", "label": 1}], recipes.text(tokenizer(GPT2)).for_inference()) == {}
+    assert notes_of([{"query": "a", "question": "a", "pos": "b"}], recipes.retrieval(tokenizer(BERT))) == {}
+
+
+@pytest.mark.parametrize("name", RECIPES)
+def test_clean_records_give_no_warning(name):
+    options, records = RECIPES[name]
+    spec = getattr(recipes, name)(TOKENIZER, **options)
+    assert [quietly(plait.prepare, records, each)[1] for each in (spec, spec.for_inference())] == ["", ""]
+
+
+def test_records_with_columns_of_their_own_give_a_bounded_list():
+    records = [{"text": "a", f"label_{number}": 1, f"note_{number}": 1} for number in range(2000)]
+    data, warned = quietly(plait.prepare, records, recipes.text(tokenizer(GPT2)))
+    assert (len(data.summary.notes) <= 401, sum(data.summary.notes.values())) == (True, 2000)
+    assert len(warned.splitlines()) < 20
+
+
+def test_a_tables_unread_column_is_noted():
+    tables = {"corpus": [{"id": 1, "contents": "owl", "image": "owl.png"}]}
+    notes = notes_of([{"query": "a", "pos": [1]}], recipes.retrieval(tokenizer(BERT)), tables=tables)
+    assert notes == {"unread column 'image', in the table 'corpus'": 1}
+
+
+def test_a_tokenizer_that_truncates_on_the_left_is_noted_where_a_text_loses_its_end(tmp_path):
+    tok, records = copy.deepcopy(tokenizer(GPT2)), [{"text": "a b c d"}, {"text": "a"}]
+    tok.truncation_side = "left"
+    recipes.text(tok, max_length=2).save_pretrained(tmp_path)
+    assert notes_of(records, recipes.text(tokenizer(GPT2), max_length=2)) == {}
+    assert [*notes_of(records, Spec.from_pretrained(tmp_path)).values()] == [1]
+    assert notes_of(records, Spec({"text": Text("{text}", tok, max_length=2, slots={"text": Slot(cut="start")})})) == {}
+
+
+def test_a_prefix_behind_a_title_is_noted():
+    records = [{"query": "q", "pos": [{"title": "Owl", "text": "a"}]}, {"query": "q", "pos": "a"}]
+    for template, counts in (("passage: {text}", [1]), ("passage: {title} {text}", [])):
+        assert [*notes_of(records, recipes.retrieval(tokenizer(BERT), passage_template=template)).values()] == counts
+
+
+def test_ids_that_are_padded_already_are_noted():
+    records = [{"input_ids": [5, 6], "attention_mask": mask} for mask in ([1, 1], [1, 0], [0, 1])]
+    assert [*notes_of(records, Spec({"ids": plait.Tokens()})).values()] == [2]
