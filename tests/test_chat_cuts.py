@@ -145,3 +145,19 @@ def test_a_long_row_of_a_table_or_of_ids_is_skipped_and_other_faults_still_stop(
         plait.prepare([{"query": "a", "pos": [3]}], spec, tables={"corpus": corpus})
     spec = plait.Spec({"ids": plait.Tokens(max_length=2, too_long="skip")})
     assert len(quietly(plait.prepare, [{"input_ids": [1, 2]}, {"input_ids": [1, 2, 3]}], spec)[0]) == 1
+
+
+def test_an_ending_that_only_one_side_has_costs_the_other_nothing():
+    record = {"prompt": [system("S"), user(QUESTION)], "chosen": [assistant("Nile.")], "rejected": [assistant("Oak.")]}
+    spec = plait.recipes.preference(tokenizer(SMOL), max_length=50)
+    cut, whole = (all_of([record | {"chosen": record["chosen"] + tail}], spec)[0] for tail in ([user(LONG)], []))
+    assert rows_of(tokenizer(SMOL), cut["pair"]["text"]) == rows_of(tokenizer(SMOL), whole["pair"]["text"])
+
+
+INLINE_CALL = assistant(f'<tool_call>\n{{"name": "weather", "arguments": {{"town": "{LONG}"}}}}\n</tool_call>')
+
+
+@pytest.mark.parametrize("rest", [[], [user("<tool_response>\nWet.\n</tool_response>"), assistant("Yes.")]])
+def test_a_call_in_a_text_is_neither_shortened_nor_parted_from_its_result(rest):
+    with pytest.raises(plait.RecordError, match="after every allowed cut"):
+        row([system("S"), user("Rain?"), INLINE_CALL, *rest], 70, cut_answer=True)

@@ -140,7 +140,7 @@ def test_turns_run_from_the_generation_prompt_through_the_stop_token(name):
         elif asked:
             findings = plait.inspect([chat.record], spec).to_dict()["findings"]
             assert any("prompt" in finding for finding in findings), (tok.decode(asked[0]), tok.decode(ids))
-    assert accepted or ours(spec, Chat(random.Random(1)))
+    assert accepted or spec.collate([{"messages": [user("Tree?"), assistant("Oak.")]}])
 
 
 @pytest.mark.parametrize("name", [name for name in NAMES if name.endswith("_training")])

@@ -34,6 +34,7 @@ def with_turn(turn, **columns):
         assistant("", tool_calls=json.dumps([call(ARGUMENTS)])),
         assistant("", tool_calls=[FUNCTION]),
         assistant("", tool_calls=[{"name": "weather", "args": ARGUMENTS}]),
+        assistant("", tool_calls=[{"name": "weather", "input": ARGUMENTS}]),
         assistant(None, function_call=AS_TEXT),
         {"from": "function_call", "value": json.dumps(FUNCTION)},
         {"from": "function_call", "value": json.dumps([AS_TEXT])},
@@ -106,3 +107,28 @@ def test_a_stop_token_in_a_calls_keys_does_not_end_its_turn():
     batch, _ = all_of([with_turn(turn)], plait.recipes.chat(tok))
     assert rows_of(tok, batch)[0][1][0].endswith('b": 1}}\n</tool_call><|im_end|>')
     assert (batch["labels"] == tok.convert_tokens_to_ids("<|im_end|>")).sum() == 2
+
+
+def test_arguments_under_an_unknown_name_are_refused():
+    with pytest.raises(plait.RecordError, match=r"has no arguments, but has \['kwargs'\]"):
+        rows("qwen3", [with_turn(assistant("", tool_calls=[{"name": "weather", "kwargs": ARGUMENTS}]))])
+
+
+def test_reasoning_may_stand_before_the_json_of_a_function_call():
+    turn = {"from": "function_call", "value": "<think>\nHm.\n</think>\n\n" + json.dumps(FUNCTION)}
+    expected = rows("qwen3", [with_turn(assistant("", thinking="Hm.", tool_calls=[FUNCTION]))])
+    assert rows("qwen3", [with_turn(turn)]) == expected
+
+
+@pytest.mark.parametrize("data", [{"mm": 3}, 22.5, [], [{"text": "Wet.", "page": 1}, {"text": "Dry.", "page": 2}]])
+def test_a_result_that_is_data_arrives_whole_as_json(data):
+    record = with_turn(assistant("", tool_calls=[FUNCTION]))
+    record["messages"][2]["content"] = data
+    assert f"<tool_response>\n{json.dumps(data)}\n" in rows("qwen3", [record])[0][0]
+
+
+@pytest.mark.parametrize("columns", [["messages"], ["messages", "tools"]])
+def test_filler_nulls_in_rows_that_have_left_arrow_are_noted(columns):
+    records = pa.Table.from_pylist(records_with_unlike_tools()).select(columns).to_pylist()
+    notes = all_of(records, plait.recipes.chat(chat_tokenizer("qwen3")))[1]
+    assert notes == {"a tool call or a schema has nulls that Arrow seems to have added": 2}

@@ -127,6 +127,8 @@ def test_a_flag_switches_a_turn_off(flag):
     [
         ([user("a"), assistant("b", weight=0.5)], "neither on nor off"),
         ([user("a", train=True), assistant("b")], "not the assistant's"),
+        ([user("a"), assistant([{"type": "text", "text": "b", "train": False}])], "key of a text part 'train'"),
+        ([user("a", tools=[tool()]), assistant("b")], "unread message key 'tools'"),
         ([user("a"), assistant("b", mask=1)], "unread message key 'mask'"),
         ([user("a"), assistant("b", reasonning="Hm.")], "unread message key 'reasonning'"),
         ([user("a"), assistant("b", thinking="Hm.")], "dropped reasoning"),
@@ -244,3 +246,14 @@ def test_a_stray_control_token_is_for_inspect_alone_and_any_character_survives()
     text, _, notes = row(messages)
     assert (messages[0]["content"] in text, notes) == (True, {})
     assert "was spelt out" in findings(messages)
+
+
+def test_a_template_that_parts_its_messages_by_spaces_alone_ends_only_the_last():
+    template = "{% for m in messages %}{{ m.content }}{{ '  ' if not loop.last }}{% endfor %}{{ eos_token }}"
+    runs = row([user("a"), assistant("b"), user("c"), assistant("d")], tokenizer(GPT2), chat_template=template)[1]
+    assert [run.strip() for run in runs] == ["b", "d<|endoftext|>"]
+
+
+@pytest.mark.newest
+def test_inspect_says_where_a_prompt_that_ends_on_an_answer_is_rendered_otherwise():
+    assert "no prefix" in findings([user("a"), assistant("b"), assistant("c")], chat_tokenizer("qwen3"))

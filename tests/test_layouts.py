@@ -45,6 +45,10 @@ def passages(record, inference=False):
             [system("S"), user("a"), assistant("b")],
         ),
         ({"prompt": [user("a")], "completion": [user("a"), assistant("b")]}, [user("a"), assistant("b")]),
+        (
+            {"prompt": [system("S"), user("a")], "completion": [user("a"), assistant("b")]},
+            [system("S"), user("a"), assistant("b")],
+        ),
         ({"prompt": "a", "messages": [user("a"), assistant("b")]}, [user("a"), assistant("b")]),
         (
             {"system": "S", "messages": json.dumps([user("a"), assistant("b")])},
@@ -66,6 +70,8 @@ def test_json_that_is_no_message_stays_a_plain_completion():
         ({"system": "S", "prompt": "a", "completion": "b"}, "system"),
         ({"system": "S", "messages": [system("Other"), user("a"), assistant("b")]}, "system"),
         ({"messages": [user("a"), assistant("b")], "completion": "Oak."}, "completion"),
+        ({"messages": [user("a"), assistant("b")] * 2, "prompt": [user("a"), assistant("b"), user("a")]}, "prompt"),
+        ({"instruction": "a", "context": "x", "output": "b"}, "context"),
         ({"instruction": "a", "inputs": "x", "output": "b"}, "inputs"),
     ],
 )
@@ -78,6 +84,7 @@ def test_a_part_of_a_chat_that_has_no_place_is_noted(record, column):
     [
         {"conversations": [{"from": "human", "value": "Tree?"}], "chosen": {"from": "gpt", "value": "Oak."}},
         {"messages": [user("Tree?")], "chosen": "Oak."},
+        {"messages": [user("Tree?"), assistant("Oak.")], "chosen": "Oak."},
         {"instruction": "Tree?", "input": "", "chosen": "Oak."},
         {
             "prompt": "Tree?",
@@ -106,6 +113,7 @@ def test_whole_conversations_are_supervised_from_where_they_part():
     ("chosen", "rejected", "answers"),
     [
         ("Q: Tree?\nA: Oak", "Q: Tree?\nA: Oat", [" Oak", " Oat"]),
+        ("Q: 天空？答：蓝色", "Q: 天空？答：绿色", ["蓝色", "绿色"]),
         ("Q: Tree?\nA: An oak", "Q: Tree?\nA: An elm", [" oak", " elm"]),
         ("Q: Tree?\nA: Oak", "Q: Tree?\nA: Oak or cod", ["", " or cod"]),
     ],
@@ -123,7 +131,7 @@ def test_answers_that_start_alike_do_not_stand_in_for_a_prompt_under_another_nam
 
 def test_unpaired_answers_come_with_their_label_and_only_the_last_is_supervised():
     records = [
-        {"messages": [user("a"), assistant("b"), user("Tree?"), assistant("Cod.")], "label": False},
+        {"messages": [user("a"), assistant("b"), user("Tree?"), assistant("Cod."), user("No!")], "label": False},
         {"prompt": [user("Tree?")], "completion": [assistant("Oak.")], "label": "true"},
         {"instruction": "Tree?", "output": "Elm.", "kto_tag": True},
     ]
@@ -157,6 +165,7 @@ def test_an_adapter_hands_on_the_columns_that_it_does_not_use(base, record):
         ({"answer": ["oak", "tin", "cod"], "scores": [3, 2, 1]}, [3, 2, 1]),
         ({"answer": "oak", "negative_1": "tin", "negative_2": "cod", "label": [3, 2, 1]}, [3, 2, 1]),
         ({"positive": "oak", "negative": ["tin", "cod"], "positive_score": 3, "negative_scores": [2, 1]}, [3, 2, 1]),
+        ({"positive": "", "passage": "oak", "answer": "yes", "neg": ["tin", "cod"]}, []),
         ({"positive_ctxs": [{"text": "oak"}], "hard_negative_ctxs": [], "negative_ctxs": ["tin", "cod"]}, []),
     ],
 )
@@ -177,6 +186,8 @@ def test_a_pair_labelled_0_is_a_bad_record_in_training_and_a_negative_in_inferen
     [
         ({"positive": "oak", "score": 0.1}, "unread column 'score'"),
         ({"positive": "oak", "negative": "cod", "label": [0.5]}, "unread column 'label'"),
+        ({"passage": "cod", "relevance": 0}, "unread column 'relevance'"),
+        ({"answer": "yes", "ctxs": [{"text": "oak"}]}, "'answer' is read as the positive"),
         ({"pos": "oak", "hard_neg": "cod"}, "unread column 'hard_neg'"),
         ({"pos": "oak", "neg": ["tin"], "hard_negatives": ["cod"]}, "unread column 'hard_negatives'"),
         ({"pos": [{"text": "oak", "label": 0}]}, "unread column 'pos.label'"),

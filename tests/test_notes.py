@@ -42,7 +42,7 @@ def test_notes_count_the_usable_records_that_have_a_value_whatever_the_format(tm
 
 def test_a_datasets_unread_columns_are_counted_too():
     dataset = pytest.importorskip("datasets").Dataset.from_list(RECORDS)
-    assert notes_of(dataset) == NOTES
+    assert notes_of(dataset) == notes_of(dataset.to_iterable_dataset()) == NOTES
     assert notes_of(dataset.select([0])) == {}
 
 
@@ -88,6 +88,7 @@ def test_any_other_is_not(column):
 
 def test_a_label_does_not_matter_in_inference_nor_does_a_copy_of_a_text():
     assert notes_of([{"text": "a", "label": 1}], recipes.text(tokenizer(GPT2)).for_inference()) == {}
+    assert notes_of([{"text": "a", "texts": "a"}]) == {}
     assert notes_of([{"query": "a", "question": "a", "pos": "b"}], recipes.retrieval(tokenizer(BERT))) == {}
 
 

@@ -54,3 +54,14 @@ def test_inspect_says_where_an_answer_changes_the_prompts_last_token(prompt, com
 def test_a_shifted_streams_prompt_keeps_to_its_limit():
     spec = Spec({"lm": Text("{q} {a}", tokenizer(GPT2), slots={"a": Slot(supervise=True)}, shift=True, max_length=8)})
     assert spec.for_inference().collate([{"q": "word " * 20}], return_tensors="np")["input_ids"].shape == (1, 8)
+
+
+def test_a_choice_that_takes_in_the_prompts_text_is_refused_in_inference():
+    spec = Spec({"lm": Text("{q}\nA:{a}", tokenizer(GPT2), slots={"a": Slot(choices=["-1", "+1"])})})
+    with pytest.raises(plait.RecordError, match="'-1' merges with the end of the prompt"):
+        spec.for_inference().collate([{"q": "So?"}], return_tensors="np")
+
+
+def test_an_empty_answer_does_not_teach_the_space_before_it():
+    spec = Spec({"lm": Text("{q} A: {a}", tokenizer(GPT2), slots={"a": Slot(supervise=True)})})
+    assert (spec.collate([{"q": "So?", "a": ""}], return_tensors="np")["labels"] == -100).all()

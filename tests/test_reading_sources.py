@@ -271,3 +271,23 @@ def test_a_saved_dataset_dict_is_refused_with_the_way_to_load_it():
     datasets.DatasetDict(test=datasets.Dataset.from_list(records("a"))).save_to_disk("saved")
     for source in ("saved", "saved/**/*.json"):
         assert "saved')['test']" in refusal(source, kind=plait.Error)
+
+
+def test_a_folders_partitions_are_read_to_the_bottom_or_noted(tmp_path):
+    for folder, text in (("data/lang=en/batch1", "a"), ("elsewhere", "b")):
+        Path(folder).mkdir(parents=True)
+        save(f"{folder}/part.jsonl", lines(text))
+    Path("data/lang=fr").symlink_to(tmp_path / "elsewhere")
+    assert column("data", "lang") == ["en", "fr"]
+    save("data/own.jsonl", lines("c"))
+    with pytest.warns(UserWarning, match="its partitions were left out"):
+        assert column("data") == ["c"]
+
+
+def test_datasets_in_a_list_follow_each_other_and_a_json_column_gives_its_texts():
+    datasets = pytest.importorskip("datasets")
+    dataset = datasets.Dataset.from_list([{"text": 'a "b"'}, {"text": 4}], on_mixed_types="use_json")
+    dataset.to_parquet("a.parquet")
+    assert list(map(str, column([dataset, dataset, "a.parquet"]))) == ['a "b"', "4"] * 3
+    with pytest.raises(plait.SpecError, match="cannot hold other Sources"):
+        plait.Source([plait.Source("a.parquet")], map=dict)

@@ -49,7 +49,8 @@ def test_load_gives_the_batches_that_a_store_always_gave_and_prepare_mends_them(
 )
 def test_a_state_resumes_on_the_new_store_where_its_plan_cannot_have_changed(name, plan, tmp_path):
     saved = CASES[name]["states"][plan]
-    assert remaining(rebuilt(name, old_store(name, tmp_path)), saved["state"]) == saved["remaining"]
+    for folder in (old_store(name, tmp_path), tmp_path / "elsewhere"):
+        assert remaining(rebuilt(name, folder), saved["state"]) == saved["remaining"]
 
 
 @pytest.mark.parametrize(("name", "plan"), [("tokens", "max_tokens"), ("records", "batch_size")])
@@ -63,6 +64,12 @@ def test_any_other_is_refused_and_resumes_on_the_old_store_which_is_kept(name, p
     assert remaining(kept, saved["state"]) == saved["remaining"]
     with pytest.raises(plait.Error, match="if you still have it"):
         remaining(rebuilt(name, tmp_path / "elsewhere"), saved["state"])
+
+
+def test_the_old_store_shows_when_other_tokens_give_the_same_plan(tmp_path):
+    state = CASES["tokens"]["states"]["max_tokens"]["state"] | {"max_tokens": 44, "delivered": 0}
+    expected = remaining(plait.load(FIXTURES / "revision_1" / "tokens"), state)
+    assert remaining(rebuilt("tokens", old_store("tokens", tmp_path)), state) == expected
 
 
 def test_the_old_store_is_found_in_the_cache(tmp_path, monkeypatch):

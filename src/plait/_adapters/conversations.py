@@ -9,10 +9,12 @@ from plait._adapters.turns import (
     ALPACA,
     MESSAGES,
     alpaca_prompt,
+    as_turns,
     completed,
-    end_of_repeat,
     opens_a_conversation,
+    past_repeat,
     said,
+    text_of,
     turns_in,
     use_repeats,
     with_system,
@@ -24,7 +26,7 @@ from plait._fields.rows import Adapted, Record
 COLUMNS = (*MESSAGES, "prompt", "completion", "system")
 LATER_COLUMNS = (*ALPACA, "functions")
 UNPAIRED_COLUMNS = (*COLUMNS, *LATER_COLUMNS, "label", "kto_tag")
-WORDS = frozenset({"system", "reasoning", "thinking", "chosen", "rejected"})
+WORDS = frozenset({"system", "context", "reasoning", "thinking", "chosen", "rejected"})
 
 
 def adapt_chat(record: Record, *, alpaca: bool = True, last_only: bool = False) -> Adapted:
@@ -36,6 +38,8 @@ def adapt_chat(record: Record, *, alpaca: bool = True, last_only: bool = False) 
         adapted.used.add(name)
         if turns and len(record) > 1:
             use_repeats(adapted, turns, (*COLUMNS, *ALPACA))
+            if any(role_of(turn) == "assistant" for turn in as_turns(record.get("prompt")) or ()):
+                adapted.used.discard("prompt")  # it says which answers not to learn
             adapted.notes += [OTHER_VERDICT] * (isinstance(given, str) and bool(record.get("system")))
     elif alpaca and record.get("prompt") is None and (turns := alpaca_prompt(adapted)):
         name = "instruction"
@@ -46,7 +50,8 @@ def adapt_chat(record: Record, *, alpaca: bool = True, last_only: bool = False) 
         if turns is None:
             refuse_misspelt(record, MESSAGES, COLUMNS)
     if turns and last_only:
-        turns = completed(turns[:-1], turns[-1:])
+        last = max((number for number, turn in enumerate(turns) if role_of(turn) == "assistant"), default=len(turns))
+        turns = completed(turns[:last], turns[last:])
     adapted["messages"] = given if turns is None else with_system(adapted, turns)
     adapted.names["messages"] = name
     if turns and record.get("functions") and not record.get("tools"):  # OpenAI's older name
@@ -69,7 +74,10 @@ def adapt_context(record: Record, *, apart: bool = False) -> Adapted:
     """As `adapt_chat`, with a list of passages as one `context`. One that stays `apart` needs no marker in the chat."""
     adapted = adapt_chat(record, alpaca=False)  # those columns are for the recipe's own template
     if apart and isinstance(adapted["messages"], list):
-        adapted["messages"] = list(map(_without_marker, adapted["messages"]))
+        turns = adapted["messages"]
+        adapted["messages"] = [_without_marker(turn) if role_of(turn) == "user" else turn for turn in turns]
+        in_parts = (text_of(turn) for turn in turns if isinstance(text_of(turn), list))
+        adapted.notes += [OTHER_VERDICT] * any("{context}" in str(parts) for parts in in_parts)
     adapted["context"] = joined(record.get("context"), "\n\n")
     if "context" not in record:
         refuse_misspelt(record, ("context",), COLUMNS)
@@ -89,15 +97,16 @@ def _prompt_and_completion(adapted: Adapted) -> list[Any] | None:
         if prompt is None:
             use_repeats(adapted, completion, ("prompt",))
             return completed(completion[:-1], completion[-1:])
-        if end := end_of_repeat(prompt, completion):
-            prompt, completion = completion[:end], completion[end:]
-        else:
-            adapted.notes.append(OTHER_VERDICT)
+        given = completion
+        prompt, completion = past_repeat(prompt, completion) or (prompt, completion)
+        adapted.notes += [OTHER_VERDICT] * (len(prompt) + len(completion) != len(given))
     adapted.used.add("prompt")
     return completed([said("user", record.get("prompt"))] if prompt is None else prompt, completion)
 
 
-def _without_marker(turn: Any) -> Any:
-    if role_of(turn) != "user":
-        return turn
-    return {key: text.replace("{context}", "", 1) if isinstance(text, str) else text for key, text in turn.items()}
+def _without_marker(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _without_marker(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return list(map(_without_marker, value))
+    return value.replace("{context}", "", 1) if isinstance(value, str) else value

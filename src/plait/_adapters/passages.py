@@ -27,7 +27,7 @@ _NUMBERED = re.compile(r"negative[ _]?(\d{1,6})", re.IGNORECASE)
 COLUMNS = (*_QUERY, *_POSITIVES, *_NEGATIVES, *_SCORES, "negative_1", "contents")
 
 # sentence-transformers' miner keeps the name of the data set's second column, and may put negatives there too.
-_SECOND_COLUMNS = ("answer", "document", "passage")
+_SECOND_COLUMNS = ("passage", "document", "context", "answer")
 _LISTS = ("documents", "docs", "passages")
 _LABELS = ("labels", "label")
 _OTHER_SCORES = ("score", *_LABELS)
@@ -35,12 +35,16 @@ _POSITIVE_SCORES = ("pos_scores", "pos_score", "positive_scores", "positive_scor
 _NEGATIVE_SCORES = ("neg_scores", "neg_score", "negative_scores", "negative_score")
 LATER_COLUMNS = (*_SECOND_COLUMNS, *_LISTS, *_OTHER_SCORES, *_POSITIVE_SCORES, *_NEGATIVE_SCORES)
 COMMON_NAMES = (*_SECOND_COLUMNS, *_LISTS, "contents")
-WORDS = frozenset({"neg", "negative", "pos", "positive"})
+WORDS = frozenset({"neg", "negative", "pos", "positive", "rel", "relevance", "relevant", "selected"})
 HINTS = {"prompt": "It is FlagEmbedding's instruction for the query. To use it, pass query_template='{prompt} {query}'"}
 
 _ALL_POSITIVE = Note(
     "several scored passages and no negatives, so all count as positives",
     "If only the first is one, name the column 'positive', or give 'labels'",
+)
+_ANSWER_AS_POSITIVE = Note(
+    "'answer' is read as the positive, though the record has passages too",
+    "If the positive is among those, name it 'positive' with map=",
 )
 
 
@@ -65,7 +69,7 @@ def adapt(record: Record, *, inference: bool) -> Adapted:
     """To `query`, `positives` and `negatives`, whose members have a `text` or an id, and maybe `title` and `score`."""
     adapted = Adapted(record)
     adapted.private = ("text", "score")
-    adapted.names["query"], adapted["query"] = find(record, _QUERY)
+    adapted.names["query"], adapted["query"] = _find_filled(adapted, _QUERY)
     positives, negatives = _positives(adapted), _negatives(adapted)
     adapted.used.update((adapted.names["query"], positives.name, negatives.name))
     _add_scores(adapted, positives, negatives)
@@ -87,26 +91,31 @@ def as_passage(passage: Any) -> Any:
     return passage
 
 
+def _find_filled(adapted: Adapted, aliases: tuple[str, ...]) -> tuple[str, Any]:
+    """An empty text or list, as a table's cell or DPR's hard negatives may be, gives way to a later spelling."""
+    name, value = find(adapted.source, aliases)
+    if value is not None and not is_filled(value):
+        for other in aliases:
+            if is_filled(adapted.source.get(other)):
+                adapted.notes.append(OTHER_VERDICT)
+                return other, adapted.source[other]
+    return name, value
+
+
 def _positives(adapted: Adapted) -> _Side:
     record = adapted.source
-    side = _Side(*find(record, _POSITIVES))
-    if side.passages is None:
-        is_judged = any(record.get(name) is not None for name in (*_LABELS, "scores"))
-        other = _Side(*find(record, _SECOND_COLUMNS + _LISTS * is_judged))
-        if other.passages is not None:
-            adapted.notes.append(OTHER_RECORDS)
-            return other
+    is_judged = not record.keys().isdisjoint((*_LABELS, "scores"))
+    side = _Side(*_find_filled(adapted, (*_POSITIVES, *_LISTS * is_judged, *_SECOND_COLUMNS)))
+    if side.passages is not None and side.name not in _POSITIVES:
+        adapted.notes.append(OTHER_RECORDS)
+        if side.name == "answer" and not record.keys().isdisjoint((*_LISTS, "ctxs", "contexts")):
+            adapted.notes.append(_ANSWER_AS_POSITIVE)
     return side
 
 
 def _negatives(adapted: Adapted) -> _Side:
     record = adapted.source
-    side = _Side(*find(record, _NEGATIVES))
-    if side.passages is not None and not len(side):  # as DPR's hard negatives often are
-        other = next((name for name in _NEGATIVES if as_list(record.get(name))), None)
-        if other:
-            side = _Side(other, record[other])
-            adapted.notes.append(OTHER_VERDICT)
+    side = _Side(*_find_filled(adapted, _NEGATIVES))
     if side.name == "hard_negative_ctxs":
         adapted.used.add("negative_ctxs")  # DPR's are random passages, which it leaves out too
     if numbered := _numbered(tuple(record)):

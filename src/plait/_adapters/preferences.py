@@ -12,9 +12,9 @@ from plait._adapters.turns import (
     MESSAGES,
     alpaca_prompt,
     completed,
-    end_of_repeat,
     is_same_turn,
     opens_a_conversation,
+    past_repeat,
     said,
     turns_in,
     use_repeats,
@@ -30,7 +30,7 @@ COLUMNS = ("prompt", "chosen", "rejected", "system")
 LATER_COLUMNS = (*MESSAGES, "instruction", "input", "history")
 _SIDES = ("chosen", "rejected")
 _OTHER_PROMPTS = ("prompt", "question", "query", "input", "context", "problem", "history", "text")
-_BEFORE_LAST_SPACE = re.compile(r"(?s:.*\S)(?=\s)")
+_BEFORE_LAST_WORD = re.compile(r"(?s:.*\W)")
 
 _PART_IN_THE_PROMPT = Note(
     "chosen and rejected first differ in a turn that is not the assistant's",
@@ -58,6 +58,12 @@ def adapt(record: Record) -> Adapted:
         adapted.update({side: [{"completion": text}] for side, text in sides.items()})
         return adapted
     answers = {side: [said("assistant", sides[side])] if own is None else own for side, own in turns.items()}
+    if (
+        prompt
+        and record.get("prompt") is None
+        and any(own and is_same_turn(prompt[-1], own[0]) for own in answers.values())
+    ):
+        prompt = prompt[:-1]  # the conversation was saved with one of the answers at its end
     for side, conversation in _conversations(adapted, prompt, answers).items():
         adapted[side] = [{"messages": with_system(adapted, conversation)}]
     return adapted
@@ -80,16 +86,19 @@ def _conversations(adapted: Adapted, prompt: list[Any] | None, answers: dict[str
     """Sides that are whole conversations have their common start as the prompt."""
     text = adapted.source.get("prompt")
 
-    def is_whole(turns: list[Any]) -> bool:
+    def as_whole(turns: list[Any]) -> list[Any] | None:
         if prompt is None:
-            return opens_a_conversation(turns) or (text is None and len(turns) > 1)
-        return opens_a_conversation(turns) and end_of_repeat(prompt, turns) is not None
+            return turns if opens_a_conversation(turns) or (text is None and len(turns) > 1) else None
+        repeated = past_repeat(prompt, turns) if opens_a_conversation(turns) else None
+        return [*repeated[0], *repeated[1]] if repeated else None
 
-    whole = [turns for turns in answers.values() if is_whole(turns)]
-    common = sum(1 for _ in takewhile(bool, map(is_same_turn, *whole))) if len(whole) == 2 else None
+    whole = {side: own for side, turns in answers.items() if (own := as_whole(turns))}
+    common = sum(1 for _ in takewhile(bool, map(is_same_turn, *whole.values()))) if len(whole) == 2 else None
     conversations = {}
     for side, turns in answers.items():
-        if is_whole(turns):
+        if side in whole:
+            adapted.notes += [OTHER_VERDICT] * (len(whole[side]) != len(turns))
+            turns = whole[side]
             start = len(turns) - 1 if common is None else min(common, len(turns) - 1)
             if role_of(turns[start]) != "assistant":
                 adapted.notes.append(_PART_IN_THE_PROMPT)
@@ -114,7 +123,7 @@ def _split_off_prompt(adapted: Adapted, sides: dict[str, Any]) -> tuple[str, dic
         raise missing("prompt", paths_in(record))
     next_letters = {text[len(common) : len(common) + 1] for text in texts}
     ends_a_word = not common[-1].isspace() and all(letter.isspace() or not letter for letter in next_letters)
-    words = None if ends_a_word else _BEFORE_LAST_SPACE.match(common)
-    prompt = words[0] if words else common
+    words = None if ends_a_word else _BEFORE_LAST_WORD.match(common)
+    prompt = (words and words[0].rstrip()) or common
     adapted.notes.append(OTHER_RECORDS)
     return prompt, {side: text[len(prompt) :] for side, text in sides.items()}

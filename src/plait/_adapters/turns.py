@@ -69,13 +69,12 @@ def opens_a_conversation(turns: list[Any]) -> bool:
     return len(turns) > 1 and role_of(turns[0]) in ("system", "developer", "user")
 
 
-def end_of_repeat(prompt: list[Any], turns: list[Any]) -> int | None:
-    """Where the prompt ends in turns that repeat it, maybe after a system message of their own."""
-    for start in (0, 1) if role_of(turns[0]) == "system" else (0,):
-        end = start + len(prompt)
-        if end < len(turns) and all(map(is_same_turn, prompt, turns[start:end])):
-            return end
-    return None
+def past_repeat(prompt: list[Any], turns: list[Any]) -> tuple[list[Any], list[Any]] | None:
+    """The prompt and the rest, if the turns repeat the prompt. Only one of the two need have the system message."""
+    own, theirs = (each[:1] if each and role_of(each[0]) == "system" else [] for each in (prompt, turns))
+    asked, rest = prompt[len(own) :], turns[len(theirs) :]
+    is_repeat = len(asked) < len(rest) and all(map(is_same_turn, [*asked, *own], [*rest[: len(asked)], *theirs]))
+    return ([*(theirs or own), *rest[: len(asked)]], rest[len(asked) :]) if is_repeat else None
 
 
 def alpaca_prompt(adapted: Adapted) -> list[Any] | None:

@@ -94,8 +94,9 @@ class Conversation:
             draft.segments[0] += finder.missing_stop
             notes += [OTHER_TOKENS] * bool(finder.missing_stop)
             draft.turns = self._supervised(messages, finder.turns, focus, len(draft.segments[0]), notes)
-            # A template that drops texts may drop others in a prompt, which made-up chats would not show.
-            if rendering.lost and not rendering.text.startswith(rendering.prompt_before(focus.answer)):
+            # Made-up chats do not show what a template does to a prompt that loses texts, or that ends on an answer.
+            is_odd = rendering.lost or (focus.answer > 0 and messages[focus.answer - 1].role == "assistant")
+            if is_odd and not rendering.text.startswith(rendering.prompt_before(focus.answer)):
                 notes.append(_OTHER_PROMPT)
         self._allow_cuts(draft, messages, rendering, starts, focus, Seams(grammar, messages, rendering, finder))
         return draft
@@ -187,12 +188,12 @@ class Conversation:
         focus: Focus,
         seams: Seams,
     ) -> None:
-        """What follows the last answer teaches nothing, so it goes first. Then go old exchanges, then texts' ends."""
-        has_ending = focus.answer < len(messages) - 1
-        ending = seams.ending(focus.answer) if has_ending and not (self.shares_cut or self.supervise == "all") else []
-        exchanges, are_plain = seams.droppable(starts) if len(starts) > 1 else ([], True)
-        draft.exchanges = [ending, *exchanges] if ending else exchanges
-        draft.spans = self.slots.spans(self.name, messages, rendering, focus, bool(ending))
+        if focus.answer < len(messages) - 1 and self.supervise != "all":
+            draft.ending = seams.ending(focus.answer)
+        draft.exchanges, are_plain = seams.droppable(starts) if len(starts) > 1 else ([], True)
+        # Siblings' prompts lose alike, so an ending that only one of them has must not count as prompt.
+        shortens_ending = not (draft.ending or self.shares_cut)
+        draft.spans = self.slots.spans(self.name, messages, rendering, focus, shortens_ending)
         draft.spans += [Span(0, place, place + 1, self.name, _ESCAPED) for place in rendering.guards]
         if not (are_plain and _was_cut_alike(messages, starts, focus, draft.spans)):
             draft.notes_if_cut = [OTHER_VERDICT]

@@ -12,7 +12,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from plait._chat.grammar import Grammar
-from plait._chat.messages import Message
+from plait._chat.messages import INLINE_RESULT, Message
 from plait._chat.rendering import Rendering
 from plait._chat.turns import Turn, TurnFinder
 from plait._text.draft import Place
@@ -24,10 +24,15 @@ def exchange_starts(messages: Sequence[Message]) -> list[int]:
     previous = None
     for number, message in enumerate(messages):
         if not message.is_instruction:
-            if previous is None or (message.role == "user" and previous != "user"):
+            if previous is None or (message.role == "user" and not _goes_on(previous, message)):
                 starts.append(number)
-            previous = message.role
+            previous = message
     return starts
+
+
+def _goes_on(previous: Message, question: Message) -> bool:
+    """A user's message after a call comes before the result or, as some data has it, is the result."""
+    return previous.role == "user" or bool(previous.calls) or question.text.lstrip().startswith(INLINE_RESULT)
 
 
 class Droppable(NamedTuple):
@@ -96,14 +101,22 @@ class Seams:
         while previous >= 0 and self._messages[previous].is_instruction and previous not in self._blocks:
             previous -= 1
         if previous in self._last_turns:
-            return self._header_after(self._last_turns[previous])
+            return self._before_space(number, self._header_after(self._last_turns[previous]))
         if number in self._first_turns:
             return self._first_turns[number].header
-        return self._header_before_text(number)
+        place = self._header_before_text(number)
+        return None if place is None else self._before_space(number, place)
 
     def _header_after(self, turn: Turn) -> int:
         rest = self._text[turn.sequel : turn.sequel + 8]
         return turn.sequel + len(rest) - len(rest.lstrip())
+
+    def _before_space(self, number: int, place: int) -> int:
+        """Where a message has no header but white space, that goes with its text, whose indent it may merge with."""
+        if place == self._texts.get(number):
+            while place and self._text[place - 1].isspace():
+                place -= 1
+        return place
 
     def _header_before_text(self, number: int) -> int | None:
         """None unless its text follows a usual header at once."""

@@ -69,6 +69,9 @@ class Grammar:
         pairs = zip(self._words(one), self._words(other), strict=False)
         return "".join(word for word, _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
 
+    def is_token(self, text: str) -> bool:
+        return text in self._tokens
+
     def has_only_tokens(self, text: str) -> bool:
         return all(word in self._tokens or word.isspace() for word in self._words(text))
 
@@ -101,9 +104,9 @@ class Grammar:
         if not self._ending(0).strip():
             return Closing(beyond[0], borrowed=True) if beyond else Closing("", space=self._ending(0))
         own = self._stop_in(ending, calls)
-        if next_role is None or own in gap or not beyond:
+        if next_role is None or own in gap or not gap or (calls and not beyond):
             return Closing(own)
-        return Closing(beyond[0])  # as where only the last turn ends on the end token
+        return Closing(beyond[0] if beyond else "")  # as where only the last turn ends on the end token
 
     def _header(self, role: str) -> str | None:
         """What comes before the text of a user's or a system message."""

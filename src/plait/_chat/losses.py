@@ -25,7 +25,9 @@ _REASONING = Note(
     f"Many keep only the last exchange's, so give each exchange a record of its own. Or {_OTHER_TEMPLATE.lower()}",
 )
 _BESIDE_A_CALL = Note("the chat template dropped the text beside a tool call", _OTHER_TEMPLATE)
-_INSTRUCTION = Note("the chat template dropped a system message", f"Move it to the start. Or {_OTHER_TEMPLATE.lower()}")
+_INSTRUCTION = Note(
+    "the chat template dropped a system message", f"Put its text in a user's turn. Or {_OTHER_TEMPLATE.lower()}"
+)
 _PART = Note("the chat template dropped part of a message", _OTHER_TEMPLATE)
 _KEY_WORDS = frozenset({"thought", "think", "reasoning", "rationale", "refusal", "plan", "train", "call", "content"})
 

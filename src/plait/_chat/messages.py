@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
+import json
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from plait._chat.tools import Call, from_json_text, read_calls
+from plait._chat.tools import FILLER_NULLS, Call, from_json_text, has_null, read_calls
 from plait._core.errors import Fault, show, suggest
 from plait._core.notes import Note
 from plait._core.revision import OTHER_RECORDS, OTHER_VERDICT
-from plait._core.unread import is_filled
+from plait._core.unread import is_filled, seems_to_matter, unread
 
 IN_PROMPT = "plait: in the prompt"
 """An adapter sets this key on the messages that come before a completion."""
 
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
+INLINE_CALL, INLINE_RESULT = "<tool_call>", "<tool_response>"  # as data in Hermes's format has them in its texts
 
 _ROLES = {
     **dict.fromkeys(("user", "human", "prompter"), "user"),
@@ -26,8 +29,10 @@ _ROLES = {
 # Each flag, and the value by which it switches a turn off.
 _FLAGS = {"weight": 0, "loss": 0, "loss_mask": 0, "train": 0, "training": 0, "trainable": 0, "masked": 1}
 _TRUTH = {"true": 1, "false": 0, "1": 1, "0": 0, "1.0": 1, "0.0": 0}
-KNOWN_KEYS = frozenset({"role", "content", "tool_calls", "function_call", *REASONING_KEYS, *_FLAGS})
+KNOWN_KEYS = frozenset({"role", "content", "value", "tools", "tool_calls", "function_call", *REASONING_KEYS, *_FLAGS})
 
+_TEXT_PARTS = ("text", "input_text", "output_text")
+_THOUGHT_BEFORE_A_CALL = re.compile(r"\s*<think>(.*?)</think>", re.DOTALL)
 _TWO_REASONINGS = Note("a message has two different reasonings, of which one is used", "Remove the other with map=")
 
 
@@ -59,7 +64,12 @@ def read_messages(conversation: object, field: str, notes: list[Note]) -> list[M
     if not isinstance(conversation, list | tuple) or not conversation:
         problem = f"a conversation is a list of messages, not {show(conversation)}"
         raise Fault("wrong type", field, problem, "Write [{'role': 'user', 'content': ...}, ...]")
-    return [_message(turn, f"{field}[{number}]", notes) for number, turn in enumerate(conversation)]
+    messages = [_message(turn, f"{field}[{number}]", notes) for number, turn in enumerate(conversation)]
+    first = conversation[0]
+    was_a_table = isinstance(first, dict) and first.get("tool_calls", ()) is None and messages[0].role != "assistant"
+    if was_a_table and any(has_null(call["function"]["arguments"]) for each in messages for call in each.calls):
+        notes.append(FILLER_NULLS)
+    return messages
 
 
 def role_of(turn: object) -> str | None:
@@ -90,13 +100,19 @@ def _message(turn: object, field: str, notes: list[Note]) -> Message:
 
     calls = _calls(rest, field, notes)
     if spelling == "function_call":
+        if thought := isinstance(content, str) and _THOUGHT_BEFORE_A_CALL.match(content):  # as LLaMA-Factory has it
+            rest["reasoning_content"], content = thought[1].strip(), thought.string[thought.end() :]
+            notes.append(OTHER_RECORDS)
         content, calls = "", [*read_calls(content, field, notes, bare=True), *calls]
     if calls and role != "assistant":
         problem = f"only the assistant calls tools, and this is a {role} message"
         raise Fault("wrong type", field, problem, "Correct its role").noting(OTHER_VERDICT)
     keys = [key for key in REASONING_KEYS if key in rest]
     thoughts = [_text(rest.pop(key), f"{field}.{key}") for key in keys]
-    if isinstance(content, list | tuple):
+    if role == "tool" and _is_data(content):
+        content = json.dumps(content, ensure_ascii=False, default=str)
+        notes.append(OTHER_VERDICT)
+    elif isinstance(content, list | tuple):
         content = _joined(content, thoughts, notes)
     if content is None and (calls or thoughts):
         content = ""
@@ -123,6 +139,8 @@ def _joined(parts: Sequence[Any], thoughts: list[str], notes: list[Note]) -> Any
             reasoning.append(thought)
         elif isinstance(part, dict) and isinstance(part.get("text"), str) and kind in (None, *_TEXT_PARTS):
             texts.append(part["text"])
+            others = (str(key) for key in part.keys() - {"type", "text"} if is_filled(part[key]))
+            notes += [unread("key of a text part", key, matters=seems_to_matter(key, KNOWN_KEYS)) for key in others]
         else:
             return parts
     if reasoning:
@@ -131,7 +149,17 @@ def _joined(parts: Sequence[Any], thoughts: list[str], notes: list[Note]) -> Any
     return "".join(texts)
 
 
-_TEXT_PARTS = ("text", "input_text", "output_text")
+def _is_data(result: Any) -> bool:
+    """Whether a tool's result is a JSON value of its own, and neither a text nor the parts of one."""
+
+    def is_part(item: Any) -> bool:
+        if not isinstance(item, dict):
+            return False
+        return item.get("type") in (*_TEXT_PARTS, "image", "image_url") or [*filter(item.get, item)] == ["text"]
+
+    if isinstance(result, list | tuple):
+        return not (result and all(map(is_part, result)))
+    return isinstance(result, dict | int | float)
 
 
 def _text(value: object, field: str) -> str:

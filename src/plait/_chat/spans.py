@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import NamedTuple
 
-from plait._chat.messages import Message
+from plait._chat.messages import INLINE_CALL, Message
 from plait._chat.rendering import Passage, Rendering
 from plait._text.backend import backend_of
 from plait._text.draft import Span
@@ -36,13 +36,13 @@ class ChatSlots:
     columns: Mapping[str, Slot]
 
     def spans(
-        self, name: str, messages: Sequence[Message], rendering: Rendering, focus: Focus, ending_goes: bool
+        self, name: str, messages: Sequence[Message], rendering: Rendering, focus: Focus, shortens_ending: bool
     ) -> list[Span]:
-        """If the `ending_goes` whole, as what follows the last answer may, no text in it is shortened."""
+        """The ending is what follows the last answer."""
         spans: list[Span] = []
         previous = None
         for start, end, passage in rendering.shown:
-            slot = self._slot_of(passage, messages[passage.message], focus, ending_goes)
+            slot = self._slot_of(passage, messages[passage.message], focus, shortens_ending)
             if slot and passage == previous and not self.controls.search(rendering.text, spans[-1].end, start):
                 spans[-1] = spans[-1]._replace(end=end)  # only a keyword stands between two pieces of one text
             elif slot:
@@ -69,7 +69,7 @@ class ChatSlots:
     def controls(self) -> re.Pattern[str]:
         return backend_of(self.tokenizer).control_pattern
 
-    def _slot_of(self, passage: Passage, message: Message, focus: Focus, ending_goes: bool) -> Slot | None:
+    def _slot_of(self, passage: Passage, message: Message, focus: Focus, shortens_ending: bool) -> Slot | None:
         """None for what is not the record's own text: a separator, or the hole that placeholders will fill."""
         if passage.column is not None:
             slot = self.columns.get(passage.column)
@@ -79,7 +79,9 @@ class ChatSlots:
         if number < focus.start or message.is_instruction or passage.kind in ("argument", "result"):
             return fixed
         if number > focus.answer:
-            return fixed if ending_goes else replace(fixed, cut="end")
+            return replace(fixed, cut="end") if shortens_ending else fixed
+        if number == focus.answer and passage.kind == "text" and INLINE_CALL in message.text:
+            return replace(self.answer, cut="never")
         if is_assistant:
             return self.answer if number == focus.answer or passage.kind == "reasoning" else fixed
         if number > focus.first_answer:

@@ -117,7 +117,7 @@ class TurnFinder:
                 if closing.borrowed:
                     return end, found, True
                 end = end if closing.stop == grammar.end_token else self._through_later_stop(closing, end, limit)
-                return end, end, True
+                return end, end, grammar.is_token(closing.stop)
 
         if next_role is None:
             self.missing_stop = expected.stop if expected.borrowed else grammar.end_token

@@ -44,7 +44,7 @@ def is_filled(value: Any) -> bool:
 
 
 @lru_cache(maxsize=4096)
-def unread(what: str, name: str, *, matters: bool) -> Note:
-    """`what` is "column" or "message key"."""
-    cure = "Have the spec read it, or name it in keep=" if what == "column" else "Rename it with map="
+def unread(what: str, name: str, *, matters: bool, can_be_kept: bool = False) -> Note:
+    """`what` is such as "column" or "message key"."""
+    cure = "Have the spec read it, or name it in keep=" if can_be_kept else "Give it a name that is read"
     return Note(f"unread {what} {show(name)}", f"{cure}. If it means nothing, remove it with map=" * matters, matters)

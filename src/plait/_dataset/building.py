@@ -134,8 +134,8 @@ class Build:
         data = fingerprint(self.source.digest_in_revision_1, tables)
         fingerprints = {"data": data, "spec": self.spec._fingerprint_in_revision_1()}
         change = change_since_revision_1({noted.note for noted in tally}, skips_bad_records=self.skip)
-        key = fingerprint(VERSION, fingerprints, self.skip, self.part_records)
-        return Predecessor(key=key, fingerprints=fingerprints, change=change)
+        keys = [fingerprint(VERSION, fingerprints, skip, self.part_records) for skip in (self.skip, not self.skip)]
+        return Predecessor(keys=keys, fingerprints=fingerprints, change=change)
 
 
 def _count_notes(parts: Sequence[Part], table: str | None, tally: Tally) -> None:

@@ -14,9 +14,9 @@ from plait._store.manifest import Manifest, read_manifest
 
 
 class Predecessor(TypedDict):
-    """The store that revision 1 would have built from the same call: its key, its fingerprints, and what may differ."""
+    """The store that revision 1 would have built from the same call: its fingerprints, and what may differ."""
 
-    key: str
+    keys: list[str]  # under either `on_error`
     fingerprints: dict[str, str]
     change: Change
 
@@ -28,7 +28,7 @@ def is_still_needed(old: Manifest, predecessor: Predecessor) -> bool:
 
 def find_predecessor(folder: Path, predecessor: Predecessor) -> Path | None:
     """In the store's own folder or, in the cache, beside it."""
-    return next(_predecessors([*editions(folder), folder.with_name(predecessor["key"])], predecessor), None)
+    return next(_predecessors([*editions(folder), *map(folder.with_name, predecessor["keys"])], predecessor), None)
 
 
 def _predecessors(folders: list[Path], predecessor: Predecessor) -> Iterator[Path]:

@@ -11,6 +11,7 @@ import numpy as np
 from plait._core.errors import Fault, SpecError, show, suggest
 from plait._core.padding import IGNORED, pad_rows, padded_width
 from plait._core.ragged import Array, Ragged, extents, owners, ranges
+from plait._core.revision import OTHER_VERDICT
 from plait._fields.rows import Rows
 from plait._layouts import Canvas
 from plait._text.draft import Kind
@@ -35,6 +36,7 @@ class Choices:
                 raise SpecError(f"The tokens of the choice {show(other)} begin with all of {show(answer)}. {cure}.")
         self.tails = tails_of(samples)
         self._longest_tail = max(self.tails)
+        self._merging = [answer for answer, line in zip(answers, samples, strict=True) if line.answer_takes_text]
         self._ids = Ragged.from_lists(self._tokens)
         self._nodes, self._allowed = _trie(self._tokens)
 
@@ -52,6 +54,9 @@ class Choices:
         return self._longest_tail - (0 if self._prompt_only else self.tails[gold])
 
     def check(self, line: Line, gold: int) -> Fault | None:
+        if self._prompt_only and self._merging:  # its tokens would be scored after a prompt that they repeat
+            problem = f"the choice {show(self._merging[0])} merges with the end of the prompt into one token"
+            return Fault("answer merges", self._column, problem, "Put a space before it").noting(OTHER_VERDICT)
         if gold < 0 or self._prompt_only:
             return None
         first, ids = _answer_of(line)

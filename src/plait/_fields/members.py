@@ -117,7 +117,7 @@ class Members(Rows):
             self.fail(row, Overlong("too long", None, problem, "Raise max_length, or pass too_long='cut'"))
 
     def note_bare_ids(self, table: str) -> None:
-        """For a group that could take its members from a table, and was given none."""
+        """For a group that could take its members from a table, and was given none. One alone may be a year."""
         note = Note(
             "members that look like ids are read as texts",
             f"If they are ids, give their table with tables={{{table!r}: FILE}}, or --table {table}=FILE",
@@ -125,7 +125,7 @@ class Members(Rows):
         for record in range(len(self._records)):
             blocks = self._blocks[record * len(self._takes) : (record + 1) * len(self._takes)]
             texts = (text for block in blocks if block.size for text in block.lists.get("text", [""]))
-            if any(block.size for block in blocks) and all(_ID_LIKE.fullmatch(str(text)) for text in texts):
+            if sum(block.size for block in blocks) > 1 and all(_ID_LIKE.fullmatch(str(text)) for text in texts):
                 self._records.note(record, note)
 
     def note_unread_keys(self, also_read: Collection[str], *, training: bool) -> None:

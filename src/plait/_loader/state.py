@@ -7,6 +7,7 @@ from dataclasses import asdict
 from typing import Any
 
 from plait._core.errors import Error, require_count, show
+from plait._dataset import load
 from plait._dataset.succession import find_predecessor
 from plait._loader.plans import Plans
 
@@ -62,11 +63,15 @@ def _changes(state: Mapping[str, Any], plans: Plans) -> list[str]:
 
 
 def _is_in_the_same_plan(state: Mapping[str, Any], plans: Plans) -> bool:
-    """A state from revision 1 does not name its plan, so the store says what may have changed since."""
+    """A state from revision 1 does not name its plan, so the old store tells, or else what the new one knows."""
     if "plan" in state:
         return state["plan"] is None or state["plan"] == plans.fingerprint(state["epoch"])
-    change = plans.data._predecessor["change"] if plans.data._predecessor else None
-    return change is None or (change == "tokens" and not (plans.settings.needs_lengths or plans.distinct))
+    predecessor, epoch = plans.data._predecessor, state["epoch"]
+    if not (predecessor and predecessor["change"]):
+        return True
+    if earlier := find_predecessor(plans.data.path, predecessor):
+        return Plans(load(earlier), plans.settings, plans.distinct).fingerprint(epoch) == plans.fingerprint(epoch)
+    return predecessor["change"] == "tokens" and not (plans.settings.needs_lengths or plans.distinct)
 
 
 def _other_plan(state: Mapping[str, Any], plans: Plans) -> Error:

@@ -7,7 +7,7 @@ JSON text. `map` sees the values as Arrow gives them, so they carry their types 
 from __future__ import annotations
 
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
 from typing import Any, TypeAlias
 
@@ -39,10 +39,12 @@ def typed(record: dict[str, Any], columns: Mapping[str, Typing]) -> dict[str, An
     return record
 
 
-def restored(record: Mapping[str, Any], notes: list[Note]) -> dict[str, Any]:
-    """The columns that differ once they are as they were written."""
+def restored(record: Mapping[str, Any], as_text: Collection[str], notes: list[Note]) -> dict[str, Any]:
+    """The columns that differ once they are as they were written. Of those read `as_text`, only a string is parsed."""
     found = {}
     for name, value in record.items():
+        if isinstance(value, _JsonText) and name in as_text and not value.startswith('"'):
+            continue
         if isinstance(value, list | dict | _JsonText):
             changes: list[int] = []
             plain = _restored(value, 0, changes)
@@ -53,8 +55,8 @@ def restored(record: Mapping[str, Any], notes: list[Note]) -> dict[str, Any]:
     return found
 
 
-def filled(column: Any) -> list[bool | None]:
-    """True for each value that is there, and None for a null, an empty text and an empty list."""
+def filled(column: Any) -> list[str | bool | None]:
+    """Each text, which may turn out to be a copy of another, and True for any other value. None for an empty one."""
     import pyarrow as pa
     import pyarrow.compute as pc
 
@@ -62,7 +64,7 @@ def filled(column: Any) -> list[bool | None]:
     if pa.types.is_list(kind) or pa.types.is_large_list(kind):
         there = pc.greater(pc.list_value_length(column), 0)
     elif pa.types.is_string(kind) or pa.types.is_large_string(kind):
-        there = pc.not_equal(column, "")
+        there = column
     else:
         there = pc.invert(pc.is_null(column, nan_is_null=pa.types.is_floating(kind)))
     return [value or None for value in there.to_pylist()]

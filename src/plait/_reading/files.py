@@ -14,6 +14,7 @@ from typing import IO, Any
 import xxhash
 
 from plait._core.errors import Origin, RecordError
+from plait._core.notes import Note
 from plait._reading.partitions import Partition
 from plait._reading.records import wrong_encoding
 
@@ -35,6 +36,7 @@ class File:
     system: Any = None  # an fsspec file system, or None for the local one
     shared: bool = True  # whether workers can open it too
     partition: Partition = ()
+    notes: tuple[Note, ...] = ()  # on the way in which it was found
 
     @property
     def compression(self) -> str | None:

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from plait._core.errors import Error, RecordError, nearest, show
+from plait._core.notes import Note
 from plait._reading.files import File, suffix_of
 from plait._reading.partitions import is_partition, partition_of
 from plait._reading.source import PathLike, Source
@@ -26,6 +27,10 @@ FORMATS = {
 # A worker may be unable to reach these, or to seek in them, so the driver reads a copy.
 _COPIED_PROTOCOLS = {"http", "https", "memory", "tar", "zip"}
 _HIDDEN = re.compile(r"(^|/)(\.|~\$|_temporary/|_spark_metadata/)")
+_DEEPEST = 20
+_PARTITIONS_LEFT_OUT = Note(
+    "a folder has data files of its own, so its partitions were left out", "Pass a glob such as FOLDER/**/*.parquet"
+)
 
 
 def find_files(paths: Iterable[PathLike], source: Source, scratch: Path) -> list[File]:
@@ -55,25 +60,33 @@ def _matches(given: object) -> tuple[str, list[File]]:
 
 def _in_folder(name: str, system: Any, folder: str) -> list[File]:
     """Not its subfolders, which are often the other splits, unless it has only partitions."""
-    paths = _visible_files(system.ls(folder, detail=True), folder)
-    _refuse_saved_datasets(paths, system)
-    if not any(suffix_of(path) in FORMATS for path in paths):
-        paths = _visible_files(_partitioned(system, folder), folder)
+    entries = system.ls(folder, detail=True)
+    subfolders = [entry["name"].rstrip("/") for entry in entries if _is_folder(entry, system)]
+    partitions = [path for path in subfolders if is_partition(posixpath.basename(path))]
+    own = _visible_files(entries, folder)
+    _refuse_saved_datasets(own, system)
+    own = [path for path in own if suffix_of(path) in FORMATS]
+    paths = own or _visible_files(_all_below(partitions, system), folder)
     names = {path: name + path.removeprefix(folder.rstrip("/")) for path in paths if suffix_of(path) in FORMATS}
-    if names:
-        return [_file(own_name, path, system) for path, own_name in names.items()]
-    raise Error(
-        f"The folder {name} holds no JSON, CSV, TSV or Parquet file. "
-        f"To read its subfolders too, pass a glob such as {name}/**/*.jsonl."
-    )
+    if not names:
+        raise Error(
+            f"The folder {name} holds no JSON, CSV, TSV or Parquet file. "
+            f"To read its subfolders too, pass a glob such as {name}/**/*.jsonl."
+        )
+    first, *others = (_file(own_name, path, system) for path, own_name in names.items())
+    return [replace(first, notes=(_PARTITIONS_LEFT_OUT,)) if own and partitions else first, *others]
 
 
-def _partitioned(system: Any, folder: str) -> Iterator[dict[str, Any]]:
-    for entry in system.ls(folder, detail=True):
-        if entry["type"] != "directory":
-            yield entry
-        elif is_partition(posixpath.basename(entry["name"].rstrip("/"))):
-            yield from _partitioned(system, entry["name"])
+def _is_folder(entry: dict[str, Any], system: Any) -> bool:
+    return entry["type"] == "directory" or bool(entry.get("islink") and system.isdir(entry["name"]))
+
+
+def _all_below(folders: Iterable[str], system: Any, depth: int = 1) -> Iterator[dict[str, Any]]:
+    for folder in folders:
+        if depth > _DEEPEST:
+            raise Error(f"The folder {folder} lies over {_DEEPEST} folders deep. Remove any link to a folder above it.")
+        for entry in system.ls(folder, detail=True):
+            yield from _all_below([entry["name"]], system, depth + 1) if _is_folder(entry, system) else [entry]
 
 
 def _refuse_saved_datasets(paths: Iterable[str], system: Any) -> None:
@@ -81,9 +94,10 @@ def _refuse_saved_datasets(paths: Iterable[str], system: Any) -> None:
     for folder, base in map(posixpath.split, paths):
         if base == "dataset_dict.json":
             splits = sorted(posixpath.basename(path) for path in system.ls(folder, detail=False) if system.isdir(path))
+            split = splits[0] if splits and "train" not in splits else "train"
             raise Error(
                 f"The folder {folder} holds a saved Hugging Face DatasetDict. "
-                f"Pass one of its splits, as in datasets.load_from_disk({folder!r})[{next(iter(splits), 'train')!r}]."
+                f"Pass one of its splits, as in datasets.load_from_disk({folder!r})[{split!r}]."
             )
         if base == "state.json" and system.exists(f"{folder}/dataset_info.json"):
             raise Error(
@@ -195,4 +209,4 @@ def _listed(name: str, listing: File, number: int) -> File:
 
 def _copied(file: File, copy: Path) -> File:
     file.system.get_file(file.path, str(copy))
-    return File(file.name, str(copy), shared=False, partition=file.partition)
+    return replace(file, path=str(copy), system=None)

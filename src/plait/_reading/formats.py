@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterator
 from typing import IO
 
 from plait._core.errors import RecordError
+from plait._core.revision import OTHER_VERDICT
 from plait._reading import delimited, json_lines, json_values
 from plait._reading.files import File
 from plait._reading.finding import FORMATS
@@ -18,14 +19,16 @@ _BINARY_SUFFIXES = {"arrow", "feather", "npy", "npz", "ods", "pickle", "pkl", "p
 
 def file_pieces(file: File, size: int, request: Request) -> Iterator[Piece]:
     """The file's pieces, whose sizes add up to `size`."""
-    reader, is_read = _reader(file, request), any(request.wants(name) for name, _ in file.partition)
+    reader = _reader(file, request)
+    notes = [*file.notes, *[OTHER_VERDICT] * any(request.wants(name) for name, _ in file.partition)]
     with file.open() as stored:
         held, given = None, 0
         for piece in reader(file, stored, request):
             if held:
                 yield held
                 given += held.size
-            piece = with_partition(piece, file.partition, is_read=is_read) if file.partition else piece
+            if file.partition or notes:
+                piece, notes = with_partition(piece, file.partition, notes), []
             held = piece._replace(
                 size=max(0, min(stored.tell() - given if file.compression else piece.size, size - given))
             )

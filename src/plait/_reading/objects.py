@@ -69,11 +69,12 @@ def serialized(record: Record, wanted: Wanted, *, from_arrow: bool) -> Serialize
             if name in wanted and _is_storable(value):
                 changed[name] = value
             elif is_filled(value) and wanted.watches(name):
-                changed[name] = True
+                changed[name] = value if isinstance(value, str) else True
     notes: list[Note] = []
     earlier = _as_json(columns)
     if from_arrow and isinstance(earlier, str):
-        changed |= restored({name: v for name, v in (columns | changed).items() if name not in wanted.as_text}, notes)
+        read = {name: value for name, value in (columns | changed).items() if name not in wanted.as_given}
+        changed |= restored(read, wanted.as_text, notes)
     return Serialized(_as_json(columns | changed) if changed else earlier, earlier, notes)
 
 
@@ -103,17 +104,22 @@ def _dataset_rows(dataset: Any, request: Request) -> Iterator[dict[str, Any]]:
     types, watched = {}, {}
     if features:  # decoding images or audio that nobody reads would take most of the time
         read = [name for name in features if request.wants(name) or name in labels]
+        read += [name for name in features if request.watches(name) and not _is_media(features[name])]
         watched = {name: _fillings(dataset, name) for name in features if name not in read and request.watches(name)}
         types = typings(dataset.features.arrow_schema, structs=request.by_spec.has_chats, json_text=False)
-        dataset = dataset.select_columns(read or list(features)[:1])
+        dataset = dataset.select_columns(list(dict.fromkeys(read)) or list(features)[:1])
     for batch in dataset.iter(256):
         for values in zip(*batch.values(), strict=True):
             row = typed(dict(zip(batch, values, strict=True)), types)
             yield with_label_names(unread | row | {name: next(each) for name, each in watched.items()}, labels)
 
 
-def _fillings(dataset: Any, column: str) -> Iterator[bool | None]:
-    """Whether the column is filled in each row. A stream cannot be read twice, so there it counts as filled."""
+def _is_media(feature: object) -> bool:
+    return any(f"'_type': '{kind}'" in str(feature) for kind in ("Image", "Audio", "Video", "Pdf"))
+
+
+def _fillings(dataset: Any, column: str) -> Iterator[str | bool | None]:
+    """Whether media are there, without decoding them. A stream cannot be read twice, so they count as there."""
     if not isinstance(dataset, Sized):
         return repeat(True)
     tables = dataset.select_columns([column]).with_format("arrow").iter(256)  # type: ignore[attr-defined]

@@ -38,6 +38,7 @@ class _RowGroup:
     batch_rows: int
     watched: list[str]
     typed: list[str]
+    as_text: frozenset[str]
     has_chats: bool
     for_map: bool
 
@@ -68,7 +69,7 @@ class _RowGroup:
         if types := typings(fields, structs=self.has_chats, json_text=True):
             for row in rows:
                 typed(row, types)
-                row |= {} if self.for_map else restored({name: row[name] for name in types}, notes)
+                row |= {} if self.for_map else restored({name: row[name] for name in types}, self.as_text, notes)
         records: list[Record] = [with_label_names(unread | row, self.labels) for row in rows]
         origins = [Origin(self.file.name, "row", first_row + row) for row in range(len(records))]
         return [Chunk(records, origins).noting(*set(notes))]
@@ -90,7 +91,7 @@ def pieces(file: File, stored: IO[bytes], request: Request) -> Iterator[Piece]:
         wanted = [name for name in names if request.wants(name) or name in labels]
         watched = [name for name in names if name not in wanted and request.watches(name)]
         columns, for_map = [*wanted, *watched] or names[:1], request.wanted is None
-        with_types = [name for name in wanted if for_map or name not in request.by_spec.as_text]
+        with_types = [name for name in wanted if for_map or name not in request.by_spec.as_given]
         first_row = 0
         for index in range(table.num_row_groups):
             rows = table.metadata.row_group(index).num_rows
@@ -107,6 +108,7 @@ def pieces(file: File, stored: IO[bytes], request: Request) -> Iterator[Piece]:
                 batch_rows,
                 watched,
                 with_types,
+                request.by_spec.as_text,
                 request.by_spec.has_chats,
                 for_map,
             )

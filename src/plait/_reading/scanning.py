@@ -67,7 +67,7 @@ def read_records(source: SourceLike, wanted: Wanted) -> Iterator[tuple[Origin, d
 
 
 def _readings(given: Any, wanted: Wanted, most_records: int, scratch: Path) -> Iterator[_Reading]:
-    is_several = isinstance(given, list | tuple) and any(isinstance(each, Source) for each in given)
+    is_several = isinstance(given, list | tuple) and any(isinstance(each, Source) or is_dataset(each) for each in given)
     for number, each in enumerate(given if is_several else [given]):
         (own_scratch := scratch / str(number)).mkdir()
         yield _Reading(Request(each if isinstance(each, Source) else Source(each), wanted, most_records), own_scratch)
@@ -108,8 +108,8 @@ class _Reading:
             kind = "json" if FORMATS.get(file.suffix) == "json" else file.suffix
             state.update(f"{digest} {kind} {file.compression}".encode())
             seen.append((file, size, stamp))
-        of_bytes, partitions = state.hexdigest(), [file.partition for file in self._files]
-        digest = fingerprint(of_bytes, partitions) if any(partitions) else of_bytes
+        of_bytes, by_folders = state.hexdigest(), [[*file.partition, *file.notes] for file in self._files]
+        digest = fingerprint(of_bytes, by_folders) if any(by_folders) else of_bytes
         pieces = partial(_unchanged_pieces, seen, self._request)
         return Scan(digest, of_bytes, sum(size for _, size, _ in seen), 0, pieces, self._request.most_records)
 

@@ -81,6 +81,8 @@ def _check_input(given: object) -> None:
             f"A source cannot be a {type(given).__name__} (its keys are {show(list(given))}). "
             "Pass one of its splits, or a list with one dict a record."
         )
+    if isinstance(given, list | tuple) and any(isinstance(each, Source) for each in given[:1]):
+        raise SpecError("A Source cannot hold other Sources. Give each its own options, and pass the list itself.")
     if type(given).__name__ == "DataFrame":
         raise SpecError("A source cannot be a DataFrame. Pass its rows as dicts, as in frame.to_dict('records').")
     if isinstance(given, bytes) or not isinstance(given, os.PathLike | Iterable):

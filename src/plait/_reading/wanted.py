@@ -17,7 +17,8 @@ class Wanted:
         names: In these, "negative_1" stands for every numbered negative.
         in_revision_1: The names as they were then. Its fingerprints of records in memory cover only those.
         watches: Whether a column that is not read looks as if it matters. Readers then tell if it is filled.
-        as_text: Those that are taken as they are, even where Arrow says that they hold JSON.
+        as_text: Those that a template reads, and that stay text where Arrow says that they hold JSON.
+        as_given: Those that are only kept, and stay as Arrow gives them.
         has_chats: Whether the nulls that Arrow adds to objects would show.
     """
 
@@ -25,6 +26,7 @@ class Wanted:
     in_revision_1: frozenset[str]
     watches: Callable[[str], bool]
     as_text: frozenset[str]
+    as_given: frozenset[str]
     has_chats: bool
 
     def __iter__(self) -> Iterator[str]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
-from plait._core.notes import Note
 from plait._core.unread import is_filled, seems_to_matter, unread
 from plait._fields.rows import Adapted, Records
 
@@ -22,23 +21,21 @@ class Watch:
     def __call__(self, column: str) -> bool:
         return column not in self.hints and seems_to_matter(str(column), self.known, self.words, self.training)
 
-    def note_unread(self, rows: Records, also_read: Collection[str]) -> None:
+    def note_unread(self, rows: Records, also_read: Collection[str], *, can_be_kept: bool) -> None:
         """Once the fields have asked for their columns."""
         read = {top for path in (*rows.asked, *also_read) for top in (path, path.partition(".")[0])}
         for row, record in enumerate(rows.records):
             source, used = (record.source, record.used) if isinstance(record, Adapted) else (record, ())
             if read.issuperset(source):
                 continue
-            for column in source:
-                if column not in read and column not in used and not _names_a_class(column, source):
-                    matters = (
-                        self(column) and is_filled(source[column]) and not _is_a_copy(column, source, {*read, *used})
-                    )
-                    rows.note(row, self._note(column, matters))
-
-    def _note(self, column: str, matters: bool) -> Note:
-        note = unread("column", str(column), matters=matters)
-        return note._replace(cure=self.hints[column]) if column in self.hints else note
+            for column, value in source.items():
+                if column in read or column in used or _names_a_class(column, source):
+                    continue
+                if column in self.known and not is_filled(value):  # other records may have it, and have it read
+                    continue
+                matters = self(column) and is_filled(value) and not _is_a_copy(column, source, {*read, *used})
+                note = unread("column", str(column), matters=matters, can_be_kept=can_be_kept)
+                rows.note(row, note._replace(cure=self.hints[column]) if column in self.hints else note)
 
 
 def _is_a_copy(column: str, record: Mapping[str, object], read: Collection[str]) -> bool:

@@ -77,7 +77,8 @@ class Compiled:
             names=read.union(later, kept),
             in_revision_1=read | kept,
             watches=self.watch,
-            as_text=kept.difference(read, later).union(slots),
+            as_text=frozenset(slots),
+            as_given=kept.difference(read, later),
             has_chats=any(isinstance(node, ChatNode) for node in (*self.nodes, *members)),
         )
 

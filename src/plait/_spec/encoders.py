@@ -45,7 +45,7 @@ class Encoder:
         part.columns, part.siblings = {}, {}
         rows = _rows_of(records, compiled.adapter and compiled.adapter.function(inference=compiled.inference))
         digests = [node.encode(rows, part) for node in compiled.nodes]
-        compiled.watch.note_unread(rows, compiled.keep)
+        compiled.watch.note_unread(rows, compiled.keep, can_be_kept=True)
         if compiled.keep:
             raw = _rows_of(records, None)
             kept = list(zip(*map(raw.column, compiled.keep), strict=True))
@@ -85,7 +85,7 @@ class TableEncoder:
         overlong = np.zeros(len(rows), np.bool_)
         overlong[[row for row, fault in rows.faults.items() if fault.expected]] = True
         part.columns |= {"/table.id": id_keys(ids), "/table.usable": _usable(rows), "/table.overlong": overlong}
-        self._watch.note_unread(rows, [*self._others, *ID_COLUMNS, "contents"])
+        self._watch.note_unread(rows, [*self._others, *ID_COLUMNS, "contents"], can_be_kept=False)
         return _encoded(part, rows)
 
 

@@ -58,6 +58,11 @@ def cut(line: Line, excess: int, shared_excess: int | None = None, allowance: in
     return max(0, excess - deleted)
 
 
+def drop_ending(line: Line) -> int:
+    """Delete what follows a chat's last answer, which teaches nothing, and return how many tokens that was."""
+    return _drop_exchanges(line, [line.source.draft.ending], 1) if line.source.draft.ending else 0
+
+
 def prompt_allowance(line: Line, excess: int) -> int | None:
     """The most that a chat's prompt may lose, old exchanges included, or None if it may bear the whole `excess`.
 

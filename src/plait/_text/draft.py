@@ -50,7 +50,8 @@ class Draft:
     """Each `HOLE` outside the spans stands for the next of `holes`: ready ids, or a context's placeholders.
 
     `turns` are a chat's supervised characters. Each of its `exchanges` is some places that may be dropped together,
-    in that order. A prompt for inference has a `stop`: it ends before the first token that reaches past that character.
+    in that order. Its `ending` follows the last answer, and is dropped before all else.
+    A prompt for inference has a `stop`: it ends before the first token that reaches past that character.
     `notes` go to the record, and so do `notes_if_cut` if the row is over its limit.
     """
 
@@ -60,6 +61,7 @@ class Draft:
     holes: Sequence[Array | Context] = ()
     turns: Sequence[Place] = ()
     exchanges: Sequence[Sequence[Place]] = ()
+    ending: Sequence[Place] = ()
     stop: int | None = None
     notes: Sequence[Note] = ()
     notes_if_cut: Sequence[Note] = ()

@@ -13,7 +13,7 @@ from plait._core.hashing import salt
 from plait._core.notes import Note
 from plait._core.revision import OTHER_VERDICT, REVISION
 from plait._text.backend import Backend, backend_of
-from plait._text.cutting import cut, prompt_allowance
+from plait._text.cutting import cut, drop_ending, prompt_allowance
 from plait._text.draft import Draft, Kind, Span
 from plait._text.line import Edit, Line
 from plait._text.slot import Chunks, Slot
@@ -117,6 +117,9 @@ def _cut_all(
     overlong = [number for number, excess in enumerate(excesses) if excess > 0]
     if not rules.may_cut:
         return {number: Overlong.of(None, limit) for number in overlong}
+    for number in overlong:
+        lines[number].notes += lines[number].source.draft.notes_if_cut
+        excesses[number] -= drop_ending(lines[number])
     families = defaultdict(list)
     for number, family in enumerate(siblings or ()):
         families[family].append(number)

@@ -11,7 +11,7 @@ import numpy as np
 
 from plait._core.notes import Note
 from plait._core.ragged import Array
-from plait._text.backend import Backend
+from plait._text.backend import HOLE, Backend
 from plait._text.draft import STAND_IN_ANSWER, Context, Kind, Span
 from plait._text.tokenizing import Tokenized
 
@@ -20,7 +20,7 @@ NO_IDS = np.zeros(0, np.uint32)
 _LONGEST_SPACE = 32
 _MERGED = Note(
     "the answer's start changes the prompt's last token, so inference will see another prompt",
-    "Strip the start of the answer, or end the prompt with a mark such as ':'",
+    "Strip the start of the answer, or put a space between the prompt and the answer",
     warns=False,
 )
 
@@ -52,7 +52,7 @@ class Squeezed:
 class Line:
     """Places count the tokens of the uncut text in its frame. `cuts` holds (place, tokens lost, their ids)."""
 
-    __slots__ = ("bases", "cuts", "edits", "ids", "kinds", "notes", "source", "squeezed")
+    __slots__ = ("answer_takes_text", "bases", "cuts", "edits", "ids", "kinds", "notes", "source", "squeezed")
 
     def __init__(self, source: Tokenized, backend: Backend) -> None:
         draft, frame = source.draft, source.draft.frame.arrays
@@ -65,6 +65,7 @@ class Line:
         self.kinds: Array | None = None
         self.squeezed: Squeezed | None = None
         self.notes = list(draft.notes)
+        self.answer_takes_text = False  # whether its first token holds more of the prompt than white space
         self.edits: list[Edit] = []
         self.cuts: list[tuple[int, int, Array]] = []
         if draft.holes:
@@ -118,12 +119,18 @@ class Line:
             elif span.start < span.end or not self.source.offsets:
                 kinds[slice(*self.touching(span.segment, span.start, span.end))] = Kind.CONTENT
         for span in answers:
-            is_prompted = from_prompt_end and span is answers[0]
+            is_prompted = from_prompt_end and span is answers[0] and not self._is_nothing(span)
             first, stop = self._answer(backend, span.segment, span.start, span.end, is_prompted)
             ends = stop < len(kinds) and backend.is_control[self.ids[stop]]
             kinds[first : stop + ends] = Kind.SUPERVISED
         for start, end in draft.turns:
             kinds[slice(*self._answer(backend, 0, start, end, from_prompt_end))] = Kind.SUPERVISED
+
+    def _is_nothing(self, answer: Span) -> bool:
+        """Whether the answer is empty, and no end token follows it either."""
+        return answer.start == answer.end and not self.source.draft.segments[answer.segment].startswith(
+            HOLE, answer.end
+        )
 
     def _answer(self, backend: Backend, segment: int, start: int, end: int, is_prompted: bool) -> tuple[int, int]:
         """The tokens of an answer. One that `is_prompted` starts where inference would stop."""
@@ -138,6 +145,7 @@ class Line:
             if backend.is_control[self.ids[first]]:  # a header's last token may swallow the white space after it
                 return first + 1, stop
             self.notes.append(_MERGED)
+            self.answer_takes_text = not self.source.draft.segments[segment][offsets.start_of(place) : start].isspace()
         elif prompt_end.last_token and place and offsets.start_of(place - 1) < start - prompt_end.last_token:
             is_space = self.source.draft.segments[segment][offsets.start_of(place - 1) : start].isspace()
             self.notes += [_MERGED] * is_space

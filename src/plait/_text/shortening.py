@@ -85,6 +85,7 @@ def shorten(draft: Draft, characters: int) -> tuple[Draft, Omission] | None:
         for other in draft.spans
     ]
     end = moved(draft.stop) if draft.stop is not None and span.segment == len(segments) - 1 else draft.stop
-    turns, *exchanges = ([(moved(a), moved(b)) for a, b in places] for places in (draft.turns, *draft.exchanges))
-    shorter = replace(draft, segments=segments, spans=spans, stop=end, turns=turns, exchanges=exchanges)
+    places = (draft.turns, draft.ending, *draft.exchanges)
+    turns, ending, *exchanges = ([(moved(a), moved(b)) for a, b in each] for each in places)
+    shorter = replace(draft, segments=segments, spans=spans, stop=end, turns=turns, exchanges=exchanges, ending=ending)
     return shorter, Omission(number, start, gone)
