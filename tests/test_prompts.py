@@ -21,8 +21,11 @@ def prompts(spec, records, stream=lambda batch: batch):
 @pytest.mark.parametrize("copies", [1, 10], ids=["few", "many"])
 def test_whatever_the_answers_first_character(name, space, copies):
     spec = Spec({"lm": Text("{q} A:" + space + "{a}", tokenizer(name), slots={"a": Slot(supervise=True)})})
-    trained, asked = prompts(spec, [{"q": f"Né 中 {n}?", "a": answer} for answer in ANSWERS for n in range(copies)])
-    assert trained == asked
+    records = [{"q": f"Né 中 {n}?", "a": answer} for answer in ANSWERS for n in range(copies)]
+    for record, trained, asked in zip(records, *prompts(spec, records), strict=True):
+        if trained != asked:  # a tokenizer that splits digits off makes one token of the two spaces before them
+            assert (len(space), record["a"]) == (2, "42")
+            assert "another prompt" in plait.inspect([record], spec).to_dict()["findings"][0]
 
 
 def test_in_a_chat_whose_generation_prompt_ends_on_a_space():
