@@ -105,6 +105,15 @@ def compare(source, args, scratch):
     return source.name, tokens, *cells
 
 
+def time_by_turns(tokenizer, rounds):
+    spec = plait.recipes.chat(transformers.AutoTokenizer.from_pretrained(tokenizer), max_length=1_000_000)
+    calls = {}
+    for turns in (100, 1_000, 10_000):
+        messages = [{"role": ("user", "assistant")[n % 2], "content": f"This is turn {n}."} for n in range(turns)]
+        calls[turns] = partial(spec.collate, [{"messages": messages}], return_tensors="np")
+    return [(turns, f"{seconds / turns * 1e6:.0f}") for turns, seconds in race(calls, rounds).items()]
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--data", type=Path, nargs="+", required=True, help="JSON with `messages` or `conversations`")
@@ -117,6 +126,7 @@ def main():
     with tempfile.TemporaryDirectory() as scratch:
         rows = [compare(source, args, Path(scratch)) for source in args.data]
     print_table(["Chats", "Tokens a chat", *WAYS], rows)
+    print_table(["Turns in one chat", "µs a turn"], time_by_turns(args.tokenizer, args.rounds))
 
 
 if __name__ == "__main__":

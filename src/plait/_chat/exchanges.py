@@ -46,12 +46,12 @@ class Seams:
     """Where each message's header starts, and where its own text does."""
 
     def __init__(self, grammar: Grammar, messages: Sequence[Message], rendering: Rendering, finder: TurnFinder) -> None:
-        blocks, turns = finder.blocks, finder.turns
+        extents, turns = finder.extents, finder.turns
         self._grammar, self._messages, self._text = grammar, messages, rendering.text
         self._held = [piece.start for piece in rendering.shown if piece.passage.column]
         own = (piece for piece in reversed(rendering.shown) if piece.passage.column is None)
         self._texts = {piece.passage.message: piece.start for piece in own}
-        self._blocks = {block.message: block for block in reversed(blocks)}
+        self._extents = {extent.message: extent for extent in reversed(extents)}
         self._first_turns = {turn.message: turn for turn in reversed(turns)}
         self._last_turns = {turn.message: turn for turn in turns}
 
@@ -98,7 +98,7 @@ class Seams:
 
     def _header(self, number: int) -> int | None:
         previous = number - 1
-        while previous >= 0 and self._messages[previous].is_instruction and previous not in self._blocks:
+        while previous >= 0 and self._messages[previous].is_instruction and previous not in self._extents:
             previous -= 1
         if previous in self._last_turns:
             return self._before_space(number, self._header_after(self._last_turns[previous]))
@@ -120,17 +120,17 @@ class Seams:
 
     def _header_before_text(self, number: int) -> int | None:
         """None unless its text follows a usual header at once."""
-        message, block = self._messages[number], self._blocks.get(number)
+        message, extent = self._messages[number], self._extents.get(number)
         header = self._grammar.header(message.role)
-        if block is None or block.start is None or header is None:
+        if extent is None or extent.start is None or header is None:
             return None
         lead = len(message.text) - len(message.text.lstrip())
-        reach = max(block.start - lead - len(header), 0)
-        found = self._text.rfind(header.rstrip(), reach, block.start)
-        return found if found >= 0 and not self._text[found + len(header) : block.start].strip() else None
+        reach = max(extent.start - lead - len(header), 0)
+        found = self._text.rfind(header.rstrip(), reach, extent.start)
+        return found if found >= 0 and not self._text[found + len(header) : extent.start].strip() else None
 
     def _is_instruction_in_place(self, number: int) -> bool:
-        return self._messages[number].is_instruction and number in self._blocks
+        return self._messages[number].is_instruction and number in self._extents
 
     def _holds_a_slot(self, places: Sequence[Place]) -> bool:
         return any(start <= held < end for start, end in places for held in self._held)

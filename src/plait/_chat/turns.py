@@ -21,7 +21,7 @@ from plait._core.revision import OTHER_VERDICT
 _SPACE = re.compile(r"\s*")
 
 
-class Block(NamedTuple):
+class Extent(NamedTuple):
     """From the first to the last text of one message, where no other's comes between. Both are None if it has none."""
 
     message: int
@@ -59,33 +59,33 @@ class TurnFinder:
         self._text = _without_guarded_names(rendering)
         instructions = [message.text for message in messages if message.is_instruction]
         self._system_keywords = self._keywords_in(" ".join(instructions)) if instructions else None
-        self.blocks = list(_blocks(messages, rendering.shown))
+        self.extents = list(_extents(messages, rendering.shown))
         self.turns: list[Turn] = []
         self.missing_stop = ""
 
         limits, limit = [], len(self._text)
-        for block in reversed(self.blocks):
+        for extent in reversed(self.extents):
             limits.append(limit)
-            limit = limit if block.start is None else block.start
+            limit = limit if extent.start is None else extent.start
         previous, cursor = None, 0
-        for number, (block, limit) in enumerate(zip(self.blocks, reversed(limits), strict=True)):
-            if block.role == "assistant":
-                self.turns.append(self._turn(block, previous, cursor, limit, self.blocks[number + 1 : number + 2]))
-            previous, cursor = block, self.turns[-1].sequel if block.role == "assistant" else block.end or cursor
+        for number, (extent, limit) in enumerate(zip(self.extents, reversed(limits), strict=True)):
+            if extent.role == "assistant":
+                self.turns.append(self._turn(extent, previous, cursor, limit, self.extents[number + 1 : number + 2]))
+            previous, cursor = extent, self.turns[-1].sequel if extent.role == "assistant" else extent.end or cursor
 
-    def _turn(self, block: Block, previous: Block | None, cursor: int, limit: int, next_: Sequence[Block]) -> Turn:
-        is_second = bool(self.turns) and self.turns[-1].message == block.message
-        opening = self._opening_after(previous, block.message)
-        latest = limit if block.start is None else block.start
+    def _turn(self, extent: Extent, previous: Extent | None, cursor: int, limit: int, next_: Sequence[Extent]) -> Turn:
+        is_second = bool(self.turns) and self.turns[-1].message == extent.message
+        opening = self._opening_after(previous, extent.message)
+        latest = limit if extent.start is None else extent.start
         header, start, agrees = self._start(opening, previous, cursor, latest, limit)
         start = max(start, self.turns[-1].end if self.turns else 0)
-        calls = 0 if is_second else min(len(self._messages[block.message].calls), 2)
+        calls = 0 if is_second else min(len(self._messages[extent.message].calls), 2)
         next_role = next_[0].role if next_ else None
-        end, sequel, stops = self._end(calls, next_role, max(start, block.end or 0), limit, block.message)
-        return Turn(block.message, start, end, header, sequel, agrees, stops)
+        end, sequel, stops = self._end(calls, next_role, max(start, extent.end or 0), limit, extent.message)
+        return Turn(extent.message, start, end, header, sequel, agrees, stops)
 
     def _start(
-        self, opening: Opening, previous: Block | None, cursor: int, latest: int, limit: int
+        self, opening: Opening, previous: Extent | None, cursor: int, latest: int, limit: int
     ) -> tuple[int | None, int, bool]:
         """The places of the header and of the turn, and whether the whole generation prompt is there."""
         text = self._text
@@ -159,7 +159,7 @@ class TurnFinder:
         number = bisect_right(self._tags, place, key=lambda tag: tag[1])
         return self._tags[number] if number < len(self._tags) else None
 
-    def _opening_after(self, previous: Block | None, message: int) -> Opening:
+    def _opening_after(self, previous: Extent | None, message: int) -> Opening:
         if previous is None or previous.role == "assistant":
             follows_result = message > 0 and self._messages[message - 1].role == "tool"
             return self._grammar.opening("tool" if follows_result else "user", "", self._system_keywords)
@@ -171,30 +171,30 @@ class TurnFinder:
         return " ".join(list(dict.fromkeys(found[::-1]))[::-1]) if found else ""  # the last stays last
 
 
-def _blocks(messages: Sequence[Message], shown: Sequence[Shown]) -> Iterator[Block]:
-    """In the order of the text, with a block for every assistant's message, even one that shows no text."""
+def _extents(messages: Sequence[Message], shown: Sequence[Shown]) -> Iterator[Extent]:
+    """In the order of the text, with an extent for every assistant's message, even one that shows no text."""
 
     def speaker(piece: Shown) -> tuple[int, str]:
         number = piece.passage.message
         return number, "tool" if piece.passage.kind == "result" else messages[number].role
 
-    blocks = []
+    extents = []
     for (number, role), group in groupby(shown, speaker):
         pieces = list(group)
-        blocks.append(Block(number, role, pieces[0].start, pieces[-1].end))
-    numbers = [block.message for block in blocks]
+        extents.append(Extent(number, role, pieces[0].start, pieces[-1].end))
+    numbers = [extent.message for extent in extents]
     earliest_from_here = list(accumulate(reversed(numbers), min))[::-1]
-    reached = 0  # the messages before this one have had their blocks
-    for block, earliest in zip(blocks, earliest_from_here, strict=True):
-        is_moved = block.message < reached or earliest < block.message
-        if is_moved and messages[block.message].is_instruction:  # to the top, or to the last question
+    reached = 0  # the messages before this one have had their extents
+    for extent, earliest in zip(extents, earliest_from_here, strict=True):
+        is_moved = extent.message < reached or earliest < extent.message
+        if is_moved and messages[extent.message].is_instruction:  # to the top, or to the last question
             continue
-        unseen = range(reached, block.message + (block.role != "assistant"))
-        yield from (Block(number, "assistant") for number in unseen if messages[number].role == "assistant")
-        yield block
-        reached = max(reached, block.message + 1)
+        unseen = range(reached, extent.message + (extent.role != "assistant"))
+        yield from (Extent(number, "assistant") for number in unseen if messages[number].role == "assistant")
+        yield extent
+        reached = max(reached, extent.message + 1)
     unseen = range(reached, len(messages))
-    yield from (Block(number, "assistant") for number in unseen if messages[number].role == "assistant")
+    yield from (Extent(number, "assistant") for number in unseen if messages[number].role == "assistant")
 
 
 def _without_guarded_names(rendering: Rendering) -> str:
