@@ -13,11 +13,13 @@ from plait._fields.rows import Record
 
 def find(record: Record, aliases: Sequence[str]) -> tuple[str, Any]:
     """The first name that has a value, and that value; else a name to report as missing, and None."""
+    empty = None
     for name in aliases:
-        value = record.get(name)
-        if value is not None:
-            return name, value
-    return next((name for name in aliases if name in record), aliases[0]), None
+        if name in record:
+            if record[name] is not None:
+                return name, record[name]
+            empty = empty or name
+    return empty or aliases[0], None
 
 
 def refuse_misspelt(record: Record, aliases: tuple[str, ...], known: tuple[str, ...]) -> None:
