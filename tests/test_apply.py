@@ -53,13 +53,13 @@ def test_rows_and_tokens_come_back_in_place_whatever_the_hidden_size():
 
 
 def test_widths_can_be_rounded_up():
-    assert shapes_called(padded([3, 20, 9]), pad_to_multiple_of=8) == [(1, 20), (1, 16), (1, 8)]
+    assert shapes_called(padded([3, 20, 9]), parts=3, pad_to_multiple_of=8) == [(1, 20), (1, 16), (1, 8)]
 
 
 def test_a_hole_in_a_row_is_not_taken_for_padding():
     stream = {"input_ids": torch.tensor([[5, 0, 6, 0], [5, 6, 7, 8]])}
     stream["attention_mask"] = stream["input_ids"] > 0
-    assert shapes_called(stream) == [(1, 4), (1, 3)]
+    assert shapes_called(stream, parts=2) == [(1, 4), (1, 3)]
 
 
 @pytest.mark.parametrize(("kind", "left"), [("bert", False), ("bert", True), ("roberta", False)])
@@ -170,7 +170,7 @@ def test_autocast_keeps_its_dtype():
     ("fn", "extra", "options", "message"),
     [
         (lambda input_ids, **_: {"loss": input_ids.sum()}, {}, {}, r"result\['loss'\] must have one entry a row"),
-        (lambda input_ids, **_: input_ids[:, ::2], {}, {}, "keep its size or follow the width"),
+        (lambda input_ids, **_: input_ids[:, ::2], {}, {"parts": 3}, "keep its size or follow the width"),
         (lambda **_: "text", {}, {}, "cannot be joined"),
         (dict, {"attention_mask": None}, {}, "must have an attention_mask"),
         (dict, {"attention_mask": [[1]]}, {}, "return_tensors='pt'"),

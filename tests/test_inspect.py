@@ -139,6 +139,31 @@ def test_each_way_of_batching_has_the_padding_that_a_loader_gives():
     assert [name for name, way in ways.items() if way["recommended"]] == ["in parts"]
 
 
+@pytest.mark.parametrize("name", [SMOL, BERT])
+def test_the_distinct_and_labelled_tokens_are_those_of_a_loaders_batches(name):
+    rng, counts = random.Random(0), Counter()
+    records = [{"q": sentence(rng, 5, 30), "a": [sentence(rng, 1, 9), "Yes.", "Yes."]} for _ in range(40)]
+    text = Text("{q} {text}", name, slots={"text": plait.Slot(supervise=True)})
+    data = plait.prepare(records, Spec({"answers": Group([Take("a")], {"text": text})}))
+    for batch in plait.Loader(data, batch_size=8, return_tensors="np"):
+        ids, mask, labels = (batch["answers"]["text"][key] for key in ("input_ids", "attention_mask", "labels"))
+        rows = {tuple(row[real == 1]) for row, real in zip(ids, mask, strict=True)}
+        prefixes = {row[: end + 1] for row in rows for end in range(len(row))}
+        distinct = len(prefixes) if name == SMOL else sum(map(len, rows))
+        counts.update(cells=ids.size, tokens=mask.sum(), distinct=distinct, labelled=(labels != -100).sum())
+    found = plait.inspect(data, batch_size=8)
+    assert found.to_dict()["work"] == [{"name": "answers.text", **counts}]
+    for shown in (found.to_text(), found.to_html()):
+        assert f"{counts['distinct'] / counts['cells']:.0%} distinct" in shown
+        assert "Use plait.compact(model)" in shown
+        assert "Use ops.label_log_probs for answers.text" in shown
+
+
+def test_rows_with_no_waste_get_no_advice_to_compact():
+    records = [{"ids": [number, 5, 6]} for number in range(64)]
+    assert report(records, Spec({"ids": Tokens("ids", aligned={"labels": "ids"})}))["work_advice"] == []
+
+
 def test_the_padding_in_parts_is_what_apply_computes():
     pytest.importorskip("torch")
     rng, cells = random.Random(0), Counter()

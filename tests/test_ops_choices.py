@@ -57,6 +57,18 @@ def test_the_sparse_loss_and_its_gradients_equal_a_dense_masks(name):
     assert_same(loss_and_gradients(model, actual), loss_and_gradients(model, expected))
 
 
+@pytest.mark.parametrize("name", NAMES)
+def test_the_loss_needs_logits_at_the_answers_places_alone(name):
+    model, spec = set_up(name)
+    batch, counts = spec.collate(labelled([3, 0, 5])), []
+    expected = loss_and_gradients(model, sum(dense_log_prob(model, spec, **record) for record in labelled([3, 0, 5])))
+    model.get_output_embeddings().register_forward_pre_hook(lambda _, args: counts.append(args[0].shape[:2]))
+    actual = ops.label_log_probs(plait.compact(model), batch.main, choices=batch["choices"])
+    assert_same(loss_and_gradients(model, actual.sum()), expected)
+    assert not actual[batch["labels"] == -100].any()
+    assert counts == [(1, len(batch["choices"]["row"]))]
+
+
 def test_allowed_ids_share_all_the_probability_at_each_place_however_large_the_logits():
     batch = set_up("causal")[1].collate(labelled([3, 0, 5]))
     logits = (torch.randn(*batch["input_ids"].shape, len(tokenizer(GPT2))) - 500).bfloat16()

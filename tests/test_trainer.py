@@ -5,6 +5,7 @@ import transformers
 torch = pytest.importorskip("torch")
 pytest.importorskip("accelerate")
 
+from architectures import build
 from lengths import flat, loader, numbers, prepared
 from support import GPT2
 from tiny import (
@@ -71,6 +72,28 @@ class TestTraining:
         )
         assert trainer.train().training_loss == pytest.approx(mean_loss(sequences(5)), rel=1e-5)
         torch.testing.assert_close(weights(trainer.model), after_one_step(sequences(5)))
+
+    @pytest.mark.parametrize(
+        ("kind", "options", "saves"),
+        [
+            ("gpt2", {}, True),
+            ("mixtral", {"output_router_logits": True}, False),  # adds a term
+            ("bart", {}, False),  # does not shift
+        ],
+    )
+    def test_the_default_loss_computes_logits_at_the_labels_where_that_gives_the_same(
+        self, tmp_path, kind, options, saves
+    ):
+        data, ends, shapes = language_data(tmp_path, 6), [], []
+        for loss_fn in (lambda model, batch: model(**batch).loss, None):
+            model = build(kind, **options)
+            model.lm_head.register_forward_pre_hook(lambda _, args: shapes.append(args[0].shape))
+            args = arguments(tmp_path, per_device_train_batch_size=6, max_steps=1)
+            Trainer(model, args, train_dataset=data, loss_fn=loss_fn).train()
+            ends.append(weights(model))
+        torch.testing.assert_close(*ends)
+        assert len(shapes[-1]) == 3
+        assert shapes[-1][0] == (1 if saves else 6)
 
     def test_a_batch_without_targets_adds_nothing(self, tmp_path):
         rows = [*sequences(2), {"ids": [9]}]

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from plait import recipes
 from plait._check_packing import PackingCheck, check_packing
+from plait._compact import Savings, compact, savings
 from plait._core.errors import Error, RecordError, SpecError, StoreError
 from plait._dataset import Dataset, Summary, load, prepare
 from plait._fields import Chat, Group, Positions, Take, Text, Tokens, Value
@@ -40,6 +41,7 @@ __all__ = [
     "Positions",
     "RecordError",
     "Report",
+    "Savings",
     "Slot",
     "Source",
     "Spec",
@@ -52,10 +54,12 @@ __all__ = [
     "Value",
     "check_packing",
     "collect",
+    "compact",
     "inspect",
     "load",
     "prepare",
     "recipes",
+    "savings",
 ]
 
 

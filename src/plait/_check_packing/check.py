@@ -10,7 +10,7 @@ from plait._check_packing.sequences import find_stream, random_sequences, sequen
 from plait._layouts import Layout, Packed
 from plait._spec import Spec
 
-_PAD = "Use layout='padded', and plait.ops.apply to skip most of the padding."
+_PAD = "Use layout='padded', and plait.compact(model) to skip the padding."
 
 
 @dataclass(frozen=True, repr=False)
@@ -59,7 +59,8 @@ def check_packing(
         tables: As for `spec.collate`.
         tolerance: The relative difference that still matches. By default it follows the model's precision.
     """
-    from plait._check_packing.trial import Trial, evaluating
+    from plait._check_packing.trial import Trial
+    from plait._models.trials import evaluating
 
     node = find_stream(spec, stream)
     name, config = repr(node.path.replace("/", ".")), getattr(model, "config", None)

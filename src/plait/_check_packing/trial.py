@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,25 +12,13 @@ from torch import Tensor
 from plait._check_packing.sequences import Sequence
 from plait._core.errors import Error
 from plait._layouts import Layout
+from plait._models import trials
 
 
 class Finding(NamedTuple):
     matches: bool
     difference: float
     problem: str
-
-
-@contextmanager
-def evaluating(model: torch.nn.Module) -> Iterator[None]:
-    """Each module gets its own mode back, since a frozen part may have been in another than the whole."""
-    modes = [(module, module.training) for module in model.modules()]
-    try:
-        model.eval()
-        with torch.no_grad():
-            yield
-    finally:
-        for module, training in modes:
-            module.training = training
 
 
 class Trial:
@@ -42,15 +29,14 @@ class Trial:
         self._lengths = [len(sequence["input_ids"]) for sequence in sequences]
         self._joined = {key: np.concatenate([one[key] for one in sequences])[None] for key in sequences[0]}
         self._alone = [self._run(_as_batch(sequence)) for sequence in sequences]
-        self._tolerance = _rounding(model, self._alone[0]) if tolerance is None else tolerance
+        self._tolerance = trials.rounding(model, self._alone[0]) if tolerance is None else tolerance
 
     def compare(self, layout: Layout) -> Finding:
         try:
             packed = self._run(self._joined | layout.canvas(np.array(self._lengths)).structure())
         except Exception as error:  # models refuse a pack or a mask in many ways, and each is an answer
-            reason = str(error).partition("\n")[0].rstrip(".")
-            return Finding(False, float("inf"), f"the model raises {type(error).__name__} ({reason})")
-        differences = map(_difference, packed.split(self._lengths), self._alone)
+            return Finding(False, float("inf"), f"the model raises {trials.first_line(error)}")
+        differences = map(trials.difference, packed.split(self._lengths), self._alone)
         difference = torch.stack(list(differences)).max().item()
         problem = f"a sequence's outputs differ by {difference:.2%} from those it gets alone"
         return Finding(difference <= self._tolerance, difference, problem)
@@ -77,21 +63,3 @@ def _as_batch(sequence: Sequence) -> Sequence:
     return {key: values[None] for key, values in sequence.items()} | {
         "attention_mask": np.ones_like(sequence["input_ids"])[None]
     }
-
-
-def _difference(packed: Tensor, alone: Tensor) -> Tensor:
-    """Relative to the spread of each token's outputs, as GPT-2's logits share an offset that would hide a leak."""
-    packed, alone = packed.float(), alone.float()
-    if alone.shape[1] > 1:
-        packed, alone = packed - packed.mean(1, keepdim=True), alone - alone.mean(1, keepdim=True)
-    return (packed - alone).norm() / alone.norm().clamp(min=1e-12)
-
-
-def _rounding(model: torch.nn.Module, output: Tensor) -> float:
-    """What the order of additions alone can change, in the coarsest type that the model computes in."""
-    dtypes = {output.dtype, *(parameter.dtype for parameter in model.parameters())}
-    if output.is_cuda and torch.get_float32_matmul_precision() != "highest":
-        dtypes.add(torch.float16)  # TF32 has as many bits
-    return max(
-        1e-4, *(8 * torch.finfo(dtype).eps for dtype in dtypes if dtype.is_floating_point and dtype.itemsize > 1)
-    )

@@ -18,6 +18,7 @@ from plait._report.padding import compare_ways
 from plait._report.scopes import candidates
 from plait._report.views import batch_view, record_view
 from plait._report.wording import counted, examples, percent
+from plait._report.work import advise, measure_work
 
 _MESSAGES = 3  # for each reason to skip
 _SEARCHED = 100_000  # skipped records among which they are sought
@@ -32,6 +33,8 @@ def gather(
     scopes = list(candidates(data, measured))
     ways, advice = compare_ways(data, measured, batch_size)
     batches = plan_epoch(len(measured), {}, Settings(batch_size=batch_size), 0)
+    work = measure_work(data, measured, batches)
+    is_packed = any(node.layout.packed for scope in scopes for node in scope.streams)
     members = (found for scope in scopes for found in measuring.repeated_members(scope, columns, measured))
     contents = Contents(
         source=source,
@@ -50,6 +53,8 @@ def gather(
         duplicates=[*measuring.repeated_records(data), *members],
         batching=ways,
         advice=advice,
+        work=work,
+        work_advice=advise(work, packed=is_packed),
         records=[record_view(data, number, full=full) for number in numbers],
         batch=batch_view(data, measured[batches[0]], full=full) if len(batches) else None,
     )

@@ -190,6 +190,17 @@ class Batching:
 
 
 @dataclass(frozen=True)
+class Work:
+    """A stream in some shuffled batches. `cells` count padding too, and `labelled` is None where it has no labels."""
+
+    name: str
+    cells: int
+    tokens: int
+    distinct: int
+    labelled: int | None
+
+
+@dataclass(frozen=True)
 class Contents:
     """The counts of kept, cut and skipped are exact. All else is from `measured` records, which may be a sample."""
 
@@ -209,5 +220,7 @@ class Contents:
     duplicates: list[Duplicates]
     batching: list[Batching]
     advice: str
+    work: list[Work]
+    work_advice: list[str]
     records: list[RecordView]
     batch: BatchView | None

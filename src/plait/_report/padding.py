@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from plait._core.parts import DEFAULT_PARTS, least_padding_widths
+from plait._core.parts import call_cost, cheapest_widths
 from plait._core.ragged import Array, Ragged
 from plait._dataset import Dataset
 from plait._plan import Footprints, Settings, batch_costs, plan_epoch, record_costs
@@ -45,7 +45,7 @@ def compare_ways(data: Dataset, records: Array, batch_size: int) -> tuple[list[B
         ways["grouped by length"] = f"{sized}, group_by_length=True", padding(grouped)
     ways["token budget"] = budgeted, padding(plan(by_tokens))
     if not any(stream.packed for stream in streams.values()):
-        ways["in parts"] = f"{sized}, then ops.apply(fn, stream)", _applied(data, records, streams, shuffled)
+        ways["in parts"] = f"{sized}, then plait.compact or ops.apply", _applied(data, records, streams, shuffled)
         if not spec._compiled.inference:  # generation needs a row for each prompt
             packed = {
                 path: replace(stream, packed=not path.endswith("/chunks"), width=None)
@@ -73,7 +73,7 @@ def _choose(shares: dict[str, float], *, contrastive: bool) -> tuple[str, str]:
     saved = f"computes {percent(1 - (1 - shares['shuffled']) / (1 - shares[best]))} fewer tokens than shuffled batches"
     if best == "token budget":
         return best, f"Use max_tokens: it {saved}, and bounds the memory of a step."
-    return best, f"Use ops.apply: it {saved}, and changes no batch{' and no in-batch negative' * contrastive}."
+    return best, f"Keep the batches{' and their in-batch negatives' * contrastive}: a model that runs in parts {saved}."
 
 
 def _budget(worst: Footprints, costs: Array) -> int:
@@ -87,7 +87,7 @@ def _applied(data: Dataset, records: Array, streams: Footprints, batches: Ragged
     for batch in range(len(batches)):
         for scope in drawn(data, records[batches[batch]]):
             for stream in streams_of(scope, data._columns):
-                widths = np.array(least_padding_widths(stream.lengths, DEFAULT_PARTS), np.int64)
+                widths = np.array(cheapest_widths(stream.lengths, call_cost("cpu")), np.int64)
                 cells += int(widths[widths.searchsorted(stream.lengths)].sum())
     return 1 - _tokens(streams, batches.flat) / cells if cells else 0.0
 

@@ -23,6 +23,7 @@ from plait._report.wording import (
     number,
     percent,
     plots,
+    shares,
     unread,
     unshown,
     visible,
@@ -87,6 +88,11 @@ class Terminal:
             yield _heading("Padding", "its share of the tokens that the model computes")
             yield _indented(_batching(contents))
             yield _indented(_text(contents.advice))
+        if contents.work:
+            yield _heading("Tokens", "of those in a shuffled batch, padding included")
+            for work in contents.work:
+                yield _indented(Text.assemble(_text(work.name, "cyan"), "  ", shares(work)))
+            yield from (_indented(_text(advice)) for advice in contents.work_advice)
         yield from _summary(contents)
 
     def _record(self, record: RecordView) -> Iterator[RenderableType]:

@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from plait._report.model import Contents, Count, Distribution, Line, RecordView, Run, RunKind
+from plait._report.model import Contents, Count, Distribution, Line, RecordView, Run, RunKind, Work
 
 KINDS: dict[RunKind, str] = {
     "content": "record's text",
@@ -86,6 +86,11 @@ def unread(contents: Contents) -> str:
     grave = {note.kind for note in contents.notes if note.cure}
     names = [note.kind.removeprefix("unread ") for note in contents.notes if note.kind not in grave]
     return f"Not read: {', '.join(names)}." if names else ""
+
+
+def shares(work: Work) -> str:
+    counts = {"real": work.tokens, "distinct": work.distinct, "labelled": work.labelled}
+    return ", ".join(f"{percent(count, work.cells)} {word}" for word, count in counts.items() if count is not None)
 
 
 def excerpts(runs: list[Run], most: int | None) -> list[Excerpt]:

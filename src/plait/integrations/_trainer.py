@@ -19,6 +19,7 @@ from plait._loader import Loader
 from plait._spec.batch import Batch
 from plait.integrations._epochs import ExactEpochs
 from plait.integrations._evaluation import Evaluation
+from plait.integrations._own_loss import cross_entropy, is_cross_entropy
 
 _HOOKS = ("_run_epoch", "_init_training_state", "get_resumed_dataloader", "loss_is_scaled_for_ga")
 
@@ -98,10 +99,14 @@ class Trainer(ExactEpochs):
         return loss if weight else torch.zeros_like(loss)
 
     def compute_loss(self, model: Any, inputs: Batch, return_outputs: bool = False, **kwargs: Any) -> Any:
-        if self._loss_fn is None:
-            return super().compute_loss(model, self._model_inputs(inputs), return_outputs, **kwargs)
-        loss = self._loss_fn(model, inputs)
-        return (loss, None) if return_outputs else loss
+        if self._loss_fn is not None:
+            loss = self._loss_fn(model, inputs)
+            return (loss, None) if return_outputs else loss
+        model_inputs = self._model_inputs(inputs)
+        needs_model = return_outputs or kwargs.get("num_items_in_batch") is not None or not self._has_plain_loss
+        if not needs_model and (own_loss := cross_entropy(model, model_inputs)) is not None:
+            return own_loss
+        return super().compute_loss(model, model_inputs, return_outputs, **kwargs)
 
     def evaluation_loop(
         self,
@@ -132,7 +137,10 @@ class Trainer(ExactEpochs):
         labels = batch.get("labels", batch.get("shift_labels"))
         with torch.no_grad(), self.compute_loss_context_manager():
             if not self._predicting or (labels is not None and self._loss_fn is None):
-                loss, outputs = self.compute_loss(model, batch, return_outputs=True)
+                if prediction_loss_only or self._predict_fn is not None:
+                    loss = self.compute_loss(model, batch)
+                else:
+                    loss, outputs = self.compute_loss(model, batch, return_outputs=True)
                 self._evaluation.add_loss(loss, weight)
             if not prediction_loss_only:
                 predictions = self._predictions(model, batch, outputs, ignore_keys)
@@ -171,6 +179,13 @@ class Trainer(ExactEpochs):
         model = self.accelerator.unwrap_model(self.model)
         generates = hasattr(model, "can_generate") and model.can_generate()
         return self._loss_shifts_labels or (generates and not model.config.is_encoder_decoder)
+
+    @cached_property
+    def _has_plain_loss(self) -> bool:
+        """Whether the default loss needs no logits but the labels'. A sharded model cannot be tried out on one rank."""
+        reads_logits = self.label_smoother is not None or self.compute_loss_func is not None
+        is_wrapped = self.is_fsdp_enabled or self.is_deepspeed_enabled or self.args.torch_compile
+        return not (reads_logits or is_wrapped) and is_cross_entropy(self.accelerator.unwrap_model(self.model))
 
     def _weight(self, batch: Batch) -> int:
         return 0 if batch.info.filler else self.count_targets(batch)

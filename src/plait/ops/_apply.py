@@ -12,10 +12,10 @@ from torch import Tensor
 
 from plait._core.errors import Error, require_count, show
 from plait._core.padding import IGNORED
-from plait._core.parts import DEFAULT_PARTS
-from plait._core.ragged import Array
-from plait.ops._cutting import Part, plan_parts
-from plait.ops._joining import join_results, join_tensors
+from plait.ops._cutting import Budget, plan_parts
+from plait.ops._joining import join_results
+from plait.ops._recomputing import recomputed
+from plait.ops._running import Rows, first_twins, lengths_and_side, run_parts
 from plait.ops._streams import Stream, is_packed, world_size
 
 Result = TypeVar("Result")
@@ -28,6 +28,9 @@ def apply(
     parts: int | None = None,
     per_row: Mapping[str, Tensor] | None = None,
     pad_to_multiple_of: int | None = None,
+    max_tokens: int | None = None,
+    checkpoint: bool = False,
+    unique: bool = False,
 ) -> Result:
     """`fn(**stream, **per_row)`, computed in tightly padded parts of rows of similar length.
 
@@ -40,33 +43,40 @@ def apply(
     Args:
         fn: Takes a part's tensors as keywords. A row's result must not depend on other rows or on its padding.
         stream: Tensors with an `attention_mask`, padded on either side. It need not come from plait.
-        parts: The most calls to make. With several ranks each makes exactly this many, as DDP requires.
+        parts: The most calls to make. By default, as many as repay their cost. With several ranks each makes exactly
+            this many, by default six, as DDP requires.
         per_row: More keywords for `fn`, with one entry a row. They are split like the rows and never trimmed.
         pad_to_multiple_of: Round each part's width up to a multiple of this.
+        max_tokens: The most tokens in a call, padding included, in place of `parts`. A longer row has a call to itself.
+            With several ranks, all must call `apply`, and each makes as many calls as the busiest.
+        checkpoint: Keep no activations, and call `fn` again for each part in the backward pass. Memory then follows
+            the largest part, however many rows there are.
+        unique: Compute equal rows once. Under dropout they then get equal results.
     """
     require_count("parts", parts, optional=True)
     require_count("pad_to_multiple_of", pad_to_multiple_of, optional=True)
-    per_row = per_row or {}
+    require_count("max_tokens", max_tokens, optional=True)
+    per_row, fn = per_row or {}, recomputed(fn) if checkpoint else fn
+    if parts and max_tokens:
+        raise Error("parts and max_tokens both decide the number of calls. Pass one of them.")
     if shared := sorted(set(per_row) & set(stream)):
         raise Error(f"per_row and the stream both hold {show(shared)}. Give per_row's another name.")
     if is_packed(stream):
+        if max_tokens or unique:
+            raise Error("max_tokens and unique choose among rows, and a packed stream has one. Use layout='padded'.")
         return fn(**stream, **per_row) if stream["position_ids"].numel() else _apply_to_empty_pack(fn, stream, per_row)
 
     mask = _padding_mask(stream)
     by_token, by_row, constants = _sort_arguments(stream, per_row, mask)
-    lengths, left = _lengths_and_side(mask)
-    width = mask.shape[1]
-    plan = plan_parts(lengths, width, parts or DEFAULT_PARTS, multiple=pad_to_multiple_of or 1, exact=world_size() > 1)
+    lengths, left = lengths_and_side(mask)
+    twins = first_twins([*by_token.values(), *by_row.values()]) if unique else np.arange(len(mask))
+    budget = Budget(mask.device, parts, max_tokens, pad_to_multiple_of or 1, with_ranks=world_size() > 1)
+    plan = plan_parts(lengths, mask.shape[1], twins, budget)
     if not len(mask):
         widest = max(part.width for part in plan)
         by_token = {key: _stand_in(key, value.sum(1, dtype=value.dtype), 1, widest) for key, value in by_token.items()}
         by_row = {key: _stand_in(key, value, 1) for key, value in by_row.items()}
-
-    # Every part is cut before the first call, because copying row numbers to a GPU waits for the work queued on it.
-    calls = [_cut(part, by_token, by_row, left) for part in plan]
-    order = torch.from_numpy(np.argsort(np.concatenate([part.rows[: 0 if part.spare else None] for part in plan])))
-    join = partial(join_tensors, plan=plan, order=order.to(mask.device), width=width, left=left)
-    return join_results([fn(**arguments, **constants) for arguments in calls], join)
+    return run_parts(partial(fn, **constants), Rows(by_token, by_row, twins, mask.shape[1], left), plan)
 
 
 def _padding_mask(stream: Stream) -> Tensor:
@@ -117,22 +127,6 @@ def _belongs_to_decoder(key: str, stream: Stream, mask: Tensor) -> bool:
         return key.startswith("decoder_")
     labels = stream[key]
     return "decoder_input_ids" in stream or labels.shape != mask.shape or bool(((labels != IGNORED) & ~mask).any())
-
-
-def _lengths_and_side(mask: Tensor) -> tuple[Array, bool]:
-    """The columns that each row needs, and whether the padding is on the left. A hole in a row is not padding."""
-    if not mask.numel():
-        return np.zeros(len(mask), np.int64), False
-    steps = torch.arange(1, mask.shape[1] + 1, device=mask.device)
-    from_left, from_right = torch.stack([(mask * steps).amax(1), (mask * steps.flip(0)).amax(1)]).cpu().numpy()
-    return (from_right, True) if from_right.sum() < from_left.sum() else (from_left, False)
-
-
-def _cut(part: Part, by_token: Mapping[str, Tensor], by_row: Mapping[str, Tensor], left: bool) -> dict[str, Tensor]:
-    rows = torch.from_numpy(part.rows)
-    columns = slice(-part.width, None) if left else slice(part.width)
-    arguments = {key: value[:, columns] for key, value in by_token.items()} | dict(by_row)
-    return {key: value.index_select(0, rows.to(value.device)) for key, value in arguments.items()}
 
 
 def _stand_in(key: str, empty: Tensor, *shape: int) -> Tensor:

@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from plait._core.padding import IGNORED
+from plait.ops._heads import Places, reduce_logits
 from plait.ops._streams import Stream, is_packed, size_mask, starts_of, sum_into, widened
 
 Choices = Mapping[str, Tensor]
@@ -17,12 +20,8 @@ Tokens = tuple[int, ...]
 
 def allowed_log_probs(logits: Tensor, choices: Choices) -> Tensor:
     """The log-probability [A] of each id in `choices["allowed"]`, normalised over those allowed at its place."""
-    sizes = choices["allowed_sizes"]
-    place = torch.repeat_interleave(sizes)
-    chosen = widened(logits[choices["row"][place], choices["col"][place], choices["allowed"]])
-    peaks = chosen.new_zeros(len(sizes)).scatter_reduce(0, place, chosen.detach(), "amax", include_self=False)
-    chosen = chosen - peaks[place]
-    return chosen - sum_into(chosen.exp(), place, len(sizes))[place].log()
+    place = torch.repeat_interleave(choices["allowed_sizes"])
+    return _normalised(logits[choices["row"][place], choices["col"][place], choices["allowed"]], choices)
 
 
 def answer_log_probs(logits: Tensor, choices: Choices) -> Tensor:
@@ -30,10 +29,21 @@ def answer_log_probs(logits: Tensor, choices: Choices) -> Tensor:
 
     The constrained loss is `-ops.answer_log_probs(logits, batch["choices"]).mean()`.
     """
+    by_place = _of_targets(allowed_log_probs(logits, choices), choices)
+    return sum_into(by_place, torch.repeat_interleave(choices["sizes"]), len(choices["sizes"]))
+
+
+def target_log_probs(model: Callable[..., Any], inputs: Stream, choices: Choices, width: int) -> Tensor:
+    """The log-probability of the right id at each of the choices' places, from logits at those places alone."""
     place = torch.repeat_interleave(choices["allowed_sizes"])
-    right = choices["allowed"] == choices["target"][place]
-    owner = torch.repeat_interleave(choices["sizes"])[place]
-    return sum_into(allowed_log_probs(logits, choices).where(right, 0), owner, len(choices["sizes"]))
+
+    def allowed(logits: Tensor, chosen: slice) -> Tensor:
+        own = place - (chosen.start or 0)
+        inside = (own >= 0) & (own < len(logits))
+        return logits[own[inside], choices["allowed"][inside]]
+
+    logits = reduce_logits(model, inputs, Places(choices["row"], choices["col"], width), allowed)["logits"]
+    return _of_targets(_normalised(logits, choices), choices)
 
 
 def choice_scores(model: Callable[..., Any], stream: Stream, choices: Choices) -> Tensor:
@@ -61,15 +71,20 @@ def choice_scores(model: Callable[..., Any], stream: Stream, choices: Choices) -
         places = lengths[:, None] + torch.arange(len(path), device=rows.device)
         ids[rows[:, None], places] = ids.new_tensor(path)
         mask = size_mask(lengths + len(path)).long()
-        output = model(**source, **{f"{side}input_ids": ids, f"{side}attention_mask": mask})
-        if (encoded := getattr(output, "encoder_last_hidden_state", None)) is not None:
+        depths = [depth for depth in range(len(path) + 1) if path[:depth] in forks]
+        tokens = sorted({token for depth in depths for token in forks[path[:depth]]})
+        columns = (ids.new_tensor(depths)[:, None] + lengths - 1).flatten()
+        inputs = {**source, f"{side}input_ids": ids, f"{side}attention_mask": mask}
+        output = reduce_logits(
+            model, inputs, Places(rows.repeat(len(depths)), columns, ids.shape[1]), partial(_of_tokens, tokens)
+        )
+        if (encoded := output.get("encoder_last_hidden_state")) is not None:
             source = {"encoder_outputs": (encoded,), "attention_mask": stream["attention_mask"]}
-        logits = output if isinstance(output, Tensor) else output["logits"]
-        for depth in range(len(path) + 1):
-            if following := forks.pop(path[:depth], None):
-                chosen = logits[rows[:, None], lengths[:, None] + depth - 1, ids.new_tensor(following)]
-                for token, step in zip(following, widened(chosen).log_softmax(1).unbind(1), strict=True):
-                    steps[(*path[:depth], token)] = step
+        for depth, logits in zip(depths, widened(output["logits"]).split(len(rows)), strict=True):
+            following = forks.pop(path[:depth])
+            chosen = logits[:, [bisect_left(tokens, token) for token in following]]
+            for token, step in zip(following, chosen.log_softmax(1).unbind(1), strict=True):
+                steps[(*path[:depth], token)] = step
     taken = [[steps[ids[:depth]] for depth in range(1, len(ids) + 1) if ids[:depth] in steps] for ids in answers]
     return torch.stack([torch.stack(terms).sum(0) for terms in taken], 1)
 
@@ -88,6 +103,26 @@ def prefix_allowed_tokens_fn(choices: Choices, *, eos_token_id: int) -> Callable
         return trie.get(tuple(ids[start:].tolist()), [eos_token_id])
 
     return allowed
+
+
+def _normalised(logits: Tensor, choices: Choices) -> Tensor:
+    """From one logit for each allowed id."""
+    sizes, logits = choices["allowed_sizes"], widened(logits)
+    place = torch.repeat_interleave(sizes)
+    peaks = logits.new_zeros(len(sizes)).scatter_reduce(0, place, logits.detach(), "amax", include_self=False)
+    logits = logits - peaks[place]
+    return logits - sum_into(logits.exp(), place, len(sizes))[place].log()
+
+
+def _of_targets(log_probs: Tensor, choices: Choices) -> Tensor:
+    """From one value for each allowed id to the right id's at each place, or 0."""
+    place = torch.repeat_interleave(choices["allowed_sizes"])
+    right = choices["allowed"] == choices["target"][place]
+    return sum_into(log_probs.where(right, 0), place, len(choices["allowed_sizes"]))
+
+
+def _of_tokens(tokens: list[int], logits: Tensor, _chosen: slice) -> Tensor:
+    return logits[:, tokens]
 
 
 def _answers(choices: Choices) -> list[Tokens]:

@@ -31,7 +31,7 @@ class ChatOptions(LayoutOptions, total=False):
 
 def refuse_packing(options: LayoutOptions) -> None:
     if options.get("layout", "padded") != "padded":
-        raise SpecError("An encoder-decoder cannot keep packed records apart. Leave it padded, and use ops.apply.")
+        raise SpecError("An encoder-decoder cannot keep packed records apart. Leave it padded, and use plait.compact.")
 
 
 def literal(text: str) -> str:

@@ -1,0 +1,42 @@
+"""Giving a model's stacks and heads their new `forward`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch.nn import Module
+
+from plait._compact.forwards import HeadForward, StackForward
+from plait._core.errors import Error
+from plait._models.anatomy import is_within, stacks_of, transformers_models
+from plait._models.forwards import installed
+
+
+def install(model: Any, share: bool | None) -> None:
+    """Changes nothing unless every stack has a route."""
+    stacks = stacks_of(model) if isinstance(model, Module) else {}
+    if not stacks:
+        raise Error(f"compact needs a transformers model that reads tokens, and {type(model).__name__} holds none.")
+    heads = {
+        name: head
+        for name, head in transformers_models(model).items()
+        if any(is_within(stack, name) for stack in stacks)
+    }
+    forwards: list[HeadForward | StackForward] = [HeadForward(head) for head in heads.values() if not installed(head)]
+    for name, stack in stacks.items():
+        if not installed(stack):
+            in_pair = any(head.config.is_encoder_decoder for outer, head in heads.items() if is_within(name, outer))
+            forwards.append(StackForward(stack, in_pair=in_pair))
+    for forward in forwards:
+        forward.install()
+    for forward in compacted_stacks(model).values():
+        forward.share = share
+
+
+def compacted_stacks(model: Any) -> dict[str, StackForward]:
+    stacks = stacks_of(model) if isinstance(model, Module) else {}
+    return {
+        type(stack).__name__ + (f" at {name}" if name else ""): installed(stack)
+        for name, stack in stacks.items()
+        if installed(stack)
+    }

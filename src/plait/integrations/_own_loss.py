@@ -1,0 +1,43 @@
+"""A language model's own loss, from logits at its labels alone."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from plait._core.padding import IGNORED
+from plait._models import trials
+from plait._models.anatomy import input_device, is_masked_lm, labels_read_padding, predicts_next, unwrapped
+from plait.ops import label_log_probs
+
+
+def is_cross_entropy(model: Any) -> bool:
+    """Whether the model's loss is its labels' mean cross-entropy, and no more. Some add a term, or do not shift."""
+    head = unwrapped(model)
+    if head is None or not (head.can_generate() or is_masked_lm(head)):
+        return False
+    is_stock = type(head).forward.__module__.startswith("transformers.") and "_loss_function" not in vars(head)
+    if not is_stock or head._forward_hooks or getattr(head.config, "output_router_logits", False):
+        return False
+    ids = torch.arange(4, 12, device=input_device(head))[None]
+    inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": ids.flip(1)}
+    with trials.evaluating(model):
+        try:
+            own, ours = model(**inputs, return_dict=True)["loss"], cross_entropy(model, inputs)
+        except Exception:  # it needs more than tokens, and keeps its own loss
+            return False
+    return ours is not None and bool(torch.isclose(own.float(), ours.float(), rtol=2e-6, atol=0))
+
+
+def cross_entropy(model: Any, inputs: Mapping[str, Any]) -> Tensor | None:
+    """None for inputs on which the model's own loss would differ."""
+    head, labels = unwrapped(model), inputs.get("shift_labels", inputs.get("labels"))
+    if head is None or "input_ids" not in inputs or labels is None or labels.ndim != 2:
+        return None
+    if labels_read_padding(head, inputs):
+        return None
+    targets = labels[:, 1:] if predicts_next(head) and "shift_labels" not in inputs else labels
+    return -label_log_probs(model, inputs).sum() / (targets != IGNORED).sum().clamp(min=1)
