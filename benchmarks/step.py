@@ -1,221 +1,116 @@
-"""A training step of each of the five systems, forward and backward: padded, through ops.apply, and packed.
+"""A model's step, forward and backward: as it is usually taken, and with each token computed once.
 
-    python benchmarks/step.py --data DATA [--case msmarco] [--sweep]
+    python benchmarks/step.py --data DATA [--case msmarco dpo] [--accuracy]
 
-DATA holds retrieval/flag_msmarco.jsonl and flag_nq.jsonl (FlagEmbedding's examples), ranking/summeval.jsonl,
-glue/cola_train.tsv and mrpc_train.tsv, and context/xquad.en.json. The models and losses are those of examples/, in
-float32 with dropout off. "padded" is the batch of the system's own collator: each stream as wide as its longest row,
-in one call. All ways get the same records, ready as tensors, and must give the same loss.
+DATA holds retrieval/flag_msmarco.jsonl, flag_nq.jsonl and nq_open_oracle.jsonl, ranking/summeval.jsonl,
+glue/cola_train.tsv and mrpc_train.tsv, context/xquad.en.json, chat/alpaca.json and choices/truthfulqa_mc1.jsonl.
+The models run in float32 with dropout off. All ways get the same records, ready as tensors. An untimed round checks
+their results and gradients against the first way's, and finds their peak memory. On a CPU that needs Linux.
 """
 
 import argparse
-import itertools
-import math
-import sys
-from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass, field
+import ctypes
+import gc
+import re
 from functools import partial
 from pathlib import Path
 
+import datasets
 import torch
 import transformers
+from steps import encoders, language, systems
+from steps.ways import DEVICE
 from timing import print_table, race
-from torch.nn import functional as F
-from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 
-import plait
-from plait import recipes
-
-sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
-import brio
-import coencoder
-import extensible_tokenization
-import ofa
-import simlm
-from common import DEVICE, questions
-
-MINILM, GPT2, T5 = "sentence-transformers/all-MiniLM-L6-v2", "distilbert/distilgpt2", "google-t5/t5-small"
-SWEEP = (1, 2, 3, 4, 6, 8, 12)
-
-
-@dataclass
-class Step:
-    """One batch's loss, and what it must be if that is not the padded batch's."""
-
-    loss: Callable
-    expected: float | None = None
-
-
-@dataclass
-class Case:
-    """`padded` and `packed` hold the same records as batches, and `peers` other libraries' steps on them."""
-
-    model: torch.nn.Module
-    loss_of: Callable
-    padded: list
-    packed: list = field(default_factory=list)
-    peers: dict = field(default_factory=dict)
-
-
-def batches(source, spec, batch_size, count):
-    loader = plait.Loader(plait.prepare(source, spec), batch_size=batch_size, seed=0)
-    return [batch.to(DEVICE) for batch in itertools.islice(loader, count)]
-
-
-def retrieval(data, *, file, limit, batch_size, count):
-    def made(**options):
-        spec = recipes.retrieval(MINILM, group_size=16, passage_max_length=limit, pick="first", **options)
-        return batches(data / "retrieval" / file, spec, batch_size, count)
-
-    model, padded = AutoModel.from_pretrained(MINILM).to(DEVICE), made(keep=("query", "pos", "neg"))
-    peers = {"sentence-transformers": sentence_transformers_steps(model, padded, limit)}
-    return Case(model, simlm.loss_of, padded, made(layout="packed"), peers)
-
-
-def sentence_transformers_steps(model, padded, limit):
-    """Its own in-batch loss on its own batch, from the same texts."""
-    from sentence_transformers import SentenceTransformer
-    from sentence_transformers.sentence_transformer.losses import MultipleNegativesRankingLoss
-
-    peer = SentenceTransformer(MINILM, device=str(DEVICE)).eval()
-    peer.max_seq_length, peer[1].pooling_mode = limit, "cls"
-    peer[0].model = model
-    loss_of, steps = MultipleNegativesRankingLoss(peer, scale=1 / simlm.TEMPERATURE), []
-    for batch in padded:
-        raw = batch.info.raw
-        rows = [
-            (query, pos[0], *neg[:15]) for query, pos, neg in zip(raw["query"], raw["pos"], raw["neg"], strict=True)
-        ]
-        columns = [peer.preprocess(list(column)).to(DEVICE) for column in zip(*rows, strict=True)]
-        with torch.no_grad():
-            scores = simlm.embed(model, batch["query"]) @ simlm.embed(model, batch["passages"]["text"]).T
-            expected = F.cross_entropy(scores / simlm.TEMPERATURE, 16 * torch.arange(len(rows), device=DEVICE))
-        steps.append(Step(lambda columns=columns: loss_of([dict(column) for column in columns], None), expected.item()))
-    return steps
-
-
-def ranking(data):
-    spec = recipes.ranking(T5, score="scores.relevance", source_max_length=512)
-    padded = batches(data / "ranking/summeval.jsonl", spec, 1, 2)
-    return Case(AutoModelForSeq2SeqLM.from_pretrained(T5), brio.loss_of, padded)
-
-
-def constrained(data, *, task, columns, count):
-    source = plait.Source(data / f"glue/{task}_train.tsv", columns=columns)
-    padded = batches(source, recipes.constrained(T5, task=task, decoder="prev_output"), 16, count)
-    return Case(AutoModelForSeq2SeqLM.from_pretrained(T5), ofa.loss_of, padded)
-
-
-def with_context(data, *, system, model_class, recipe):
-    source = plait.Source(data / "context/xquad.en.json", map=questions)
-    model = model_class(AutoModel.from_pretrained(MINILM), AutoModelForCausalLM.from_pretrained(GPT2))
-    padded, packed = (
-        batches(source, recipe(GPT2, context_tokenizer=MINILM, layout=layout), 8, 2) for layout in ("padded", "packed")
-    )
-    return Case(model, system.loss_of, padded, packed)
-
-
+COLA, MRPC = ["source", "label", "mark", "sentence"], ["label", "a", "b", "sentence1", "sentence2"]
 CASES = {
-    "msmarco": ("SimLM, MS MARCO", partial(retrieval, file="flag_msmarco.jsonl", limit=256, batch_size=5, count=2)),
-    "nq": ("SimLM, NQ", partial(retrieval, file="flag_nq.jsonl", limit=144, batch_size=2, count=1)),
-    "extensible": (
-        "Extensible Tokenization, XQuAD",
-        partial(
-            with_context,
-            system=extensible_tokenization,
-            model_class=extensible_tokenization.Extensible,
-            recipe=partial(recipes.compression, ratio=[1, 2, 4, 8]),
-        ),
-    ),
-    "brio": ("BRIO, SummEval", ranking),
-    "cola": ("OFA, CoLA", partial(constrained, task="cola", count=2, columns=["source", "label", "mark", "sentence"])),
-    "mrpc": (
-        "OFA, MRPC",
-        partial(constrained, task="mrpc", count=1, columns=["label", "a", "b", "sentence1", "sentence2"]),
-    ),
-    "coencoder": (
-        "CoEncoder, XQuAD",
-        partial(with_context, system=coencoder, model_class=coencoder.CoEncoder, recipe=recipes.context),
-    ),
+    "msmarco": partial(encoders.retrieval, file="flag_msmarco.jsonl", limit=256, batch_size=5, count=2),
+    "nq": partial(encoders.retrieval, file="flag_nq.jsonl", limit=144, batch_size=2, count=1),
+    "cola": encoders.short_sentences,
+    "large-batch": encoders.large_batch,
+    "dpo": language.preference,
+    "completions": language.completions,
+    "truthfulqa": language.multiple_choice,
+    "alpaca": language.fine_tuning,
+    "no-waste": language.no_waste,
+    "extensible": systems.extensible,
+    "coencoder": systems.pooled,
+    "brio": systems.ranking,
+    "ofa-cola": partial(systems.constrained, task="cola", count=2, columns=COLA),
+    "ofa-mrpc": partial(systems.constrained, task="mrpc", count=1, columns=MRPC),
 }
+TOLERANCE = 1e-3
 
 
-class TokenCounter:
-    """Counts the tokens that a model's encoders and decoders compute, and those that their padding masks keep."""
-
-    def __init__(self, model):
-        self.computed = self.unmasked = 0
-        for module in model.modules():
-            kind = type(module).__name__
-            if kind in ("BertEncoder", "GPT2Model", "T5Stack"):  # sentence-transformers skips BertModel's own hooks
-                module.register_forward_hook(self._count_computed)
-            if kind in ("BertModel", "GPT2Model", "T5Stack"):
-                module.register_forward_pre_hook(self._count_unmasked, with_kwargs=True)
-
-    def _count_computed(self, _module, _args, output):
-        self.computed += output[0].shape[:2].numel()
-
-    def _count_unmasked(self, _module, _args, kwargs):
-        if kwargs.get("attention_mask") is not None:
-            self.unmasked += kwargs["attention_mask"].sum()
+def step(way, batch):
+    way.model.zero_grad()
+    result = way.result(way.model, batch)
+    if result.requires_grad:
+        result.backward()
+    return result.detach().cpu()  # on a GPU, this waits for the backward pass too
 
 
-def measure(case, ways, rounds):
-    """Each way's mean seconds a step, and the share of the tokens that it computes that are real."""
-    case.loss_of(case.model, case.padded[0], 1).backward()  # a first step also pays for weights and fresh memory
-    counter, losses = TokenCounter(case.model), {}
-    seconds, computed, unmasked = Counter(), Counter(), Counter()
-
-    def take(name, number):
-        case.model.zero_grad()
-        counter.computed = counter.unmasked = 0
-        loss = ways[name][number].loss()
-        loss.backward()
-        losses[name] = loss.item()  # on a GPU, this waits for the backward pass too
-        computed[name] += counter.computed
-        unmasked[name] += int(counter.unmasked)
-
-    for number in range(len(case.padded)):
-        for name, taken in race({name: partial(take, name, number) for name in ways}, rounds=rounds).items():
-            seconds[name] += taken / len(case.padded)
-            expected = ways[name][number].expected
-            expected = losses["padded"] if expected is None else expected
-            if not math.isclose(losses[name], expected, rel_tol=1e-3, abs_tol=1e-5):
-                raise SystemExit(f"{name} gives the loss {losses[name]}, not {expected}.")
-    return seconds, {name: unmasked["padded"] / computed[name] for name in ways}
+def steps(way):
+    return torch.cat([step(way, batch).flatten() for batch in way.batches])
 
 
-def steps(case, batches, parts=None):
-    return [Step(partial(case.loss_of, case.model, batch, parts)) for batch in batches]
+def with_peak(call):
+    """The call's result, and the most megabytes that it held on top of what was there."""
+    gc.collect()
+    if DEVICE.type == "cuda":
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        return call(), (torch.cuda.max_memory_allocated() - before) / 1e6
+
+    def peak():
+        return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024 / 1e6
+
+    ctypes.CDLL(None).malloc_trim(0)  # or the call could reuse what an earlier one freed
+    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
+    before = peak()
+    return call(), peak() - before
+
+
+def check(name, way, expected):
+    """The way's results with its last gradients, and its peak memory."""
+    results, peak = with_peak(partial(steps, way))
+    gradients = [weight.grad.flatten().cpu() for weight in way.model.parameters() if weight.grad is not None]
+    found = {"results": results} | ({"gradients": torch.cat(gradients)} if gradients else {})
+    way.model.zero_grad()
+    for kind, values in (expected or {}).items():
+        if not (difference := (found[kind] - values).norm() / values.norm()) < TOLERANCE:
+            raise SystemExit(f"The {kind} of {name} differ by {difference:.2%}.")
+    return found, peak
+
+
+def measure(ways, rounds):
+    expected, peaks = None, {}
+    for name, way in ways.items():
+        found, peaks[name] = check(name, way, expected)
+        expected = expected or found
+    seconds = race({name: partial(steps, way) for name, way in ways.items()}, rounds=rounds)
+    baseline = next(iter(seconds.values()))
+    for name, taken in seconds.items():
+        yield name, f"{taken / len(ways[name].batches):.2f}", f"{baseline / taken:.2f}", f"{peaks[name]:,.0f}"
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--data", type=Path, required=True)
-    parser.add_argument("--case", choices=CASES, nargs="+", default=list(CASES))
-    parser.add_argument("--sweep", action="store_true", help=f"time ops.apply in {SWEEP} parts instead")
-    parser.add_argument("--rounds", type=int, default=1, help="time each batch this often, and take the median")
+    parser.add_argument("--case", choices=CASES, nargs="*", default=list(CASES))
+    parser.add_argument("--rounds", type=int, default=3, help="time each way this often, and take the median")
+    parser.add_argument("--accuracy", action="store_true", help="also score all of TruthfulQA")
     args = parser.parse_args()
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
+    datasets.disable_progress_bars()
 
-    rows = []
-    for title, make in (CASES[name] for name in args.case):
-        torch.manual_seed(0)
-        case = make(args.data)
-        case.model.to(DEVICE).eval()
-        ways = {"padded": steps(case, case.padded, 1)}
-        if args.sweep:
-            ways |= {f"{parts} parts": steps(case, case.padded, parts) for parts in SWEEP[1:]}
-        else:
-            ways |= case.peers | {"ops.apply": steps(case, case.padded)}
-            ways |= {"packed": steps(case, case.packed)} if case.packed else {}
-        seconds, real = measure(case, ways, args.rounds)
-        for name, taken in seconds.items():
-            rows.append((title, name, f"{taken:.2f}", f"{seconds['padded'] / taken:.2f}", f"{real[name]:.0%}"))
     print(f"{DEVICE.type}, {torch.get_num_threads()} threads, torch {torch.__version__}\n")
-    print_table(["Case", "Way", "Seconds a step", "Times faster than padded", "Real tokens"], rows)
+    torch.manual_seed(0)
+    rows = ((case, *row) for case in args.case for row in measure(CASES[case](args.data), args.rounds))
+    print_table(["Case", "Way", "Seconds a step", "Times faster", "Peak MB"], rows)
+    if args.accuracy:
+        language.print_accuracy(args.data)
 
 
 if __name__ == "__main__":

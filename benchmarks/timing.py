@@ -1,5 +1,6 @@
 """The stopwatch and the table that the benchmarks share."""
 
+import itertools
 import statistics
 import time
 
@@ -16,5 +17,5 @@ def race(calls, rounds=7):
 
 
 def print_table(header, rows):
-    for cells in (header, ["---"] * len(header), *rows):
+    for cells in itertools.chain([header, ["---"] * len(header)], rows):
         print("| " + " | ".join(map(str, cells)) + " |", flush=True)

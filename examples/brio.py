@@ -10,32 +10,33 @@ from plait import ops
 LENGTH_PENALTY, MARGIN = 2.0, 0.001
 
 
-def candidate_scores(model, batch, parts=None):
-    """One score a candidate. Each source is encoded once, and shared by its candidates."""
-    source, candidates = batch["source"], batch["candidates"]
-    states = ops.apply(lambda **part: model.get_encoder()(**part).last_hidden_state, source, parts=parts)
-
-    def score(owner, **part):
-        output = model(
-            encoder_outputs=(states[owner],),
-            attention_mask=source["attention_mask"][owner],
-            decoder_input_ids=part["input_ids"],
-            decoder_attention_mask=part["attention_mask"],
-            use_cache=False,
-        )
-        return ops.sequence_scores(output.logits, part, length_penalty=LENGTH_PENALTY)
-
-    return ops.apply(score, candidates["text"], per_row={"owner": candidates["owner"]}, parts=parts)
+def candidate_scores(model, batch):
+    """One score a candidate. Each source is encoded and projected once, and shared by its candidates."""
+    source, owner, text = batch["source"], batch["candidates"]["owner"], batch["candidates"]["text"]
+    states = model.get_encoder()(**source).last_hidden_state
+    is_target = text["attention_mask"][:, 1:].bool()
+    inputs = {
+        "encoder_outputs": (ops.repeat_rows(states, owner),),
+        "attention_mask": source["attention_mask"][owner],
+        "decoder_input_ids": text["input_ids"][:, :-1],
+        "decoder_attention_mask": is_target.long(),
+        "labels": text["input_ids"][:, 1:].where(is_target, -100),
+    }
+    return ops.label_log_probs(model, inputs).sum(1) / is_target.sum(1) ** LENGTH_PENALTY
 
 
-def loss_of(model, batch, parts=None):
-    scores, real = ops.regroup(candidate_scores(model, batch, parts), batch["candidates"])
+def ranking_loss(scores, candidates):
+    scores, real = ops.regroup(scores, candidates)
     scores, real = scores[:, 1:], real[:, 1:]  # the reference comes first, then the candidates from best to worst
     loss = scores[:, :0].sum()
     for gap in range(1, scores.shape[1]):
         violations = (scores[:, gap:] - scores[:, :-gap] + MARGIN * gap).relu()
         loss = loss + violations[real[:, gap:]].mean()
     return loss
+
+
+def loss_of(model, batch):
+    return ranking_loss(candidate_scores(model, batch), batch["candidates"])
 
 
 def judge(model, batch):
@@ -58,7 +59,7 @@ def main():
     parser.add_argument("--source-length", type=int, default=256, help="the source's limit in tokens")
     args = parser.parse_args()
     torch.manual_seed(0)
-    model = AutoModelForSeq2SeqLM.from_pretrained(args.model).to(DEVICE)
+    model = plait.compact(AutoModelForSeq2SeqLM.from_pretrained(args.model).to(DEVICE))
 
     spec = plait.recipes.ranking(args.model, score=args.score, source_max_length=args.source_length)
     seen, unseen = split(args)

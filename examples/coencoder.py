@@ -17,10 +17,10 @@ class CoEncoder(torch.nn.Module):
         self.gate = torch.nn.Linear(encoder.config.hidden_size, 1)
         self.project = torch.nn.Linear(encoder.config.hidden_size, lm.config.hidden_size)
 
-    def pool(self, context, parts=None):
+    def pool(self, context):
         """The contexts' vectors, and each one's record. Tokens earn weights, and fill a vector until those reach 1."""
         text = context["text"]
-        states = ops.apply(lambda **part: self.encoder(**part).last_hidden_state, text, parts=parts)
+        states = self.encoder(**text).last_hidden_state
         weights = MOST_VECTORS_A_TOKEN * self.gate(states).sigmoid()
         row, col = text["attention_mask"].nonzero(as_tuple=True)
         places = torch.stack([context["owner"][row], weights.cumsum(1)[row, col, 0].long()], 1)
@@ -28,25 +28,20 @@ class CoEncoder(torch.nn.Module):
         pooled = states.new_zeros(len(places), states.shape[2]).index_add(0, vector, (weights * states)[row, col])
         return self.project(pooled), places[:, 0]
 
-    def inputs(self, batch, parts=None, padding_side="right"):
+    def inputs(self, batch, padding_side="right"):
         """The language model's inputs. A record without a context gets no prefix."""
-        vectors, records = self.pool(batch["context"], parts)
+        vectors, records = self.pool(batch["context"])
         sizes = records.bincount(minlength=len(batch["context"]["sizes"]))
         embeddings = self.lm.get_input_embeddings()(batch["input_ids"])
         return ops.prepend(vectors, sizes, embeddings, batch.main, padding_side=padding_side)
 
-    def forward(self, batch, parts=None):
-        """Each record's loss, summed over its answer, and the batch's number of targets."""
-
-        def losses(labels, **part):
-            return -ops.sequence_scores(self.lm(**part).logits, part | {"labels": labels}, length_penalty=0)
-
-        return ops.apply(losses, self.inputs(batch, parts), parts=parts), (batch["labels"] != -100).sum()
+    def forward(self, batch):
+        """Each record's loss, summed over its answer."""
+        return -ops.label_log_probs(self.lm, self.inputs(batch)).sum(1)
 
 
-def loss_of(model, batch, parts=None):
-    losses, targets = model(batch, parts)
-    return losses.sum() / targets
+def loss_of(model, batch):
+    return model(batch).sum() / (batch["labels"] != -100).sum()
 
 
 def answer(model, tokenizer, batch):
@@ -63,14 +58,14 @@ def main():
     torch.manual_seed(0)
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     model = CoEncoder(AutoModel.from_pretrained(args.encoder), AutoModelForCausalLM.from_pretrained(args.model))
-    model.to(DEVICE).eval()
+    plait.compact(model.to(DEVICE).eval())
 
     spec = plait.recipes.context(tokenizer, context_tokenizer=args.encoder, context_max_length=512)
     seen, unseen = split(args, by=lambda record: record.get("context") or str(record), unpack=questions)
     held_out = plait.Loader(plait.prepare(unseen, spec), batch_size=16, shuffle=False)
 
     def evaluate(when):
-        losses = plait.collect(held_out, lambda batch: model(batch.to(DEVICE))[0]).stack()
+        losses = plait.collect(held_out, lambda batch: model(batch.to(DEVICE))).stack()
         print(f"{when}: loss of an answer {losses.nanmean():.2f} on {len(losses)} questions")
 
     evaluate("before")

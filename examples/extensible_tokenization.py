@@ -14,26 +14,21 @@ class Extensible(torch.nn.Module):
         self.encoder, self.lm = encoder, lm.requires_grad_(False)
         self.project = torch.nn.Linear(encoder.config.hidden_size, lm.config.hidden_size)
 
-    def inputs(self, batch, parts=None):
+    def inputs(self, batch):
         """The language model's inputs, with the encoder's selected states written over the placeholders."""
         chunks, inputs = batch["chunks"], dict(batch.main)
-        states = ops.apply(lambda **part: self.encoder(**part).last_hidden_state, chunks["text"], parts=parts)
+        states = self.encoder(**chunks["text"]).last_hidden_state
         vectors = self.project(ops.gather_at(states, chunks["selected"]))
         embeddings = self.lm.get_input_embeddings()(inputs.pop("input_ids"))
         return inputs | {"inputs_embeds": ops.scatter_at(embeddings, batch["placeholders"], vectors)}
 
-    def forward(self, batch, parts=None):
-        """Each record's loss, summed over its answer, and the batch's number of targets."""
-
-        def losses(labels, **part):
-            return -ops.sequence_scores(self.lm(**part).logits, part | {"labels": labels}, length_penalty=0)
-
-        return ops.apply(losses, self.inputs(batch, parts), parts=parts), (batch["labels"] != -100).sum()
+    def forward(self, batch):
+        """Each record's loss, summed over its answer."""
+        return -ops.label_log_probs(self.lm, self.inputs(batch)).sum(1)
 
 
-def loss_of(model, batch, parts=None):
-    losses, targets = model(batch, parts)
-    return losses.sum() / targets
+def loss_of(model, batch):
+    return model(batch).sum() / (batch["labels"] != -100).sum()
 
 
 def answer(model, tokenizer, batch):
@@ -56,21 +51,18 @@ def main():
     torch.manual_seed(0)
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     model = Extensible(AutoModel.from_pretrained(args.encoder), AutoModelForCausalLM.from_pretrained(args.model))
-    model.to(DEVICE).eval()
+    plait.compact(model.to(DEVICE).eval())
 
-    def spec_with(**options):
-        return plait.recipes.compression(tokenizer, context_tokenizer=args.encoder, chunk_length=256, **options)
+    def spec_with(ratio):
+        return plait.recipes.compression(tokenizer, context_tokenizer=args.encoder, chunk_length=256, ratio=ratio)
 
-    # Each record draws its ratio, so the rows differ widely in length. Pack them if this model keeps them apart.
-    spec = spec_with(ratio=[1, 2, 4, 8], layout="packed")
-    if not plait.check_packing(model.lm, spec):
-        spec = spec_with(ratio=[1, 2, 4, 8])
+    spec = spec_with(ratio=[1, 2, 4, 8])  # each record draws its own
     seen, unseen = split(args, by=lambda record: record["context"], unpack=questions)
     fixed_ratio = spec_with(ratio=8)
     held_out = plait.Loader(plait.prepare(unseen, fixed_ratio), batch_size=16, shuffle=False)
 
     def evaluate(when):
-        losses = plait.collect(held_out, lambda batch: model(batch.to(DEVICE))[0]).stack()
+        losses = plait.collect(held_out, lambda batch: model(batch.to(DEVICE))).stack()
         print(f"{when}: loss of an answer {losses.nanmean():.2f} on {len(losses)} questions")
 
     evaluate("before")

@@ -8,19 +8,9 @@ import plait
 from plait import ops
 
 
-def loss_of(model, batch, parts=None):
-    """Cross-entropy over the allowed ids alone, at the answer's places alone."""
-    source = {"input_ids": batch["input_ids"], "attention_mask": batch["attention_mask"]}
-    states = ops.apply(lambda **part: model.get_encoder()(**part).last_hidden_state, source, parts=parts)
-
-    def decode(input_ids, attention_mask, states, source_mask):
-        decoder = {"decoder_input_ids": input_ids, "decoder_attention_mask": attention_mask}
-        return model(encoder_outputs=(states,), attention_mask=source_mask, use_cache=False, **decoder).logits
-
-    target = {"input_ids": batch["decoder_input_ids"], "attention_mask": batch["decoder_attention_mask"]}
-    per_row = {"states": states, "source_mask": source["attention_mask"]}
-    logits = ops.apply(decode, target, per_row=per_row, parts=parts)
-    return -ops.answer_log_probs(logits, batch["choices"]).mean()
+def loss_of(model, batch):
+    """Cross-entropy over the allowed ids alone, from logits at the answer's places alone."""
+    return -ops.label_log_probs(model, batch.main, choices=batch["choices"]).sum(1).mean()
 
 
 def classify(model, batch):
@@ -37,7 +27,7 @@ def main():
     parser.add_argument("--decoder", default="none", help="what precedes the answer: none, src or prev_output")
     args = parser.parse_args()
     torch.manual_seed(0)
-    model = AutoModelForSeq2SeqLM.from_pretrained(args.model).to(DEVICE)
+    model = plait.compact(AutoModelForSeq2SeqLM.from_pretrained(args.model).to(DEVICE))
 
     spec = plait.recipes.constrained(args.model, task=args.task, decoder=args.decoder)
     seen, unseen = split(args, columns=args.columns)

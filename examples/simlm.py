@@ -11,17 +11,13 @@ from plait import ops
 TEMPERATURE, CONTRASTIVE_WEIGHT = 0.02, 0.2
 
 
-def embed(model, stream, parts=None):
-    def first_token(**part):
-        return F.normalize(ops.pool(model(**part).last_hidden_state, part, by="first"), dim=-1)
-
-    return ops.apply(first_token, stream, parts=parts)
+def embed(model, stream):
+    return F.normalize(ops.pool(model(**stream).last_hidden_state, stream, by="first"), dim=-1)
 
 
-def loss_of(model, batch, parts=None):
+def loss_of(model, batch):
     passages = batch["passages"]
-    queries = embed(model, batch["query"], parts=1)  # too short for parts to pay
-    vectors = embed(model, passages["text"], parts)
+    queries, vectors = embed(model, batch["query"]), embed(model, passages["text"])
 
     scores = queries @ ops.gather_ranks(vectors).T / TEMPERATURE
     positives, false_negatives = ops.in_batch_targets(passages, all_ranks=True)
@@ -50,7 +46,7 @@ def main():
     parser = flags(__doc__, sample="retrieval.jsonl", model=model_name, steps=24, batch_size=4, learning_rate=2e-5)
     args = parser.parse_args()
     torch.manual_seed(0)
-    model = AutoModel.from_pretrained(args.model).to(DEVICE)
+    model = plait.compact(AutoModel.from_pretrained(args.model).to(DEVICE))
 
     spec = plait.recipes.retrieval(args.model, group_size=8)
     seen, unseen = split(args)
