@@ -19,7 +19,7 @@ from plait._core.ragged import Array, Ragged
 from plait._core.trie import Sharing, Trie
 from plait._models.forwards import installed
 
-_LEAST_SAVING = 0.03  # of the tokens: gathering for attention costs about that much
+_LEAST_SAVING = 0.05  # of the tokens: gathering for attention costs about that much
 
 
 @dataclass(frozen=True)

@@ -14,9 +14,10 @@ MOST_PARTS = 12
 def call_cost(device_type: str) -> int:
     """How many tokens take as long as one more call of a model.
 
-    The CPU's figure is from `benchmarks/step.py --sweep`. The other is unmeasured, and errs towards few calls.
+    On a CPU `benchmarks/call_cost.py` finds about 140, to which cutting and joining add. The other figure is
+    unmeasured, and errs towards few calls.
     """
-    return 96 if device_type == "cpu" else 4096
+    return 192 if device_type == "cpu" else 4096
 
 
 def least_padding_widths(lengths: Array, parts: int) -> list[int]:
