@@ -24,7 +24,7 @@ from timing import print_table, race
 
 COLA, MRPC = ["source", "label", "mark", "sentence"], ["label", "a", "b", "sentence1", "sentence2"]
 CASES = {
-    "msmarco": partial(encoders.retrieval, file="flag_msmarco.jsonl", limit=256, batch_size=5, count=2),
+    "msmarco": partial(encoders.retrieval, file="flag_msmarco.jsonl", limit=256, batch_size=5, count=1),
     "nq": partial(encoders.retrieval, file="flag_nq.jsonl", limit=144, batch_size=2, count=1),
     "cola": encoders.short_sentences,
     "large-batch": encoders.large_batch,

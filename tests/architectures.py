@@ -82,9 +82,10 @@ def with_target(source, rows):
     }
 
 
-def batch_for(model, *, left=False, seed=0):
-    batch = as_padded(random_rows(seed), left=left)
-    return with_target(batch, random_rows(seed + 1, longest=40)) if model.config.is_encoder_decoder else batch
+def batch_for(model, *, left=False, seed=0, longest=150):
+    """Long enough to repay a second call, on the route by parts."""
+    batch = as_padded(random_rows(seed, longest=longest), left=left)
+    return with_target(batch, random_rows(seed + 1, longest=longest)) if model.config.is_encoder_decoder else batch
 
 
 def without_labels(batch):

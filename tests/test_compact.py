@@ -63,7 +63,7 @@ def test_outputs_and_gradients_are_the_plain_calls(kind, head, route):
     [
         ("lfm2", {"layer_types": ["conv", "full_attention"]}),
         ("minimax", {}),
-        ("recurrent_gemma", {"num_hidden_layers": 3, "lru_width": 32}),
+        pytest.param("recurrent_gemma", {"num_hidden_layers": 3, "lru_width": 32}, marks=pytest.mark.newest),
     ],
 )
 def test_a_model_that_mixes_tokens_outside_attention_runs_in_parts(kind, options):
@@ -93,7 +93,7 @@ def test_mixing_whose_weights_are_still_zero_is_found():
 
 @pytest.mark.parametrize(
     ("kind", "head", "reason"),
-    [("big_bird", "MaskedLM", "sparse attention"), ("convbert", "MaskedLM", "differs by"), ("fnet", "", "differs by")],
+    [("big_bird", "MaskedLM", "sparse attention"), ("convbert", "MaskedLM", "differs by"), ("fnet", "", "in parts")],
 )
 def test_a_model_with_no_exact_route_is_refused_and_left_alone(kind, head, reason):
     model = build(kind, head)
@@ -109,7 +109,8 @@ def test_each_distinct_token_is_computed_once(seed):
     compact, plain = twins("mistral" if seed % 2 else "llama")
     rows = random_rows(seed, count=3 + 4 * seed, longest=(300, 40, 8)[seed % 3])
     batch, seen = as_padded(rows), []
-    compact.model.layers[0].mlp.register_forward_pre_hook(lambda _, args: seen.append(args[0].shape[:2]))
+    mlp, forward = compact.model.layers[0].mlp, compact.model.layers[0].mlp.forward
+    mlp.forward = lambda states: seen.append(states.shape[:2]) or forward(states)
     assert_equal(outcome(compact, batch), outcome(plain, batch))
     savings = plait.savings(compact)
     assert seen == [(1, distinct_prefixes(rows))]
@@ -234,10 +235,58 @@ def test_the_first_label_of_a_left_padded_row_is_read_as_the_plain_call_reads_it
     batch = batch_for(plain, left=True)
     batch["labels"] = batch["input_ids"].where(batch["attention_mask"].bool(), -100)
     assert_equal(outcome(compact, batch), outcome(plain, batch))
-    assert plait.savings(compact).unchanged == {"the loss reads outputs at padding": 1}
+    assert plait.savings(compact).unchanged == {"the head reads outputs at padding": 1}
 
 
 def test_positions_that_scale_with_the_width_are_not_trimmed():
     compact, plain = twins("llama", max_position_embeddings=16, rope_scaling={"rope_type": "dynamic", "factor": 4.0})
     batch = {key: value[1:] for key, value in as_padded([[9] * 90, *random_rows()]).items()}
     assert_equal(outcome(compact, batch), outcome(plain, batch))
+
+
+@pytest.mark.parametrize("kind", ["llama", "bloom"])
+@pytest.mark.parametrize("cause", ["embeddings", "another padding id"])
+def test_a_classifier_that_misses_the_last_token_reads_the_same_padding(kind, cause):
+    results = []
+    for model in twins(kind, "SequenceClassification", pad_token_id=PAD + (cause != "embeddings")):
+        batch = batch_for(model) | {"labels": torch.arange(10) % 2}
+        if cause == "embeddings":
+            batch["inputs_embeds"] = model.get_input_embeddings()(batch.pop("input_ids"))
+        results.append(outcome(model, batch))
+    assert_equal(*results)
+
+
+def test_positions_with_a_gap_are_no_pack():
+    inputs = {"input_ids": torch.arange(5, 13)[None], "position_ids": torch.tensor([[0, 1, 2, 3, 20, 21, 22, 23]])}
+    assert torch.equal(*(model(**inputs).logits for model in twins("llama")))
+
+
+def test_a_hook_inside_the_backbone_sees_the_batchs_own_shape():
+    def steer(_module, _args, output):
+        return output + (torch.arange(output.shape[1]) == output.shape[1] - 1)[:, None]
+
+    models = twins("llama")
+    for model in models:
+        model.model.layers[0].mlp.register_forward_hook(steer)
+    assert_equal(*(outcome(model, batch_for(model, left=True)) for model in models))
+
+
+@pytest.mark.newest
+def test_a_model_that_attends_otherwise_without_a_mask_is_refused():
+    with pytest.raises(plait.Error, match="cannot be compacted exactly"):
+        plait.compact(build("gemma", use_bidirectional_attention=True))
+
+
+@pytest.mark.newest
+@pytest.mark.parametrize("key", ["seq_idx", "cu_seq_lens_q"])
+@pytest.mark.parametrize("kind", ["distilbert", "deberta-v2"])
+def test_a_pack_of_several_rows_is_kept_apart_or_refused(kind, key):
+    compact, plain = twins(kind, "")
+    ids = torch.arange(5, 21).view(2, 8)
+    bounds = {"seq_idx": torch.tensor([[0] * 3 + [1] * 5, [2] * 8]), "cu_seq_lens_q": torch.tensor([0, 3, 8, 16, 16])}
+    positions = torch.tensor([[0, 1, 2, 0, 1, 2, 3, 4], list(range(8))])
+    pack = {"input_ids": ids, "position_ids": positions, "token_type_ids": ids * 0}
+    alone = torch.cat([plain(row[None])[0][0] for row in ids.flatten().split([3, 5, 8])])
+    torch.testing.assert_close(compact(**pack, **{key: bounds[key]})[0].flatten(0, 1), alone, atol=1e-4, rtol=0)
+    with pytest.raises(plait.Error, match="would let its sequences read each other"):
+        compact(**pack, **{key: bounds[key]}, output_attentions=True)

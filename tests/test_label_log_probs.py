@@ -52,8 +52,7 @@ def test_the_head_runs_at_the_labels_alone_and_gives_the_same(kind, head, option
 @pytest.mark.parametrize(("kind", "head"), [("gpt2", "CausalLM"), ("t5", "Seq2SeqLM")])
 def test_many_labels_take_turns_in_the_head_and_the_backbone_runs_once(kind, head):
     model, calls = build(kind, head, vocab_size=2**18, **{"n_embd" if kind == "gpt2" else "d_model": 4}), []
-    batch = batch_for(model, seed=3)
-    batch = {key: value.repeat(2, 1) for key, value in batch.items()} if kind == "t5" else batch
+    batch = batch_for(model, seed=3 - (kind == "t5"), longest=70)
     labelled, counts = int((batch["labels"] != -100).sum()), head_inputs(model)
     layers = model.transformer.h if kind == "gpt2" else model.decoder.block
     layers[0].register_forward_pre_hook(lambda *_: calls.append(1))
@@ -103,14 +102,26 @@ def test_any_function_that_gives_logits_will_do():
     torch.testing.assert_close(actual, from_all_logits(model, batch_for(model), 1), atol=1e-4, rtol=0)
 
 
+def test_a_function_with_a_masked_models_labels_must_say_that_they_line_up():
+    model = build("bert", "MaskedLM")
+    batch = batch_for(model)
+    batch["input_ids"] = batch["input_ids"].where(batch["labels"] < 0, 4)
+    with pytest.raises(plait.Error, match="shift_labels"):
+        ops.label_log_probs(model.forward, batch)
+    actual = ops.label_log_probs(model.forward, without_labels(batch) | {"shift_labels": batch["labels"]})
+    torch.testing.assert_close(actual, from_all_logits(model, batch, 0), atol=1e-4, rtol=0)
+
+
 @pytest.mark.newest
-@pytest.mark.parametrize("method", ["lora", "prompt"])
+@pytest.mark.parametrize("method", ["lora", "prompt", "adaption"])
 def test_peft_keeps_its_adapters_and_its_prompt(method):
     import peft
 
     config = peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=3)
     if method == "lora":
         config = peft.LoraConfig(task_type="CAUSAL_LM", target_modules=["q_proj", "lm_head"], init_lora_weights=False)
+    elif method == "adaption":
+        config = peft.AdaptionPromptConfig(task_type="CAUSAL_LM", adapter_len=2, adapter_layers=1)
     model = peft.get_peft_model(build("llama"), config).eval()
     batch = batch_for(model)
     loss = -ops.label_log_probs(model, batch).sum() / (batch["labels"] != -100).sum()

@@ -78,7 +78,7 @@ def completions(data):
 def fine_tuning(data):
     def made(layout):
         spec = recipes.chat(SMOLLM, layout=layout)
-        return [batch.main for batch in batches(data / "chat/alpaca.json", spec, 4, 2)]
+        return [batch.main for batch in batches(data / "chat/alpaca.json", spec, 4, 1)]
 
     model, packed = load(AutoModelForCausalLM, SMOLLM), made("packed")
     return language_ways(model, made("padded")) | {"compact, packed": Way(compacted(model), own_loss, packed)}
@@ -87,7 +87,7 @@ def fine_tuning(data):
 def no_waste(data):
     """Rows of one length, with nothing shared and every token a label."""
     spec = Spec({"text": Text("{article}", DISTILGPT2, max_length=256, supervise=True)})
-    streams = [batch.main for batch in batches(data / "ranking/summeval.jsonl", spec, 8, 1)]
+    streams = [batch.main for batch in batches(data / "ranking/summeval.jsonl", spec, 4, 1)]
     return language_ways(load(AutoModelForCausalLM, DISTILGPT2), streams)
 
 

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from plait._compact.calls import Unserved
+from plait._compact.calls import BY_TOKEN, Unserved
 from plait._compact.plan import Bucket, Plan
 from plait._core.ragged import Array
 from plait._models.forwards import Forward
@@ -141,7 +141,7 @@ def _attend(
         raise Unserved("its attention does not get the model's mask")
     row = pattern.row
     row.modules.add(module)
-    options.pop("position_ids", None)
+    options = {name: given for name, given in options.items() if name not in BY_TOKEN}  # no kernel reads them
     if others := [name for name, given in options.items() if isinstance(given, Tensor) and name != "s_aux"]:
         raise Unserved(f"its attention also takes {others[0]}")
     if {(each.shape[0], each.shape[2]) for each in (query, key, value)} != {(1, len(row.slots))}:

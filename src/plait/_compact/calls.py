@@ -11,7 +11,8 @@ from torch import Tensor
 
 BY_TOKEN = ("input_ids", "inputs_embeds", "token_type_ids", "position_ids")
 SOURCE = ("encoder_hidden_states", "encoder_attention_mask")
-_OF_A_PACK = ("seq_idx", "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
+BOUNDS = ("cu_seq_lens_q", "seq_idx")
+_OF_A_PACK = (*BOUNDS, "cu_seq_lens_k", "max_length_q", "max_length_k")
 _FOR_THE_HEAD = ("labels", "shift_labels", "num_items_in_batch")
 _READ = frozenset({*BY_TOKEN, *SOURCE, *_OF_A_PACK, *_FOR_THE_HEAD, "attention_mask", "return_dict"})
 
@@ -54,7 +55,16 @@ def why_unserved(arguments: Mapping[str, Any], config: Any) -> str | None:
     for name in ("attention_mask", "decoder_attention_mask"):
         if isinstance(arguments.get(name), Mapping) or getattr(arguments.get(name), "ndim", 2) > 3:
             return "a ready-made attention mask was passed"
+    if not arguments.keys() & {"attention_mask", *BOUNDS} and _jumps(arguments.get("position_ids")):
+        return "position_ids jump, which transformers takes for a pack only if it makes no cache"
     return None
+
+
+def _jumps(positions: Any) -> bool:
+    """Positions that start again are no jump."""
+    if not isinstance(positions, Tensor) or positions.ndim != 2:
+        return False
+    return bool(((positions.diff(dim=1) != 1) & (positions[:, 1:] > positions[:, :1])).any())
 
 
 def read_call(arguments: Mapping[str, Any], *, splits_by_position: bool) -> Call:
@@ -93,11 +103,19 @@ def _bounds(arguments: Mapping[str, Any], by_token: Mapping[str, Tensor], splits
     rows, width = next(iter(by_token.values())).shape[:2]
     if (bounds := arguments.get("cu_seq_lens_q")) is not None:
         bounds = torch.as_tensor(bounds).flatten().long().cpu()
-        if rows != 1 or bounds[0] != 0 or bounds[-1] != width or (bounds.diff() < 0).any():
-            raise Unserved("cu_seq_lens_q does not cover one packed row")
+        row_bounds = torch.arange(rows + 1) * width
+        if not torch.isin(row_bounds, bounds).all() or bounds[-1] != rows * width or (bounds.diff() < 0).any():
+            raise Unserved("cu_seq_lens_q does not cover the rows")
         return bounds
+    if isinstance(numbers := arguments.get("seq_idx"), Tensor) and numbers.shape == (rows, width):
+        return _bounds_at(numbers.diff(dim=1) != 0)
     if not (splits_by_position and "position_ids" in by_token):
         return None
-    positions = by_token["position_ids"].cpu()
-    starts = (positions.diff(dim=1, prepend=positions[:, :1]) != 1).flatten().nonzero()[:, 0]
-    return torch.cat([starts, torch.tensor([rows * width])]) if len(starts) > rows else None
+    bounds = _bounds_at(by_token["position_ids"].diff(dim=1) != 1)
+    return bounds if len(bounds) > rows + 1 else None
+
+
+def _bounds_at(breaks: Tensor) -> Tensor:
+    """`breaks` is true between two columns that belong to different sequences."""
+    starts = torch.nn.functional.pad(breaks.cpu(), (1, 0), value=True).flatten()
+    return torch.cat([starts.nonzero()[:, 0], torch.tensor([len(starts)])])

@@ -3,23 +3,25 @@
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Mapping
 from contextvars import ContextVar
 from typing import Any, NamedTuple
 
 import torch
 
-from plait._compact.calls import Call, Unserved, read_call, why_unserved
+from plait._compact.calls import BOUNDS, Call, Unserved, read_call, why_unserved
 from plait._compact.flat import run_flat
 from plait._compact.parts import run_in_parts
 from plait._compact.proof import prove, proves_hidden_states
 from plait._compact.survey import Survey
-from plait._models.anatomy import labels_read_padding, parameters_of
+from plait._core.errors import Error
+from plait._models.anatomy import parameters_of, reads_padding
 from plait._models.forwards import Forward, lock_of
 
 
 class _FromHead(NamedTuple):
     unserved: str | None = None
-    bounds: Any = None  # of a pack, which many heads do not hand on
+    pack: Mapping[str, Any] = {}  # its bounds, which many heads do not hand on
 
 
 _FROM_HEAD: ContextVar[_FromHead | None] = ContextVar("plait_from_head", default=None)
@@ -32,12 +34,14 @@ class HeadForward(Forward):
         arguments = self.by_name(args, kwargs)
         outer = _FROM_HEAD.get() or _FromHead()
         reason = outer.unserved or why_unserved(arguments, self.module.config)
-        if not reason and ("start_positions" in arguments or labels_read_padding(self.module, arguments)):
-            reason = "the loss reads outputs at padding"
+        if not reason and reads_padding(self.module, arguments):
+            reason = "the head reads outputs at padding"
         by_keyword = list(parameters_of(self.module))[len(args) :]
         if not reason and "use_cache" in by_keyword:
             kwargs["use_cache"] = False  # or the head would put in the config's default
-        token = _FROM_HEAD.set(_FromHead(reason, arguments.get("cu_seq_lens_q", outer.bounds)))
+        token = _FROM_HEAD.set(
+            _FromHead(reason, {name: arguments[name] for name in BOUNDS if name in arguments} or outer.pack)
+        )
         try:
             return self.plain(*args, **kwargs)
         finally:
@@ -58,20 +62,30 @@ class StackForward(Forward):
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if _is_traced():
+            self._refuse_leak(kwargs, "the call is compiled")
             return self.plain(*args, **kwargs)
+        from_head = _FROM_HEAD.get() or _FromHead()
+        arguments = {**from_head.pack, **self.by_name(args, kwargs)}
         with lock_of(self.module):
             try:
-                return self._serve(self.by_name(args, kwargs))
+                return self._serve(arguments, from_head.unserved)
             except Unserved as reason:
+                self._refuse_leak(arguments, str(reason))
                 self.unchanged[str(reason)] += 1
             return self.plain(*args, **kwargs)
 
-    def _serve(self, arguments: dict[str, Any]) -> Any:
-        from_head = _FROM_HEAD.get() or _FromHead()
-        if reason := from_head.unserved or why_unserved(arguments, self.module.config):
+    def _refuse_leak(self, arguments: Mapping[str, Any], reason: str) -> None:
+        """Whoever packs for a compacted model counts on it to keep the sequences apart."""
+        is_pack = arguments.get("attention_mask") is None and any(arguments.get(name) is not None for name in BOUNDS)
+        if is_pack and not (self.routes.splits_by_position or "flash" in str(self.module.config._attn_implementation)):
+            raise Error(
+                f"{type(self.module).__name__} gets this pack unchanged, since {reason}, and would let its sequences "
+                "read each other. Pad the batch, or add the mask that check_packing names for the plain model."
+            )
+
+    def _serve(self, arguments: dict[str, Any], unserved: str | None) -> Any:
+        if reason := unserved or why_unserved(arguments, self.module.config):
             raise Unserved(reason)
-        if from_head.bounds is not None:
-            arguments.setdefault("cu_seq_lens_q", from_head.bounds)
         if "use_cache" in parameters_of(self.module):
             arguments["use_cache"] = False
         self._keep_proven()
@@ -87,8 +101,8 @@ class StackForward(Forward):
     def _keep_proven(self) -> None:
         """The proof holds for the kinds of module that it saw. PEFT, for one, may have added others since."""
         survey = self._survey.updated(self.module)
-        if survey.has_row_hooks:
-            raise Unserved("PEFT treats its rows differently")
+        if survey.has_hooks:
+            raise Unserved("a hook inside the model may expect the batch's shape")
         if not survey.kinds <= self._survey.kinds:
             self.routes = prove(self.module, self.plain, in_pair=self._in_pair)
             self._serves_hidden_states = None

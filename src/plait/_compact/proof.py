@@ -25,6 +25,7 @@ from plait._models.anatomy import input_device, parameters_of
 # a row that repeats another, a hole, and padding on the left.
 _ROWS = ("123456789123", "12345987....", "12345987....", "123.........", "45p6..7812..", ".....9172635")
 _RIGHT_PADDED, _LEFT_PADDED = ("123456789123", "1234598.....", "321........."), ("123456789123", ".......98765")
+_UNPADDED = ("123456789123", "123459876543", "123459876543")  # a model may attend otherwise when it needs no mask
 _POISONED_ROW = 4
 
 
@@ -127,11 +128,9 @@ class _Trial:
                     raise
         self._require_same(actual, expected, call)
         self._require_no_leak(call, route)
+        self._require_flat(self._call(_UNPADDED), route)
         if "inputs_embeds" in self._takes:
-            call = self._embedded(call)
-            self._require_same(
-                run_flat(self._stack, self._forward, call, route, share=True)[0], self._plain(call), call
-            )
+            self._require_flat(self._embedded(call), route)
         return route
 
     def parts(self) -> Parts:
@@ -162,6 +161,10 @@ class _Trial:
             for each in (call, replace(call, by_token={**call.by_token, "input_ids": ids}))
         )
         return bool(trials.difference(one, other) < 1e-5)
+
+    def _require_flat(self, call: Call, route: Flat) -> None:
+        actual, _ = run_flat(self._stack, self._forward, call, route, share=True)
+        self._require_same(actual, self._plain(call), call)
 
     def _require_exact(self, route: Parts, rows: tuple[str, ...]) -> None:
         call = self._call(rows)

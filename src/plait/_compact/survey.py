@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import re
+from typing import Any
 
 from torch.nn import Module
 from torch.nn.modules.dropout import _DropoutNd
 
 _RATE_OF_NOISE = re.compile("drop(?<!layerdrop)|noise|jitter")  # a dropped layer is dropped for all rows alike
 _SHARDED = ("FSDP", "FullySharded")
+_HARMLESS_HOOKS = ("torch.", "deepspeed.", "transformers.utils.", "trl.models.activation_offloading")
 
 
 class Survey:
@@ -40,13 +42,21 @@ class Survey:
         return by_deepspeed or any(kind.__name__.startswith(_SHARDED) for kind in self._classes)
 
     @property
-    def has_row_hooks(self) -> bool:
-        """PEFT hands a layer each row's adapter, task or offset by a hook, which lasts for one call."""
-        hooks = (hook for module in self._modules for hook in module._forward_pre_hooks.values())
-        return any(str(getattr(getattr(hook, "func", hook), "__module__", "")).startswith("peft.") for hook in hooks)
+    def has_hooks(self) -> bool:
+        """A hook may steer a row's last token, scale noise by the width, or give each row its own adapter."""
+        inner = self._modules[1:]
+        hooks = (hook for each in inner for hook in (*each._forward_pre_hooks.values(), *each._forward_hooks.values()))
+        return not all(map(_is_harmless, hooks))
 
     def _attribute_counts(self) -> list[int]:
         return [len(vars(module)) for module in self._modules]
+
+
+def _is_harmless(hook: Any) -> bool:
+    """These shard, offload, record a layer's outputs or make the embeddings require gradients."""
+    function = getattr(hook, "func", hook)
+    name, module = (str(getattr(function, key, "")) for key in ("__name__", "__module__"))
+    return module.startswith(_HARMLESS_HOOKS) or name.startswith("make_inputs_require_grad")
 
 
 def _name(kind: type) -> str:

@@ -70,6 +70,24 @@ def is_masked_lm(head: Any) -> bool:
     return is_masked_xlm or any("MaskedLM" in kind.__name__ for kind in type(head).__mro__)
 
 
+def reads_padding(head: Any, arguments: Mapping[str, Any]) -> bool:
+    """Whether the head's own result may need an output at a masked place."""
+    return "start_positions" in arguments or labels_read_padding(head, arguments) or _pools_padding(head, arguments)
+
+
+def _pools_padding(head: Any, arguments: Mapping[str, Any]) -> bool:
+    """A decoder's classifier reads each row's last token that is not its padding id, or else the last column."""
+    mask, ids = arguments.get("attention_mask"), arguments.get("input_ids")
+    is_classifier = any("SequenceClassification" in kind.__name__ for kind in type(head).__mro__)
+    if not (is_classifier and hasattr(head, "score") and isinstance(mask, Tensor) and mask.ndim == 2 and mask.numel()):
+        return False
+    pad_id = getattr(head.config.get_text_config(), "pad_token_id", None)
+    if ids is None or pad_id is None or ids.shape != mask.shape:
+        return not mask[:, -1].all()
+    last = (torch.arange(ids.shape[1], device=ids.device) * (ids != pad_id)).argmax(1, keepdim=True)
+    return not mask.gather(1, last.to(mask.device)).all()
+
+
 def labels_read_padding(head: Any, arguments: Mapping[str, Any]) -> bool:
     """Whether the head's own loss may need an output at a masked place, as for the first label of a left-padded row."""
     mask = arguments.get("decoder_attention_mask" if head.config.is_encoder_decoder else "attention_mask")

@@ -47,9 +47,11 @@ def reduce_logits(model: Callable[..., Any], inputs: Mapping[str, Any], places: 
     if head is not None and "use_cache" in parameters_of(head):
         inputs = {"use_cache": False, **inputs}
     if stacks and head not in stacks and not _is_compiled(head):
-        with replaced_forward(head, _Head(stacks, places, reduce, head.config.get_text_config().vocab_size)):
-            return model(**inputs)
-
+        stand_in = _Head(stacks, places, reduce, head.config.get_text_config().vocab_size)
+        with replaced_forward(head, stand_in):
+            output = model(**inputs)
+        # A wrapper may hold on to the `forward` that the head had, as PEFT's adaption prompts do.
+        return output if stand_in.was_called else _from_all_logits(output, places, reduce)
     return _from_all_logits(model(**inputs), places, reduce)
 
 
@@ -70,8 +72,10 @@ class _Head:
         self._outputs: dict[Any, Any] = {}
         self._last = stacks[-1]
         self._states = torch.empty(0)
+        self.was_called = False
 
     def __call__(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> dict[str, Any]:
+        self.was_called = True
         call = partial(forward, *args, **kwargs | {"return_dict": True})
         first = slice(0, self._step)
         output = self._try(call, first)

@@ -40,6 +40,11 @@ def label_log_probs(model: Callable[..., Any], stream: Stream, *, choices: Choic
     inputs = _inputs(head, stream)
     is_causal = "decoder_input_ids" not in inputs if head is None else predicts_next(head)
     shift = int(is_causal and key == "labels")
+    if shift and head is None and ((labels != IGNORED) & (labels != inputs.get("input_ids", labels))).any():
+        raise Error(
+            "The labels are not the inputs' own tokens, so a function's logits may be a masked model's or a causal "
+            "one's. Pass the model itself, or name labels that line up with the logits shift_labels."
+        )
 
     if choices is None:
         scored = labels != IGNORED
