@@ -43,7 +43,8 @@ def sentence_transformers(model, loss_class, limit, texts):
 
 def retrieval(data, *, file, limit, batch_size, count):
     def made(**options):
-        spec = recipes.retrieval(MINILM, group_size=16, passage_max_length=limit, pick="first", **options)
+        limits = {"query_max_length": limit, "passage_max_length": limit}
+        spec = recipes.retrieval(MINILM, group_size=16, pick="first", **limits, **options)
         return batches(data / "retrieval" / file, spec, batch_size, count)
 
     model, padded = load(AutoModel, MINILM), made(keep=("query", "pos", "neg"))

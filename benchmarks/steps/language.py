@@ -71,7 +71,9 @@ def preference(data):
 
 def completions(data):
     text = Text("{article}\n\nSummary: {text}", SMOLLM, slots={"text": Slot(supervise=True)})
-    [batch] = batches(articles(data, 1), Spec({"summaries": Group([Take("candidates", 8)], {"text": text})}), 1, 1)
+    [record] = articles(data, 1)
+    source = [{"article": record["article"], "summaries": [candidate["text"] for candidate in record["candidates"]]}]
+    [batch] = batches(source, Spec({"summaries": Group([Take("summaries", 8)], {"text": text})}), 1, 1)
     return language_ways(load(AutoModelForCausalLM, SMOLLM), [batch["summaries"]["text"]])
 
 
