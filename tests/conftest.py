@@ -1,4 +1,6 @@
 import os
+import shutil
+from pathlib import Path
 
 import pytest
 
@@ -12,3 +14,8 @@ def private_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PLAIT_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
+
+
+@pytest.fixture(autouse=True)
+def no_tokens_from_other_tests(private_cache):
+    shutil.rmtree(Path(os.environ["PLAIT_CACHE"], "plait-hints"), ignore_errors=True)

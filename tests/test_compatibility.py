@@ -47,3 +47,13 @@ def test_a_version_1_loader_state_resumes_with_the_same_records_and_members(vers
     loader = plait.Loader(plait.load(folder / "store"), max_tokens=expected["max_tokens"], seed=3, return_tensors="np")
     loader.load_state_dict(json.loads((folder / "loader_state.json").read_text()))
     assert [plain([batch.info.records, batch.info.members]) for batch in loader] == expected["remaining"]
+
+
+def test_a_version_1_store_has_views_but_no_ids(version_1):
+    folder, expected = version_1
+    data = plait.load(folder / "store")
+    view = plait.concat([data.select(range(4)), data.with_spec(data.spec).select(range(4, 8))])
+    (batch,) = plait.Loader(view, batch_size=len(data), shuffle=False, return_tensors="np")
+    assert (plain(batch), batch.info.raw) == (expected["batch"], expected["raw"])
+    with pytest.raises(plait.Error, match="Prepare its source again"):
+        _ = batch.info.ids

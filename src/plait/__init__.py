@@ -10,10 +10,11 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from plait import recipes
+from plait._adapters.judgments import judged_queries
 from plait._check_packing import PackingCheck, check_packing
 from plait._compact import Savings, compact, savings
 from plait._core.errors import Error, RecordError, SpecError, StoreError
-from plait._dataset import Dataset, Summary, load, prepare
+from plait._dataset import Dataset, Summary, concat, load, prepare
 from plait._fields import Chat, Group, Positions, Take, Text, Tokens, Value
 from plait._layouts import Packed
 from plait._loader import Loader, Outputs, collect
@@ -55,7 +56,9 @@ __all__ = [
     "check_packing",
     "collect",
     "compact",
+    "concat",
     "inspect",
+    "judged_queries",
     "load",
     "prepare",
     "recipes",

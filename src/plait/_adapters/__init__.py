@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 from plait._adapters import conversations, labels, passages, preferences, summaries
 from plait._core.errors import require_one_of
 from plait._fields.rows import Adapted, Record
+from plait._fields.table import ID_COLUMNS
 
 
 class BuiltIn(NamedTuple):
@@ -37,7 +38,16 @@ class BuiltIn(NamedTuple):
     differs_in_inference: bool = False
 
 
-_BUILT_IN = {
+def _adapt_table_row(record: Record, *, of: str | None = None) -> Adapted:
+    """A row as the adapter `of` reads it when it stands in a table."""
+    adapted = Adapted(record)
+    adapted.update(_BUILT_IN[of].table_row(record) if of else {})
+    adapted.used.update([*ID_COLUMNS, *["contents"] * (adapted.get("text") is not record.get("text"))])
+    return adapted
+
+
+_BUILT_IN: dict[str, BuiltIn] = {
+    "table": BuiltIn(_adapt_table_row, (*ID_COLUMNS, "contents"), common_names=(*ID_COLUMNS, "contents")),
     "retrieval": BuiltIn(
         passages.adapt,
         passages.COLUMNS,

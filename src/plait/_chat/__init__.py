@@ -1,4 +1,4 @@
-"""From a conversation to a draft, under any chat template.
+"""From a conversation to a rendered text, under any chat template.
 
 plait knows no model families. It learns what it needs of a template by rendering small, made-up chats: `forms` finds
 the shapes of data that the template takes, and `grammar` how it opens and closes a turn. A record is rendered twice,

@@ -1,4 +1,4 @@
-"""A conversation as a draft: what is supervised, what may be cut, and what the template left out."""
+"""A conversation as a rendered text: what is supervised, what may be cut, and what the template left out."""
 
 from __future__ import annotations
 
@@ -25,7 +25,7 @@ from plait._core.errors import Fault, show
 from plait._core.notes import Note
 from plait._core.revision import OTHER_TOKENS, OTHER_VERDICT
 from plait._text.backend import HOLE
-from plait._text.draft import Context, Draft, Place, Span
+from plait._text.rendered import Context, Place, RenderedText, Span
 from plait._text.slot import Slot
 from plait._text.tokenizer import BARE, Tokenizer
 
@@ -65,15 +65,15 @@ class Conversation:
     def __post_init__(self) -> None:
         self._learnt_about = lru_cache(maxsize=64)(self._learn_about)
 
-    def draft(self, dialogue: Dialogue, day: datetime.date | None, notes: list[Note]) -> Draft:
+    def render(self, dialogue: Dialogue, day: datetime.date | None, notes: list[Note]) -> RenderedText:
         """`notes` are those of the record so far."""
         try:
-            return self._draft(dialogue, day, notes)
+            return self._render_dialogue(dialogue, day, notes)
         except Fault as fault:
             field = self.name + (fault.field or "") if (fault.field or "[")[0] == "[" else fault.field
             raise fault.in_field(field).noting(*notes) from None
 
-    def _draft(self, dialogue: Dialogue, day: datetime.date | None, notes: list[Note]) -> Draft:
+    def _render_dialogue(self, dialogue: Dialogue, day: datetime.date | None, notes: list[Note]) -> RenderedText:
         messages, tools = dialogue.messages, dialogue.tools or self.variables.get("tools")
         if self.inference and messages[-1].role == "assistant":
             messages = messages[:-1]
@@ -87,19 +87,19 @@ class Conversation:
         finder = TurnFinder(grammar, messages, rendering, forms.template.keywords)
         losses.check_tools(messages, tools, rendering.text, finder.turns, forms.template)
 
-        draft = Draft([rendering.text], [], BARE[1], holes, notes=notes)
+        rendered = RenderedText([rendering.text], [], BARE[1], holes, notes=notes)
         if self.inference:
-            draft.stop_before_answer()
+            rendered.stop_before_answer()
         else:
-            draft.segments[0] += finder.missing_stop
+            rendered.segments[0] += finder.missing_stop
             notes += [OTHER_TOKENS] * bool(finder.missing_stop)
-            draft.turns = self._supervised(messages, finder.turns, focus, len(draft.segments[0]), notes)
+            rendered.turns = self._supervised(messages, finder.turns, focus, len(rendered.segments[0]), notes)
             # Made-up chats do not show what a template does to a prompt that loses texts, or that ends on an answer.
             is_odd = rendering.lost or (focus.answer > 0 and messages[focus.answer - 1].role == "assistant")
             if is_odd and not rendering.text.startswith(rendering.prompt_before(focus.answer)):
                 notes.append(_OTHER_PROMPT)
-        self._allow_cuts(draft, messages, rendering, starts, focus, Seams(grammar, messages, rendering, finder))
-        return draft
+        self._allow_cuts(rendered, messages, rendering, starts, focus, Seams(grammar, messages, rendering, finder))
+        return rendered
 
     def _focus(self, messages: Sequence[Message]) -> tuple[list[int], Focus]:
         """The starts of the exchanges up to the one in focus, and that one."""
@@ -181,7 +181,7 @@ class Conversation:
 
     def _allow_cuts(
         self,
-        draft: Draft,
+        rendered: RenderedText,
         messages: Sequence[Message],
         rendering: Rendering,
         starts: Sequence[int],
@@ -189,14 +189,14 @@ class Conversation:
         seams: Seams,
     ) -> None:
         if focus.answer < len(messages) - 1 and self.supervise != "all":
-            draft.ending = seams.ending(focus.answer)
-        draft.exchanges, are_plain = seams.droppable(starts) if len(starts) > 1 else ([], True)
+            rendered.ending = seams.ending(focus.answer)
+        rendered.exchanges, are_plain = seams.droppable(starts) if len(starts) > 1 else ([], True)
         # Siblings' prompts lose alike, so an ending that only one of them has must not count as prompt.
-        shortens_ending = not (draft.ending or self.shares_cut)
-        draft.spans = self.slots.spans(self.name, messages, rendering, focus, shortens_ending)
-        draft.spans += [Span(0, place, place + 1, self.name, _ESCAPED) for place in rendering.guards]
-        if not (are_plain and _was_cut_alike(messages, starts, focus, draft.spans)):
-            draft.notes_if_cut = [OTHER_VERDICT]
+        shortens_ending = not (rendered.ending or self.shares_cut)
+        rendered.spans = self.slots.spans(self.name, messages, rendering, focus, shortens_ending)
+        rendered.spans += [Span(0, place, place + 1, self.name, _ESCAPED) for place in rendering.guards]
+        if not (are_plain and _was_cut_alike(messages, starts, focus, rendered.spans)):
+            rendered.notes_if_cut = [OTHER_VERDICT]
 
 
 def _was_cut_alike(messages: Sequence[Message], starts: Sequence[int], focus: Focus, spans: Sequence[Span]) -> bool:

@@ -15,7 +15,7 @@ from plait._chat.grammar import Grammar
 from plait._chat.messages import INLINE_RESULT, Message
 from plait._chat.rendering import Rendering
 from plait._chat.turns import Turn, TurnFinder
-from plait._text.draft import Place
+from plait._text.rendered import Place
 
 
 def exchange_starts(messages: Sequence[Message]) -> list[int]:

@@ -18,7 +18,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from plait._core.errors import Fault
 from plait._core.revision import OTHER_VERDICT
-from plait._text.draft import Place
+from plait._text.rendered import Place
 
 PREFIX = "7304958162083541"  # no end of it is also its start, so a record's digits cannot run into a mark
 _MARK = re.compile(PREFIX + "([0-9]{8})")

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from plait._chat.spans import ChatSlots
 from plait._core.revision import OTHER_VERDICT
-from plait._text.draft import Draft
+from plait._text.rendered import RenderedText
 from plait._text.template import Template
 from plait._text.tokenizer import Tokenizer
 
@@ -25,14 +25,14 @@ class PlainChat:
         self._supervise_all = supervise_all and not inference
         self.reads = {name: name not in self._template.columns for name in ended.columns if name not in slots.columns}
 
-    def draft(self, values: Mapping[str, str]) -> Draft:
+    def render(self, values: Mapping[str, str]) -> RenderedText:
         is_escaped = self._slots.user.escape and self._slots.answer.escape
-        draft = self._template.render(values) if is_escaped else self._templated(values)
+        rendered = self._template.render(values) if is_escaped else self._templated(values)
         if self._supervise_all:
-            draft.turns = [(0, len(draft.segments[0]))]
-        return draft
+            rendered.turns = [(0, len(rendered.segments[0]))]
+        return rendered
 
-    def _templated(self, values: Mapping[str, str]) -> Draft:
+    def _templated(self, values: Mapping[str, str]) -> RenderedText:
         """Text that may bring its own start and end tokens gets no second ones."""
         traits = self._tokenizer.traits
         template, given = self._template, dict(values)
@@ -41,15 +41,15 @@ class PlainChat:
             given[self._prompts[0]] = given[self._prompts[0]].removeprefix(start)
         answer = given[self._answer].rstrip()
         has_end = not self._slots.answer.escape and answer.endswith(tuple(traits.controls))
-        draft = (self._unended if has_end and not self._inference else template).render(given)
+        rendered = (self._unended if has_end and not self._inference else template).render(given)
 
-        text, whole = draft.segments[0], draft.spans
-        draft.spans = list(self._slots.around_controls(whole, text))
-        if draft.spans != whole or has_end or given != values:
-            draft.notes = [OTHER_VERDICT]
+        text, whole = rendered.segments[0], rendered.spans
+        rendered.spans = list(self._slots.around_controls(whole, text))
+        if rendered.spans != whole or has_end or given != values:
+            rendered.notes = [OTHER_VERDICT]
             answers = [span for span in whole if span.slot.supervise]
             if answers and has_end:  # white space after the end token is not the model's to write
-                draft.turns = [(answers[0].start, answers[0].start + len(answer))]
+                rendered.turns = [(answers[0].start, answers[0].start + len(answer))]
             elif answers:
-                draft.turns = [(answers[0].start, len(text))]
-        return draft
+                rendered.turns = [(answers[0].start, len(text))]
+        return rendered

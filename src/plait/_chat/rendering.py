@@ -13,7 +13,7 @@ from plait._chat.marks import Marker, aligned, unmarked, with_each_text
 from plait._chat.messages import Message
 from plait._chat.template import THINK_TAGS
 from plait._core.errors import Fault
-from plait._text.draft import Place
+from plait._text.rendered import Place
 
 Kind = Literal["text", "reasoning", "argument", "result"]
 _RESULT_KEY = re.compile("tool_(response|result|output)s?")  # some templates take these in the calling message

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from plait._chat.messages import INLINE_CALL, Message
 from plait._chat.rendering import Passage, Rendering
 from plait._text.backend import backend_of
-from plait._text.draft import Span
+from plait._text.rendered import Span
 from plait._text.slot import Slot
 from plait._text.tokenizer import Tokenizer
 

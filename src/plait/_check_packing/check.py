@@ -71,7 +71,7 @@ def check_packing(
     packed = replace(node.layout.packed or Packed(), max_rows=None)
     first = node.layout.first_position
     if first is None:
-        first = node.tokenizer.traits.first_position if hasattr(node, "tokenizer") else 0
+        first = node.tokenizer.traits.first_position if node.tokenizer else 0
     sequences = random_sequences(node, config) if records is None else sequences_of(spec, node, records, tables)
     with evaluating(model):
         trial = Trial(model, sequences, tolerance)

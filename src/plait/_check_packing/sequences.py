@@ -13,6 +13,7 @@ from plait._core.hashing import below, mix
 from plait._core.ragged import Array
 from plait._fields.stream import StreamNode
 from plait._spec import Spec
+from plait._spec.spec import compiled_of
 
 Sequence = dict[str, Array]
 """One sequence's `input_ids`, and its `token_type_ids` if the stream has them."""
@@ -23,12 +24,11 @@ _WIDEST_WINDOW = 4096
 
 
 def find_stream(spec: Spec, name: str | None) -> StreamNode:
-    nodes = [inner for node in spec._compiled.nodes for inner in getattr(node, "nodes", [node])]
-    streams = {node.path.replace("/", "."): node for node in nodes if isinstance(node, StreamNode)}
+    streams = compiled_of(spec).all_streams
     if not streams:
         raise SpecError("The spec has no stream of tokens, so there is nothing to pack.")
     if name is None:
-        return max(streams.values(), key=lambda node: (node.site.main, node.layout.packed is not None))
+        return max(streams.values(), key=lambda node: (node.where.main, node.layout.packed is not None))
     if name not in streams:
         raise SpecError(f"The spec has no stream {show(name)}. {suggest(name, streams)}.")
     return streams[name]
@@ -49,7 +49,7 @@ def random_sequences(node: StreamNode, config: Any) -> list[Sequence]:
 def sequences_of(
     spec: Spec, node: StreamNode, records: Iterable[Mapping[str, Any]], tables: Mapping[str, Any] | None
 ) -> list[Sequence]:
-    main = node.name if node.site.main else None
+    main = node.name if node.where.main else None
     plain = Spec(spec.fields, main=main, outputs={"it": node.path.replace("/", ".")}, adapter=spec.adapter)
     sequences = []
     for record in islice(records, _MOST_SEQUENCES):  # one at a time, as all of them may not fit a fixed width

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import shutil
 import time
 from typing import Annotated
 
@@ -9,7 +10,7 @@ import typer
 from rich.filesize import decimal
 
 from plait._core.errors import StoreError, show
-from plait._store.cache import Entry, cache_folder, entries, remove
+from plait._store.cache import Entry, cache_folder, entries, hints_folder, remove
 
 KEY_LENGTH = 12
 
@@ -44,6 +45,8 @@ def clear(
             removed.append(store)
         else:
             typer.echo(f"Kept {store.folder.name[:KEY_LENGTH]}, which is in use.")
+    if not keys:
+        shutil.rmtree(hints_folder(), ignore_errors=True)
     typer.echo(f"Cleared {_total(removed)} from {cache_folder()}")
 
 

@@ -108,6 +108,10 @@ def _parsed(flag: str, text: str | None, hint: Any) -> Any:
         if not all(item.strip().isdecimal() for item in items) or (len(items) > 1 and Sequence not in kinds):
             raise SpecError(f"{flag} takes a whole number, not {show(text)}.")
         return int(text) if len(items) == 1 else list(map(int, items))
+    if kinds.get(Sequence) == (int | None,):
+        if not all(item.strip().isdecimal() or item == "None" for item in items):
+            raise SpecError(f"{flag} takes whole numbers, such as 10,50, not {show(text)}.")
+        return [None if item == "None" else int(item) for item in items]
     if Sequence in kinds:
         return dict(item.split("=", 1) for item in items) if all("=" in item for item in items) else items
     return text

@@ -16,7 +16,7 @@ from plait._compact.plan import plan_attention
 from plait._compact.positions import Counting, column_reach, default_positions, pad_id_of, rope_reach
 from plait._core.parts import call_cost
 from plait._core.ragged import Array, Ragged
-from plait._core.trie import Sharing, Trie
+from plait._core.trie import Sharing, TokenTrie
 from plait._models.forwards import installed
 
 _LEAST_SAVING = 0.05  # of the tokens: gathering for attention costs about that much
@@ -36,7 +36,7 @@ class _Tokens(NamedTuple):
     cells: Array
     places: Array
     visible: Array
-    trie: Trie
+    trie: TokenTrie
 
 
 def run_flat(stack: Any, forward: Callable[..., Any], call: Call, route: Flat, *, share: bool) -> tuple[Any, int]:
@@ -85,7 +85,7 @@ def _tokens(call: Call, by_token: Mapping[str, Tensor], causal: bool, sharing: S
     if sharing != "nothing" and len(cells):
         features = [places, visible, *(values.cpu().numpy().ravel()[cells] for values in by_token.values())]
         sequences = Ragged(_symbols(features), sequences.offsets)
-    return _Tokens(cells, places, visible, Trie.of(sequences, sharing))
+    return _Tokens(cells, places, visible, TokenTrie.of(sequences, sharing))
 
 
 def _symbols(features: list[Array]) -> Array:

@@ -17,7 +17,7 @@ from plait._compact.positions import rope_reach
 from plait.ops._cutting import Budget, plan_parts
 from plait.ops._joining import join_results
 from plait.ops._repeats import keeping_projections, repeat_rows
-from plait.ops._running import Rows, first_twins, lengths_and_side, run_parts
+from plait.ops._running import Inputs, first_twins, lengths_and_side, run_parts
 from plait.ops._streams import size_mask
 
 
@@ -53,7 +53,7 @@ def run_in_parts(stack: Any, forward: Callable[..., Any], call: Call, route: Par
     # A checkpoint's second pass must do what its first did, so neither may find a projection ready.
     is_checkpointed = stack.training and any(map(_is_checkpointed, stack.modules()))
     with nullcontext() if is_checkpointed else keeping_projections(call.source.get("encoder_hidden_states")):
-        output = run_parts(forward, Rows(by_token, call.source, twins, call.shape[1], left), plan)
+        output = run_parts(forward, Inputs(by_token, call.source, twins, call.shape[1], left), plan)
     if route.feeds_decoder and (twins != np.arange(len(twins))).any():
         output["last_hidden_state"] = repeat_rows(output[0], torch.from_numpy(twins).to(output[0].device))
     return output, computed

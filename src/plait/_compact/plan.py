@@ -13,7 +13,7 @@ import numpy as np
 
 from plait._core.parts import cheapest_widths
 from plait._core.ragged import Array, offsets_of, ranges
-from plait._core.trie import Trie
+from plait._core.trie import TokenTrie
 
 _BLOCK = 128  # queries: short branches join until they have about so many, so that their prefix is gathered once
 _PAIRS_A_TOKEN = 64  # gathering a key costs about as much as so many pairs of a query and a key
@@ -47,7 +47,7 @@ class _Blocks(NamedTuple):
     whole: Array
 
 
-def plan_attention(trie: Trie, call_cost: int) -> Plan:
+def plan_attention(trie: TokenTrie, call_cost: int) -> Plan:
     own = trie.paths.lengths - trie.shared
     ends = np.zeros(len(trie), np.int64)
     np.maximum.at(ends, trie.paths.values, own.cumsum().repeat(trie.paths.lengths))
@@ -64,7 +64,7 @@ def plan_attention(trie: Trie, call_cost: int) -> Plan:
     return Plan(buckets, slots, ends)
 
 
-def _blocks(trie: Trie, own: Array) -> _Blocks:
+def _blocks(trie: TokenTrie, own: Array) -> _Blocks:
     starts = offsets_of(own)[:-1]
     is_long = own >= _BLOCK // 2
     opens = (trie.shared == 0) | is_long

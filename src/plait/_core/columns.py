@@ -18,6 +18,11 @@ from plait._core.ragged import Array
 
 Columns = Mapping[str, Array]
 
+# These have an entry for each record of the source, skipped ones included.
+RECORD_KEYS = "/record.key"  # a hash of its encoded content
+IS_CUT, IS_USABLE = "/record.cut", "/record.usable"
+KEPT_COLUMNS = "/record.raw"  # those named in `keep`, as JSON
+
 
 def joined_blocks(name: str, pieces: Iterable[Columns]) -> Iterator[Array]:
     """The column `name` of all pieces, as blocks to write end to end. A piece may lack the column."""

@@ -35,6 +35,10 @@ class RecordError(Error):
         return f"{self.where}{field}: {self.problem}. {self.cure}."
 
 
+class Absent(Error, AttributeError):
+    """An attribute that only some datasets have, so that `hasattr` gives an answer for it."""
+
+
 class Origin(NamedTuple):
     """Where a record stands in its source, as in `train.jsonl, line 12`."""
 

@@ -9,7 +9,7 @@ from plait._core.ragged import Array
 
 @dataclass(frozen=True)
 class Footprint:
-    """What each record adds to one stream of a batch, as int32 arrays with one entry a record.
+    """What each record adds to one stream of a batch, as arrays with one entry a record.
 
     A padded stream costs the sum of `rows` times the largest `longest`, and a packed one the sum of `tokens`.
     That width, or that sum, is rounded up to `multiple`, or replaced by `width`. A packed stream holds at most

@@ -23,6 +23,14 @@ def fingerprint(*parts: object) -> str:
     return xxhash.xxh3_128_hexdigest(json.dumps(parts).encode())
 
 
+def array_fingerprint(*arrays: Array) -> str:
+    """32 hex digits for some arrays of whole numbers, end to end."""
+    digest = xxhash.xxh3_128()
+    for numbers in arrays:
+        digest.update(np.ascontiguousarray(numbers, "<i8").data)
+    return digest.hexdigest()
+
+
 def salt(*parts: object) -> np.uint64:
     """A key for any JSON values, such as a seed, an epoch and the name of what is drawn."""
     return np.uint64(int(fingerprint(*parts)[:16], 16))

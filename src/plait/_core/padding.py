@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from plait._core.chain import Chain
 from plait._core.ragged import Array
 
 IGNORED = -100  # the label that torch's losses skip
@@ -26,7 +27,13 @@ def pad_rows(
     values: Array, starts: Array, lengths: Array, width: int, fill: float, *, left: bool = False, dtype: Any = np.int64
 ) -> Array:
     """Row `i` is `values[starts[i]:starts[i] + lengths[i]]`, filled up to `width` on the right or the left."""
-    rows = gather_windows(values, starts + lengths - width if left else starts, width)
+    firsts = starts + lengths - width if left else starts
+    if isinstance(values, Chain):
+        rows = np.empty((len(starts), width), values.dtype)
+        for piece, offset, chosen in values.by_piece(starts):
+            rows[chosen] = gather_windows(piece, firsts.take(chosen) - offset, width)
+    else:
+        rows = gather_windows(values, firsts, width)
     if fill == 0 and rows.dtype.kind in "iu":  # a product in the store's narrow type is the cheapest mask
         rows *= length_mask(lengths, width, left=left, dtype=rows.dtype)
         return rows.astype(dtype, copy=False)

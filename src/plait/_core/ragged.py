@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from array import array
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +11,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 Array = NDArray[Any]
+
+_BLOCK = 1 << 22  # places at a time
 
 
 @dataclass(frozen=True, slots=True)
@@ -116,3 +118,10 @@ def ranges(starts: Array | int, lengths: Array) -> Array:
     indices = (starts - offsets[:-1]).repeat(lengths)
     indices += np.arange(offsets[-1])
     return indices
+
+
+def count_in_ranges(counts: Callable[[Array], Array], starts: Array, lengths: Array) -> Array:
+    """For each range, how many of its places count. `counts` is asked about a bounded number of places at a time."""
+    blocks = np.array_split(np.arange(len(starts)), 1 + int(lengths.sum()) // _BLOCK)
+    marks = (Ragged.from_lengths(counts(ranges(starts[rows], lengths[rows])), lengths[rows]) for rows in blocks)
+    return np.concatenate([block.reduce(np.add, np.int64) for block in marks])

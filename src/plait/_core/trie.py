@@ -13,7 +13,7 @@ Sharing = Literal["prefixes", "rows", "nothing"]
 
 
 @dataclass(frozen=True)
-class Trie:
+class TokenTrie:
     """Distinct tokens, numbered so that all that follows a token in any row comes right after it.
 
     Rows [7, 8, 9], [5] and [7, 8, 6] have the distinct tokens [5, 7, 8, 6, 9]. Their `paths` are [0], [1, 2, 3] and
@@ -32,7 +32,7 @@ class Trie:
     shared: Array
 
     @classmethod
-    def of(cls, rows: Ragged, sharing: Sharing) -> Trie:
+    def of(cls, rows: Ragged, sharing: Sharing) -> TokenTrie:
         """Two tokens are one if their rows agree up to them, or with "rows" if those agree throughout."""
         filled = np.flatnonzero(rows.lengths)
         starts, lengths = rows.starts[filled] - rows.offsets[0], rows.lengths[filled]

@@ -1,4 +1,4 @@
-"""The driver's work: the tables' parts, then the records' parts, then their join."""
+"""The driver's work: the tables' parts, then the records' parts, then their join. What another store holds is taken."""
 
 from __future__ import annotations
 
@@ -9,173 +9,258 @@ from concurrent.futures import Executor
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
 from itertools import accumulate, islice
+from typing import Any
 
 import numpy as np
 
+from plait._core.columns import IS_CUT, IS_USABLE
 from plait._core.errors import Origin, RecordError, show
 from plait._core.hashing import fingerprint
 from plait._core.notes import Tally
-from plait._core.revision import DEPARTURES, REVISION, change_since_revision_1
-from plait._dataset.dataset import LISTING, ROWS, SPEC
+from plait._core.revision import DEPARTURES, REVISION, Change, change_since_revision_1
+from plait._dataset import tables
 from plait._dataset.encoding import SKIPPED, Job, JoinedTable
 from plait._dataset.progress import progress
+from plait._dataset.record_set import RecordSet
 from plait._dataset.running import run
+from plait._dataset.stored import LISTING, ROWS, SPEC
 from plait._dataset.succession import Predecessor, is_still_needed
-from plait._dataset.summary import read_listing
+from plait._dataset.summary import listing_of, read_listing, renumbered
 from plait._fields.table import index_table
 from plait._reading import Scan
-from plait._spec import Spec
-from plait._spec.encoders import SAMPLE, poolable
-from plait._store.folder import Draft
+from plait._spec import Spec, keys
+from plait._spec.encoders import SAMPLE, raw_columns, table_streams
+from plait._spec.one_stream import field_at
+from plait._spec.spec import compiled_of, declaration_of
+from plait._store.files import Bytes
+from plait._store.folder import StagedEdition
 from plait._store.joining import Streamed, join
 from plait._store.manifest import VERSION
-from plait._store.parts import Part, write_part
+from plait._store.parts import PartFile, write_part
+from plait._store.reuse import find_store, offer
 
 
 @dataclass(frozen=True)
 class Build:
-    """One call of `prepare`, with its inputs scanned."""
+    """One call of `prepare`, with its inputs scanned. A table is a source, or a prepared dataset."""
 
     spec: Spec
-    spec_fingerprint: str
     name: str
     source: Scan
-    tables: Mapping[str, Scan]
+    tables: Mapping[str, Scan | RecordSet]
     skip: bool
     part_records: int
     executor: Executor | None
     fast: bool
     today: datetime.date
 
-    @property
+    @cached_property
     def key(self) -> str:
         """Of all that decides the store's bytes, which `executor` and `fast` do not."""
-        return fingerprint(VERSION, REVISION, self._date, self._fingerprints, self.skip, self.part_records)
+        return fingerprint(self._columns_key, self._fingerprints)
+
+    @cached_property
+    def _columns_key(self) -> str:
+        """Of all that decides its columns, which the options that draw or lay out do not."""
+        stored = keys.as_stored(declaration_of(self.spec))
+        return fingerprint(VERSION, REVISION, self._date, self._data_fingerprint, stored, self.skip, self.part_records)
 
     @cached_property
     def _date(self) -> str | None:
-        return self.today.isoformat() if self.spec._compiled.reads_today else None
+        return self.today.isoformat() if compiled_of(self.spec).reads_today else None
+
+    @cached_property
+    def _fingerprints(self) -> dict[str, str]:
+        return {"data": self._data_fingerprint, "spec": keys.fingerprint_of(declaration_of(self.spec))}
 
     @property
-    def _fingerprints(self) -> dict[str, str]:
-        return {"data": fingerprint(self.source.digest, self._table_digests), "spec": self.spec_fingerprint}
+    def _data_fingerprint(self) -> str:
+        return fingerprint(self.source.digest, self._table_digests)
 
     @property
     def _table_digests(self) -> dict[str, str]:
-        return {name: table.digest for name, table in self.tables.items()}
+        return {name: _digest(table) for name, table in self.tables.items()}
 
-    def write(self, draft: Draft) -> None:
-        self.spec.save_pretrained(draft.staging / SPEC)
-        key, saved_spec = fingerprint(VERSION, REVISION, self._date, self.spec_fingerprint), draft.staging / SPEC
-        job = Job(key, draft.parts, self.spec, saved_spec, self.spec_fingerprint, self.skip, self.fast, self.today)
+    def write(self, staged: StagedEdition) -> None:
+        self.spec.save_pretrained(staged.staging / SPEC)
+        if other := find_store(self._columns_key, staged.folder, other_than=self.key):
+            columns = {name: Streamed.of(values) for name, values in other.columns.items()}
+            about = other.manifest.about
+            self._publish(staged, about, about["predecessor"]["change"], columns, [other.mapped(LISTING).data])
+        else:
+            self._encode(staged)
+
+    def _encode(self, staged: StagedEdition) -> None:
+        spec_key = self._fingerprints["spec"]
+        key, saved_spec = fingerprint(VERSION, REVISION, self._date, spec_key), staged.staging / SPEC
+        job = Job(key, staged.parts, self.spec, saved_spec, spec_key, self.skip, self.fast, self.today)
+        joined = {name: self._table(job, name, staged) for name in self.tables}
+        job = replace(job, key=fingerprint(key, self._table_digests, self.part_records), tables=joined)
+        parts, noted = self._parts(job, self.source, self.name)
+
         tally = Tally()
-        tables = {name: self._table(job, name, tally) for name in self.tables}
-        job = replace(job, key=fingerprint(key, self._table_digests, self.part_records), tables=tables)
-        parts = self._parts(job, self.source, self.name, tally)
-        with progress("Writing the store"):
-            self._publish(draft, [table.rows for table in tables.values()], parts, tally)
-
-    def _parts(self, job: Job, scan: Scan, name: str, tally: Tally) -> list[Part]:
-        with progress(f"Tokenizing {name}", scan.size) as advance:
-            parts = run(job, scan.slices(), self.executor, advance)
-        _count_notes(parts, job.table, tally)
-        parts = [part for part in parts if part.notes["records"]]
-        _check_usable(parts, scan, name)
-        return parts
-
-    def _table(self, job: Job, name: str, tally: Tally) -> JoinedTable:
-        scan = self.tables[name]
-        records = (record for piece in scan.slices() for chunk in piece.chunks() for record in chunk.records)
-        pooled = poolable(self.spec._compiled, name, list(islice(records, SAMPLE)))
-        job = replace(job, key=fingerprint(job.key, name, pooled), table=name, pooled=pooled)
-        parts = self._parts(job, scan, f"the table {show(name)}", tally)
-
-        stem = job.parts / fingerprint(job.key, scan.digest, self.part_records)
-        with progress(f"Indexing the table {show(name)}"):
-            rows = write_part(stem.with_suffix(".rows"), join(parts, parts[0]), {"skipped": _reasons(parts).total()})
-            lookup, twins = index_table(dict(rows))
-            if twins:
-                first, second = (_origin(scan, row) for row in sorted(twins))
-                raise RecordError(str(second), None, f"has the same id as {first}", "Give each row its own id")
-            columns = {column: Streamed.of(values) for column, values in lookup.items()}
-            return JoinedTable(rows, write_part(stem.with_suffix(".lookup"), columns), pooled)
-
-    def _publish(self, draft: Draft, tables: Sequence[Part], parts: Sequence[Part], tally: Tally) -> None:
-        pieces = [*tables, *parts]
-        names = (name for piece in pieces for name in piece if name != SKIPPED and not name.startswith("/table"))
-        bases = list(accumulate((part.notes["records"] for part in parts), initial=0))
-        reasons = _reasons(parts)
-        usable = bases.pop() - reasons.total()
-        rows = (base + np.flatnonzero(part["/record.usable"]) for base, part in zip(bases, parts, strict=True))
-        cut = sum(int(np.count_nonzero(part["/record.cut"] & part["/record.usable"])) for part in parts)
-        summary = {
-            "kept": usable - cut,
-            "cut": cut,
-            "skipped": reasons.total(),
-            "dropped": self.source.dropped,
-            "reasons": dict(reasons.most_common()),
-        }
-        predecessor = self._predecessor(tally)
+        for name, table in joined.items():
+            _add_notes_of_table(tally, name, Tally(table.rows.notes["noted"]))
+        for note, total, records in noted:
+            tally.add(note, total, records)
+        rows, reusable = [table.rows for table in joined.values()], [each for each in joined.values() if each.key]
         about = {
             "revision": REVISION,
             "date": self._date,
-            "predecessor": predecessor,
-            "noted": [noted for noted in tally if noted.note not in DEPARTURES],
-            "fingerprints": self._fingerprints,
-            "summary": summary,
-            "skipped_in_tables": sum(table.notes["skipped"] for table in tables),
+            "noted": [each for each in tally if each.note not in DEPARTURES],
+            "summary": _summary(parts, self.source.dropped),
+            "skipped_in_tables": sum(table.notes["skipped"] for table in rows),
+            "holds": [self._columns_key, *(table.key for table in reusable)],
+            "tables": {table.key: tables.entry_to_keep(table.rows) for table in reusable},
         }
-        columns = {**join(pieces, names), ROWS: Streamed(np.dtype(np.int64), (usable,), rows)}
-        files = {LISTING: _listing(tables, parts, bases)}
-        draft.publish(self.key, about, columns, files, keeps=partial(is_still_needed, predecessor=predecessor))
+        columns = _joined_columns(rows, parts)
+        for table in reusable:
+            columns |= tables.columns_to_keep(table.key, table.rows)
+        change = change_since_revision_1({each.note for each in tally}, skips_bad_records=self.skip)
+        self._publish(staged, about, change, columns, _listing(rows, parts))
 
-    def _predecessor(self, tally: Tally) -> Predecessor:
-        tables = {name: table.digest_in_revision_1 for name, table in self.tables.items()}
-        data = fingerprint(self.source.digest_in_revision_1, tables)
-        fingerprints = {"data": data, "spec": self.spec._fingerprint_in_revision_1()}
-        change = change_since_revision_1({noted.note for noted in tally}, skips_bad_records=self.skip)
-        keys = [fingerprint(VERSION, fingerprints, skip, self.part_records) for skip in (self.skip, not self.skip)]
-        return Predecessor(keys=keys, fingerprints=fingerprints, change=change)
-
-
-def _count_notes(parts: Sequence[Part], table: str | None, tally: Tally) -> None:
-    """A table's rows are no records, so their notes come without examples."""
-    first_record = 0
-    for part in parts:
-        for note, total, records in Tally(part.notes["noted"]):
-            if table is None or note in DEPARTURES:
+    def _parts(self, job: Job, scan: Scan, name: str) -> tuple[list[PartFile], Tally]:
+        with progress(f"Tokenizing {name}", scan.size) as advance:
+            parts = run(job, scan.slices(), self.executor, advance)
+        tally = Tally()
+        for first_record, part in zip(_first_records(parts), parts, strict=True):
+            for note, total, records in Tally(part.notes["noted"]):
                 tally.add(note, total, records, first_record)
+        parts = [part for part in parts if part.notes["records"]]
+        _check_usable(parts, scan, name)
+        return parts, tally
+
+    def _table(self, job: Job, name: str, staged: StagedEdition) -> JoinedTable:
+        table, key = self.tables[name], ""
+        if isinstance(table, RecordSet):
+            streams = tables.streams_held(self.spec, name, table)
+            found = tables.prepared_rows(self.spec, name, table, streams)
+        else:
+            records = (record for piece in table.slices() for chunk in piece.chunks() for record in chunk.records)
+            streams = table_streams(compiled_of(self.spec), name, list(islice(records, SAMPLE)))
+            key = self._table_key(name, table, streams) if streams else ""  # with no tokens, none is worth keeping
+            if other := key and find_store(key, staged.folder, other_than=self.key):
+                found = tables.kept_rows(other, key)
             else:
-                tally.add(note._replace(kind=f"{note.kind}, in the table {show(table)}"), total, [])
-        first_record += part.notes["records"]
+                job = replace(job, key=fingerprint(job.key, name, streams), table=name, streams=streams)
+                parts, noted = self._parts(job, table, f"the table {show(name)}")
+                notes = {"skipped": _reasons(parts).total(), "noted": list(noted)}
+                found = tables.TableRows(join(parts, parts[0]), notes)
+
+        stem = staged.parts / fingerprint(job.key, name, _digest(table), self.part_records)
+        with progress(f"Indexing the table {show(name)}"):
+            rows = write_part(stem.with_suffix(".rows"), *found)
+            lookup, twins = index_table(dict(rows))
+            if twins:
+                first, second = (_origin(table, name, row) for row in sorted(twins))
+                raise RecordError(str(second), None, f"has the same id as {first}", "Give each row its own id")
+            columns = {column: Streamed.of(values) for column, values in lookup.items()}
+            return JoinedTable(rows, write_part(stem.with_suffix(".lookup"), columns), streams, key)
+
+    def _table_key(self, name: str, table: Scan, streams: tuple[str, ...]) -> str:
+        """Of all that decides the table's rows, which the records and their own fields do not."""
+        compiled, declaration = compiled_of(self.spec), declaration_of(self.spec)
+        nodes = {path: compiled.all_streams[path.replace("/", ".")] for path in streams}
+        fields = {
+            path: [
+                keys.field_as_stored(field_at(declaration, path.replace("/", "."))),
+                node.where.new_tokens if node.is_prompt else None,
+            ]
+            for path, node in nodes.items()
+        }
+        groups = [group.name for group in compiled.groups if group.table == name]
+        reading = compiled.adapter and compiled.adapter.name, groups, raw_columns(compiled, name, streams)
+        return fingerprint(VERSION, REVISION, "table", table.digest, fields, reading, self.skip)
+
+    def _publish(
+        self,
+        staged: StagedEdition,
+        about: dict[str, Any],
+        change: Change,
+        columns: Mapping[str, Streamed],
+        listing: Iterator[Bytes] | list[Bytes],
+    ) -> None:
+        predecessor = self._predecessor(change)
+        about = about | {"fingerprints": self._fingerprints, "predecessor": predecessor}
+        keeps = partial(is_still_needed, predecessor=predecessor)
+        with progress("Writing the store"):
+            staged.publish(self.key, about, columns, {LISTING: listing}, keeps=keeps)
+        offer(staged.folder, about["holds"])
+
+    def _predecessor(self, change: Change) -> Predecessor:
+        digests = {
+            name: table.digest_in_revision_1 if isinstance(table, Scan) else _digest(table)
+            for name, table in self.tables.items()
+        }
+        data = fingerprint(self.source.digest_in_revision_1, digests)
+        fingerprints = {"data": data, "spec": keys.fingerprint_in_revision_1(declaration_of(self.spec))}
+        store_keys = [
+            fingerprint(VERSION, fingerprints, skip, self.part_records) for skip in (self.skip, not self.skip)
+        ]
+        return Predecessor(keys=store_keys, fingerprints=fingerprints, change=change)
 
 
-def _reasons(parts: Sequence[Part]) -> Counter[str]:
+def _digest(table: Scan | RecordSet) -> str:
+    if isinstance(table, Scan):
+        return table.digest
+    return fingerprint(table.fingerprints["data"], keys.as_stored(declaration_of(table.spec)))
+
+
+def _add_notes_of_table(tally: Tally, table: str, noted: Tally) -> None:
+    """A table's rows are no records, so their notes come without examples."""
+    for note, total, _ in noted:
+        tally.add(
+            note if note in DEPARTURES else note._replace(kind=f"{note.kind}, in the table {show(table)}"), total, []
+        )
+
+
+def _first_records(parts: Sequence[PartFile]) -> list[int]:
+    return list(accumulate((part.notes["records"] for part in parts), initial=0))[:-1]
+
+
+def _reasons(parts: Sequence[PartFile]) -> Counter[str]:
     return sum((Counter(part.notes["reasons"]) for part in parts), Counter())
 
 
-def _listing(tables: Sequence[Part], parts: Sequence[Part], bases: Sequence[int]) -> Iterator[bytes]:
-    for base, part in zip(bases, parts, strict=True):
-        for record in read_listing(part[SKIPPED]):
-            yield record._replace(number=base + (record.number or 0))._line()
-    for table in tables:
-        for record in read_listing(table[SKIPPED]):
-            yield record._replace(number=None)._line()
+def _usable_count(parts: Sequence[PartFile]) -> int:
+    return sum(part.notes["records"] for part in parts) - _reasons(parts).total()
 
 
-def _check_usable(parts: Sequence[Part], scan: Scan, name: str) -> None:
+def _summary(parts: Sequence[PartFile], dropped: int) -> dict[str, Any]:
+    reasons, cut = _reasons(parts), sum(int(np.count_nonzero(part[IS_CUT] & part[IS_USABLE])) for part in parts)
+    counts = {"kept": _usable_count(parts) - cut, "cut": cut, "skipped": reasons.total(), "dropped": dropped}
+    return counts | {"reasons": dict(reasons.most_common())}
+
+
+def _joined_columns(table_rows: Sequence[PartFile], parts: Sequence[PartFile]) -> dict[str, Streamed]:
+    """The tables come first, since the records point at their rows by number."""
+    pieces = [*table_rows, *parts]
+    names = (name for piece in pieces for name in piece if not tables.is_of_the_table_alone(name))
+    usable = (first + np.flatnonzero(part[IS_USABLE]) for first, part in zip(_first_records(parts), parts, strict=True))
+    return {**join(pieces, names), ROWS: Streamed(np.dtype(np.int64), (_usable_count(parts),), usable)}
+
+
+def _listing(table_rows: Sequence[PartFile], parts: Sequence[PartFile]) -> Iterator[Bytes]:
+    for first, part in zip(_first_records(parts), parts, strict=True):
+        yield listing_of(renumbered(read_listing(part[SKIPPED]), first)).data
+    for table in table_rows:
+        yield listing_of(record._replace(number=None) for record in read_listing(table[SKIPPED])).data
+
+
+def _check_usable(parts: Sequence[PartFile], scan: Scan, name: str) -> None:
     if not parts and scan.dropped:
         raise RecordError(name, None, f"map returned nothing for all {scan.dropped:,} records", "Return the record")
     if not parts:
         raise RecordError(name, None, "holds no records", "Give a source with at least one")
-    records = sum(part.notes["records"] for part in parts)
-    if _reasons(parts).total() == records:
-        first = next(read_listing(parts[0][SKIPPED]))
+    if not _usable_count(parts):
+        first, records = next(read_listing(parts[0][SKIPPED])), _reasons(parts).total()
         raise RecordError(name, None, f"all {records:,} records were skipped", f"The first: {first.message[:-1]}")
 
 
-def _origin(scan: Scan, row: int) -> Origin:
-    for piece in scan.slices():
+def _origin(table: Scan | RecordSet, name: str, row: int) -> Origin:
+    if isinstance(table, RecordSet):
+        return Origin(f"the table {show(name)}", "record", row)
+    for piece in table.slices():
         for chunk in piece.chunks():
             if row < len(chunk.records):
                 return chunk.origin(row)

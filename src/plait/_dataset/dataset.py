@@ -1,61 +1,143 @@
-"""A prepared dataset, and `load`."""
+"""A prepared dataset, `load` and `concat`."""
 
 from __future__ import annotations
 
+import importlib.util
 import os
+from collections.abc import Iterable, Mapping
+from functools import cached_property
 from pathlib import Path
+from typing import Any
 
-from plait._core.columns import Columns
-from plait._core.notes import Tally
+import numpy as np
+
+from plait._core.errors import Absent, SpecError, show, suggest
 from plait._core.options import suggests_options
-from plait._core.ragged import Array
-from plait._dataset.succession import Predecessor
+from plait._core.ragged import Array, Ragged
+from plait._dataset import views
+from plait._dataset.concatenation import Concatenation
+from plait._dataset.record_set import RecordSet
+from plait._dataset.splitting import held_out
+from plait._dataset.stored import Stored
 from plait._dataset.summary import Summary
-from plait._spec import Spec
-from plait._store.store import Store, open_store
-
-SPEC, LISTING, ROWS = "spec", "skipped.jsonl", "/record.rows"
+from plait._dataset.values import read_added
+from plait._fields.ids import RECORD_IDS, decode_ids
+from plait._spec import Batch, Spec
+from plait._store.store import open_store
 
 
 class Dataset:
-    """Tokenized records, memory-mapped, for a `Loader`. It comes from `prepare` or `load`, and pickles by path."""
+    """Tokenized records, memory-mapped, for a `Loader`. It comes from `prepare` or `load`, and pickles by path.
 
-    def __init__(self, store: Store, spec: Spec | None = None) -> None:
-        about = store.manifest.about
-        self._store = store
-        self._spec = spec or _stored_spec(store)
-        self._spec_as_stored = self._spec._in_revision(about.get("revision", 1))  # the one that lays its columns out
-        noted = list(Tally(about.get("noted", ())))
-        self._summary = Summary(**about["summary"], _listing=store.mapped(LISTING), _noted=noted)
-        self._columns: Columns = store.columns
-        self._rows: Array = store.columns[ROWS]  # each usable record's number in the source
-        self._total: int = len(self._rows) + self._summary.skipped
-        self._fingerprints: dict[str, str] = about["fingerprints"]
-        self._predecessor: Predecessor | None = about.get("predecessor")
-        self._date: str | None = about.get("date")  # the day that a chat template printed, unless that was pinned
+    Records are numbered from 0, skipped ones included. The methods that return a dataset give a view, which copies no
+    tokens and works wherever a dataset does.
+    """
+
+    __iter__ = None  # its numbers run past its length, so a loop over data[n] would end too soon: use a Loader
+
+    def __init__(self, records: RecordSet) -> None:
+        self._records = records
 
     @property
     def spec(self) -> Spec:
-        return self._spec
+        return self._records.spec
 
-    @property
+    @cached_property
     def summary(self) -> Summary:
-        return self._summary
+        return self._records.summary()
 
     @property
     def path(self) -> Path:
-        """The store's folder, which `load` opens."""
-        return self._store.folder
+        """The store's folder, which `load` opens. A view has none."""
+        if self._records.folder is None:
+            raise Absent("A view has no folder of its own. Load its stores, and make it again in the same way.")
+        return self._records.folder
+
+    @property
+    def origins(self) -> Array:
+        """Each record's number in its file. In a concatenation those run on from one dataset's file to the next."""
+        return self._records.origins()
+
+    @cached_property
+    def ids(self) -> list[str | None]:
+        """Each record's id, for a table that was prepared with `spec.only("group.stream")`."""
+        records = self._records
+        if RECORD_IDS.text not in records.columns:
+            raise Absent("Only a table has ids. Prepare it with spec.only('group.stream'), or keep= the id's column.")
+        return decode_ids(RECORD_IDS.texts(records.columns, records.locate(np.arange(records.count))))
 
     def __len__(self) -> int:
         """The number of records that a loader delivers: all but the skipped ones."""
-        return len(self._rows)
+        return len(self._records.usable)
+
+    def __getitem__(self, number: int) -> Batch:
+        """A batch of that one record, with the members of epoch 0 and seed 0. It holds tensors if torch is there."""
+        alone = Ragged(np.array([self._records.require_usable(number)]), np.array([0, 1]))
+        kind = "pt" if importlib.util.find_spec("torch") else "np"
+        return next(self._records.assembler().batches(alone, epoch=0, seed=0, return_tensors=kind))
+
+    def lengths(self, stream: str) -> Array:
+        """Each record's tokens in a stream, after its cut, and 0 for a skipped one.
+
+        For a group's stream, such as "passages.text", it is the sum over the members that `data[n]` has.
+        """
+        records = self._records
+        streams = records.footprints(records.usable[:0], epoch=0, seed=0)
+        paths = {path.replace("/", "."): path for path in streams}
+        if not isinstance(stream, str) or stream not in paths:
+            raise SpecError(f"The spec has no stream {show(stream)}. {suggest(stream, paths)}.")
+        lengths = np.zeros(records.count, np.int64)
+        lengths[records.usable] = records.footprints(records.usable, epoch=0, seed=0)[paths[stream]].tokens
+        return lengths
+
+    def select(self, numbers_or_mask: Any) -> Dataset:
+        """Those records, in that order and numbered from 0. Skipped ones are left out.
+
+        short = data.select(data.lengths("query") <= 16)
+        """
+        return Dataset(views.select(self._records, numbers_or_mask))
+
+    @suggests_options
+    def split(self, fraction: float, *, seed: int = 0, by: str | None = None) -> tuple[Dataset, Dataset]:
+        """The rest, and a random `fraction` of the records. Both keep their order, and the same seed gives the same.
+
+        Copies of a record stay on one side. So do records that are equal in `by`: a stream, a value or a kept column.
+        """
+        records = self._records
+        is_held_out = held_out(records, fraction, seed, by)
+        rest, part = (Dataset(views.Selection(records, records.usable[mask])) for mask in (~is_held_out, is_held_out))
+        return rest, part
+
+    @suggests_options
+    def with_values(self, values: Mapping[str, Any], *, group: str | None = None) -> Dataset:
+        """The same records, whose batches also hold these numbers or vectors. A `Value` of that name gives way.
+
+            data = data.with_values({"reference": plait.collect(loader, log_probs, group="pair")}, group="pair")
+
+        Each is what `collect` gives, or any list, array or tensor with an entry for each record. With `group`, an
+        entry has a value for each member.
+        """
+        return Dataset(views.WithValues(self._records, read_added(self._records, values, group)))
+
+    def with_spec(self, spec: Spec) -> Dataset:
+        """The same tokens under a spec that draws or lays them out otherwise. One that needs new tokens is refused."""
+        return Dataset(views.WithSpec(self._records, spec))
 
     def __repr__(self) -> str:
-        return f"<plait.Dataset of {self.summary}, in {self.path}>"
+        folders = list(dict.fromkeys(str(store.folder) for store in self._records.stores))
+        place = folders[0] if len(folders) == 1 else f"{len(folders)} stores"
+        return f"<plait.Dataset of {self.summary}, {'in' if self._records.folder else 'a view of'} {place}>"
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Dataset, (self._store,)
+        return Dataset, (self._records,)
+
+
+def records_of(data: object, argument: str = "data") -> RecordSet:
+    if not isinstance(data, Dataset):
+        raise SpecError(
+            f"{argument} must be a prepared dataset, not {show(data)}. Pass it through plait.prepare first."
+        )
+    return data._records  # noqa: SLF001
 
 
 @suggests_options
@@ -67,11 +149,12 @@ def load(path: str | os.PathLike[str], *, verify: bool = False) -> Dataset:
     store = open_store(Path(path).expanduser().absolute())
     if verify:
         store.verify()
-    return Dataset(store)
+    return Dataset(Stored(store))
 
 
-def _stored_spec(store: Store) -> Spec:
-    store.verify(f"{SPEC}/")
-    spec = Spec.from_pretrained(store.edition / SPEC)
-    spec._hold_tokenizers()  # the spec may outlive the dataset, and so the files
-    return spec
+def concat(datasets: Iterable[Dataset]) -> Dataset:
+    """Datasets of one spec, one after another. Their records' numbers run on, and no token is copied."""
+    pieces = list(datasets) if isinstance(datasets, Iterable) and not isinstance(datasets, str | Mapping) else []
+    if not pieces:
+        raise SpecError(f"concat takes a list of prepared datasets, as in concat([a, b]), not {show(datasets)}.")
+    return Dataset(Concatenation([records_of(data, "Each item") for data in pieces]))

@@ -10,27 +10,28 @@ from functools import lru_cache
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
-
 from plait._core.columns import concatenate
 from plait._core.errors import StoreError
 from plait._core.hashing import fingerprint
 from plait._core.notes import Tally
-from plait._dataset.summary import Skipped
+from plait._dataset.summary import Skipped, listing_of
 from plait._fields.table import StoredTable
 from plait._reading import Slice
 from plait._spec import Spec
 from plait._spec.encoders import Encoder, TableEncoder
+from plait._spec.keys import fingerprint_of
+from plait._spec.spec import compiled_of, declaration_of, hold_tokenizers
 from plait._store.joining import Streamed
-from plait._store.parts import Part, read_part, write_part
+from plait._store.parts import PartFile, read_part, write_part
 
 SKIPPED = "/skipped"  # a part's own listing, whose numbers count from the part's first record
 
 
 class JoinedTable(NamedTuple):
-    rows: Part
-    lookup: Part
-    pooled: tuple[str, ...]
+    rows: PartFile
+    lookup: PartFile
+    streams: tuple[str, ...]
+    key: str  # under which a store keeps the rows for the next, or "" if it does not
 
 
 @dataclass(frozen=True)
@@ -46,14 +47,14 @@ class Job:
     fast: bool
     today: datetime.date
     table: str | None = None
-    pooled: tuple[str, ...] = ()
+    streams: tuple[str, ...] = ()
     tables: Mapping[str, JoinedTable] = field(default_factory=dict)
 
     def for_sending(self) -> Job:
         """Tokenizers are megabytes, so other processes read the spec from disk, once each."""
         return replace(self, spec=None)
 
-    def run(self, number: int, piece: Slice, advance: Callable[[int], None] = lambda size: None) -> Part:
+    def run(self, number: int, piece: Slice, advance: Callable[[int], None] = lambda size: None) -> PartFile:
         if not self.parts.is_dir():
             raise StoreError(
                 f"A worker cannot see {self.parts}. Give out a folder that all workers share, under the same path."
@@ -65,7 +66,7 @@ class Job:
         advance(piece.size)
         return part
 
-    def _may_reuse(self, part: Part, piece: Slice) -> bool:
+    def _may_reuse(self, part: PartFile, piece: Slice) -> bool:
         if not part.notes["reasons"]:
             return True
         # Its listing names files and lines, which are no part of the content and may have changed.
@@ -73,7 +74,7 @@ class Job:
             next(chunk for chunk in piece.chunks() if chunk.records).origin(0)
         )
 
-    def _encode(self, piece: Slice, path: Path, advance: Callable[[int], None]) -> Part:
+    def _encode(self, piece: Slice, path: Path, advance: Callable[[int], None]) -> PartFile:
         encoder = self._encoder()
         chunks, skipped, tally = [], [], Tally()
         records, start = 0, None
@@ -94,7 +95,7 @@ class Job:
             records += len(chunk.records)
             advance(chunk.size)
         columns = concatenate(chunks or [encoder.encode([]).columns])
-        columns[SKIPPED] = np.frombuffer(b"".join(record._line() for record in skipped), np.uint8)
+        columns[SKIPPED] = listing_of(skipped)
         reasons = Counter(record.reason for record in skipped)
         notes = {"records": records, "start": start, "reasons": reasons, "noted": list(tally)}
         return write_part(path, {name: Streamed.of(column) for name, column in columns.items()}, notes)
@@ -102,17 +103,19 @@ class Job:
     def _encoder(self) -> Encoder | TableEncoder:
         spec = self.spec or _read_spec(self.saved_spec, self.spec_fingerprint)
         if self.table is not None:
-            return TableEncoder(spec._compiled, self.table, self.pooled, fast=self.fast)
+            return TableEncoder(compiled_of(spec), self.table, self.streams, fast=self.fast)
         tables = {
-            name: StoredTable({**table.rows, **table.lookup}, table.pooled) for name, table in self.tables.items()
+            name: StoredTable({**table.rows, **table.lookup}, table.streams) for name, table in self.tables.items()
         }
-        return Encoder(spec._compiled, tables, self.today, fast=self.fast)
+        return Encoder(compiled_of(spec), tables, self.today, fast=self.fast)
 
 
 @lru_cache(maxsize=2)
 def _read_spec(folder: Path, expected: str) -> Spec:
     spec = Spec.from_pretrained(folder)
-    spec._hold_tokenizers()
-    if spec._fingerprint() != expected:  # or this task has outlived its run, and the next has saved another spec
+    hold_tokenizers(spec)
+    if (
+        fingerprint_of(declaration_of(spec)) != expected
+    ):  # or this task has outlived its run, and the next has saved another spec
         raise StoreError(f"A worker reads the spec in {folder} differently. Install the same plait on all workers.")
     return spec

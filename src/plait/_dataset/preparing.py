@@ -16,12 +16,16 @@ from urllib.parse import urlsplit
 from plait._core.errors import RecordError, SpecError, StoreError, require_count, require_one_of, show
 from plait._core.options import suggests_options
 from plait._dataset.building import Build
-from plait._dataset.dataset import LISTING, SPEC, Dataset
+from plait._dataset.dataset import Dataset, load, records_of
 from plait._dataset.progress import progress
-from plait._reading import Source, SourceLike, scan
+from plait._dataset.record_set import RecordSet
+from plait._dataset.stored import LISTING, SPEC, Stored
+from plait._dataset.summary import Summary, noted_in
+from plait._reading import Scan, Source, SourceLike, scan
 from plait._spec import Spec
+from plait._spec.spec import compiled_of
 from plait._store.cache import SOURCE, cache_folder
-from plait._store.folder import Draft, claim, is_tidy, locked, tidy
+from plait._store.folder import StagedEdition, claim, is_tidy, locked, tidy
 from plait._store.manifest import Damaged, read_manifest
 from plait._store.store import Store, open_store
 
@@ -34,7 +38,7 @@ def prepare(
     spec: Spec,
     *,
     out: str | os.PathLike[str] | None = None,
-    tables: Mapping[str, SourceLike] | None = None,
+    tables: Mapping[str, SourceLike | Dataset] | None = None,
     on_error: Literal["raise", "skip"] = "raise",
     executor: Executor | None = None,
     fast: bool = False,
@@ -44,6 +48,9 @@ def prepare(
 
         data = prepare("train.jsonl", recipes.retrieval("intfloat/e5-small-v2"), tables={"corpus": "passages.jsonl"})
 
+    Tokens that an earlier store holds are taken from there: all of them if the spec differs only in what it draws
+    or lays out, and a table's whatever the source.
+
     It is safe to kill, and to call from every rank at once: one builds, and the others wait for it.
 
     Args:
@@ -51,37 +58,44 @@ def prepare(
         spec: What a batch holds.
         out: The store's folder; by default one in the cache. An outdated store there is rebuilt, and a folder that
             holds anything else is refused.
-        tables: The sources, by name, in which records look up their members by id.
+        tables: The sources, by name, in which records look up their members by id. A dataset that was prepared
+            with `spec.only("group.stream")` serves too, and so does its folder.
         on_error: "skip" counts and lists bad records in `Dataset.summary`, where "raise" stops at the first.
         executor: Runs the parts elsewhere, on workers that share `out` with this process. The store is the same.
         fast: Tokenize with tokie wherever it gives the same ids. Needs the extra `fast`.
         part_records: The most records in a part, the unit of work. A text that recurs in a part is stored once.
     """
+    if isinstance(source, Dataset):
+        raise SpecError("The source is prepared already. To give it another spec, call its with_spec().")
     _check(spec, out, tables, executor)
     require_one_of("on_error", on_error, ("raise", "skip"))
     require_count("part_records", part_records)
     tables = dict(sorted((tables or {}).items()))
-    compiled = spec._compiled
+    compiled = compiled_of(spec)
     compiled.check_tables(tables)
     name = _name(source)
     with ExitStack() as stack:
         with progress(f"Reading {name}"):
             records = stack.enter_context(scan(source, compiled.source_columns(), part_records=part_records))
-            rows = {
-                table: stack.enter_context(scan(tables[table], compiled.table_columns(), part_records=part_records))
-                for table in tables
-            }
+            rows: dict[str, Scan | RecordSet] = {}
+            for table, given in tables.items():
+                if isinstance(given, Dataset):
+                    rows[table] = records_of(given)
+                elif store_folder := _as_store(given):
+                    rows[table] = records_of(load(store_folder))
+                else:
+                    rows[table] = stack.enter_context(scan(given, compiled.table_columns(), part_records=part_records))
         skip, today = on_error == "skip", datetime.date.today()
-        build = Build(spec, spec._fingerprint(), name, records, rows, skip, part_records, executor, fast, today)
+        build = Build(spec, name, records, rows, skip, part_records, executor, fast, today)
         folder = cache_folder() / build.key if out is None else Path(out).expanduser().absolute()
         store = _current(folder, build.key) or _build_once(build, folder, cached=out is None)
     if not is_tidy(folder):
         with suppress(OSError), locked(folder, wait=0) as alone:  # the folder may be read-only
             if alone and read_manifest(folder) == store.manifest:
                 tidy(folder)
-    data = Dataset(store, spec)
-    _warn_of_skips(data)
-    _warn_of_notes(data)
+    data = Dataset(Stored(store, spec))
+    _warn_of_skips(data.summary, store)
+    _warn_of_notes(data.summary)
     return data
 
 
@@ -96,6 +110,15 @@ def _check(spec: object, out: object, tables: object, executor: object) -> None:
         raise SpecError(
             f"executor must be a concurrent.futures.Executor, not {show(executor)}. Dask's is client.get_executor()."
         )
+
+
+def _as_store(table: object) -> Path | None:
+    path = table.path if isinstance(table, Source) and table.map is None else table
+    if not isinstance(path, str | os.PathLike):
+        return None
+    with suppress(OSError, RuntimeError):  # a URL or a pattern may be no path at all
+        return folder if read_manifest(folder := Path(path).expanduser()) else None
+    return None
 
 
 def _name(source: object) -> str:
@@ -137,31 +160,31 @@ def _build_once(build: Build, folder: Path, *, cached: bool) -> Store:
 
 
 def _build(build: Build, folder: Path, *, cached: bool) -> Store:
-    with Draft(folder) as draft:
+    with StagedEdition(folder) as staged:
         try:
-            build.write(draft)
+            build.write(staged)
         except RecordError:
             if cached:  # the mended input will have another key, and so another folder
-                draft.drop_parts()
+                staged.drop_parts()
             raise
     return open_store(folder)
 
 
-def _warn_of_skips(data: Dataset) -> None:
-    summary, in_tables = data.summary, data._store.manifest.about["skipped_in_tables"]
+def _warn_of_skips(summary: Summary, store: Store) -> None:
+    in_tables = store.manifest.about["skipped_in_tables"]
     if summary.skipped or in_tables:
-        counts = f"{summary.skipped:,} of {data._total:,} records"
+        counts = f"{summary.skipped:,} of {summary.kept + summary.cut + summary.skipped:,} records"
         counts += f", and {in_tables:,} of the tables' rows" if in_tables else ""
         warnings.warn(
-            f"Skipped {counts}. summary.skipped_records() lists them, as does {data._store.edition / LISTING}.",
+            f"Skipped {counts}. summary.skipped_records() lists them, as does {store.edition / LISTING}.",
             stacklevel=4,
         )
 
 
-def _warn_of_notes(data: Dataset) -> None:
+def _warn_of_notes(summary: Summary) -> None:
     lines = [
         f"  {note.kind}: {total:,}{f', first in record {records[0]}' if records else ''}. {note.cure}."
-        for note, total, records in data.summary._noted
+        for note, total, records in noted_in(summary)
         if note.warns
     ]
     if lines:

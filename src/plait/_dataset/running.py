@@ -16,7 +16,7 @@ from typing import NamedTuple
 from plait._core.errors import StoreError
 from plait._dataset.encoding import Job
 from plait._reading import Slice
-from plait._store.parts import Part
+from plait._store.parts import PartFile
 
 # The tokenizer spreads over all cores by itself. These threads only keep it fed, by doing the Python work of some
 # parts while it runs on another, and each one costs a part's memory.
@@ -28,12 +28,12 @@ MOST_SENT, MOST_BYTES_SENT = 1024, 256 << 20
 
 
 class _Task(NamedTuple):
-    future: Future[Part]
+    future: Future[PartFile]
     weight: int = 0
     size: int = 0
 
 
-def run(job: Job, slices: Iterable[Slice], executor: Executor | None, advance: Callable[[int], None]) -> list[Part]:
+def run(job: Job, slices: Iterable[Slice], executor: Executor | None, advance: Callable[[int], None]) -> list[PartFile]:
     """The parts, or else the error that comes first in the source."""
     if executor is None:
         return _on_threads(job, slices, advance)
@@ -45,7 +45,7 @@ def run(job: Job, slices: Iterable[Slice], executor: Executor | None, advance: C
         ) from error
 
 
-def _on_threads(job: Job, slices: Iterable[Slice], advance: Callable[[int], None]) -> list[Part]:
+def _on_threads(job: Job, slices: Iterable[Slice], advance: Callable[[int], None]) -> list[PartFile]:
     stopped = threading.Event()
 
     def after_chunk(size: int) -> None:
@@ -81,14 +81,14 @@ def _sent(job: Job, slices: Iterable[Slice], executor: Executor) -> Iterator[_Ta
         yield _Task(executor.submit(encode_part, task, attempt), len(task), piece.size)
 
 
-def encode_part(task: bytes, attempt: str) -> Part:
+def encode_part(task: bytes, attempt: str) -> PartFile:
     """Dask answers a call that it has seen from memory, though that part's file may be gone. `attempt` is new."""
     job, number, piece = pickle.loads(task)
     return job.run(number, piece)
 
 
-def _in_order(tasks: Iterator[_Task], most: int, advance: Callable[[int], None]) -> list[Part]:
-    parts: list[Part] = []
+def _in_order(tasks: Iterator[_Task], most: int, advance: Callable[[int], None]) -> list[PartFile]:
+    parts: list[PartFile] = []
     pending: deque[_Task] = deque()
 
     def collect() -> None:

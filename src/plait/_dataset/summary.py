@@ -5,9 +5,11 @@ from __future__ import annotations
 import io
 import json
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
+
+import numpy as np
 
 from plait._core.notes import Noted
 from plait._core.ragged import Array
@@ -21,9 +23,6 @@ class Skipped(NamedTuple):
     field: str | None
     reason: str
     message: str
-
-    def _line(self) -> bytes:
-        return json.dumps(self._asdict()).encode() + b"\n"
 
 
 @dataclass(frozen=True)
@@ -59,6 +58,19 @@ class Summary:
         if self.reasons:
             text += f" ({', '.join(f'{reason}: {count:,}' for reason, count in self.reasons.items())})"
         return text + (f"; map dropped {self.dropped:,} more" if self.dropped else "")
+
+
+def noted_in(summary: Summary) -> Sequence[Noted]:
+    """All notes, with their first records, also those that do not warn."""
+    return summary._noted  # noqa: SLF001
+
+
+def renumbered(records: Iterable[Skipped], records_before: int) -> Iterator[Skipped]:
+    return (each if each.number is None else each._replace(number=records_before + each.number) for each in records)
+
+
+def listing_of(records: Iterable[Skipped]) -> Array:
+    return np.frombuffer(b"".join(json.dumps(record._asdict()).encode() + b"\n" for record in records), np.uint8)
 
 
 def read_listing(listing: Array) -> Iterator[Skipped]:

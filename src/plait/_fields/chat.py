@@ -20,12 +20,13 @@ from plait._core.errors import Fault, SpecError, require_one_of, show, suggest
 from plait._core.notes import Note
 from plait._core.options import suggests_options
 from plait._core.revision import OTHER_TOKENS
-from plait._fields.node import Node, Part, Site
+from plait._fields.distinct_rows import Reading
+from plait._fields.node import EncodeState, FieldPath, Node
 from plait._fields.positions import PositionsNode
-from plait._fields.rendered import Reading, Rendered, RenderedNode
+from plait._fields.rendered import Rendered, RenderedNode
 from plait._fields.rows import Rows, Subset, read_texts
 from plait._text.backend import backend_of
-from plait._text.draft import Draft
+from plait._text.rendered import RenderedText
 from plait._text.slot import Slot
 from plait._text.tokenizer import BARE, Tokenizer, TokenizerLike
 
@@ -76,15 +77,15 @@ class Chat(Rendered):
                     f"In a chat only 'assistant' is supervised and only a column has chunks, unlike {name!r}."
                 )
 
-    def _compile(self, site: Site) -> ChatNode:
-        return ChatNode(self, site)
+    def _compile(self, where: FieldPath) -> ChatNode:
+        return ChatNode(self, where)
 
 
 class ChatNode(RenderedNode):
-    def __init__(self, field: Chat, site: Site) -> None:
+    def __init__(self, field: Chat, where: FieldPath) -> None:
         tokenizer = field.tokenizer
         frames = [BARE[1], tokenizer.frames["single"]] if field.plain else [BARE[1]]
-        super().__init__(field, site, tokenizer, frames, answers=True)
+        super().__init__(field, where, tokenizer, frames, answers=True)
         self.field, self._rules = field, replace(self._rules, spares_question=True)
         answer = field.slots.get("assistant", Slot(supervise=True))
         if not answer.supervise:
@@ -126,7 +127,7 @@ class ChatNode(RenderedNode):
             )
         super().serve(sibling)
 
-    def _read(self, rows: Rows, part: Part) -> Reading:
+    def _read(self, rows: Rows, state: EncodeState) -> Reading:
         self._refuse_a_name_for_a_template()
         field = self.field
         texts = {name: read_texts(rows, name, optional=slot.optional) for name, slot in self.slots.items()}
@@ -157,17 +158,17 @@ class ChatNode(RenderedNode):
                 rows.note(row, note)
         identities = [json.dumps(dialogue, ensure_ascii=False, default=_as_json) for dialogue in dialogues]
 
-        def draft(row: int) -> Draft:
+        def render(row: int) -> RenderedText:
             dialogue = dialogues[row]
             if not dialogue.messages:
-                return self._plain.draft(dialogue.values) if self._plain and row in plain_values else _nothing()
+                return self._plain.render(dialogue.values) if self._plain and row in plain_values else _nothing()
             if PREFIX in identities[row]:
                 raise Fault("bad text", field.column, f"it holds the number {PREFIX}, which plait uses", "Change it")
             own_notes = [OTHER_TOKENS] if self.reads_today or field.date else []  # on another day
-            return self._conversation.draft(dialogue, self._day(part.today), own_notes)
+            return self._conversation.render(dialogue, self._day(state.today), own_notes)
 
         answers = [_last_answer(dialogue.messages, self.is_prompt) for dialogue in dialogues] if self.choices else ()
-        return Reading(identities, draft, answers)
+        return Reading(identities, render, answers)
 
     def _read_plain(self, rows: Subset) -> dict[str, list[str]]:
         """The columns of the records that have no messages."""
@@ -183,23 +184,23 @@ class ChatNode(RenderedNode):
             return datetime.date.fromisoformat(str(self.field.date))
         return today if self.reads_today else None
 
-    def _made_up_row(self, answer: str, revision: int) -> Draft:
+    def _made_up_row(self, answer: str, revision: int) -> RenderedText:
         dialogue = Dialogue([Message("user", "a"), Message("assistant", answer)], values=dict.fromkeys(self.slots, ""))
         try:
-            draft = replace(self._conversation, inference=False).draft(dialogue, datetime.date.today(), [])
+            rendered = replace(self._conversation, inference=False).render(dialogue, datetime.date.today(), [])
         except Fault as fault:
             raise SpecError(
                 f"The choices of {self.name!r} cannot be rendered: {fault.problem}. {fault.cure}."
             ) from None
         if revision == 1:  # it added no stop token, and ended a turn at the first control token
-            text = draft.segments[0]
-            answer_end = next(span.end for span in draft.spans if span.slot.supervise)
+            text = rendered.segments[0]
+            answer_end = next(span.end for span in rendered.spans if span.slot.supervise)
             control = backend_of(self.tokenizer).control_pattern.search(text, answer_end)
             end = control.end() if control else len(text)
-            if OTHER_TOKENS in draft.notes and control:
-                draft.segments[0], end = text[: control.start()], control.start()
-            draft.turns = [(draft.turns[0][0], end)]
-        return draft
+            if OTHER_TOKENS in rendered.notes and control:
+                rendered.segments[0], end = text[: control.start()], control.start()
+            rendered.turns = [(rendered.turns[0][0], end)]
+        return rendered
 
     def _refuse_a_name_for_a_template(self) -> None:
         """Here and not in the field, so that a spec that was saved with one still loads."""
@@ -216,8 +217,8 @@ _NO_TEMPLATE = Note(
 )
 
 
-def _nothing() -> Draft:
-    return Draft([""], [], BARE[1])
+def _nothing() -> RenderedText:
+    return RenderedText([""], [], BARE[1])
 
 
 def _as_json(value: Any) -> Any:

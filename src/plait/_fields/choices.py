@@ -14,17 +14,17 @@ from plait._core.ragged import Array, Ragged, extents, owners, ranges
 from plait._core.revision import OTHER_VERDICT
 from plait._fields.rows import Rows
 from plait._layouts import Canvas
-from plait._text.draft import Kind
-from plait._text.line import Line
+from plait._text.rendered import Kind
+from plait._text.token_row import TokenRow
 
 
 class Choices:
-    """`samples` has one made-up line for each answer, which shows its tokens in context.
+    """`samples` has one made-up row for each answer, which shows its tokens in context.
 
     With `prompt_only` the rows end before their answer, and need not have one.
     """
 
-    def __init__(self, column: str, answers: Sequence[str], samples: Sequence[Line], *, prompt_only: bool) -> None:
+    def __init__(self, column: str, answers: Sequence[str], samples: Sequence[TokenRow], *, prompt_only: bool) -> None:
         self.answers, self._column, self._prompt_only = list(answers), column, prompt_only
         self._numbers = {answer: number for number, answer in enumerate(answers)}
         firsts, self._tokens = zip(*map(_answer_of, samples), strict=True)
@@ -36,7 +36,9 @@ class Choices:
                 raise SpecError(f"The tokens of the choice {show(other)} begin with all of {show(answer)}. {cure}.")
         self.tails = tails_of(samples)
         self._longest_tail = max(self.tails)
-        self._merging = [answer for answer, line in zip(answers, samples, strict=True) if line.answer_takes_text]
+        self._merging = [
+            answer for answer, token_row in zip(answers, samples, strict=True) if token_row.answer_takes_text
+        ]
         self._ids = Ragged.from_lists(self._tokens)
         self._nodes, self._allowed = _trie(self._tokens)
 
@@ -53,21 +55,24 @@ class Choices:
         """Every row is cut as if it had the longest answer, so that its length gives nothing away."""
         return self._longest_tail - (0 if self._prompt_only else self.tails[gold])
 
-    def check(self, line: Line, gold: int) -> Fault | None:
+    def check(self, token_row: TokenRow, gold: int) -> Fault | None:
         if self._prompt_only and self._merging:  # its tokens would be scored after a prompt that they repeat
             problem = f"the choice {show(self._merging[0])} merges with the end of the prompt into one token"
             return Fault("answer merges", self._column, problem, "Put a space before it").noting(OTHER_VERDICT)
         if gold < 0 or self._prompt_only:
             return None
-        first, ids = _answer_of(line)
+        first, ids = _answer_of(token_row)
         if first and ids == self._tokens[gold]:
             return None
         problem = "the answer has no prompt before it, or merges with it into other tokens than its choice has"
         return Fault("answer merges", self._column, problem, "End the template's prompt with a mark such as ':'")
 
-    def column(self, lines: Sequence[Line | None], golds: list[int]) -> Array:
+    def column(self, token_rows: Sequence[TokenRow | None], golds: list[int]) -> Array:
         """For each row, its gold choice and the place of its first answer token."""
-        firsts = [0 if line is None else len(line) if self._prompt_only else _answer_of(line)[0] for line in lines]
+        firsts = [
+            0 if token_row is None else len(token_row) if self._prompt_only else _answer_of(token_row)[0]
+            for token_row in token_rows
+        ]
         return np.array([golds, firsts], np.int32).T.copy()
 
     def lay_out(self, column: Array, canvas: Canvas, *, filler: bool) -> dict[str, Any]:
@@ -91,15 +96,15 @@ class Choices:
         }
 
 
-def tails_of(samples: Sequence[Line]) -> list[int]:
-    """The tokens of each line from its answer on."""
-    return [len(line) - _answer_of(line)[0] for line in samples]
+def tails_of(samples: Sequence[TokenRow]) -> list[int]:
+    """The tokens of each row from its answer on."""
+    return [len(token_row) - _answer_of(token_row)[0] for token_row in samples]
 
 
-def _answer_of(line: Line) -> tuple[int, list[int]]:
+def _answer_of(token_row: TokenRow) -> tuple[int, list[int]]:
     """Where the supervised tokens start, and their ids."""
-    places = (line.edited_kinds() == Kind.SUPERVISED.value).nonzero()[0]
-    return int(places[0]) if len(places) else 0, line.edited_ids()[places].tolist()
+    places = (token_row.edited_kinds() == Kind.SUPERVISED.value).nonzero()[0]
+    return int(places[0]) if len(places) else 0, token_row.edited_ids()[places].tolist()
 
 
 def _trie(choices: Sequence[list[int]]) -> tuple[Array, Ragged]:

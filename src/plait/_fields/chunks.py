@@ -9,12 +9,14 @@ import numpy as np
 import xxhash
 
 from plait._core.columns import Columns
+from plait._core.footprint import Footprint
 from plait._core.hashing import mix, row_keys
 from plait._core.ragged import Array, Ragged, extents, owners, ranges
-from plait._fields.node import Extent, Part, Scene, put_ragged
+from plait._fields.node import BatchContext, EncodeState, ragged_columns
+from plait._fields.stream_columns import StreamColumns
 from plait._layouts import Canvas, Layout
-from plait._text.line import NO_IDS, Line
 from plait._text.slot import Chunks
+from plait._text.token_row import NO_IDS, TokenRow
 
 
 class ChunkedContext:
@@ -22,33 +24,43 @@ class ChunkedContext:
 
     def __init__(self, chunks: Chunks, stream: str, multiple: int | None) -> None:
         self.chunks, self.path, self.layout = chunks, f"{stream}/chunks", Layout(multiple=multiple)
+        self.names, self._ratio, self._at = StreamColumns(self.path), f"{self.path}.ratio", f"{self.path}.at"
 
-    def encode(self, lines: Sequence[Line | None], part: Part) -> Array:
-        """Add a row for each of the stream's new rows, and return a key of each context and its ratio."""
-        squeezed = [line.squeezed if line else None for line in lines]
+    def encode(self, token_rows: Sequence[TokenRow | None], state: EncodeState) -> tuple[dict[str, Array], Array]:
+        """Columns with a row for each of the stream's new rows, and a key of each row's context and ratio."""
+        squeezed = [token_row.squeezed if token_row else None for token_row in token_rows]
         contexts = [context.ids if context else NO_IDS for context in squeezed]
-        pool = part.pool(self.path)
-        refs, new = pool.assign([xxhash.xxh3_128_digest(ids.data) for ids in contexts], len(lines))
+        seen = state.deduplicator(self.path)
+        refs, new = seen.assign([xxhash.xxh3_128_digest(ids.data) for ids in contexts], len(token_rows))
         wrapped = [self.chunks._wrap(contexts[number]) for number in new]
         ids = Ragged.from_lengths(np.concatenate([NO_IDS, *wrapped]), [len(chunks) for chunks in wrapped])
         keys = row_keys(ids)
-        pool.extend(keys, np.zeros(len(new), np.bool_), {}, {})
-        put_ragged(
-            part.columns, f"{self.path}.ids", Ragged(ids.values.astype(self.chunks.tokenizer.dtype), ids.offsets)
-        )
+        seen.extend(keys, np.zeros(len(new), np.bool_), {}, {})
         ratios = np.array([context.ratio if context else 1 for context in squeezed], np.int32)
-        places = [line.moved(line.squeezed.at) if line and line.squeezed else 0 for line in lines]
-        part.columns |= {
-            f"{self.path}.key": keys,
-            f"{self.path}.ref": refs,
-            f"{self.path}.ratio": ratios,
-            f"{self.path}.at": np.array(places, np.int32),
+        places = [each.moved(each.squeezed.at) if each and each.squeezed else 0 for each in token_rows]
+        columns = {
+            **ragged_columns(self.names.ids, Ragged(ids.values.astype(self.chunks.tokenizer.dtype), ids.offsets)),
+            self.names.key: keys,
+            self.names.ref: refs,
+            self._ratio: ratios,
+            self._at: np.array(places, np.int32),
         }
-        return mix(pool.keys[refs], ratios)
+        return columns, mix(seen.keys[refs], ratios)
 
-    def extent(self, columns: Columns, stored: Array) -> Extent:
+    def footprint(self, columns: Columns, stored: Array) -> Footprint:
         tokens, size = self._extents(columns, stored)[1], self.chunks.size
-        return Extent(self.layout, -(-tokens // size), np.minimum(tokens, size), tokens)
+        return self.layout.footprint(-(-tokens // size), np.minimum(tokens, size), tokens)
+
+    def lengths(self, columns: Columns, stored: Array) -> Array:
+        """Those of all chunks of some rows."""
+        tokens, size = self._extents(columns, stored)[1], self.chunks.size
+        counts = -(-tokens // size)
+        return np.minimum(tokens.repeat(counts) - ranges(0, counts) * size, size)
+
+    def in_placeholders(self, columns: Columns, stored: Array, cuts: Ragged) -> Array:
+        """The tokens that each cut lost. A cut of the context, which keeps no ids, counts as the placeholders lost."""
+        lost, ratios = cuts.values[:, 1], columns[self._ratio][stored].repeat(cuts.lengths)
+        return np.where(cuts.values[:, 2] < 0, -(-lost // ratios), lost)
 
     def split(self, columns: Columns, stored: Array) -> tuple[Array, Array, Array, Ragged]:
         """The chunks of some rows: how many each row has, and each chunk's start, length and selected positions."""
@@ -56,19 +68,19 @@ class ChunkedContext:
         sizes = -(-tokens // self.chunks.size)
         owner, skipped = owners(sizes), ranges(0, sizes) * self.chunks.size
         lengths = np.minimum(tokens[owner] - skipped, self.chunks.size)
-        ratios = columns[f"{self.path}.ratio"][stored][owner].astype(np.int64)
+        ratios = columns[self._ratio][stored][owner].astype(np.int64)
         return sizes, starts[owner] + skipped, lengths, self.chunks._selected(lengths, ratios)
 
-    def lay_out(self, stored: Array, stream: Canvas, scene: Scene, out: dict[str, Any]) -> None:
-        columns, traits = scene.columns, self.chunks.tokenizer.traits
+    def lay_out(self, stored: Array, stream: Canvas, batch: BatchContext, out: dict[str, Any]) -> None:
+        columns, traits = batch.columns, self.chunks.tokenizer.traits
         sizes, starts, lengths, selected = self.split(columns, stored)
         canvas, owner = self.layout.canvas(lengths), owners(sizes)
-        text = {"input_ids": canvas.fill(columns[f"{self.path}.ids"], starts, traits.pad_id), **canvas.structure()}
+        text = {"input_ids": canvas.fill(columns[self.names.ids], starts, traits.pad_id), **canvas.structure()}
         if traits.takes_types:
             text["token_type_ids"] = canvas.ones_from(None)
         counts = Ragged.from_lengths(selected.lengths, sizes).reduce(np.add)
-        row, col = stream.locate(owners(counts), ranges(columns[f"{self.path}.at"][stored], counts))
-        contexts = columns[f"{self.path}.key"][columns[f"{self.path}.ref"][stored]]
+        row, col = stream.locate(owners(counts), ranges(columns[self._at][stored], counts))
+        contexts = columns[self.names.key][columns[self.names.ref][stored]]
         out["placeholders"] = {"row": row, "col": col, "sizes": counts}
         out["chunks"] = {
             "sizes": sizes,
@@ -80,4 +92,4 @@ class ChunkedContext:
         }
 
     def _extents(self, columns: Columns, stored: Array) -> tuple[Array, Array]:
-        return extents(columns[f"{self.path}.ids.offsets"], columns[f"{self.path}.ref"][stored])
+        return extents(columns[self.names.offsets], columns[self.names.ref][stored])

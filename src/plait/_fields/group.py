@@ -2,36 +2,48 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any
 
 import numpy as np
 
 from plait._core.columns import Columns
-from plait._core.errors import SpecError, show
-from plait._core.hashing import mix, salt
-from plait._core.ragged import Array, Ragged, extents, offsets_of, owners, ranges, side_by_side
+from plait._core.errors import SpecError, show, suggest
+from plait._core.footprint import Footprint
+from plait._core.hashing import mix
+from plait._core.options import suggests_options
+from plait._core.ragged import Array, Ragged, extents, offsets_of, owners, ranges
+from plait._fields.drawing import Candidates, Drawn
+from plait._fields.ids import IdColumns
+from plait._fields.known_positives import KnownPositives
 from plait._fields.members import Members
-from plait._fields.node import Digest, Extent, Field, Node, Part, Scene, Site
-from plait._fields.rows import Records, Rows, Subset
+from plait._fields.node import BatchContext, EncodeState, Field, FieldColumns, FieldPath, Node, RowKeys
+from plait._fields.rows import RecordRows, Rows, Subset
 from plait._fields.scope import combine, compile_fields, lay_out_all, require_distinct
 from plait._fields.stream import StreamNode
 from plait._fields.table import StoredTable
 from plait._fields.take import Take
-from plait._fields.value import read_numbers
+from plait._fields.value import ValueNode, read_numbers
 
 
+@suggests_options
 @dataclass(frozen=True)
 class Group(Field):
     """Members from each of `takes` in turn, each with its own `fields`.
 
     The batch is flat over the members. Records with 3 and 1 of them give `sizes` [3, 1] and `owner` [0, 0, 0, 1];
     `role` numbers each member's Take, and `key` is equal for members with equal tokens.
+
+    Args:
+        positives_of: The stream or value that holds a record's query. The group then has `positives`: the keys of
+            all members of the first Take, drawn or not, in all the dataset's records with that query.
     """
 
     takes: Take | Sequence[Take]
     fields: Mapping[str, Field]
+    _: KW_ONLY
+    positives_of: str | None = None
 
     def __post_init__(self) -> None:
         if isinstance(self.takes, list):
@@ -39,107 +51,100 @@ class Group(Field):
         if isinstance(self.fields, Mapping):
             object.__setattr__(self, "fields", dict(self.fields))
 
-    def _compile(self, site: Site) -> GroupNode:
-        return GroupNode(self, site)
+    def _compile(self, where: FieldPath) -> GroupNode:
+        return GroupNode(self, where)
 
-
-class Drawn(NamedTuple):
-    """The members of some records: each record's bounds and count, and each member's stored row, Take and key."""
-
-    offsets: Array
-    sizes: Array
-    rows: Array
-    roles: Array
-    keys: Array
-
-    def between(self, start: int, stop: int) -> Drawn:
-        offsets = self.offsets[start : stop + 1]
-        members = slice(offsets[0], offsets[-1])
-        return Drawn(offsets, self.sizes[start:stop], self.rows[members], self.roles[members], self.keys[members])
+    def _as_stored(self) -> Group:
+        takes = [self.takes] if isinstance(self.takes, Take) else self.takes
+        fields = {name: field._as_stored() for name, field in self.fields.items()}
+        return Group([take._as_stored() for take in takes], fields)
 
 
 class GroupNode(Node):
-    """Stores every candidate member in file order, and for a sorted Take their `order`."""
+    """Stores every candidate member. Its own `nodes` have a row for each of those."""
 
-    def __init__(self, field: Group, site: Site) -> None:
-        super().__init__(site)
+    def __init__(self, field: Group, where: FieldPath) -> None:
+        super().__init__(where)
         takes = [field.takes] if isinstance(field.takes, Take) else list(field.takes)
         if not takes or not all(isinstance(take, Take) for take in takes):
             raise SpecError(f"The group {self.name!r} needs a list of Takes, not {show(field.takes)}.")
-        if site.in_group:
+        if where.in_group:
             raise SpecError(f"The group {self.name!r} is inside another. Flatten the members with map=.")
         self._declared_takes = takes
         # Of several lists the first holds the right answers, which inference may lack if it has other members.
-        self._needs_any = site.inference and len(takes) > 1 and not takes[0].optional
-        if site.inference:
-            takes = [replace(take, count=None, pick="first", sort=None, short="keep") for take in takes]
+        self._needs_any = where.inference and len(takes) > 1 and not takes[0].optional
+        if where.inference:
+            takes = [replace(take, count=None, pick="first", sort=None, short="keep", ranks=None) for take in takes]
             takes[0] = replace(takes[0], optional=takes[0].optional or self._needs_any)
         tables = {take.table for take in takes if take.table}
         if len(tables) > 1:
             raise SpecError(f"The group {self.name!r} names the tables {sorted(tables)}, but a group takes one.")
         self.takes, self.table = takes, next(iter(tables), None)
-        self.nodes = compile_fields(field.fields, replace(site, path=f"{self.path}/"))
-        keys = [key for node in self.nodes for key in node.keys]
-        require_distinct(["sizes", "owner", "role", "key", *keys], f"The group {self.name!r}")
+        self.list_names = [take._columns[0] for take in takes]
+        self.candidates, self.ids = Candidates(self.path, takes), IdColumns(self.path)
+        self._positives_of, self._known = field.positives_of, KnownPositives(self.path)
+        self._query: StreamNode | ValueNode | None = None
+        self.nodes = compile_fields(field.fields, replace(where, path=f"{self.path}/"))
+        own_keys = ["sizes", "owner", "role", "key", *["positives"] * bool(field.positives_of)]
+        self.member_entries = [*own_keys, *(key for node in self.nodes for key in node.keys)]
+        require_distinct(self.member_entries, f"The group {self.name!r}")
         self.reads = {column: True for node in self.nodes for column in node.reads}
         self.reads |= {column: take.optional for take in takes for column in take._columns}
         self.also_reads = tuple(column for node in self.nodes for column in node.also_reads)
-        self.varies = any(take._varies for take in takes)
-        self._sorted = any(take.sort for take in takes)
+        self.varies = any(take._varies for take in takes) or any(node.varies for node in self.nodes)
+        self.token_columns = (self.ids.text, *(name for node in self.nodes for name in node.token_columns))
+
+    def meet(self, siblings: Sequence[Node]) -> None:
+        others = {node.name: node for node in siblings if isinstance(node, StreamNode | ValueNode)}
+        if self._positives_of is not None and self._positives_of not in others:
+            raise SpecError(
+                f"positives_of must name a stream or a value beside {self.name!r}, not {show(self._positives_of)}. "
+                f"{suggest(self._positives_of, others)}."
+            )
+        self._query = others.get(self._positives_of or "")
 
     @property
     def reads_today(self) -> bool:
         return any(node.reads_today for node in self.nodes)
 
-    def encode(self, rows: Rows, part: Part) -> Digest | None:
-        assert isinstance(rows, Records)
-        members, table = Members(rows, self.takes), part.tables.get(self.table or "")
-        pooled = [node for node in self.nodes if table and node.path in table.pooled]
+    def encode(self, rows: Rows, state: EncodeState) -> FieldColumns:
+        assert isinstance(rows, RecordRows)
+        members, table = Members(rows, self.takes), state.tables.get(self.table or "")
+        from_table = [node for node in self.nodes if table and node.path in table.streams]
+        table_columns = {column for node in from_table for column in node.reads}
         if self.table and table:
-            members.link(self.table, table, {column for node in pooled for column in node.reads})
+            members.link(self.table, table, table_columns)
         elif self.table:
             members.note_bare_ids(self.table)
-        digests = [
-            self._encode_pooled(node, members, table, part)
-            if isinstance(table, StoredTable) and node in pooled
-            else node.encode(members, part)
+        encoded = [
+            _encode_with_table(node, members, table, state)
+            if isinstance(table, StoredTable) and isinstance(node, StreamNode) and node in from_table
+            else node.encode(members, state)
             for node in self.nodes
         ]
-        part.columns[f"{self.path}.offsets"] = members.offsets
-        if self._sorted:
-            part.columns[f"{self.path}.order"] = self._order(members)
+        columns = {name: values for each in encoded for name, values in each.columns.items()}
+        columns[self.candidates.offsets] = members.offsets
+        if self.candidates.is_sorted:
+            columns[self.candidates.order] = self._order(members)
+        table_rows = members.table_rows if isinstance(table, StoredTable) else np.full(len(members), -1)
+        columns |= self.ids.encode_members(members.ids(), table_rows, state.deduplicator(self.path))
+
         sort_columns = [take._sort_column for take in self._declared_takes]
-        pooled_columns = [column for node in pooled for column in node.reads]
-        members.note_unread_keys([*sort_columns, *pooled_columns], training=not self.site.inference)
+        members.note_unread_keys([*sort_columns, *table_columns], training=not self.where.inference)
         by_record = members.offsets[:: len(self.takes)]
         if self._needs_any:
             for row in (np.diff(by_record) == 0).nonzero()[0].tolist():
-                rows.fail_missing(row, self.takes[0]._columns[0])
-        if not part.digests:
-            return None
-        keys, cut = combine(digests, len(members))
-        if not any(digests):  # a group without streams goes by its values
-            keys = self.member_keys(part.columns, np.arange(len(members)))
-        keys = mix(keys, ranges(0, np.diff(by_record)))
-        return Digest(Ragged(keys, by_record).reduce(np.add), Ragged(cut, by_record).reduce(np.logical_or))
+                rows.fail_missing(row, self.list_names[0])
+        return FieldColumns(columns, self._record_keys(encoded, columns, by_record) if state.needs_keys else None)
 
-    def _encode_pooled(self, node: Node, members: Members, table: StoredTable, part: Part) -> Digest:
-        """Point at the table's encoded rows, and encode only the members that bring their own text."""
-        found = members.table_rows
-        assert found is not None
-        inline = ((found < 0) | members.has_own(node.reads)).nonzero()[0]
-        own = node.encode(Subset(members, inline.tolist()), part)
-        assert own is not None
-        refs, keys, cut = ~found.astype(np.int32), np.zeros(len(found), np.uint64), np.zeros(len(found), np.bool_)
-        if len(inline) < len(found):
-            keys = table.columns[f"{node.path}.key"][found]
-            cut = extents(table.columns[f"{node.path}.cuts.offsets"], np.maximum(found, 0))[1] > 0
-        refs[inline], keys[inline], cut[inline] = part.columns[f"{node.path}.ref"], own.keys, own.cut
-        part.columns[f"{node.path}.ref"] = refs
-        return Digest(keys, cut)
+    def _record_keys(self, encoded: list[FieldColumns], columns: Columns, by_record: Array) -> RowKeys:
+        keys, cut = combine(encoded, by_record[-1])
+        if not any(each.row_keys for each in encoded):  # a group without streams goes by its values
+            keys = self.member_keys(columns, np.arange(by_record[-1]))
+        keys = mix(keys, ranges(0, np.diff(by_record)))
+        return RowKeys(Ragged(keys, by_record).reduce(np.add), Ragged(cut, by_record).reduce(np.logical_or))
 
     def _order(self, members: Members) -> Array:
-        """For each stored row, the place in its list of the member that ranks there."""
         sizes = np.diff(members.offsets)
         block, places, values = owners(sizes), ranges(0, sizes), np.zeros(len(members))
         for role, take in enumerate(self.takes):
@@ -147,34 +152,14 @@ class GroupNode(Node):
                 chosen = (block % len(self.takes) == role).nonzero()[0]
                 numbers, _ = read_numbers(Subset(members, chosen.tolist()), take._sort_column, "float64")
                 values[chosen] = -numbers if take.sort.startswith("-") else numbers
-                if not take.sort_first and take.pick == "first" and take.count is not None:
-                    values[chosen[places[chosen] >= take.count]] = np.inf
+                if take._picks_before_sorting:
+                    values[chosen[places[chosen] >= (take.count or 0)]] = np.inf
         return places[np.lexsort((values, block))].astype(np.int32)
 
-    def candidates(self, columns: Columns, records: Array, role: int) -> tuple[Array, Array]:
-        """Where each record's members of one Take start, and how many there are."""
-        return extents(columns[f"{self.path}.offsets"], records * len(self.takes) + role)
-
-    def pick(self, columns: Columns, records: Array, epoch: int, seed: int) -> tuple[Ragged, Array]:
-        """The stored rows of each record's members in this epoch, and their roles."""
-        picks = []
-        for role, take in enumerate(self.takes):
-            starts, available = self.candidates(columns, records, role)
-            places = take._first(available, epoch + seed)
-            if take.pick == "random":
-                keys = mix(columns["/record.key"][records], salt(seed, epoch, self.path, role))
-                places = take._at_random(places, available, keys)
-            places = take._in_order(places)
-            starts = starts.repeat(places.lengths)
-            in_file = columns[f"{self.path}.order"][starts + places.values] if self._sorted else places.values
-            picks.append(Ragged(starts + in_file, places.offsets))
-        return side_by_side(picks, len(records), np.int64)
-
     def draw(self, columns: Columns, records: Array, epoch: int, seed: int) -> Drawn:
-        rows, roles = self.pick(columns, records, epoch, seed)
-        return Drawn(
-            rows.offsets, rows.lengths, rows.values, roles, self.member_keys(columns, rows.values).view(np.int64)
-        )
+        rows, roles = self.candidates.draw(columns, records, epoch, seed)
+        keys = self.member_keys(columns, rows.values).view(np.int64)
+        return Drawn(rows.offsets, rows.lengths, rows.values, roles, keys)
 
     def member_keys(self, columns: Columns, rows: Array) -> Array:
         """By their streams; in a group with none, by their values."""
@@ -185,55 +170,78 @@ class GroupNode(Node):
             keys = mix(keys, other)
         return keys
 
-    def places(self, columns: Columns, records: Array, drawn: Drawn) -> Array:
-        """Each member's place in its Take's list."""
-        return drawn.rows - columns[f"{self.path}.offsets"][records.repeat(drawn.sizes) * len(self.takes) + drawn.roles]
+    def distinct_keys(self, columns: Columns, rows: Array) -> Ragged:
+        """Those of all members of the first Take."""
+        starts, counts = self.candidates.of_role(columns, rows, 0)
+        return Ragged.from_lengths(self.member_keys(columns, ranges(starts, counts)), counts)
 
-    def lay_out(self, rows: Array, scene: Scene, out: dict[str, Any]) -> None:
-        drawn: Drawn = scene.members[self.name]
+    def dataset_columns(self, columns: Columns, rows: Array) -> dict[str, Array]:
+        if self._query is None:
+            return {}
+        return self._known.index(self._query.content_keys(columns, rows), self.distinct_keys(columns, rows))
+
+    def lay_out(self, rows: Array, batch: BatchContext, out: dict[str, Any]) -> None:
+        drawn: Drawn = batch.members[self.name]
         # Copies, so that a batch does not keep its neighbours' members alive or share memory with them.
-        group = {
+        group: dict[str, Any] = {
             "sizes": drawn.sizes.copy(),
             "owner": owners(drawn.sizes),
             "role": drawn.roles.copy(),
             "key": drawn.keys.copy(),
         }
-        out[self.name] = lay_out_all(self.nodes, drawn.rows, scene, group)
+        if self._query:
+            group["positives"] = self._known.lay_out(batch.columns, self._query.content_keys(batch.columns, rows))
+        out[self.name] = lay_out_all(self.nodes, drawn.rows, batch, group)
 
-    def drawn_extents(
-        self, columns: Columns, records: Array, epoch: int | None, seed: int
-    ) -> Iterator[tuple[str, Extent]]:
-        """With no `epoch`, the most that any epoch's members can take."""
+    def footprints(self, columns: Columns, rows: Array, epoch: int | None, seed: int) -> dict[str, Footprint]:
         if epoch is None and self.varies:
-            yield from self._worst_extents(columns, records)
-            return
-        members, _ = self.pick(columns, records, epoch or 0, seed)
-        for node in self.nodes:
-            for path, (layout, *sizes) in node.extents(columns, members.values):
-                rows, longest, tokens = (Ragged(size, members.offsets) for size in sizes)
-                yield path, Extent(layout, rows.reduce(np.add), longest.reduce(np.maximum), tokens.reduce(np.add))
+            return self._worst_footprints(columns, rows)
+        members, _ = self.candidates.draw(columns, rows, epoch or 0, seed)
+        return {
+            path: replace(
+                stream,
+                rows=Ragged(stream.rows, members.offsets).reduce(np.add),
+                longest=Ragged(stream.longest, members.offsets).reduce(np.maximum),
+                tokens=Ragged(stream.tokens, members.offsets).reduce(np.add),
+            )
+            for node in self.nodes
+            for path, stream in node.footprints(columns, members.values, epoch, seed).items()
+        }
 
-    def _worst_extents(self, columns: Columns, records: Array) -> Iterator[tuple[str, Extent]]:
-        worst: dict[str, Extent] = {}
-        fixed, roles = self.pick(columns, records, 0, 0)
+    def _worst_footprints(self, columns: Columns, records: Array) -> dict[str, Footprint]:
+        worst: dict[str, Footprint] = {}
         for role, take in enumerate(self.takes):
-            starts, available = self.candidates(columns, records, role)
-            sizes = take._sizes(available)
-            members = ranges(starts, available) if take._varies else fixed.values[roles == role]
-            counts = available if take._varies else sizes
-            for path, (layout, rows, longest, tokens) in (
-                e for node in self.nodes for e in node.extents(columns, members)
-            ):
-                most = Ragged.from_lengths(longest, counts).reduce(np.maximum)
-                rows, tokens = _largest_sum(rows, counts, sizes), _largest_sum(tokens, counts, sizes)
-                if before := worst.get(path):
-                    rows, most, tokens = rows + before.rows, np.maximum(most, before.longest), tokens + before.tokens
-                worst[path] = Extent(layout, rows, most, tokens)
-        return iter(worst.items())
+            members = self.candidates.drawable(columns, records, role)
+            sizes = take._sizes(self.candidates.available(columns, records, role))
+            for node in self.nodes:
+                for path, stream in node.footprints(columns, members.values, None, 0).items():
+                    longest = Ragged(stream.longest, members.offsets).reduce(np.maximum)
+                    rows, tokens = (_largest_sum(each, members.lengths, sizes) for each in (stream.rows, stream.tokens))
+                    if before := worst.get(path):
+                        rows, tokens = rows + before.rows, tokens + before.tokens
+                        longest = np.maximum(longest, before.longest)
+                    worst[path] = replace(stream, rows=rows, longest=longest, tokens=tokens)
+        return worst
+
+
+def _encode_with_table(node: StreamNode, members: Members, table: StoredTable, state: EncodeState) -> FieldColumns:
+    """Point at the table's encoded rows, and encode only the members that bring their own text."""
+    names, count = node.names, len(members)
+    inline = ((members.table_rows < 0) | members.has_own(node.reads)).nonzero()[0]
+    columns, own = node.encode(Subset(members, inline.tolist()), state)
+    assert own is not None
+    refs, keys, cut = np.zeros(count, np.int32), np.zeros(count, np.uint64), np.zeros(count, np.bool_)
+    if len(inline) < count:
+        stored = table.stored_rows(np.maximum(members.table_rows, 0))
+        refs, keys = ~stored.astype(np.int32), table.columns[names.key][stored]
+        cut = extents(table.columns[f"{names.cuts}.offsets"], stored)[1] > 0
+    refs[inline], keys[inline], cut[inline] = columns[names.ref], own.keys, own.cut
+    return FieldColumns(columns | {names.ref: refs}, RowKeys(keys, cut))
 
 
 def _largest_sum(values: Array, counts: Array, sizes: Array) -> Array:
     """For each record, the sum of `sizes` of its `counts` values, taken from the largest down and round again."""
+    # One sort of 64-bit numbers, with the record above and the value's complement below, orders every record's values.
     descending = ~np.sort(owners(counts) << 32 | ~values.astype(np.uint32)).astype(np.uint32)
     picks = offsets_of(counts)[:-1].repeat(sizes) + ranges(0, sizes) % counts.repeat(sizes)
     return Ragged.from_lengths(descending[picks].astype(np.int64), sizes).reduce(np.add)

@@ -15,7 +15,7 @@ from plait._core.notes import Note
 from plait._core.ragged import Array
 from plait._core.revision import OTHER_VERDICT
 from plait._core.unread import is_filled, seems_to_matter, unread
-from plait._fields.rows import Record, Records, Rows, lookup, missing, paths_in
+from plait._fields.rows import Record, RecordRows, Rows, lookup, missing, paths_in
 from plait._fields.table import ID_COLUMNS, Table, id_of, id_text
 from plait._fields.take import Take
 
@@ -44,7 +44,7 @@ class Block(NamedTuple):
 _EMPTY = Block(0, {})
 
 
-def read_block(records: Records, row: int, take: Take) -> Block:
+def read_block(records: RecordRows, row: int, take: Take) -> Block:
     record, name = records.records[row], take._columns[0]
     value = lookup(record, name)
     if value is None:
@@ -82,13 +82,14 @@ def read_block(records: Records, row: int, take: Take) -> Block:
 class Members(Rows):
     """Record by record, Take by Take. A member sees its own columns, then its table row's, then its record's."""
 
-    def __init__(self, records: Records, takes: Sequence[Take]) -> None:
+    def __init__(self, records: RecordRows, takes: Sequence[Take]) -> None:
         self._records, self._takes, self.faults = records, takes, records.faults
         records.asked.update(column for take in takes for column in take._columns)
         self._blocks = [self._block(row, take) for row in range(len(records)) for take in takes]
         self._bounds = [0, *accumulate(block.size for block in self._blocks)]
         self.offsets = np.array(self._bounds, np.int64)
-        self.table_rows: Array | None = None
+        self.table_rows: Array = np.full(len(self), -1)  # each member's row in the linked table
+        self._linked_ids: list[str | None] | None = None
         self._linked: Sequence[Record | None] | None = None
         self._table_columns: Collection[str] = ()
         self._asked: set[str] = set()
@@ -108,13 +109,20 @@ class Members(Rows):
             else:
                 ids += [None] * block.size
         self.table_rows, self._table_columns = table.find(ids), table_columns
-        self._linked = table.rows(ids, self.table_rows)
+        self._linked, self._linked_ids = table.rows(ids, self.table_rows), ids
         for row in (named & (self.table_rows < 0)).nonzero()[0].tolist():
             problem = f"the table {name!r} has no usable row with the id {show(ids[row])}"
             self.fail(row, Fault("unknown id", None, problem, "Add that row, or correct the id"))
         for row in table.overlong(self.table_rows).tolist():
             problem = f"the row {show(ids[row])} of the table {name!r} is over its limit, and too_long='skip'"
             self.fail(row, Overlong("too long", None, problem, "Raise max_length, or pass too_long='cut'"))
+
+    def ids(self) -> list[str | None]:
+        """The id by which each member names its table's row, or else the one that it has beside its own text."""
+        if self._linked_ids is not None and all(take.table for take in self._takes):
+            return self._linked_ids
+        own = [id for block in self._blocks for id in _own_ids(block)]
+        return [linked or id for linked, id in zip(self._linked_ids, own, strict=True)] if self._linked_ids else own
 
     def note_bare_ids(self, table: str) -> None:
         """For a group that could take its members from a table, and was given none. One alone may be a year."""
@@ -198,7 +206,7 @@ class Members(Rows):
             return
         fault, present = missing(column, self.present(row)), self.present(row)
         table = self._takes[self._place(row)[0] % len(self._takes)].table
-        if table and self.table_rows is None and not set(present).isdisjoint(ID_COLUMNS):
+        if table and self._linked_ids is None and not set(present).isdisjoint(ID_COLUMNS):
             cure = f"Give the table with tables={{{table!r}: FILE}}, or --table {table}=FILE"
             fault = Fault("missing table", None, "the member has an id but no text", cure).noting(OTHER_VERDICT)
         self.fail(row, fault)
@@ -212,14 +220,20 @@ class Members(Rows):
             return _EMPTY
         try:
             block = read_block(self._records, row, take)
-            needed = max(take.count or 0, 1)
-            if take.short == "error" and block.size < needed and (block.size or not take.optional):
-                problem = f"it has {block.size} of the {needed} members needed"
+            if take.short == "error" and block.size < take._needed and (block.size or not take.optional):
+                problem = f"it has {block.size} of the {take._needed} members needed"
                 raise Fault("too few members", take._columns[0], problem, "Add more, or skip it with on_error='skip'")
         except Fault as fault:
             self._records.fail(row, fault)
             return _EMPTY
         return block
+
+
+def _own_ids(block: Block) -> list[str | None]:
+    if block.objects:
+        return [None if member.keys().isdisjoint(ID_COLUMNS) else id_of(member) for member in block.objects]
+    column = next((name for name in ID_COLUMNS if name in block.lists), None)
+    return [None] * block.size if column is None else list(map(id_text, block.lists[column]))
 
 
 def _split_ids(block: Block) -> tuple[Block, list[str | None]]:

@@ -4,24 +4,33 @@ from __future__ import annotations
 
 import datetime
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from plait._core.columns import Columns
+from plait._core.footprint import Footprint
 from plait._core.ragged import Array, Ragged
 from plait._core.revision import REVISION
-from plait._fields.pool import Pool
+from plait._fields.deduplicator import Deduplicator
 from plait._fields.rows import Rows
 from plait._fields.table import Table
-from plait._layouts import Canvas, Layout
+from plait._layouts import Canvas
+
+FIELD_TYPES: dict[str, type[Field]] = {}
+"""By the names that a saved spec gives them."""
 
 
 @dataclass(frozen=True)
-class Site:
-    """Where in a spec a field stands. `new_tokens` is the room left for an answer, or None in training.
+class FieldPath:
+    """Where in a spec a field stands: "query", or "passages/text" for the `text` of the group `passages`.
 
-    `revision` is an earlier one only for a store that was made with it.
+    Attributes:
+        main: Whether it is the spec's main stream.
+        new_tokens: In inference, the room that a prompt leaves for its answer. None in training.
+        revision: An earlier one only for a store that was made with it.
     """
 
     path: str
@@ -43,85 +52,127 @@ class Site:
 
 
 class Field(ABC):
+    """A frozen dataclass that users write. It compiles to a `Node`, which does the work."""
+
+    def __init_subclass__(cls) -> None:
+        if "_compile" in vars(cls):
+            FIELD_TYPES.setdefault(cls.__name__, cls)
+
     @abstractmethod
-    def _compile(self, site: Site) -> Node: ...
+    def _compile(self, where: FieldPath) -> Node: ...
+
+    def _as_stored(self) -> Field:
+        """The field without the options that only draw or lay out. Fields that agree in this store the same columns."""
+        return self
 
 
 class Sibling(NamedTuple):
-    """A stream as the fields beside it see it. `locate(row, slot, start, end)` finds a place after the cut."""
+    """A stream as the fields beside it see it while they are encoded.
+
+    Attributes:
+        ids: A row's tokens, after its cut.
+        locate: `locate(row, slot, start, end)` gives the first token of a span and the one after its last, or None if
+            the span was cut away.
+    """
 
     ids: Callable[[int], Array]
     locate: Callable[[int, str | None, int, int], tuple[int, int] | None]
 
 
 @dataclass
-class Part:
-    """One part of the input while it is encoded. `columns` and `siblings` are the current chunk's."""
+class EncodeState:
+    """What lasts from one chunk of records to the next, within one part of the input.
+
+    Attributes:
+        needs_keys: False for a single batch with no random draw, which never reads its records' keys.
+        is_table: A table's rows are found by their number, so equal ones may not be merged.
+        today: For chat templates that print the date.
+        siblings: The current chunk's streams that other fields stand on, by their paths.
+    """
 
     tables: Mapping[str, Table] = field(default_factory=dict)
     fast: bool = False
-    digests: bool = True  # one batch with no random draw needs no keys of its records
-    is_table: bool = False  # its rows are found by their number, so none may be merged
-    today: datetime.date = field(default_factory=datetime.date.today)  # for chat templates that print it
-    pools: dict[str, Pool] = field(default_factory=dict)
-    columns: dict[str, Array] = field(default_factory=dict)
+    needs_keys: bool = True
+    is_table: bool = False
+    today: datetime.date = field(default_factory=datetime.date.today)
     siblings: dict[str, Sibling] = field(default_factory=dict)
+    _deduplicators: dict[str, Deduplicator] = field(default_factory=dict)
 
-    def pool(self, path: str) -> Pool:
-        return self.pools.setdefault(path, Pool())
+    def deduplicator(self, path: str) -> Deduplicator:
+        return self._deduplicators.setdefault(path, Deduplicator())
 
 
-class Digest(NamedTuple):
+class RowKeys(NamedTuple):
     """For each encoded row, a uint64 of its content and whether it was cut."""
 
     keys: Array
     cut: Array
 
 
-class Extent(NamedTuple):
-    """For each row, how many sequences it adds to a stream, the longest of them and all their tokens."""
+class FieldColumns(NamedTuple):
+    """What `encode` makes of a chunk. Without `row_keys`, the field has no say in which records count as equal."""
 
-    layout: Layout
-    rows: Array
-    longest: Array
-    tokens: Array
+    columns: dict[str, Array]
+    row_keys: RowKeys | None = None
 
 
 @dataclass(slots=True)
-class Scene:
-    """One batch while it is laid out: each group's members, and each stream's canvas so far."""
+class BatchContext:
+    """One batch while it is laid out.
+
+    Attributes:
+        members: What each group has drawn, by its name.
+        filler: Whether the batch only evens out the ranks, and so must have no targets.
+        canvases: The shape of each stream that is laid out already, by its path.
+    """
 
     columns: Columns
     members: Mapping[str, Any]
+    epoch: int
+    seed: int
     filler: bool = False
     canvases: dict[str, Canvas] = field(default_factory=dict)
 
 
+class Numbers(NamedTuple):
+    """A number or a vector for each of some rows, and whether the row has it."""
+
+    values: Array
+    present: Array
+
+
 class Node(ABC):
-    """A field at its site.
+    """A field at its place in a spec. It needs `reads`, `encode` and `lay_out`, and all else has a default.
+
+    `Value("score", "float32")` under the name "teacher" encodes the records [{"score": 2}, {"score": 5}] as the column
+    "teacher.values" = [2.0, 5.0], and lays out the stored rows [1, 1] as `out["teacher"]` = [5.0, 5.0].
 
     Attributes:
-        reads: The columns that it reads, each with whether it may be missing.
+        reads: The columns of a record that it reads, each with whether it may be missing.
         also_reads: Columns that it reads where a record has them, though no declaration names them.
         needs: The sibling streams that it stands on.
         keys: What it adds to the batch.
+        varies: Whether a record's entries differ from one epoch to the next.
+        token_columns: Its stored columns with an entry for each token, which joining stores does not copy.
     """
 
     reads: Mapping[str, bool]
     also_reads: tuple[str, ...] = ()
     needs: tuple[str, ...] = ()
     keys: tuple[str, ...]
+    varies = False
+    token_columns: tuple[str, ...] = ()
 
-    def __init__(self, site: Site) -> None:
-        self.site, self.path, self.name = site, site.path, site.name
+    def __init__(self, where: FieldPath) -> None:
+        self.where, self.path, self.name = where, where.path, where.name
         self.keys = (self.name,)
 
     @abstractmethod
-    def encode(self, rows: Rows, part: Part) -> Digest | None:
-        """Add this field's columns to `part`. A faulty row is reported to `rows`, and keeps its place."""
+    def encode(self, rows: Rows, state: EncodeState) -> FieldColumns:
+        """Columns whose names start with `path`. A faulty row is reported to `rows`, and keeps its place."""
 
     @abstractmethod
-    def lay_out(self, rows: Array, scene: Scene, out: dict[str, Any]) -> None:
+    def lay_out(self, rows: Array, batch: BatchContext, out: dict[str, Any]) -> None:
         """Add this field's arrays for the stored `rows` to `out`."""
 
     @property
@@ -129,16 +180,37 @@ class Node(ABC):
         """Whether its columns depend on the day on which they are made."""
         return False
 
+    def meet(self, siblings: Sequence[Node]) -> None:  # noqa: B027
+        """Called once all the spec's top-level nodes exist."""
+
+    def dataset_columns(self, columns: Columns, rows: Array) -> dict[str, Array]:
+        """More columns for `lay_out`, which follow from all the dataset's records. They are not stored."""
+        return {}
+
+    def footprints(self, columns: Columns, rows: Array, epoch: int | None, seed: int) -> dict[str, Footprint]:
+        """What the rows add to each of its streams. With no `epoch`, the most that they can add in any."""
+        return {}
+
     def content_keys(self, columns: Columns, rows: Array) -> Array | None:
         """Equal for rows that a model cannot tell apart."""
         return None
 
-    def extents(self, columns: Columns, rows: Array) -> Iterator[tuple[str, Extent]]:
+    def distinct_keys(self, columns: Columns, rows: Array) -> Ragged | None:
+        """The keys that two records of one batch may not share, under a loader's `distinct`."""
+        keys = self.content_keys(columns, rows)
+        return None if keys is None else Ragged(keys, np.arange(len(rows) + 1))
+
+    def numbers(self, columns: Columns, rows: Array) -> Numbers | None:
+        """What `inspect` prints beside a row, and plots."""
+        return None
+
+    def marked_tokens(self, columns: Columns, row: int) -> Iterator[tuple[str, Array]]:
+        """The tokens that `inspect` underlines in a sibling stream, with that stream's name."""
         return iter(())
 
 
-def put_ragged(columns: dict[str, Array], name: str, rows: Ragged) -> None:
-    columns[name], columns[f"{name}.offsets"] = rows.values, rows.offsets
+def ragged_columns(name: str, rows: Ragged) -> dict[str, Array]:
+    return {name: rows.values, f"{name}.offsets": rows.offsets}
 
 
 def get_ragged(columns: Columns, name: str) -> Ragged:

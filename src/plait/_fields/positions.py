@@ -2,16 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import KW_ONLY, dataclass
 from typing import Any, Literal
 
 import numpy as np
 
+from plait._core.columns import Columns
 from plait._core.errors import Fault, require_one_of, show
 from plait._core.options import suggests_options
-from plait._core.ragged import Array, Ragged, owners
-from plait._fields.node import Field, Node, Part, Scene, Site, get_ragged, put_ragged
+from plait._core.ragged import Array, Ragged, owners, ranges
+from plait._fields.node import (
+    BatchContext,
+    EncodeState,
+    Field,
+    FieldColumns,
+    FieldPath,
+    Node,
+    get_ragged,
+    ragged_columns,
+)
 from plait._fields.rows import Rows
 
 
@@ -36,21 +46,22 @@ class Positions(Field):
     def __post_init__(self) -> None:
         require_one_of("cut", self.cut, ("drop", "error"))
 
-    def _compile(self, site: Site) -> PositionsNode:
-        return PositionsNode(self, site)
+    def _compile(self, where: FieldPath) -> PositionsNode:
+        return PositionsNode(self, where)
 
 
 class PositionsNode(Node):
     """`slot` is None for token indices; a stream of text sets it when it learns of this field."""
 
-    def __init__(self, field: Positions, site: Site) -> None:
-        super().__init__(site)
+    def __init__(self, field: Positions, where: FieldPath) -> None:
+        super().__init__(where)
         self.field, self.slot, self.needs = field, field.slot, (field.stream,)
-        self.reads = {field.column: field.optional or site.inference}
+        self.reads = {field.column: field.optional or where.inference}
         self._stream = self.path.removesuffix(self.name) + field.stream
+        self._column = f"{self.path}.places"  # for each: its first token, its last, and its index
 
-    def encode(self, rows: Rows, part: Part) -> None:
-        column, locate = self.field.column, part.siblings[self._stream].locate
+    def encode(self, rows: Rows, state: EncodeState) -> FieldColumns:
+        column, locate = self.field.column, state.siblings[self._stream].locate
         texts = rows.column(self.slot) if self.slot else [None] * len(rows)
         found, sizes = [], [0] * len(rows)
         for row, value in enumerate(rows.column(column)):
@@ -69,9 +80,8 @@ class PositionsNode(Node):
                 rows.fail(row, Fault("bad position", column, f"{show(value)} is not within {error}", "Correct it"))
             except Fault as fault:
                 rows.fail(row, fault)
-        put_ragged(
-            part.columns, f"{self.path}.places", Ragged.from_lengths(np.array(found, np.int32).reshape(-1, 3), sizes)
-        )
+        places = Ragged.from_lengths(np.array(found, np.int32).reshape(-1, 3), sizes)
+        return FieldColumns(ragged_columns(self._column, places))
 
     def _places(self, value: Any, text: Any) -> list[tuple[int, int]]:
         value = value.tolist() if hasattr(value, "tolist") else value
@@ -101,10 +111,14 @@ class PositionsNode(Node):
             "wrong type", self.field.column, f"a place is {expected}, not {show(value)}", "Convert it with map="
         )
 
-    def lay_out(self, rows: Array, scene: Scene, out: dict[str, Any]) -> None:
-        places, canvas = get_ragged(scene.columns, f"{self.path}.places").take(rows), scene.canvases[self._stream]
+    def lay_out(self, rows: Array, batch: BatchContext, out: dict[str, Any]) -> None:
+        places, canvas = get_ragged(batch.columns, self._column).take(rows), batch.canvases[self._stream]
         first, last, index = places.values.T.astype(np.int64, order="C")
         row, col = canvas.locate(owners(places.lengths), first)
         out[self.name] = {"row": row, "col": col, "sizes": places.lengths, "index": index}
         if self.slot:
             out[self.name]["last"] = col + last - first
+
+    def marked_tokens(self, columns: Columns, row: int) -> Iterator[tuple[str, Array]]:
+        first, last, _ = get_ragged(columns, self._column)[row].T
+        yield self.field.stream, ranges(first, last + 1 - first)

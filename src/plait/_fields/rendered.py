@@ -1,34 +1,36 @@
-"""What `Text` and `Chat` share: each distinct row is rendered, tokenized and stored once."""
+"""What `Text` and `Chat` share: a template, a tokenizer and slots."""
 
 from __future__ import annotations
 
 from abc import abstractmethod
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
-from typing import Any, NamedTuple
+from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
-import xxhash
 
 from plait._core.columns import Columns
 from plait._core.errors import Fault, SpecError, show
 from plait._core.hashing import mix
 from plait._core.notes import Note
-from plait._core.padding import IGNORED
-from plait._core.ragged import Array
+from plait._core.ragged import Array, count_in_ranges, extents
 from plait._core.revision import OTHER_TOKENS, OTHER_VERDICT
+from plait._core.trie import Sharing
 from plait._fields.choices import Choices, tails_of
 from plait._fields.chunks import ChunkedContext
-from plait._fields.lines import as_sibling, line_columns
-from plait._fields.node import Digest, Extent, Part, Scene, Site
+from plait._fields.distinct_rows import NewRows, Reading
+from plait._fields.labels import Labels
+from plait._fields.node import BatchContext, EncodeState, FieldColumns, FieldPath, RowKeys
 from plait._fields.rows import Rows
 from plait._fields.stream import Stream, StreamNode
+from plait._fields.token_rows import as_sibling, joined, token_columns
+from plait._fields.type_ids import TypeIds
 from plait._layouts import Canvas
-from plait._text.draft import Draft, Kind
-from plait._text.encoding import Rules, encode_drafts
-from plait._text.line import Line
+from plait._text.encoding import Rules, encode_texts
+from plait._text.rendered import Kind, RenderedText, plain_kinds
 from plait._text.slot import Slot
+from plait._text.token_row import TokenRow
 from plait._text.tokenizer import Frame, Tokenizer
 
 
@@ -53,6 +55,10 @@ class Rendered(Stream):
             if not isinstance(slot, Slot):
                 raise SpecError(f"slots[{name!r}] must be a Slot, not {show(slot)}.")
 
+    def _limit(self) -> int | None:
+        by_default = vars(self)["tokenizer"].traits.max_length, self.width  # each subclass declares its tokenizer
+        return self.max_length or min(filter(None, by_default), default=None)
+
     def _as_prompt(self, *, numbered: bool) -> Rendered:
         """Padded on the left, so that every row ends where its answer starts; a decoder's own stream stays as it is.
 
@@ -66,76 +72,124 @@ class Rendered(Stream):
         return replace(self, layout="padded", padding_side="left", position_ids=numbered, width=width)
 
 
-class Reading(NamedTuple):
-    """A chunk's rows. Equal `identities` give equal drafts. `answers` holds the text of a slot with choices."""
-
-    identities: list[str]
-    draft: Callable[[int], Draft]
-    answers: Sequence[str] = ()
-
-
 class RenderedNode(StreamNode):
-    """`answers` says that part of the text is an answer, before which inference ends the stream."""
+    """Wires a stream of text together from `NewRows`, `Labels`, `TypeIds`, `ChunkedContext` and `Choices`.
 
+    A row without tokens is a fault, unless the stream `may_be_empty`.
+    """
+
+    tokenizer: Tokenizer
     may_be_empty = False
 
     def __init__(
         self,
         field: Rendered,
-        site: Site,
+        where: FieldPath,
         tokenizer: Tokenizer,
         frames: Sequence[Frame],
         *,
         answers: bool,
         supervise_all: bool = False,
     ) -> None:
-        super().__init__(site)
-        chunked = [slot.chunks for slot in field.slots.values() if slot.chunks]
-        constrained = [slot for slot in field.slots.values() if slot.choices]
-        if len(chunked) > 1 or len(constrained) > 1:
-            raise SpecError(f"{self.name!r} may have one slot with chunks and one with choices.")
-        if field.share_cut and not site.in_group:
-            raise SpecError(f"share_cut is for the members of a group, and {self.name!r} is in none.")
-        if field.shift and not (answers or supervise_all):
-            raise SpecError(f"shift moves the labels, and {self.name!r} has none. Supervise it, or one of its slots.")
-
+        """`answers` says that part of the text is an answer."""
+        super().__init__(where)
+        _check(field, where, has_labels=answers or supervise_all)
+        chunks = next((slot.chunks for slot in field.slots.values() if slot.chunks), None)
+        has_choices = any(slot.choices for slot in field.slots.values())
         traits = tokenizer.traits
-        self.tokenizer, self.pad_id, self.limit = tokenizer, traits.pad_id, field._limit(traits.max_length)
-        is_scored = site.in_group and not (
-            constrained and site.revision > 1
-        )  # a member's own text is what is asked about
-        self.is_prompt = answers and site.inference and not is_scored
+        self.tokenizer, self.pad_id, self.limit = tokenizer, traits.pad_id, field._limit()
+
+        # In inference a member keeps its answer, which is what gets scored. From revision 2 on, a choice does not.
+        keeps_answer = where.in_group and not (has_choices and where.revision > 1)
+        self.is_prompt = answers and where.inference and not keeps_answer
         self.shift = int(field.shift and not self.is_prompt)
-        shaped = field._as_prompt(numbered=bool(chunked or constrained)) if self.is_prompt else field
+        shaped = field._as_prompt(numbered=bool(chunks or has_choices)) if self.is_prompt else field
         self.layout = shaped._layout("right" if field.shift else traits.padding_side, traits.first_position)
-        self.context = ChunkedContext(chunked[0], self.path, field.pad_to_multiple_of) if chunked else None
-        self.choices: Choices | None = None
-        self.has_kinds, self.supervise_all, self._share_cut = answers or bool(chunked), supervise_all, field.share_cut
-        self._types = None
-        if traits.takes_types:
-            plain = all(frame.has_plain_types for frame in frames)
-            self._types = "tokens" if not plain else "split" if any(len(f.ids) > 2 for f in frames) else "zeros"
-        supervised = (answers or supervise_all) and not self.is_prompt
-        self.labels = ("shift_labels" if field.shift else "labels") if supervised else None
-        self.inputs = (*self._structure_keys(), *["token_type_ids"] * traits.takes_types, *filter(None, [self.labels]))
-        self.keys = (self.name, *["placeholders", "chunks"] * len(chunked), *["choices"] * len(constrained))
-        # Choices keep room for their first token themselves, in inference too.
-        limit = self.limit and self.limit + (field.shift if constrained else self.shift)
-        chunks, may_cut = next(iter(chunked), None), field.too_long == "cut"
-        self._rules = Rules(tokenizer, limit, chunks=chunks, may_cut=may_cut, revision=site.revision)
-        self._had_more_room = field.shift and self.is_prompt and not constrained
+
+        self.context = ChunkedContext(chunks, self.path, field.pad_to_multiple_of) if chunks else None
+        self._has_kinds, self._share_cut = answers or bool(chunks), field.share_cut
+        self._type_ids = TypeIds.for_frames(frames) if traits.takes_types else None
+        self._labels = None
+        if (answers or supervise_all) and not self.is_prompt:
+            key = "shift_labels" if field.shift else "labels"
+            self._labels = Labels(key, self.names, supervise_all, self._has_kinds)
+        self._name_entries(has_choices)
+
+        # A shifted row stores one token more than it lays out. Choices keep room for that one in inference too.
+        extra = field.shift if has_choices else self.shift
+        limit, may_cut = self.limit and self.limit + extra, field.too_long == "cut"
+        self._rules = Rules(tokenizer, limit, chunks=chunks, may_cut=may_cut, revision=where.revision)
+        self._had_more_room = field.shift and self.is_prompt and not has_choices
+
+    def _name_entries(self, has_choices: bool) -> None:
+        self.inputs = self._structure_keys()
+        self.token_columns = (self.names.ids, self.names.kinds, self.names.types)
+        if self._type_ids:
+            self.inputs += ("token_type_ids",)
+        if self._labels:
+            self.inputs += (self._labels.key,)
+        if self.context:
+            self.keys += ("placeholders", "chunks")
+            self.token_columns += (self.context.names.ids,)
+        if has_choices:
+            self.keys += ("choices",)
 
     @abstractmethod
-    def _read(self, rows: Rows, part: Part) -> Reading: ...
+    def _read(self, rows: Rows, state: EncodeState) -> Reading: ...
 
-    def _constrain(self, column: str, answers: Sequence[str], sample: Callable[[str, int], Draft]) -> None:
+    def _constrain(self, column: str, answers: Sequence[str], sample: Callable[[str, int], RenderedText]) -> None:
         """`sample` renders a whole, made-up row with the given answer, by the rules of the given revision."""
         self._sample = sample
-        self.choices = Choices(column, answers, self._samples(answers, self.site.revision), prompt_only=self.is_prompt)
+        self.choices = Choices(column, answers, self._samples(answers, self.where.revision), prompt_only=self.is_prompt)
 
-    def _samples(self, answers: Sequence[str], revision: int) -> list[Line]:
-        drafts = [self._sample(answer, revision) for answer in answers]
-        return encode_drafts(drafts, replace(self._rules, limit=None, labelled=True, revision=revision))[0]
+    def _samples(self, answers: Sequence[str], revision: int) -> list[TokenRow]:
+        texts = [self._sample(answer, revision) for answer in answers]
+        return encode_texts(texts, replace(self._rules, limit=None, labelled=True, revision=revision))[0]
+
+    def encode(self, rows: Rows, state: EncodeState) -> FieldColumns:
+        reading, seen = self._read(rows, state), state.deduplicator(self.path)
+        golds = self.choices.read(rows, reading.answers) if self.choices else [-1] * len(rows)
+        if self.served:
+            seen.forget()  # a sibling will ask about these rows' tokens, and those of earlier chunks are gone
+        earlier = len(seen)
+        new = NewRows.find(reading, seen, merge=not (self._share_cut or state.is_table))
+        golds = [golds[row] for row in new.firsts]
+        new.tokenize(
+            replace(self._rules, labelled=self._has_kinds or self.served, whole=self.served or self._share_cut),
+            partial(self._fault_of, golds),
+            self._notes_of,
+            reserved=self._room_for_answers([golds[number] for number in new.rendered]),
+            siblings=[rows.owner(new.firsts[number]) for number in new.rendered] if self._share_cut else None,
+            fast=state.fast,
+        )
+        columns = self._columns_of(new.token_rows, golds, state) | {self.names.ref: new.refs}
+        seen.extend(columns[self.names.key], np.diff(columns[f"{self.names.cuts}.offsets"]) > 0, new.faults, new.notes)
+        new.report(seen, rows)
+        if self.served:
+            token_rows = [new.token_rows[ref - earlier] for ref in new.refs.tolist()]
+            state.siblings[self.path] = as_sibling(token_rows, self.shift)
+        return FieldColumns(columns, RowKeys(seen.keys[new.refs], seen.cut[new.refs]))
+
+    def _room_for_answers(self, golds: list[int]) -> list[int] | None:
+        if self.choices:
+            return list(map(self.choices.room, golds))
+        return [self.where.new_tokens or 0] * len(golds) if self.is_prompt else None
+
+    def _fault_of(self, golds: list[int], number: int, token_row: TokenRow) -> Fault | None:
+        if self.choices and (fault := self.choices.check(token_row, golds[number])):
+            return fault
+        if len(token_row) > self.shift or self.may_be_empty:
+            return None
+        column = next((span.name for span in reversed(token_row.source.rendered.spans)), None)
+        return Fault("empty text", column, "it gives no tokens", "Fill it in, or skip it with on_error='skip'")
+
+    def _notes_of(self, token_row: TokenRow, is_faulty: bool) -> list[Note]:
+        """The row's own, and whether revision 1 may have treated it otherwise."""
+        was_over = is_faulty or bool(token_row.cuts)
+        became_a_prompt = self.is_prompt and self.where.in_group
+        if became_a_prompt or (was_over and (OTHER_TOKENS in token_row.notes or self._cut_otherwise_in_revision_1)):
+            return [*token_row.notes, OTHER_VERDICT]
+        return token_row.notes
 
     @cached_property
     def _cut_otherwise_in_revision_1(self) -> bool:
@@ -143,114 +197,63 @@ class RenderedNode(StreamNode):
             return self.choices.tails != tails_of(self._samples(self.choices.answers, 1))
         return self._had_more_room
 
-    def _notes_of(self, line: Line, is_faulty: bool) -> list[Note]:
-        was_over = is_faulty or bool(line.cuts)
-        became_a_prompt = self.is_prompt and self.site.in_group
-        if became_a_prompt or (was_over and (OTHER_TOKENS in line.notes or self._cut_otherwise_in_revision_1)):
-            return [*line.notes, OTHER_VERDICT]
-        return line.notes
-
-    def encode(self, rows: Rows, part: Part) -> Digest:
-        reading, pool = self._read(rows, part), part.pool(self.path)
-        golds = self.choices.read(rows, reading.answers) if self.choices else [-1] * len(rows)
-        if self.served:
-            pool.forget()  # a sibling will ask about these rows' lines, and those of earlier chunks are gone
-        identities, base = list(map(_identity, reading.identities)), len(pool)
-        refs, new = pool.assign(None if self._share_cut or part.is_table else identities, len(rows))
-
-        drafts, faults = {}, {}
-        for number, row in enumerate(new):
-            try:
-                if identities[row] is None:
-                    raise Fault("bad text", None, "its text holds half of a surrogate pair", "Remove that escape")
-                drafts[number] = reading.draft(row)
-            except Fault as fault:
-                faults[number] = fault
-        golds = [golds[row] for row in new]
-        siblings = [rows.owner(new[number]) for number in drafts] if self._share_cut else None
-        lines, notes = self._finish(drafts, faults, golds, siblings, part.fast)
-        pool.extend(*self._store(lines, golds, part), faults, notes)
-
-        for row, ref in enumerate(refs.tolist() if pool.faults or pool.notes else ()):
-            if ref in pool.faults:
-                rows.fail(row, pool.faults[ref])
-            for note in pool.notes.get(ref, ()):
-                rows.note(row, note)
-        part.columns[self._ref] = refs
-        if self.served:
-            part.siblings[self.path] = as_sibling([lines[ref - base] for ref in refs.tolist()], self.shift)
-        return Digest(pool.keys[refs], pool.cut[refs])
-
-    def _finish(
-        self,
-        drafts: dict[int, Draft],
-        faults: dict[int, Fault],
-        golds: list[int],
-        siblings: list[int] | None,
-        fast: bool,
-    ) -> tuple[list[Line | None], dict[int, list[Note]]]:
-        """Each new row's line, or else None and an entry in `faults`; and the notes of those that have any."""
-        reserved = None
-        if self.choices:
-            reserved = [self.choices.room(golds[number]) for number in drafts]
-        elif self.is_prompt:
-            reserved = [self.site.new_tokens or 0] * len(drafts)
-        rules = replace(self._rules, labelled=self.has_kinds or self.served, whole=self.served or self._share_cut)
-        encoded, found = encode_drafts(list(drafts.values()), rules, reserved=reserved, siblings=siblings, fast=fast)
-        lines: list[Line | None] = [None] * len(golds)
-        notes = {}
-        for place, (number, line) in enumerate(zip(drafts, encoded, strict=True)):
-            fault = found.get(place) or (self.choices.check(line, golds[number]) if self.choices else None)
-            if fault is None and len(line) <= self.shift and not self.may_be_empty:
-                column = next((span.name for span in reversed(line.source.draft.spans)), None)
-                fault = Fault("empty text", column, "it gives no tokens", "Fill it in, or skip it with on_error='skip'")
-            if fault:
-                faults[number] = fault
-            else:
-                lines[number] = line
-            if own := self._notes_of(line, fault is not None):
-                notes[number] = own
-        return lines, notes
-
-    def _store(self, lines: list[Line | None], golds: list[int], part: Part) -> Digest:
-        columns = line_columns(lines, self.tokenizer.dtype, kinds=self.has_kinds, types=self._types)
+    def _columns_of(self, token_rows: list[TokenRow | None], golds: list[int], state: EncodeState) -> dict[str, Array]:
+        names = self.names
+        columns = token_columns(token_rows, names, self.tokenizer.dtype)
+        if self._has_kinds:
+            columns[names.kinds] = joined(token_rows, TokenRow.edited_kinds, np.uint8)
+        if self._type_ids:
+            columns |= self._type_ids.encode(token_rows, names)
         if self.context:
-            columns["key"] = mix(columns["key"], self.context.encode(lines, part))
+            context_columns, context_keys = self.context.encode(token_rows, state)
+            columns |= context_columns | {names.key: mix(columns[names.key], context_keys)}
         if self.choices:
-            columns["gold"] = self.choices.column(lines, golds)
-        part.columns |= {f"{self.path}.{name}": values for name, values in columns.items()}
-        return Digest(columns["key"], np.diff(columns["cuts.offsets"]) > 0)
+            columns[names.gold] = self.choices.column(token_rows, golds)
+        return columns
 
-    def extents(self, columns: Columns, rows: Array) -> Iterator[tuple[str, Extent]]:
-        yield from super().extents(columns, rows)
+    def _lay_out_rest(
+        self, stored: Array, starts: Array, canvas: Canvas, batch: BatchContext, out: dict[str, Any]
+    ) -> None:
+        columns, stream = batch.columns, out[self.name]
+        if self._type_ids:
+            stream["token_type_ids"] = self._type_ids.lay_out(columns, self.names, stored, starts, canvas)
+        if self._labels:
+            labels = self._labels.lay_out(columns, starts + self.shift, canvas)
+            stream[self._labels.key] = self._as_labels(labels, canvas, batch)
         if self.context:
-            yield self.context.path, self.context.extent(columns, self.stored_rows(columns, rows))
-
-    def _lay_out_rest(self, stored: Array, starts: Array, canvas: Canvas, scene: Scene, out: dict[str, Any]) -> None:
-        columns, stream = scene.columns, out[self.name]
-        if self._types == "tokens":
-            stream["token_type_ids"] = canvas.fill(columns[f"{self.path}.types"], starts, 0)
-        elif self._types:
-            split = columns[f"{self.path}.split"].take(stored) if self._types == "split" else None
-            if split is not None and self.shift:
-                split = np.minimum(split, canvas.lengths)
-            stream["token_type_ids"] = canvas.ones_from(split)
-        if self.labels:
-            labels = canvas.fill(columns[self._ids], starts + self.shift, IGNORED)
-            if self.has_kinds:
-                kinds = canvas.fill(columns[f"{self.path}.kinds"], starts + self.shift, 0, np.uint8)
-                ignored = kinds == Kind.PLACEHOLDER.value if self.supervise_all else kinds != Kind.SUPERVISED.value
-                np.copyto(labels, IGNORED, where=ignored)
-            stream[self.labels] = self._as_labels(labels, canvas, scene)
-        if self.context:
-            self.context.lay_out(stored, canvas, scene, out)
+            self.context.lay_out(stored, canvas, batch, out)
         if self.choices:
-            out["choices"] = self.choices.lay_out(columns[f"{self.path}.gold"][stored], canvas, filler=scene.filler)
+            out["choices"] = self.choices.lay_out(columns[self.names.gold][stored], canvas, filler=batch.filler)
+
+    @property
+    def sharing(self) -> Sharing:
+        """A tokenizer that ends each text with a special token is an encoder's."""
+        if self.context:
+            return "nothing"  # the model gets such rows as embeddings
+        return "rows" if len(self.tokenizer.frames["single"].ids[-1]) else "prefixes"
+
+    def label_finder(self, columns: Columns) -> Callable[[Array], Array] | None:
+        return partial(self._labels.at, columns) if self._labels else None
+
+    def token_kinds(self, columns: Columns, places: Array, texts: Sequence[str]) -> Array:
+        if not self._has_kinds:
+            return plain_kinds(self.tokenizer, columns[self.names.ids].take(places))
+        kinds = columns[self.names.kinds].take(places)
+        return np.where(kinds == Kind.SUPERVISED, Kind.CONTENT, kinds)
+
+    def are_blank(self, columns: Columns, stored: Array) -> Array:
+        def are_content(places: Array) -> Array:
+            return np.isin(columns[self.names.kinds].take(places), (Kind.CONTENT, Kind.PLACEHOLDER))
+
+        counts = count_in_ranges(are_content, *extents(columns[self.names.offsets], stored))
+        return (counts == 0) & counts.any()  # if no row has any, the template has only an answer
 
 
-def _identity(text: str) -> bytes | None:
-    """A digest, so that a part does not hold on to its texts. None for text that is not valid Unicode."""
-    try:
-        return xxhash.xxh3_128_digest(text.encode())
-    except UnicodeEncodeError:
-        return None
+def _check(field: Rendered, where: FieldPath, *, has_labels: bool) -> None:
+    slots = field.slots.values()
+    if sum(bool(slot.chunks) for slot in slots) > 1 or sum(bool(slot.choices) for slot in slots) > 1:
+        raise SpecError(f"{where.name!r} may have one slot with chunks and one with choices.")
+    if field.share_cut and not where.in_group:
+        raise SpecError(f"share_cut is for the members of a group, and {where.name!r} is in none.")
+    if field.shift and not has_labels:
+        raise SpecError(f"shift moves the labels, and {where.name!r} has none. Supervise it, or one of its slots.")

@@ -92,7 +92,7 @@ class Adapted(dict[str, Any]):
         self.notes: list[Note] = []
 
 
-class Records(Rows):
+class RecordRows(Rows):
     """`asked` holds the paths that fields have read, and `notes` the rows that have each note."""
 
     def __init__(self, records: Sequence[Record], faults: dict[int, Fault]) -> None:

@@ -11,11 +11,11 @@ import numpy as np
 from plait._core.errors import SpecError, show, suggest
 from plait._core.hashing import mix
 from plait._core.ragged import Array
-from plait._fields.node import Digest, Field, Node, Scene, Site
+from plait._fields.node import BatchContext, Field, FieldColumns, FieldPath, Node, RowKeys
 from plait._fields.stream import StreamNode
 
 
-def compile_fields(fields: Mapping[str, Field], scope: Site, *, main: str | None = None) -> list[Node]:
+def compile_fields(fields: Mapping[str, Field], scope: FieldPath, *, main: str | None = None) -> list[Node]:
     """The nodes, each after the streams that it needs. The path of `scope` goes before their names."""
     if not isinstance(fields, Mapping) or not fields:
         raise SpecError(f"Fields are a mapping of names to fields, such as {{'query': Text(...)}}, not {show(fields)}.")
@@ -50,14 +50,16 @@ def require_distinct(keys: list[str], scope: str) -> None:
             raise SpecError(f"{scope} would hold two entries named {key!r}. Rename one field.")
 
 
-def combine(digests: list[Digest | None], count: int) -> Digest:
+def combine(fields: list[FieldColumns], count: int) -> RowKeys:
+    """Each row's key over all its fields, and whether any of them cut it."""
     keys, cut = np.zeros(count, np.uint64), np.zeros(count, np.bool_)
-    for digest in filter(None, digests):
-        keys, cut = mix(keys, digest.keys), cut | digest.cut
-    return Digest(keys, cut)
+    for _, own in fields:
+        if own is not None:
+            keys, cut = mix(keys, own.keys), cut | own.cut
+    return RowKeys(keys, cut)
 
 
-def lay_out_all(nodes: list[Node], rows: Array, scene: Scene, out: dict[str, Any]) -> dict[str, Any]:
+def lay_out_all(nodes: list[Node], rows: Array, batch: BatchContext, out: dict[str, Any]) -> dict[str, Any]:
     for node in nodes:
-        node.lay_out(rows, scene, out)
+        node.lay_out(rows, batch, out)
     return out

@@ -2,18 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import copy
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 
 from plait._core.columns import Columns
 from plait._core.errors import SpecError, require_count, require_one_of
+from plait._core.footprint import Footprint
 from plait._core.padding import IGNORED
-from plait._core.ragged import Array, extents
-from plait._fields.node import Extent, Field, Node, Scene, Site
+from plait._core.ragged import Array, Ragged, extents
+from plait._core.trie import Sharing
+from plait._fields.node import BatchContext, Field, FieldPath, Node, get_ragged
+from plait._fields.stream_columns import StreamColumns
 from plait._layouts import Canvas, Layout, Packed
+from plait._text.rendered import Kind
+from plait._text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from plait._fields.choices import Choices
+    from plait._fields.chunks import ChunkedContext
+
+_OF_THE_LAYOUT = ("padding_side", "pad_to_multiple_of", "width", "position_ids", "first_position")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,8 +65,13 @@ class Stream(Field):
         if self.width and (self.max_length or 0) > self.width:
             raise SpecError(f"max_length={self.max_length} does not fit width={self.width}. Lower it, or leave it out.")
 
-    def _limit(self, default: int | None) -> int | None:
-        return self.max_length or min(filter(None, (default, self.width)), default=None)
+    def _as_stored(self) -> Stream:
+        stored = copy.copy(self)  # `replace` would call the `__init__` of a user's subclass
+        vars(stored).update(dict.fromkeys(_OF_THE_LAYOUT), max_length=self._limit(), layout="padded")
+        return stored
+
+    def _limit(self) -> int | None:
+        return self.max_length or self.width
 
     def _layout(self, side: str = "right", first_position: int = 0) -> Layout:
         packed = self.layout if isinstance(self.layout, Packed) else Packed() if self.layout == "packed" else None
@@ -65,12 +82,14 @@ class Stream(Field):
 
 
 class StreamNode(Node):
-    """Stores `ids` and a `key` for each distinct row, and `cuts`: place, tokens lost and the first lost ids.
+    """A field whose rows are tokens. It stores them end to end, and lays them out padded or packed.
 
     Attributes:
         inputs: The keys of its dict in the batch.
         shift: 1 if the last stored token is only a label.
+        is_prompt: Whether this is inference, and the rows end before their answer.
         served: Whether a sibling field stands on this one.
+        tokenizer, context, choices: None for a stream with no text, no slot with chunks, or none with choices.
     """
 
     layout: Layout
@@ -79,54 +98,86 @@ class StreamNode(Node):
     inputs: tuple[str, ...]
     shift = 0
     served = False
+    is_prompt = False
+    tokenizer: Tokenizer | None = None
+    context: ChunkedContext | None = None
+    choices: Choices | None = None
 
-    def __init__(self, site: Site) -> None:
-        super().__init__(site)
-        self._ids, self._offsets, self._ref = f"{self.path}.ids", f"{self.path}.ids.offsets", f"{self.path}.ref"
+    def __init__(self, where: FieldPath) -> None:
+        super().__init__(where)
+        self.names = StreamColumns(self.path)
 
     def serve(self, sibling: Node) -> None:
         self.served = True
 
     def stored_rows(self, columns: Columns, rows: Array) -> Array:
-        return columns[self._ref].take(rows).astype(np.int64)
+        return columns[self.names.ref].take(rows).astype(np.int64)
+
+    def spans(self, columns: Columns, stored: Array) -> tuple[Array, Array]:
+        """Where each stored row's inputs start among the ids, and how many they are."""
+        starts, lengths = extents(columns[self.names.offsets], stored)
+        return starts, lengths - 1 if self.shift else lengths
 
     def content_keys(self, columns: Columns, rows: Array) -> Array:
-        return columns[f"{self.path}.key"].take(self.stored_rows(columns, rows))
+        return columns[self.names.key].take(self.stored_rows(columns, rows))
 
-    def extents(self, columns: Columns, rows: Array) -> Iterator[tuple[str, Extent]]:
-        lengths = extents(columns[self._offsets], self.stored_rows(columns, rows))[1] - self.shift
-        yield self.path, Extent(self.layout, np.ones_like(lengths), lengths, lengths)
+    def footprints(self, columns: Columns, rows: Array, epoch: int | None, seed: int) -> dict[str, Footprint]:
+        stored = self.stored_rows(columns, rows)
+        _, lengths = self.spans(columns, stored)
+        footprints = {self.path: self.layout.footprint(np.ones_like(lengths), lengths, lengths)}
+        return footprints | ({self.context.path: self.context.footprint(columns, stored)} if self.context else {})
 
-    def lay_out(self, rows: Array, scene: Scene, out: dict[str, Any]) -> None:
-        stored = self.stored_rows(scene.columns, rows)
-        starts, lengths = extents(scene.columns[self._offsets], stored)
-        canvas = scene.canvases[self.path] = self.layout.canvas(lengths - 1 if self.shift else lengths)
-        stream = out[self.name] = {"input_ids": canvas.fill(scene.columns[self._ids], starts, self.pad_id)}
+    def lay_out(self, rows: Array, batch: BatchContext, out: dict[str, Any]) -> None:
+        stored = self.stored_rows(batch.columns, rows)
+        starts, lengths = self.spans(batch.columns, stored)
+        canvas = batch.canvases[self.path] = self.layout.canvas(lengths)
+        stream = out[self.name] = {"input_ids": canvas.fill(batch.columns[self.names.ids], starts, self.pad_id)}
         stream.update(canvas.structure())
-        self._lay_out_rest(stored, starts, canvas, scene, out)
+        self._lay_out_rest(stored, starts, canvas, batch, out)
 
-    def _lay_out_rest(self, stored: Array, starts: Array, canvas: Canvas, scene: Scene, out: dict[str, Any]) -> None:
+    def _lay_out_rest(
+        self, stored: Array, starts: Array, canvas: Canvas, batch: BatchContext, out: dict[str, Any]
+    ) -> None:
         """Add what the stream has besides its ids."""
 
     def _structure_keys(self) -> tuple[str, ...]:
         return ("input_ids", *self.layout.canvas(np.zeros(0, np.int64)).structure())
 
-    def _as_labels(self, labels: Array, canvas: Canvas, scene: Scene) -> Array:
-        if scene.filler:
+    def _as_labels(self, labels: Array, canvas: Canvas, batch: BatchContext) -> Array:
+        if batch.filler:
             labels[:] = IGNORED
         elif canvas.follows_other_tokens and not self.shift:  # padding or another record must predict no first token
             sequences = canvas.lengths.nonzero()[0]
             labels[canvas.locate(sequences, np.zeros_like(sequences))] = IGNORED
         return labels
 
+    # What `inspect` asks.
 
-CUT_PREVIEW = 6
+    @property
+    def sharing(self) -> Sharing:
+        """Which tokens its likely model could compute once for several rows."""
+        return "rows"
 
+    def label_finder(self, columns: Columns) -> Callable[[Array], Array] | None:
+        """A function that says which of some places among the ids are labels. None if the stream has no labels."""
+        return None
 
-def cuts_column(cuts: list[Any]) -> Array:
-    """A row for each (place, tokens lost, their ids)."""
-    table = np.full((len(cuts), 2 + CUT_PREVIEW), -1, np.int32)
-    for row, (place, count, ids) in zip(table, cuts, strict=True):
-        preview = ids[:CUT_PREVIEW]
-        row[0], row[1], row[2 : 2 + len(preview)] = place, count, preview
-    return table
+    def token_kinds(self, columns: Columns, places: Array, texts: Sequence[str]) -> Array:
+        """What made one row's tokens, labels aside. `texts` spell them."""
+        return np.full(len(places), Kind.CONTENT)
+
+    def are_blank(self, columns: Columns, stored: Array) -> Array:
+        """Whether each row has no text of its record, an answer aside."""
+        return np.zeros(len(stored), np.bool_)
+
+    def cuts(self, columns: Columns, stored: Array) -> Ragged:
+        return get_ragged(columns, self.names.cuts).take(stored)
+
+    def lost_tokens(self, columns: Columns, stored: Array) -> Array:
+        cuts = self.cuts(columns, stored)
+        lost = self.context.in_placeholders(columns, stored, cuts) if self.context else cuts.values[:, 1]
+        return Ragged(lost, cuts.offsets).reduce(np.add, np.int64)
+
+    def right_choices(self, columns: Columns, stored: Array) -> Array:
+        """For a stream with `choices`, each row's number among them, or -1."""
+        return columns[self.names.gold][stored, 0]

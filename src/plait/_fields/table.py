@@ -26,7 +26,7 @@ def id_of(row: Record) -> str | None:
 def id_text(value: object) -> str | None:
     if isinstance(value, float) and value.is_integer():
         value = int(value)
-    return str(value) if isinstance(value, str | int) and value != "" else None
+    return str(value) if isinstance(value, str | int | np.integer) and value != "" else None
 
 
 def id_keys(ids: Sequence[str | None]) -> Array:
@@ -38,10 +38,14 @@ def id_keys(ids: Sequence[str | None]) -> Array:
 
 @dataclass(frozen=True)
 class StoredTable:
-    """The streams named in `pooled` are in `columns`, encoded once for each row. Other fields read the raw rows."""
+    """The `streams` with these paths are in `columns`, encoded once for each row. Other fields read the raw rows."""
 
     columns: Columns
-    pooled: Sequence[str]
+    streams: Sequence[str]
+
+    def stored_rows(self, rows: Array) -> Array:
+        """Where the streams hold these rows. A table that was a dataset holds equal rows once."""
+        return self.columns["/table.stored"][rows] if "/table.stored" in self.columns else rows
 
     def find(self, ids: Sequence[str | None]) -> Array:
         """Each id's row, or -1."""
@@ -67,10 +71,10 @@ class StoredTable:
 
 @dataclass(frozen=True)
 class MemoryTable:
-    """`pooled` names the streams that `prepare` would encode from the table alone."""
+    """`streams` has the paths of those that `prepare` would encode from the table alone."""
 
     by_id: Mapping[Any, Record]
-    pooled: Sequence[str]
+    streams: Sequence[str]
     adapt: Callable[[Record], Record]
 
     def find(self, ids: Sequence[str | None]) -> Array:

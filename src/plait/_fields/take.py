@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property
 from typing import Literal
 
@@ -32,6 +32,8 @@ class Take:
         short: A list shorter than `count` stays short ("keep"), goes round again ("repeat") or is an "error".
         optional: A missing column is an empty list.
         table: If `tables=` gives this table, a member is that row of it which its id, or its bare value, names.
+        ranks: Pick only among these places of the list, after any sort: (10, 50) is the 11th to the 50th, and
+            (10, None) all from the 11th on.
     """
 
     column: str | Mapping[str, str]
@@ -43,6 +45,7 @@ class Take:
     short: Literal["keep", "repeat", "error"] = "keep"
     optional: bool = False
     table: str | None = None
+    ranks: Sequence[int | None] | None = None
 
     def __post_init__(self) -> None:
         if not self.column or not isinstance(self.column, str | Mapping):
@@ -52,6 +55,39 @@ class Take:
         require_count("count", self.count, least=0, optional=True)
         require_one_of("pick", self.pick, ("first", "rotate", "random"))
         require_one_of("short", self.short, ("keep", "repeat", "error"))
+        if self.ranks is not None:
+            object.__setattr__(self, "ranks", self._checked_ranks())
+
+    def _checked_ranks(self) -> tuple[int | None, ...]:
+        ranks = tuple(self.ranks) if isinstance(self.ranks, list | tuple) else ()
+        if len(ranks) != 2:
+            raise SpecError(f"ranks must be a start and a stop, such as (10, 50), not {show(self.ranks)}.")
+        require_count("The start of ranks", ranks[0], least=0)
+        width = max(self.count or 0, 1) if self.short == "error" else 1
+        require_count("The stop of ranks", ranks[1], least=(ranks[0] or 0) + width, optional=True)
+        if self.sort and not self.sort_first:
+            raise SpecError("ranks count in the sorted list, and sort_first=False picks before that. Leave one out.")
+        return ranks
+
+    def _as_stored(self) -> Take:
+        """How many are taken matters to the store only where it decides which records are bad, or what is sorted."""
+        if self._picks_before_sorting:
+            return replace(self, short="error" if self.short == "error" else "keep")
+        whole = replace(self, count=None, pick="first", sort_first=True, short="keep", ranks=None)
+        return replace(whole, count=self._needed, short="error") if self.short == "error" else whole
+
+    @property
+    def _picks_before_sorting(self) -> bool:
+        return bool(self.sort) and not self.sort_first and self.pick == "first" and self.count is not None
+
+    @property
+    def _first_rank(self) -> int:
+        return (self.ranks[0] or 0) if self.ranks else 0
+
+    @property
+    def _needed(self) -> int:
+        """The members that a list must have under short="error"."""
+        return self._first_rank + max(self.count or 0, 1)
 
     @cached_property
     def _columns(self) -> list[str]:
@@ -64,6 +100,10 @@ class Take:
     @property
     def _varies(self) -> bool:
         return self.pick != "first" and bool(self.count)
+
+    def _available(self, counts: Array) -> Array:
+        """How many members of lists of these lengths lie within `ranks`."""
+        return counts.clip(self._first_rank, self.ranks[1]) - self._first_rank if self.ranks else counts
 
     def _sizes(self, available: Array) -> Array:
         if self.count is None:

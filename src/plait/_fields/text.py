@@ -4,20 +4,26 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
+from itertools import pairwise
 from typing import Any, Literal
 
 import numpy as np
 
+from plait._core.columns import Columns
 from plait._core.errors import SpecError, require_one_of, suggest
+from plait._core.hashing import row_keys
 from plait._core.notes import Note
 from plait._core.options import suggests_options
-from plait._fields.node import Node, Part, Site
+from plait._core.ragged import Array, Ragged, offsets_of
+from plait._fields.distinct_rows import Reading
+from plait._fields.node import EncodeState, FieldPath, Node
 from plait._fields.positions import PositionsNode
-from plait._fields.rendered import Reading, Rendered, RenderedNode
+from plait._fields.rendered import Rendered, RenderedNode
 from plait._fields.rows import Rows, read_texts
-from plait._text.draft import Draft
-from plait._text.line import Line
+from plait._text.encoding import Rules, encode_texts
+from plait._text.rendered import Kind, RenderedText
 from plait._text.template import Column, Template
+from plait._text.token_row import TokenRow
 from plait._text.tokenizer import BARE, Tokenizer, TokenizerLike
 
 _CUT_AT_THE_END = Note(
@@ -66,25 +72,26 @@ class Text(Rendered):
         frame = {True: "single", False: None, "target": "target"}[self.special_tokens]
         return Template.build(texts, self.slots, self.tokenizer, frame, self.add_eos)
 
-    def _compile(self, site: Site) -> TextNode:
-        return TextNode(self, site)
+    def _compile(self, where: FieldPath) -> TextNode:
+        return TextNode(self, where)
 
 
 class TextNode(RenderedNode):
-    def __init__(self, field: Text, site: Site) -> None:
+    """`template` is the field's own or, for a prompt, what comes before its answer."""
+
+    def __init__(self, field: Text, where: FieldPath) -> None:
         whole = field._template()
         answers = any(slot.supervise for slot in whole.columns.values())
         frames = whole.frames[: len(whole.segments)]
-        super().__init__(field, site, field.tokenizer, frames, answers=answers, supervise_all=field.supervise)
+        super().__init__(field, where, field.tokenizer, frames, answers=answers, supervise_all=field.supervise)
         if len(whole.contexts) > 1:
             raise SpecError(f"A slot with chunks may stand only once in the template of {self.name!r}.")
         self.template = whole.up_to_answer() if self.is_prompt else whole
         self.needs = tuple(self.template.borrowed)
         self._scope = self.path.removesuffix(self.name)
         # A wholly supervised stream beside the main one is a target, which inference may lack.
-        self.may_be_empty = field.supervise and site.inference and not (answers or site.main or site.in_group)
-        self._title = whole.columns_of(0) - whole.columns_of(1) if field.pair is not None else set()
-        self._title = {name for name in self._title if site.in_group or whole.columns[name].optional}
+        self.may_be_empty = field.supervise and where.inference and not (answers or where.main or where.in_group)
+        self._title = {name for name in _title_columns(whole) if where.in_group or whole.columns[name].optional}
         self._hides_a_prefix = _hides_a_prefix(whole)
         cut_by_default = whole.columns.keys() - field.slots.keys()
         self._cuts_the_other_side = bool(cut_by_default) and field.tokenizer.traits.truncation_side == "left"
@@ -121,7 +128,7 @@ class TextNode(RenderedNode):
         elif isinstance(sibling, TextNode) and sibling.tokenizer.traits.digest != self.tokenizer.traits.digest:
             raise SpecError(f"{sibling.name!r} borrows the tokens of {self.name!r}, which has another tokenizer.")
 
-    def _read(self, rows: Rows, part: Part) -> Reading:
+    def _read(self, rows: Rows, state: EncodeState) -> Reading:
         texts = {
             name: read_texts(rows, name, optional=self.reads[name], inherit=not slot.optional)
             for name, slot in self.slots.items()
@@ -129,24 +136,63 @@ class TextNode(RenderedNode):
         values: dict[str, Sequence[Any]] = dict(texts)
         parts = list(texts.values())
         for name in self.needs:
-            ids = values[f"@{name}"] = list(map(part.siblings[self._scope + name].ids, range(len(rows))))
+            ids = values[f"@{name}"] = list(map(state.siblings[self._scope + name].ids, range(len(rows))))
             parts.append([row.tobytes().hex() for row in ids])
 
-        def draft(row: int) -> Draft:
+        def render(row: int) -> RenderedText:
             own = {name: column[row] for name, column in values.items()}
             if self.may_be_empty and not any(own[name] for name in texts):
-                return Draft([""], [], BARE[1])
+                return RenderedText([""], [], BARE[1])
             untitled = bool(self._title) and not any(own[name].strip() for name in self._title)
             rendered = self.template.render(own, first=int(untitled))
             if self._hides_a_prefix and not untitled:
                 rendered.notes = [_BEHIND_THE_TITLE]
             return rendered
 
-        return Reading(identities_of(parts, len(rows)), draft, texts[self._answer] if self._answer else ())
+        return Reading(identities_of(parts, len(rows)), render, texts[self._answer] if self._answer else ())
 
-    def _notes_of(self, line: Line, is_faulty: bool) -> list[Note]:
-        notes = super()._notes_of(line, is_faulty)
-        return [*notes, _CUT_AT_THE_END] if self._cuts_the_other_side and line.cuts else notes
+    def _notes_of(self, token_row: TokenRow, is_faulty: bool) -> list[Note]:
+        notes = super()._notes_of(token_row, is_faulty)
+        return [*notes, _CUT_AT_THE_END] if self._cuts_the_other_side and token_row.cuts else notes
+
+    def token_kinds(self, columns: Columns, places: Array, texts: Sequence[str]) -> Array:
+        kinds = super().token_kinds(columns, places, texts)
+        return kinds if self._has_kinds else np.where(_spell_template(self.template, texts), Kind.TEMPLATE, kinds)
+
+    def are_blank(self, columns: Columns, stored: Array) -> Array:
+        if self._has_kinds:
+            return super().are_blank(columns, stored)
+        if not self.slots or self.needs or self.may_be_empty:
+            return np.zeros(len(stored), np.bool_)
+        nothing = dict.fromkeys(self.slots, "")
+        blanks = [self.template.render(nothing, first=first) for first in range(len(self.template.segments))]
+        token_rows, _ = encode_texts(blanks, Rules(self.tokenizer))
+        keys = row_keys(Ragged.from_lists(token_row.edited_ids().tolist() for token_row in token_rows))
+        return np.isin(columns[self.names.key].take(stored), keys)
+
+
+def _title_columns(template: Template) -> list[str]:
+    """Those that only the first segment of a pair has."""
+    return sorted(template.columns_of(0) - template.columns_of(1)) if len(template.segments) > 1 else []
+
+
+def _spell_template(template: Template, texts: Sequence[str]) -> Array:
+    """Which tokens spell the template's own words, found by searching for those."""
+    words = [_squashed(text) for text in texts]
+    whole, bounds = "".join(words), offsets_of([len(word) for word in words]).tolist()
+    pieces = [piece for segment in template.segments for piece in segment]
+    literal, cursor = np.zeros(len(whole), np.bool_), 0
+    for number, piece in enumerate(pieces, 1):
+        if isinstance(piece, str) and (sought := _squashed(piece)):
+            found = whole.rfind(sought, cursor) if number == len(pieces) else whole.find(sought, cursor)
+            if found >= 0:
+                cursor = found + len(sought)
+                literal[found:cursor] = True
+    return np.array([start < stop and literal[start:stop].all() for start, stop in pairwise(bounds)], np.bool_)
+
+
+def _squashed(text: str) -> str:
+    return "".join(text.lower().split())
 
 
 def _hides_a_prefix(template: Template) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, field
 from itertools import chain
 from typing import Any, Literal
@@ -16,14 +16,16 @@ from plait._core.notes import Note
 from plait._core.options import suggests_options
 from plait._core.padding import IGNORED
 from plait._core.ragged import Array, Ragged, offsets_of, ranges
-from plait._fields.node import Digest, Part, Scene, Sibling, Site, put_ragged
+from plait._core.trie import Sharing
+from plait._fields.node import BatchContext, EncodeState, FieldColumns, FieldPath, RowKeys, Sibling, ragged_columns
 from plait._fields.rows import Rows
-from plait._fields.stream import Stream, StreamNode, cuts_column
+from plait._fields.stream import Stream, StreamNode
+from plait._fields.stream_columns import cuts_table
 from plait._fields.value import Value, converter, exact_array
 from plait._layouts import Canvas
 from plait._text.cutting import lost_range
 
-_MASK = "attention_mask"
+_MASK, _LABELS = "attention_mask", ("labels", "shift_labels")
 _PADDED = Note(
     "the ids are padded already, going by 'attention_mask', and the padding counts as tokens",
     "Remove the padding with map=",
@@ -54,25 +56,33 @@ class Tokens(Stream):
         require_count("pad_id", self.pad_id, least=0)
         require_one_of("cut", self.cut, ("end", "start", "middle", "never"))
 
-    def _compile(self, site: Site) -> TokensNode:
-        return TokensNode(self, site)
+    def _compile(self, where: FieldPath) -> TokensNode:
+        return TokensNode(self, where)
+
+    def _as_stored(self) -> Stream:
+        stored = super()._as_stored()
+        vars(stored).update(pad_id=0)
+        return stored
 
 
 class TokensNode(StreamNode):
-    def __init__(self, field: Tokens, site: Site) -> None:
-        super().__init__(site)
-        self.field, self.layout, self.limit, self.pad_id = field, field._layout(), field._limit(None), field.pad_id
+    def __init__(self, field: Tokens, where: FieldPath) -> None:
+        super().__init__(where)
+        self.field, self.layout, self.limit, self.pad_id = field, field._layout(), field._limit(), field.pad_id
         self.aligned = {key: Value(v, "int64") if isinstance(v, str) else v for key, v in field.aligned.items()}
         if taken := self.aligned.keys() & self._structure_keys():
             raise SpecError(f"{self.name!r} makes {show(sorted(taken))} itself. Leave that out of aligned=.")
         self.inputs = (*self._structure_keys(), *self.aligned)
-        self.reads = {field.column: False} | {v.column: v.optional or site.inference for v in self.aligned.values()}
+        self.reads = {field.column: False} | {v.column: v.optional or where.inference for v in self.aligned.values()}
         self.also_reads = (_MASK,) if field.column == "input_ids" else ()
+        self.token_columns = (self.names.ids, *map(self.names.aligned, range(len(self.aligned))))
+        labels = (self.names.aligned(number) for number, key in enumerate(self.aligned) if key in _LABELS)
+        self._labels_column = next(labels, None)
 
     def stored_rows(self, columns: Columns, rows: Array) -> Array:
         return rows
 
-    def encode(self, rows: Rows, part: Part) -> Digest:
+    def encode(self, rows: Rows, state: EncodeState) -> FieldColumns:
         whole = _read_ids(rows, self.field.column)
         for row, mask in enumerate(rows.column(_MASK) if self.also_reads else ()):
             if isinstance(mask, list | tuple | np.ndarray) and len(mask) and 0 in (mask[0], mask[-1]):
@@ -85,12 +95,14 @@ class TokensNode(StreamNode):
             starts, stops = np.array(list(lost.values())).T
             kept = np.delete(np.arange(len(whole.values)), ranges(whole.starts[over] + starts, stops - starts))  # type: ignore[assignment]
             ids = Ragged.from_lengths(whole.values[kept], np.minimum(lengths, self.limit or 0))
-        keys = part.columns[f"{self.path}.key"] = row_keys(ids)
-        put_ragged(part.columns, self._ids, ids)
-        cuts = cuts_column([(start, stop - start, whole[row][start:stop]) for row, (start, stop) in lost.items()])
-        put_ragged(part.columns, f"{self.path}.cuts", Ragged(cuts, offsets_of(over)))
+        cuts = cuts_table([(start, stop - start, whole[row][start:stop]) for row, (start, stop) in lost.items()])
+        columns = {
+            self.names.key: row_keys(ids),
+            **ragged_columns(self.names.ids, ids),
+            **ragged_columns(self.names.cuts, Ragged(cuts, offsets_of(over))),
+        }
         for number, (key, value) in enumerate(self.aligned.items()):
-            part.columns[f"{self.path}.aligned{number}"] = self._read_aligned(rows, key, value, lengths.tolist())[kept]
+            columns[self.names.aligned(number)] = self._read_aligned(rows, key, value, lengths.tolist())[kept]
 
         def locate(row: int, slot: str | None, start: int, end: int) -> tuple[int, int] | None:
             if not 0 <= start < end <= lengths[row]:
@@ -100,8 +112,8 @@ class TokensNode(StreamNode):
                 return None
             return (start, end) if end <= first else (start - (stop - first), end - (stop - first))
 
-        part.siblings[self.path] = Sibling(ids.__getitem__, locate)
-        return Digest(keys, over)
+        state.siblings[self.path] = Sibling(ids.__getitem__, locate)
+        return FieldColumns(columns, RowKeys(columns[self.names.key], over))
 
     def _lost(self, rows: Rows, row: int, length: int) -> tuple[int, int]:
         if self.field.too_long == "skip":
@@ -137,14 +149,27 @@ class TokensNode(StreamNode):
                 lists[row] = refuse(row, "wrong number", f"each entry must be {error}, unlike one in {show(entries)}")
         return np.array(list(chain.from_iterable(lists)), value.dtype)
 
-    def _lay_out_rest(self, stored: Array, starts: Array, canvas: Canvas, scene: Scene, out: dict[str, Any]) -> None:
+    def _lay_out_rest(
+        self, stored: Array, starts: Array, canvas: Canvas, batch: BatchContext, out: dict[str, Any]
+    ) -> None:
         for number, (key, value) in enumerate(self.aligned.items()):
-            values = canvas.fill(scene.columns[f"{self.path}.aligned{number}"], starts, _padding_of(key), value.dtype)
-            out[self.name][key] = self._as_labels(values, canvas, scene) if key == "labels" else values
+            values = canvas.fill(batch.columns[self.names.aligned(number)], starts, _padding_of(key), value.dtype)
+            out[self.name][key] = self._as_labels(values, canvas, batch) if key == "labels" else values
+
+    @property
+    def sharing(self) -> Sharing:
+        return "prefixes" if self._labels_column else "rows"
+
+    def label_finder(self, columns: Columns) -> Callable[[Array], Array] | None:
+        name = self._labels_column
+        return (lambda places: columns[name].take(places) != IGNORED) if name else None
+
+    def are_blank(self, columns: Columns, stored: Array) -> Array:
+        return self.spans(columns, stored)[1] == 0
 
 
 def _padding_of(key: str) -> int:
-    return IGNORED if key in ("labels", "shift_labels") else 0
+    return IGNORED if key in _LABELS else 0
 
 
 def _read_ids(rows: Rows, column: str) -> Ragged:

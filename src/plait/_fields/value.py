@@ -14,7 +14,7 @@ from plait._core.errors import Fault, require_count, require_one_of, show
 from plait._core.hashing import row_keys
 from plait._core.options import suggests_options
 from plait._core.ragged import Array, Ragged
-from plait._fields.node import Field, Node, Part, Scene, Site
+from plait._fields.node import BatchContext, EncodeState, Field, FieldColumns, FieldPath, Node, Numbers
 from plait._fields.rows import Rows
 
 DTYPES = ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64")
@@ -40,35 +40,38 @@ class Value(Field):
         require_one_of("dtype", self.dtype, DTYPES)
         require_count("size", self.size, optional=True)
 
-    def _compile(self, site: Site) -> ValueNode:
-        return ValueNode(self, site)
+    def _compile(self, where: FieldPath) -> ValueNode:
+        return ValueNode(self, where)
 
 
 class ValueNode(Node):
-    def __init__(self, field: Value, site: Site) -> None:
-        super().__init__(site)
-        self.field, self.optional = field, field.optional or site.inference
+    def __init__(self, field: Value, where: FieldPath) -> None:
+        super().__init__(where)
+        self.field, self.optional = field, field.optional or where.inference
         self.reads = {field.column: self.optional}
         self.keys = (self.name, f"{self.name}_mask") if self.optional else (self.name,)
+        self._values, self._mask = f"{self.path}.values", f"{self.path}.mask"
 
-    def encode(self, rows: Rows, part: Part) -> None:
+    def encode(self, rows: Rows, state: EncodeState) -> FieldColumns:
         field = self.field
         values, present = read_numbers(
             rows, field.column, field.dtype, size=field.size, optional=self.optional, inherit=not field.optional
         )
-        part.columns[f"{self.path}.values"] = values
-        if self.optional:
-            part.columns[f"{self.path}.mask"] = present
+        return FieldColumns({self._values: values} | ({self._mask: present} if self.optional else {}))
 
     def content_keys(self, columns: Columns, rows: Array) -> Array:
-        values = columns[f"{self.path}.values"][rows]
+        values = columns[self._values][rows]
         return row_keys(Ragged(values.ravel(), np.arange(len(rows) + 1) * (self.field.size or 1)))
 
-    def lay_out(self, rows: Array, scene: Scene, out: dict[str, Any]) -> None:
-        out[self.name] = scene.columns[f"{self.path}.values"].take(rows, axis=0)
+    def lay_out(self, rows: Array, batch: BatchContext, out: dict[str, Any]) -> None:
+        out[self.name] = batch.columns[self._values].take(rows, axis=0)
         if self.optional:
-            mask = scene.columns[f"{self.path}.mask"].take(rows)
-            out[self.keys[1]] = np.zeros_like(mask) if scene.filler else mask
+            mask = batch.columns[self._mask].take(rows)
+            out[self.keys[1]] = np.zeros_like(mask) if batch.filler else mask
+
+    def numbers(self, columns: Columns, rows: Array) -> Numbers:
+        present = columns[self._mask][rows] if self.optional else np.ones(len(rows), np.bool_)
+        return Numbers(columns[self._values][rows], present)
 
 
 def read_numbers(

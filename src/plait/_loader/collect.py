@@ -14,7 +14,8 @@ import numpy as np
 from plait._core.errors import Error, show, suggest
 from plait._core.options import suggests_options
 from plait._core.ragged import offsets_of
-from plait._loader.loader import Loader
+from plait._dataset.values import remember_source
+from plait._loader.loader import Loader, schedule_of
 from plait._loader.outputs import Outputs, is_tensor, map_leaves
 from plait._loader.world import process_group
 from plait._spec.batch import Batch
@@ -36,7 +37,7 @@ def collect(loader: Loader, fn: Callable[[Batch], Any], *, group: str | None = N
     if not isinstance(loader, Loader):
         raise Error(f"loader must be a plait.Loader, not {show(loader)}. Wrap a dataset in one.")
     collector = Collector(loader, group)
-    with closing(loader._every_record()) as batches:
+    with closing(schedule_of(loader).every_row(loader.epoch)) as batches:
         for batch in batches:
             torch = sys.modules.get("torch")
             with torch.no_grad() if torch else nullcontext():
@@ -48,12 +49,14 @@ class Collector:
     """Keeps the outputs for a loader's batches, then sorts those of all ranks."""
 
     def __init__(self, loader: Loader, group: str | None = None) -> None:
-        self._total, self._group = loader._plans.data._total, group
+        schedule = schedule_of(loader)
+        self._records, self._group = schedule.plans.records, group
+        self._epoch, self._seed = loader.epoch, schedule.plans.settings.seed
         self._results: list[tuple[list[int], list[int] | None, Any]] = []
-        self._ranks = process_group() if loader._world_size > 1 else None
-        if loader._world_size != (self._ranks.get_world_size() if self._ranks else 1):
+        self._ranks = process_group() if schedule.world_size > 1 else None
+        if schedule.world_size != (self._ranks.get_world_size() if self._ranks else 1):
             raise Error(
-                f"The loader is one of {loader._world_size} ranks, but torch.distributed is not running with that "
+                f"The loader is one of {schedule.world_size} ranks, but torch.distributed is not running with that "
                 "many, so the others' outputs cannot be had. Start it first, or make a loader with world_size=1."
             )
 
@@ -68,11 +71,12 @@ class Collector:
         if self._ranks:
             shares *= self._ranks.get_world_size()
             self._ranks.all_gather_object(shares, self._results)
-        outputs = Outputs([None] * self._total)
+        outputs = Outputs([None] * self._records.count)
         for records, sizes, output in chain.from_iterable(shares):
             places = range(len(records)) if sizes is None else starmap(slice, pairwise(offsets_of(sizes)))
             for record, place in zip(records, places, strict=True):
                 outputs[record] = map_leaves(itemgetter(place), output)
+        remember_source(outputs, self._records, self._group, self._epoch, self._seed)
         return outputs
 
 

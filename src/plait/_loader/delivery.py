@@ -10,22 +10,24 @@ from itertools import chain
 from typing import Literal
 
 from plait._core.ragged import Ragged
-from plait._dataset import Dataset
+from plait._dataset import RecordSet
 from plait._loader.background import in_workers, prefetched
 from plait._plan import Share
 from plait._spec.batch import Batch, as_tensors
-from plait._spec.batching import build_batches
 
 
 @dataclass(frozen=True)
 class Delivery:
-    data: Dataset
+    records: RecordSet
     seed: int
     return_tensors: Literal["pt", "np"] = "pt"
     prefetch: int = 0
     num_workers: int = 0
     start_method: str | None = None
     pin_memory: bool = False
+
+    def __post_init__(self) -> None:
+        self.records.assembler()  # now, or each forked worker would index the dataset again
 
     def batches(self, share: Share, epoch: int) -> Generator[Batch, None, None]:
         with ExitStack() as stack:
@@ -44,15 +46,9 @@ class Delivery:
             yield from batches
 
     def build(self, batches: Ragged, epoch: int, *, filler: bool = False) -> Iterator[Batch]:
-        data, rows = self.data, Ragged(self.data._rows.take(batches.values), batches.offsets)
-        return build_batches(
-            data._spec_as_stored,
-            data._columns,
-            rows,
-            epoch=epoch,
-            seed=self.seed,
-            return_tensors=self.return_tensors,
-            filler=filler,
+        numbers = Ragged(self.records.row_records.take(batches.values), batches.offsets)
+        return self.records.assembler().batches(
+            numbers, epoch=epoch, seed=self.seed, return_tensors=self.return_tensors, filler=filler
         )
 
     def first_record(self, epoch: int, *, filler: bool) -> Batch:

@@ -3,18 +3,20 @@
 from __future__ import annotations
 
 import multiprocessing
-from collections.abc import Generator, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
+from dataclasses import replace
 from typing import Any, Literal
 
 from plait._core.errors import SpecError, require_count, require_one_of, show
 from plait._core.options import suggests_options
-from plait._dataset import Dataset
+from plait._dataset import Dataset, records_of
 from plait._loader.delivery import Delivery
 from plait._loader.plans import Plans
+from plait._loader.schedule import Schedule
 from plait._loader.state import read_state, write_state
 from plait._loader.world import find_rank
-from plait._plan import Settings, Share, count_steps, deal
+from plait._plan import Settings
 from plait._spec.batch import Batch
 
 
@@ -69,8 +71,7 @@ class Loader:
         start_method: Literal["fork", "spawn", "forkserver"] | None = None,
         pin_memory: bool = False,
     ) -> None:
-        if not isinstance(data, Dataset):
-            raise SpecError(f"data must be a prepared dataset, not {show(data)}. Pass it through plait.prepare first.")
+        records = records_of(data)
         if (batch_size is None) == (max_tokens is None):
             raise SpecError(
                 f"A loader needs exactly one of batch_size and max_tokens, not {show(batch_size)} and "
@@ -93,9 +94,9 @@ class Loader:
             group_by_length=max_tokens is not None if group_by_length is None else bool(group_by_length),
             largest_first=bool(largest_first),
         )
-        self._rank, self._world_size = find_rank(rank, world_size)
-        self._plans = Plans(data, settings, distinct)
-        self._delivery = Delivery(data, seed, return_tensors, prefetch, num_workers, start_method, pin_memory)
+        ranks = find_rank(rank, world_size)
+        delivery = Delivery(records, seed, return_tensors, prefetch, num_workers, start_method, pin_memory)
+        self._schedule = Schedule(Plans(records, settings, distinct), delivery, *ranks)
         self._move_to(0, 0)
 
     @property
@@ -115,24 +116,26 @@ class Loader:
 
     def state_dict(self) -> dict[str, Any]:
         """A small JSON object that counts the batches delivered. At the same step, all ranks have the same one."""
-        return write_state(self._plans, self._epoch, self._delivered)
+        return write_state(self._schedule.plans, self._epoch, self._delivered)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next pass the rest of the saved epoch, on any number of ranks and workers."""
-        self._move_to(*read_state(state_dict, self._plans))
+        plans, epoch, delivered = read_state(state_dict, self._schedule.plans)
+        self._schedule = replace(self._schedule, plans=plans)
+        self._move_to(epoch, delivered)
 
     def __len__(self) -> int:
         """The steps in the whole of the current epoch, which all ranks share."""
-        return self._steps(self._epoch)
+        return self._schedule.steps(self._epoch)
 
     def __iter__(self) -> Iterator[Batch]:
         """A pass over the current epoch, from its start or from a restored position."""
         # Trainers stop at len(), without asking for the batch that would have ended the pass.
         self.set_epoch(self._epoch + self._exhausted)
         this_pass = self._current_pass
-        share = self._share()
+        share = self._schedule.share(self._epoch, self._restored)
         positions = share.delivered.tolist()
-        with closing(self._delivery.batches(share, self._epoch)) as batches:
+        with closing(self._schedule.delivery.batches(share, self._epoch)) as batches:
             for batch, delivered in zip(batches, positions, strict=True):
                 if self._current_pass is this_pass:
                     self._delivered, self._exhausted = delivered, delivered == positions[-1]
@@ -141,26 +144,22 @@ class Loader:
             self._move_to(self._epoch + 1, 0)
 
     def __repr__(self) -> str:
-        settings = self._plans.settings
+        schedule, settings = self._schedule, self._schedule.plans.settings
         size = f"batch_size={settings.batch_size}" if settings.batch_size else f"max_tokens={settings.max_tokens}"
         return (
-            f"<plait.Loader of {len(self._plans.data):,} records, {size}, "
-            f"epoch {self._epoch}, rank {self._rank} of {self._world_size}>"
+            f"<plait.Loader of {len(schedule.plans.records.usable):,} records, {size}, "
+            f"epoch {self._epoch}, rank {schedule.rank} of {schedule.world_size}>"
         )
 
     def _move_to(self, epoch: int, delivered: int) -> None:
         self._epoch, self._restored, self._delivered, self._exhausted = epoch, delivered, delivered, False
         self._current_pass = object()  # an older pass may go on, but no longer moves the loader
 
-    def _share(self) -> Share:
-        """What the next pass delivers."""
-        plan, drop_last = self._plans.of(self._epoch), self._plans.settings.drop_last
-        return deal(plan, self._restored, self._rank, self._world_size, drop_last=drop_last)
 
-    def _steps(self, epoch: int) -> int:
-        return count_steps(self._plans.count(epoch), self._world_size, drop_last=self._plans.settings.drop_last)
+def schedule_of(loader: Loader) -> Schedule:
+    return loader._schedule  # noqa: SLF001
 
-    def _every_record(self) -> Generator[Batch, None, None]:
-        """This rank's share of the whole current epoch, with nothing dropped and nothing counted."""
-        plan = self._plans.without_dropping(self._epoch)
-        return self._delivery.batches(deal(plan, 0, self._rank, self._world_size, drop_last=False), self._epoch)
+
+def steps_left(loader: Loader) -> int:
+    """Those of its next pass."""
+    return len(schedule_of(loader).share(loader.epoch, loader._restored).delivered)  # noqa: SLF001

@@ -5,9 +5,13 @@ from plait._plan.distinct import shared_keys
 from plait._plan.limits import check_limits
 from plait._plan.planner import Settings, plan_epoch
 from plait._plan.ranks import Share, count_steps, deal, split_batches
+from plait._plan.versions import NEWEST_PLANNER, PLANNERS, Planner, settings_in
 
 __all__ = [
+    "NEWEST_PLANNER",
+    "PLANNERS",
     "Footprints",
+    "Planner",
     "Settings",
     "Share",
     "batch_costs",
@@ -16,6 +20,7 @@ __all__ = [
     "deal",
     "plan_epoch",
     "record_costs",
+    "settings_in",
     "shared_keys",
     "split_batches",
 ]

@@ -8,9 +8,11 @@ from itertools import chain, islice
 
 import numpy as np
 
-from plait._core.errors import Error, show
+from plait._core.columns import IS_CUT
+from plait._core.errors import show
 from plait._core.ragged import Array
-from plait._dataset import Dataset, Summary
+from plait._dataset import RecordSet, Summary
+from plait._dataset.summary import noted_in
 from plait._plan import Settings, plan_epoch
 from plait._report import measuring
 from plait._report.model import Contents, Count, NoteCount, Skips
@@ -26,16 +28,16 @@ _HEAVY_CUT = 0.1
 
 
 def gather(
-    data: Dataset, *, source: str, verified: bool, records: Sequence[int] | None, batch_size: int, full: bool
+    data: RecordSet, *, source: str, verified: bool, records: Sequence[int] | None, batch_size: int, full: bool
 ) -> Contents:
-    columns, summary, measured = data._columns, data.summary, measuring.sample(data)
-    numbers = _typical(data, measured) if records is None else [_usable(data, number) for number in records]
+    summary, measured = data.summary(), measuring.sample(data)
+    numbers = _typical(data, summary, measured) if records is None else list(map(data.require_usable, records))
     scopes = list(candidates(data, measured))
     ways, advice = compare_ways(data, measured, batch_size)
     batches = plan_epoch(len(measured), {}, Settings(batch_size=batch_size), 0)
     work = measure_work(data, measured, batches)
     is_packed = any(node.layout.packed for scope in scopes for node in scope.streams)
-    members = (found for scope in scopes for found in measuring.repeated_members(scope, columns, measured))
+    members = (found for scope in scopes for found in measuring.repeated_members(scope, measured))
     contents = Contents(
         source=source,
         verified=verified,
@@ -46,10 +48,10 @@ def gather(
         measured=len(measured),
         findings=[],
         skips=_skips(summary),
-        notes=[NoteCount(*note, total, list(records)) for note, total, records in summary._noted],
-        streams=[stats for scope in scopes for stats in measuring.stream_stats(scope, columns)],
+        notes=[NoteCount(*note, total, list(records)) for note, total, records in noted_in(summary)],
+        streams=[stats for scope in scopes for stats in measuring.stream_stats(scope)],
         groups=list(measuring.group_stats(data, measured)),
-        values=[stats for scope in scopes for stats in measuring.value_stats(scope, columns)],
+        values=[stats for scope in scopes for stats in measuring.value_stats(scope)],
         duplicates=[*measuring.repeated_records(data), *members],
         batching=ways,
         advice=advice,
@@ -61,22 +63,12 @@ def gather(
     return replace(contents, findings=list(_findings(contents)))
 
 
-def _typical(data: Dataset, measured: Array) -> list[int]:
+def _typical(data: RecordSet, summary: Summary, measured: Array) -> list[int]:
     """The first record, the first that was cut, and the first with each note."""
-    cut, usable = measured[data._columns["/record.cut"][measured]], data._columns["/record.usable"]
-    noted = (
-        [number for number in records if usable[number]][:1] for note, _, records in data.summary._noted if note.cure
-    )
-    return sorted({*data._rows[:1].tolist(), *cut[:1].tolist(), *chain.from_iterable(noted)})
-
-
-def _usable(data: Dataset, number: int) -> int:
-    if isinstance(number, bool) or not isinstance(number, int | np.integer) or not 0 <= number < data._total:
-        raise Error(f"There is no record {show(number)}. Records count from 0, and there are {data._total:,}.")
-    if not data._columns["/record.usable"][number]:
-        skipped = next(each for each in data.summary.skipped_records() if each.number == number)
-        raise Error(f"Record {number} was skipped, so it has no tokens. {skipped.message}")
-    return int(number)
+    cut = measured[data.columns[IS_CUT][data.locate(measured)]]
+    examples = (np.array(records, np.int64) for note, _, records in noted_in(summary) if note.cure)
+    noted = (numbers[data.are_usable(numbers)][:1].tolist() for numbers in examples)
+    return sorted({*data.usable[:1].tolist(), *cut[:1].tolist(), *chain.from_iterable(noted)})
 
 
 def _skips(summary: Summary) -> list[Skips]:

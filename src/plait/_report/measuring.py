@@ -2,41 +2,34 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 
 import numpy as np
 
 from plait._core.columns import Columns
 from plait._core.hashing import below, mix
-from plait._core.ragged import Array, Ragged, extents, ranges
-from plait._dataset import Dataset
-from plait._fields.node import get_ragged
-from plait._fields.rendered import RenderedNode
+from plait._core.ragged import Array, count_in_ranges
+from plait._dataset import RecordSet
 from plait._fields.stream import StreamNode
-from plait._fields.text import TextNode
-from plait._fields.tokens import TokensNode
-from plait._fields.value import ValueNode
 from plait._report.model import Count, Distribution, Duplicates, GroupStats, StreamStats, ValueStats
 from plait._report.scopes import Scope, beside, candidates, name_of
-from plait._report.tokens import blank_keys, label_finder
-from plait._text.draft import Kind
 
 _EXAMPLES = 3
 _FEWEST, _MOST = 2_000, 100_000  # records in a sample
 _BUDGET = 100_000_000  # tokens in a sample, between those bounds
-_BLOCK = 1 << 22  # tokens at a time
+_BLOCK = 1 << 22  # numbers in a plot
 
 
-def sample(data: Dataset) -> Array:
+def sample(data: RecordSet) -> Array:
     """All usable records, or as many as can be measured in about a second. The same ones every time."""
-    pilot, columns = _spread(data._rows, _FEWEST), data._columns
+    pilot = _spread(data.usable, _FEWEST)
     tokens = sum(
-        int(extent.tokens.sum())
+        int(footprint.tokens.sum())
         for scope in candidates(data, pilot)
-        for node in scope.nodes
-        for _, extent in node.extents(columns, scope.rows)
+        for node in scope.streams
+        for footprint in node.footprints(data.columns, scope.rows, 0, 0).values()
     )
-    return _spread(data._rows, min(max(_BUDGET * len(pilot) // max(tokens, 1), _FEWEST), _MOST))
+    return _spread(data.usable, min(max(_BUDGET * len(pilot) // max(tokens, 1), _FEWEST), _MOST))
 
 
 def _spread(rows: Array, count: int) -> Array:
@@ -47,13 +40,13 @@ def _spread(rows: Array, count: int) -> Array:
     return rows[bounds[:-1] + below(mix(np.arange(count), 1), np.diff(bounds))]
 
 
-def stream_stats(scope: Scope, columns: Columns) -> Iterator[StreamStats]:
+def stream_stats(scope: Scope) -> Iterator[StreamStats]:
+    columns = scope.columns
     for node in scope.streams:
         stored = node.stored_rows(columns, scope.rows)
-        starts, lengths = extents(columns[f"{node.path}.ids.offsets"], stored)
-        starts, lengths = starts + node.shift, lengths - node.shift
-        lost, is_label = _lost(node, columns, stored), label_finder(node, columns)
-        labels = _count_tokens(is_label, starts, lengths) if is_label else None
+        starts, lengths = node.spans(columns, stored)
+        lost, is_label = node.lost_tokens(columns, stored), node.label_finder(columns)
+        labels = count_in_ranges(is_label, starts + node.shift, lengths) if is_label else None
         yield StreamStats(
             name=name_of(node),
             limit=node.limit,
@@ -61,62 +54,61 @@ def stream_stats(scope: Scope, columns: Columns) -> Iterator[StreamStats]:
             tokens=int(lengths.sum()),
             cut_tokens=int(lost.sum()),
             cut=_count(lost > 0, scope.records),
-            blank=_count(_blank(node, columns, stored), scope.records),
+            blank=_count(node.are_blank(columns, stored), scope.records),
             answers=_answers(node, columns, stored),
             supervised_tokens=None if labels is None else int(labels.sum()),
             unsupervised=None if labels is None else _count(labels == 0, scope.records),
         )
-        if isinstance(node, RenderedNode) and node.context:
-            size = node.context.chunks.size
-            tokens = node.context.extent(columns, stored).tokens
-            counts = -(-tokens // size)
-            chunks = np.minimum(tokens.repeat(counts) - ranges(0, counts) * size, size)
+        if node.context:
+            size, chunks = node.context.chunks.size, node.context.lengths(columns, stored)
             name, none = beside(node, "chunks.text"), Count(0, len(chunks), [])
             yield StreamStats(
                 name, size, Distribution.of(chunks, size), int(chunks.sum()), 0, none, none, {}, None, None
             )
 
 
-def group_stats(data: Dataset, records: Array) -> Iterator[GroupStats]:
-    compiled, columns = data._spec_as_stored._compiled, data._columns
-    for group in compiled.groups:
-        for role, take in enumerate(group.takes):
-            sizes = group.candidates(columns, records, role)[1]
-            name = group.name + f": {take._columns[0]}" * (take._columns[0] != group.name)
+def group_stats(data: RecordSet, records: Array) -> Iterator[GroupStats]:
+    columns, stored = data.columns, data.locate(records)
+    for group in data.compiled.groups:
+        for role, (take, list_name) in enumerate(zip(group.takes, group.list_names, strict=True)):
+            sizes = group.candidates.available(columns, stored, role)
+            name = group.name if list_name == group.name else f"{group.name}: {list_name}"
             yield GroupStats(name, take.count, Distribution.of(sizes), _count(sizes < (take.count or 1), records))
-    for node in compiled.streams.values():
-        if isinstance(node, RenderedNode) and node.context:
-            sizes = node.context.extent(columns, node.stored_rows(columns, records)).rows
+    for node in data.compiled.streams.values():
+        if node.context:
+            sizes = node.context.footprint(columns, node.stored_rows(columns, stored)).rows
             yield GroupStats("chunks", None, Distribution.of(sizes), _count(sizes == 0, records))
 
 
-def value_stats(scope: Scope, columns: Columns) -> Iterator[ValueStats]:
-    for node in scope.having(ValueNode):
-        present = columns[f"{node.path}.mask"][scope.rows] if node.optional else np.ones(len(scope.rows), np.bool_)
-        rows = _spread(scope.rows[present], max(_BLOCK // (node.field.size or 1), 1))
-        values = columns[f"{node.path}.values"][rows].ravel()
-        yield ValueStats(name_of(node), Distribution.of(values), _count(~present, scope.records))
+def value_stats(scope: Scope) -> Iterator[ValueStats]:
+    """Of long vectors, only those of an even sample of the rows."""
+    places = np.arange(len(scope.rows))
+    widest = max((values.size for values, _ in scope.numbers(places[:1]).values()), default=1)
+    places = _spread(places, max(_BLOCK // max(widest, 1), 1))
+    for name, (values, present) in scope.numbers(places).items():
+        name = f"{scope.group.name}.{name}" if scope.group else name
+        yield ValueStats(name, Distribution.of(values[present].ravel()), _count(~present, scope.records[places]))
 
 
-def repeated_records(data: Dataset) -> Iterator[Duplicates]:
+def repeated_records(data: RecordSet) -> Iterator[Duplicates]:
     """Over all records, since a sample would miss most pairs."""
-    compiled, columns, rows = data._spec_as_stored._compiled, data._columns, data._rows
+    compiled, stored = data.compiled, data.locate(data.usable)
     if not compiled.streams and not compiled.groups:
         return
-    whole = _repeats(columns["/record.key"].take(rows), rows)
+    whole = _repeats(data.content_keys(data.usable), data.usable)
     yield Duplicates("record", None, whole)
     if compiled.streams and len(compiled.streams) + len(compiled.groups) > 1:
         node = next(iter(compiled.streams.values()))
-        alone = _repeats(node.content_keys(columns, rows), rows)
+        alone = _repeats(node.content_keys(data.columns, stored), data.usable)
         if alone.count > whole.count:
             yield Duplicates("stream", node.name, alone)
 
 
-def repeated_members(scope: Scope, columns: Columns, records: Array) -> Iterator[Duplicates]:
+def repeated_members(scope: Scope, records: Array) -> Iterator[Duplicates]:
     """Records in which two Takes offer the same member, such as a positive that is also a negative."""
     if scope.group is None or scope.roles is None or len(scope.group.takes) < 2:
         return
-    keys = mix(scope.group.member_keys(columns, scope.rows), scope.records)
+    keys = mix(scope.group.member_keys(scope.columns, scope.rows), scope.records)
     order = keys.argsort()
     twice = (np.diff(keys[order]) == 0) & (np.diff(scope.roles[order]) != 0)
     yield Duplicates("member", scope.group.name, _count(np.isin(records, scope.records[order[1:][twice]]), records))
@@ -134,36 +126,8 @@ def _count(happens: Array, records: Array) -> Count:
     return Count(int(happens.sum()), len(happens), np.unique(records[happens])[:_EXAMPLES].tolist())
 
 
-def _lost(node: StreamNode, columns: Columns, stored: Array) -> Array:
-    """Each row's tokens that were cut away. What a chunked context lost counts as the placeholders it would take."""
-    cuts = get_ragged(columns, f"{node.path}.cuts").take(stored)
-    lost = cuts.values[:, 1].astype(np.int64)
-    if isinstance(node, RenderedNode) and node.context:
-        ratios = columns[f"{node.context.path}.ratio"][stored].repeat(cuts.lengths)
-        lost = np.where(cuts.values[:, 2] < 0, -(-lost // ratios), lost)
-    return Ragged(lost, cuts.offsets).reduce(np.add)
-
-
-def _blank(node: StreamNode, columns: Columns, stored: Array) -> Array:
-    starts, lengths = extents(columns[f"{node.path}.ids.offsets"], stored)
-    if isinstance(node, RenderedNode) and node.has_kinds:
-        kinds = columns[f"{node.path}.kinds"]
-        counts = _count_tokens(lambda at: np.isin(kinds.take(at), (Kind.CONTENT, Kind.PLACEHOLDER)), starts, lengths)
-        return (counts == 0) & counts.any()  # if no row has any, the template has only an answer
-    if isinstance(node, TextNode) and node.slots and not (node.needs or node.may_be_empty):
-        return np.isin(columns[f"{node.path}.key"].take(stored), blank_keys(node))
-    return (lengths == 0) & isinstance(node, TokensNode)
-
-
-def _count_tokens(counts: Callable[[Array], Array], starts: Array, lengths: Array) -> Array:
-    """For each row, its tokens that count. `counts` is asked about their places in the store."""
-    blocks = np.array_split(np.arange(len(starts)), 1 + int(lengths.sum()) // _BLOCK)
-    marks = (Ragged.from_lengths(counts(ranges(starts[rows], lengths[rows])), lengths[rows]) for rows in blocks)
-    return np.concatenate([block.reduce(np.add, np.int64) for block in marks])
-
-
 def _answers(node: StreamNode, columns: Columns, stored: Array) -> dict[str, int]:
-    if not isinstance(node, RenderedNode) or not node.choices:
+    if not node.choices:
         return {}
-    golds, answers = columns[f"{node.path}.gold"][stored, 0], node.choices.answers
+    golds, answers = node.right_choices(columns, stored), node.choices.answers
     return dict(zip(answers, np.bincount(golds[golds >= 0], minlength=len(answers)).tolist(), strict=True))

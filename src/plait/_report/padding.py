@@ -9,22 +9,20 @@ import numpy as np
 
 from plait._core.parts import call_cost, cheapest_widths
 from plait._core.ragged import Array, Ragged
-from plait._dataset import Dataset
+from plait._dataset import RecordSet
 from plait._plan import Footprints, Settings, batch_costs, plan_epoch, record_costs
 from plait._report.model import Batching
 from plait._report.scopes import drawn
 from plait._report.views import streams_of
 from plait._report.wording import percent
-from plait._spec.batching import footprints
 
 _LITTLE = 0.1  # padding that is not worth a change
 _APPLIED_BATCHES = 200
 
 
-def compare_ways(data: Dataset, records: Array, batch_size: int) -> tuple[list[Batching], str]:
+def compare_ways(data: RecordSet, records: Array, batch_size: int) -> tuple[list[Batching], str]:
     """The ways, and a sentence or two of advice."""
-    spec = data._spec_as_stored
-    streams = footprints(spec, data._columns, records, epoch=0, seed=0)
+    streams = data.footprints(records, epoch=0, seed=0)
     tokens = _tokens(streams, np.arange(len(records)))
     if not tokens:
         return [], ""
@@ -36,7 +34,7 @@ def compare_ways(data: Dataset, records: Array, batch_size: int) -> tuple[list[B
         return plan_epoch(len(records), streams, settings, 0)
 
     shuffled, sized = plan(Settings(batch_size=batch_size)), f"batch_size={batch_size}"
-    budget = _budget(footprints(spec, data._columns, records, epoch=None, seed=0), batch_costs(streams, shuffled))
+    budget = _budget(data.footprints(records, epoch=None, seed=0), batch_costs(streams, shuffled))
     by_tokens, budgeted = Settings(max_tokens=budget, group_by_length=True), f"max_tokens={budget}"
     ways = {}
     if not any(stream.packed and (stream.width or stream.max_rows) for stream in streams.values()):
@@ -46,7 +44,7 @@ def compare_ways(data: Dataset, records: Array, batch_size: int) -> tuple[list[B
     ways["token budget"] = budgeted, padding(plan(by_tokens))
     if not any(stream.packed for stream in streams.values()):
         ways["in parts"] = f"{sized}, then plait.compact or ops.apply", _applied(data, records, streams, shuffled)
-        if not spec._compiled.inference:  # generation needs a row for each prompt
+        if not data.compiled.inference:  # generation needs a row for each prompt
             packed = {
                 path: replace(stream, packed=not path.endswith("/chunks"), width=None)
                 for path, stream in streams.items()
@@ -54,7 +52,7 @@ def compare_ways(data: Dataset, records: Array, batch_size: int) -> tuple[list[B
             ways["packed"] = f'{budgeted}, and layout="packed" in the spec', padding(plan(by_tokens, packed), packed)
 
     shares = {way: share for way, (_, share) in ways.items()}
-    best, advice = _choose(shares, contrastive=any(group.varies or group.table for group in spec._compiled.groups))
+    best, advice = _choose(shares, contrastive=any(group.varies or group.table for group in data.compiled.groups))
     return [Batching(way, setting, share, way == best) for way, (setting, share) in ways.items()], advice
 
 
@@ -82,11 +80,11 @@ def _budget(worst: Footprints, costs: Array) -> int:
     return 2 ** max(round(math.log2(max(costs.mean(), 1))), math.ceil(math.log2(alone)))
 
 
-def _applied(data: Dataset, records: Array, streams: Footprints, batches: Ragged) -> float:
+def _applied(data: RecordSet, records: Array, streams: Footprints, batches: Ragged) -> float:
     batches, cells = batches.between(0, min(len(batches), _APPLIED_BATCHES)), 0
     for batch in range(len(batches)):
         for scope in drawn(data, records[batches[batch]]):
-            for stream in streams_of(scope, data._columns):
+            for stream in streams_of(scope):
                 widths = np.array(cheapest_widths(stream.lengths, call_cost("cpu")), np.int64)
                 cells += int(widths[widths.searchsorted(stream.lengths)].sum())
     return 1 - _tokens(streams, batches.flat) / cells if cells else 0.0

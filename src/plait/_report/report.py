@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from plait._core.errors import SpecError, require_count, show
-from plait._dataset import Dataset, load, prepare
+from plait._dataset import Dataset, load, prepare, records_of
 from plait._reading import Source, SourceLike
 from plait._report.gathering import gather
 from plait._report.model import Contents
@@ -54,7 +54,7 @@ def inspect(
     data: Dataset | SourceLike,
     spec: Spec | None = None,
     *,
-    tables: Mapping[str, SourceLike] | None = None,
+    tables: Mapping[str, SourceLike | Dataset] | None = None,
     records: int | Iterable[int] | None = None,
     batch_size: int = 16,
     full: bool = False,
@@ -76,10 +76,10 @@ def inspect(
         verify: Read the whole store and check its checksums.
     """
     require_count("batch_size", batch_size)
-    dataset = _open(data, spec, tables)
-    if verify:
-        dataset = load(dataset.path, verify=True)
-    path = data.path if isinstance(data, Dataset | Source) else data
+    dataset = records_of(_open(data, spec, tables))
+    for store in dataset.stores if verify else ():
+        store.verify()
+    path = getattr(data, "path", None) if isinstance(data, Dataset | Source) else data
     source = os.fspath(path) if isinstance(path, str | os.PathLike) else "The records"
     numbers = None if records is None else list(records) if isinstance(records, Iterable) else [records]
     contents = gather(dataset, source=source, verified=verify, records=numbers, batch_size=batch_size, full=full)
@@ -90,10 +90,10 @@ def print_batch(data: Dataset, batch: Batch, *, epoch: int = 0, seed: int = 0) -
     """Show a batch that a loader with this seed gave in this epoch."""
     from plait._report.terminal import Terminal
 
-    print(Terminal().batch(batch_view(data, batch.info.records, epoch=epoch, seed=seed)))
+    print(Terminal().batch(batch_view(records_of(data), batch.info.records, epoch=epoch, seed=seed)))
 
 
-def _open(data: Dataset | SourceLike, spec: Spec | None, tables: Mapping[str, SourceLike] | None) -> Dataset:
+def _open(data: Dataset | SourceLike, spec: Spec | None, tables: Mapping[str, SourceLike | Dataset] | None) -> Dataset:
     if isinstance(data, Dataset):
         if spec is not None or tables is not None:
             raise SpecError("A Dataset has its own spec and tables. Pass it alone, or pass its source instead.")

@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import numpy as np
 
+from plait._core.columns import Columns
 from plait._core.ragged import Array, ranges
-from plait._dataset import Dataset
+from plait._dataset import RecordSet
 from plait._fields.group import GroupNode
-from plait._fields.node import Node
+from plait._fields.node import Node, Numbers
 from plait._fields.stream import StreamNode
-
-SomeNode = TypeVar("SomeNode", bound=Node)
 
 
 class Scope(NamedTuple):
-    """The top-level fields, with a row a record, or those of a `group`, with a row a member."""
+    """The top-level fields, with a row a record, or those of a `group`, with a row a member.
 
+    Each of the stored `rows` has its record's number in `records`, and in a group its Take's in `roles`.
+    """
+
+    data: RecordSet
     nodes: list[Node]
     rows: Array
     records: Array
@@ -26,33 +29,44 @@ class Scope(NamedTuple):
     roles: Array | None = None
 
     @property
+    def columns(self) -> Columns:
+        return self.data.columns
+
+    @property
     def streams(self) -> list[StreamNode]:
         return [node for node in self.nodes if isinstance(node, StreamNode)]
 
-    def having(self, kind: type[SomeNode]) -> list[SomeNode]:
-        return [node for node in self.nodes if isinstance(node, kind)]
+    def numbers(self, chosen: Array) -> dict[str, Numbers]:
+        """What the fields and the added values hold for some of the rows, by name."""
+        rows, records = self.rows[chosen], self.records[chosen]
+        found = {node.name: own for node in self.nodes if (own := node.numbers(self.columns, rows))}
+        firsts = self.group.candidates.of_records(self.columns, self.data.locate(records))[0] if self.group else rows
+        for (group, name), added in self.data.added.items():
+            if group == (self.group.name if self.group else None):
+                own_rows = added.rows_of(records, rows - firsts)
+                found[name] = Numbers(added.values[own_rows], added.present[own_rows])
+        return found
 
 
-def drawn(data: Dataset, records: Array, epoch: int = 0, seed: int = 0) -> Iterator[Scope]:
+def drawn(data: RecordSet, records: Array, epoch: int = 0, seed: int = 0) -> Iterator[Scope]:
     """With the members that a loader would give these records."""
-    compiled = data._spec_as_stored._compiled
-    yield Scope(compiled.nodes, records, records)
-    for group in compiled.groups:
-        members, roles = group.pick(data._columns, records, epoch, seed)
-        yield Scope(group.nodes, members.values, records.repeat(members.lengths), group, roles)
+    stored = data.locate(records)
+    yield Scope(data, data.compiled.nodes, stored, records)
+    for group in data.compiled.groups:
+        members, roles = group.candidates.draw(data.columns, stored, epoch, seed)
+        yield Scope(data, group.nodes, members.values, records.repeat(members.lengths), group, roles)
 
 
-def candidates(data: Dataset, records: Array) -> Iterator[Scope]:
-    """With every member that some epoch could give these records."""
-    compiled = data._spec_as_stored._compiled
-    yield Scope(compiled.nodes, records, records)
-    for group in compiled.groups:
-        starts, counts = zip(
-            *(group.candidates(data._columns, records, role) for role in range(len(group.takes))), strict=True
-        )
-        sizes = np.sum(counts, axis=0)
-        roles = np.tile(np.arange(len(counts)), len(records)).repeat(np.transpose(counts).ravel())
-        yield Scope(group.nodes, ranges(starts[0], sizes), records.repeat(sizes), group, roles)
+def candidates(data: RecordSet, records: Array) -> Iterator[Scope]:
+    """With every member that these records have."""
+    stored = data.locate(records)
+    yield Scope(data, data.compiled.nodes, stored, records)
+    for group in data.compiled.groups:
+        roles = range(len(group.takes))
+        counts = np.stack([group.candidates.of_role(data.columns, stored, role)[1] for role in roles], axis=1)
+        starts, sizes = group.candidates.of_records(data.columns, stored)
+        member_roles = np.tile(roles, len(records)).repeat(counts.ravel())
+        yield Scope(data, group.nodes, ranges(starts, sizes), records.repeat(sizes), group, member_roles)
 
 
 def name_of(node: Node) -> str:

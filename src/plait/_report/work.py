@@ -7,28 +7,26 @@ from collections.abc import Iterator, Sequence
 
 from plait._core.columns import Columns
 from plait._core.padding import padded_width
-from plait._core.ragged import Array, Ragged, extents, ranges
-from plait._core.trie import Sharing, Trie
-from plait._dataset import Dataset
-from plait._fields.rendered import RenderedNode
+from plait._core.ragged import Array, Ragged, ranges
+from plait._core.trie import Sharing, TokenTrie
+from plait._dataset import RecordSet
 from plait._fields.stream import StreamNode
 from plait._layouts import Layout
 from plait._report.model import Work
 from plait._report.scopes import beside, drawn, name_of
-from plait._report.tokens import label_finder
 from plait._report.wording import percent
 
 _MOST_BATCHES, _MOST_CELLS = 200, 20_000_000
 _LITTLE = 0.1  # of the tokens, which is not worth a change
 
 
-def measure_work(data: Dataset, records: Array, batches: Ragged) -> list[Work]:
+def measure_work(data: RecordSet, records: Array, batches: Ragged) -> list[Work]:
     """Each stream's figures, summed over the first batches."""
     totals: dict[str, Counter[str]] = defaultdict(Counter)
     for batch in range(min(len(batches), _MOST_BATCHES)):
         for scope in drawn(data, records[batches[batch]]):
             for node in scope.streams:
-                for name, counts in _counts(node, data._columns, node.stored_rows(data._columns, scope.rows)):
+                for name, counts in _counts(node, data.columns, node.stored_rows(data.columns, scope.rows)):
                     totals[name].update(counts)
         if sum(counts["cells"] for counts in totals.values()) > _MOST_CELLS:
             break
@@ -56,30 +54,19 @@ def advise(work: Sequence[Work], *, packed: bool) -> list[str]:
 
 
 def _counts(node: StreamNode, columns: Columns, stored: Array) -> Iterator[tuple[str, dict[str, int]]]:
-    starts, lengths = extents(columns[f"{node.path}.ids.offsets"], stored)
-    lengths = lengths - node.shift
-    is_label = label_finder(node, columns)
-    counts = _of_rows(columns[f"{node.path}.ids"], starts, lengths, node.layout, _sharing(node, is_label is not None))
-    if is_label:
+    starts, lengths = node.spans(columns, stored)
+    counts = _of_rows(columns[node.names.ids], starts, lengths, node.layout, node.sharing)
+    if is_label := node.label_finder(columns):
         counts["labelled"] = int(is_label(ranges(starts + node.shift, lengths)).sum())
     yield name_of(node), counts
-    if isinstance(node, RenderedNode) and (context := node.context):
+    if context := node.context:
         _, starts, lengths, _ = context.split(columns, stored)
-        ids = columns[f"{context.path}.ids"]
+        ids = columns[context.names.ids]
         yield beside(node, "chunks.text"), _of_rows(ids, starts, lengths, context.layout, "rows")
 
 
 def _of_rows(ids: Array, starts: Array, lengths: Array, layout: Layout, sharing: Sharing) -> dict[str, int]:
     rows = lengths.sum(keepdims=True) if layout.packed else lengths
-    trie = Trie.of(Ragged.from_lengths(ids.take(ranges(starts, lengths)), lengths), sharing)
+    trie = TokenTrie.of(Ragged.from_lengths(ids.take(ranges(starts, lengths)), lengths), sharing)
     cells = len(rows) * (layout.width or padded_width(rows, layout.multiple))
     return {"cells": cells, "tokens": int(lengths.sum()), "distinct": len(trie)}
-
-
-def _sharing(node: StreamNode, has_labels: bool) -> Sharing:
-    """The model is unknown, so its tokenizer tells: one that ends each text with a special token is an encoder's."""
-    if not isinstance(node, RenderedNode):
-        return "prefixes" if has_labels else "rows"
-    if node.context:
-        return "nothing"  # the model gets such rows as embeddings
-    return "rows" if len(node.tokenizer.frames["single"].ids[-1]) else "prefixes"

@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from plait._core.unread import is_filled, seems_to_matter, unread
-from plait._fields.rows import Adapted, Records
+from plait._fields.rows import Adapted, RecordRows
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Watch:
     def __call__(self, column: str) -> bool:
         return column not in self.hints and seems_to_matter(str(column), self.known, self.words, self.training)
 
-    def note_unread(self, rows: Records, also_read: Collection[str], *, can_be_kept: bool) -> None:
+    def note_unread(self, rows: RecordRows, also_read: Collection[str], *, can_be_kept: bool) -> None:
         """Once the fields have asked for their columns."""
         read = {top for path in (*rows.asked, *also_read) for top in (path, path.partition(".")[0])}
         for row, record in enumerate(rows.records):

@@ -3,49 +3,91 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
 from functools import partial
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
-from plait._core.columns import Columns
+from plait._core.columns import KEPT_COLUMNS, Columns
 from plait._core.errors import require_one_of
 from plait._core.ragged import Array, Ragged
-from plait._fields.group import Drawn
-from plait._fields.node import Scene, get_ragged
+from plait._fields.drawing import Drawn
+from plait._fields.node import BatchContext, get_ragged
 from plait._fields.scope import lay_out_all
-from plait._spec.batch import Batch, Info, as_tensors
+from plait._spec.added import Added, put
+from plait._spec.batch import Batch, Details, Info, as_tensors
 from plait._spec.compiled import Compiled
 
 _RECORDS_PER_DRAW = 2048
 
 
-def assemble(
-    compiled: Compiled, columns: Columns, batches: Ragged, epoch: int, seed: int, return_tensors: str, filler: bool
-) -> Iterator[Batch]:
-    """A batch for each row of `batches`. Members are drawn for many batches at once, so the draw is nearly free."""
-    require_one_of("return_tensors", return_tensors, ("pt", "np"))
+@dataclass(frozen=True)
+class Assembler:
+    """`locate` leads from records' numbers to their rows in `columns`."""
+
+    compiled: Compiled
+    columns: Columns
+    locate: Callable[[Array], Array] = np.asarray
+    added: Added = field(default_factory=dict)
+
+    def batches(
+        self, records: Ragged, *, epoch: int, seed: int, return_tensors: str, filler: bool = False
+    ) -> Iterator[Batch]:
+        """A batch for each row of `records`. Members are drawn for many batches at once, so the draw is nearly free."""
+        require_one_of("return_tensors", return_tensors, ("pt", "np"))
+        for block in _blocks(records):
+            numbers = block.flat.astype(np.int64)
+            stored = self.locate(numbers)
+            draws = {group.name: group.draw(self.columns, stored, epoch, seed) for group in self.compiled.groups}
+            for start, stop in pairwise((block.offsets - block.offsets[0]).tolist()):
+                members = {name: drawn.between(start, stop) for name, drawn in draws.items()}
+                context = BatchContext(self.columns, members, epoch, seed, filler)
+                batch = self._batch(numbers[start:stop], stored[start:stop], context)
+                yield as_tensors(batch) if return_tensors == "pt" else batch
+
+    def _batch(self, numbers: Array, stored: Array, context: BatchContext) -> Batch:
+        batch = Batch(self.compiled.arrange(lay_out_all(self.compiled.nodes, stored, context, {})))
+        for (group, name), added in self.added.items():
+            if group is None:
+                rows = added.rows_of(numbers)
+            else:
+                drawn = context.members[group]
+                starts, _ = self.compiled.group(group).candidates.of_records(self.columns, stored)
+                rows = added.rows_of(numbers.repeat(drawn.sizes), drawn.rows - starts.repeat(drawn.sizes))
+            entries = batch if group is None or self.compiled.outputs is not None else batch[group]
+            put(entries, name, added.values[rows], filler=context.filler)
+        batch._main = self.compiled.main_keys
+        records = np.full_like(numbers, -1) if context.filler else numbers.copy()
+        batch._info = Info(
+            records, context.filler, partial(_details, self.compiled, self.columns, stored, context.members)
+        )
+        return batch
+
+
+def _details(compiled: Compiled, columns: Columns, stored: Array, members: Mapping[str, Drawn]) -> Details:
+    places, ids, keep = {}, {}, compiled.keep
+    for group in compiled.groups:
+        drawn = members[group.name]
+        places[group.name] = group.candidates.places(columns, stored, drawn)
+        if group.ids.ref in columns:  # the first release stored none
+            ids[group.name] = group.ids.texts(columns, columns[group.ids.ref].take(drawn.rows))
+    kept = kept_columns(columns, stored) if keep else []
+    return Details(places, ids, {name: [values[number] for values in kept] for number, name in enumerate(keep)})
+
+
+def kept_columns(columns: Columns, stored: Array) -> list[list[Any]]:
+    """For each record, the values of the columns that the spec keeps."""
+    texts = get_ragged(columns, KEPT_COLUMNS)
+    return [json.loads(texts[row].tobytes()) for row in stored.tolist()]
+
+
+def _blocks(batches: Ragged) -> Iterator[Ragged]:
     first = 0
     while first < len(batches):
         reach = batches.offsets.searchsorted(batches.offsets[first] + _RECORDS_PER_DRAW)
         block = batches.between(first, max(first + 1, min(int(reach), len(batches))))
-        records, bounds = block.flat.astype(np.int64), (block.offsets - block.offsets[0]).tolist()
-        draws = {group.name: group.draw(columns, records, epoch, seed) for group in compiled.groups}
-        for start, stop in pairwise(bounds):
-            rows, members = records[start:stop], {name: drawn.between(start, stop) for name, drawn in draws.items()}
-            batch = Batch(compiled.arrange(lay_out_all(compiled.nodes, rows, Scene(columns, members, filler), {})))
-            batch._main = compiled.main_keys
-            details = partial(_details, compiled, columns, rows, members)
-            batch._info = Info(np.full_like(rows, -1) if filler else rows.copy(), filler, details)
-            yield as_tensors(batch) if return_tensors == "pt" else batch
+        yield block
         first += len(block)
-
-
-def _details(
-    compiled: Compiled, columns: Columns, rows: Array, members: Mapping[str, Drawn]
-) -> tuple[dict[str, Array], dict[str, Any]]:
-    places = {group.name: group.places(columns, rows, members[group.name]) for group in compiled.groups}
-    kept = [json.loads(get_ragged(columns, "/record.raw")[row].tobytes()) for row in rows] if compiled.keep else []
-    return places, {column: [values[number] for values in kept] for number, column in enumerate(compiled.keep)}

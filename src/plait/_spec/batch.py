@@ -5,12 +5,13 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Collection, Mapping
 from functools import cache, cached_property
-from typing import Any, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
-from plait._core.errors import Error
-from plait._core.ragged import Array
+from plait._core.errors import Absent, Error
+from plait._core.ragged import Array, Ragged
+from plait._fields.ids import decode_ids
 
 MODEL_INPUTS = frozenset(
     """input_ids attention_mask token_type_ids position_ids labels shift_labels decoder_input_ids decoder_attention_mask
@@ -18,29 +19,44 @@ MODEL_INPUTS = frozenset(
 )
 
 
+class Details(NamedTuple):
+    """What is looked up only if it is asked for. `ids` lacks a group whose store has none."""
+
+    members: dict[str, Array]
+    ids: dict[str, Ragged]
+    raw: dict[str, list[Any]]
+
+
 class Info:
     """What a batch is made of. A trainer that rebuilds the batch loses this, so no loss should need it.
 
     Attributes:
-        records: Each row's number in the source, from 0; -1 in a filler.
+        records: Each row's number in the dataset, from 0; -1 in a filler.
         filler: Whether the batch only evens out the ranks. Its labels are all -100 and its masks False.
     """
 
-    def __init__(self, records: Array, filler: bool, details: Callable[[], tuple[dict[str, Array], dict[str, Any]]]):
+    def __init__(self, records: Array, filler: bool, details: Callable[[], Details]):
         self.records, self.filler, self._find_details = records, filler, details
 
     @property
     def members(self) -> dict[str, Array]:
         """For each group, each member's place in the list that its `Take` reads."""
-        return self._details[0]
+        return self._details.members
+
+    @property
+    def ids(self) -> dict[str, list[str | None]]:
+        """For each group, each member's id as text, or None for one that has none."""
+        if self._details.ids.keys() != self._details.members.keys():
+            raise Absent("This store was made before members' ids were kept. Prepare its source again.")
+        return {group: decode_ids(texts) for group, texts in self._details.ids.items()}
 
     @property
     def raw(self) -> dict[str, list[Any]]:
         """The columns named in `Spec(keep=...)`, as the source has them."""
-        return self._details[1]
+        return self._details.raw
 
     @cached_property
-    def _details(self) -> tuple[dict[str, Array], dict[str, Any]]:
+    def _details(self) -> Details:
         return self._find_details()
 
     def __getstate__(self) -> dict[str, Any]:

@@ -15,10 +15,10 @@ from plait._core.ragged import Ragged
 from plait._fields.rows import Record
 from plait._fields.table import MemoryTable, id_of
 from plait._reading import read_records
-from plait._spec.assembling import assemble
+from plait._spec.assembling import Assembler
 from plait._spec.batch import Batch
 from plait._spec.compiled import Compiled
-from plait._spec.encoders import SAMPLE, Encoder, no_id, poolable
+from plait._spec.encoders import SAMPLE, Encoder, no_id, table_streams
 
 
 def collate(
@@ -30,15 +30,15 @@ def collate(
     return_tensors: str,
 ) -> Batch:
     require_count("epoch", epoch, least=0, optional=True)
-    for group in compiled.groups:
-        if epoch is None and group.varies:
-            raise SpecError(
-                f"The group {group.name!r} draws its members afresh each epoch. Pass epoch=, or use pick='first'."
+    for node in compiled.nodes:
+        if epoch is None and node.varies:
+            kind, cure = (
+                ("group", "Pass epoch=, or use pick='first'") if node in compiled.groups else ("field", "Pass epoch=")
             )
-    random = any(take.pick == "random" for group in compiled.groups for take in group.takes)
+            raise SpecError(f"The {kind} {node.name!r} draws afresh each epoch. {cure}.")
     compiled.check_tables(tables)
     bound = {name: _in_memory(compiled, name, table) for name, table in tables.items()}
-    encoder = Encoder(compiled, bound, datetime.date.today(), fast=False, digests=random)
+    encoder = Encoder(compiled, bound, datetime.date.today(), fast=False, needs_keys=compiled.varies)
     columns, faults, notes = encoder.encode(records)
     for row, fault in faults.items():
         raise fault.at(Origin(None, "record", row))
@@ -46,10 +46,17 @@ def collate(
         if note.warns:  # with no count, so that Python shows it once and not for every batch
             warnings.warn(f"In some records, plait went on past this: {note.kind}. {note.cure}.", stacklevel=3)
     everything = Ragged(np.arange(len(records)), np.array([0, len(records)]))
-    return next(assemble(compiled, columns, everything, epoch or 0, seed, return_tensors, filler=False))
+    for node in compiled.nodes:
+        columns |= node.dataset_columns(columns, everything.values)
+    batches = Assembler(compiled, columns).batches(
+        everything, epoch=epoch or 0, seed=seed, return_tensors=return_tensors
+    )
+    return next(batches)
 
 
 def _in_memory(compiled: Compiled, name: str, table: Any) -> MemoryTable:
+    if hasattr(table, "with_spec"):  # a Dataset, which lies in a layer above
+        raise SpecError(f"collate reads the table {name!r} as text, which a prepared dataset lacks. Give its source.")
     if not isinstance(table, Mapping):
         rows: dict[str, Record] = {}
         for origin, row in read_records(table, compiled.table_columns()):
@@ -59,5 +66,5 @@ def _in_memory(compiled: Compiled, name: str, table: Any) -> MemoryTable:
             if rows.setdefault(id, row) is not row:
                 raise Fault("duplicate id", "id", f"an earlier row has the id {show(id)}", "Keep one").at(origin)
         table = rows
-    pooled = poolable(compiled, name, list(islice(table.values(), SAMPLE)))
-    return MemoryTable(table, pooled, compiled.adapter.table_row if compiled.adapter else dict)
+    streams = table_streams(compiled, name, list(islice(table.values(), SAMPLE)))
+    return MemoryTable(table, streams, compiled.adapter.table_row if compiled.adapter else dict)

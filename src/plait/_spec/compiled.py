@@ -12,7 +12,7 @@ from plait._core.errors import SpecError, show, suggest
 from plait._core.revision import REVISION
 from plait._fields.chat import ChatNode
 from plait._fields.group import GroupNode
-from plait._fields.node import Field, Site
+from plait._fields.node import Field, FieldPath
 from plait._fields.scope import compile_fields, require_distinct
 from plait._fields.stream import StreamNode
 from plait._fields.table import ID_COLUMNS
@@ -23,6 +23,11 @@ from plait._spec.batch import MODEL_INPUTS
 
 
 class Compiled:
+    """`nodes` are the top-level fields, in the order in which they are encoded and laid out.
+
+    `entries` are the keys of a batch, unless `outputs` chooses others.
+    """
+
     def __init__(
         self,
         fields: Mapping[str, Field],
@@ -33,7 +38,9 @@ class Compiled:
         new_tokens: int | None,
         revision: int = REVISION,
     ) -> None:
-        self.nodes = compile_fields(fields, Site("", new_tokens=new_tokens, revision=revision), main=main)
+        self.nodes = compile_fields(fields, FieldPath("", new_tokens=new_tokens, revision=revision), main=main)
+        for node in self.nodes:
+            node.meet(self.nodes)
         self.groups = [node for node in self.nodes if isinstance(node, GroupNode)]
         self.sort_columns = [take._sort_column for group in self.groups for take in group.takes if take.sort]
         self.streams = {node.name: node for node in self.nodes if isinstance(node, StreamNode)}
@@ -41,12 +48,31 @@ class Compiled:
         if main is not None and main not in self.streams:
             raise SpecError(f"main= must name a stream, which {show(main)} is not. {suggest(main, self.streams)}.")
         inputs = self.streams[main].inputs if main else ()
-        require_distinct([*inputs, *(key for node in self.nodes for key in node.keys if key != main)], "The batch")
+        self.entries = [*inputs, *(key for node in self.nodes for key in node.keys if key != main)]
+        require_distinct(self.entries, "The batch")
         self.outputs = None if outputs is None else {key: tuple(path.split(".")) for key, path in outputs.items()}
         renamed = [
             key for key, path in (self.outputs or {}).items() if path[-1] in inputs and path[:-1] in ((), (main,))
         ]
         self.main_keys = MODEL_INPUTS.union(renamed if self.outputs else inputs)
+
+    @cached_property
+    def all_streams(self) -> dict[str, StreamNode]:
+        """By the names that users give them, such as "query" and "passages.text"."""
+        nodes = (inner for node in self.nodes for inner in (node.nodes if isinstance(node, GroupNode) else [node]))
+        return {node.path.replace("/", "."): node for node in nodes if isinstance(node, StreamNode)}
+
+    def group(self, name: str) -> GroupNode:
+        return next(group for group in self.groups if group.name == name)
+
+    @property
+    def is_table(self) -> bool:
+        """Whether the records are a table's rows, whose ids are stored."""
+        return self.adapter is not None and self.adapter.name == "table"
+
+    @property
+    def varies(self) -> bool:
+        return any(node.varies for node in self.nodes)
 
     @property
     def reads_today(self) -> bool:

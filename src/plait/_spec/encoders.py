@@ -9,14 +9,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from plait._core.columns import IS_CUT, IS_USABLE, KEPT_COLUMNS, RECORD_KEYS
 from plait._core.errors import Fault, show
 from plait._core.notes import Note
 from plait._core.ragged import Array, Ragged
 from plait._core.revision import DEPARTURES
-from plait._fields.node import Node, Part, put_ragged
-from plait._fields.rows import Adapted, Record, Records, lookup, paths_in
+from plait._fields.ids import RECORD_IDS
+from plait._fields.node import EncodeState, Node, ragged_columns
+from plait._fields.rows import Adapted, Record, RecordRows, lookup, paths_in
 from plait._fields.scope import combine
-from plait._fields.table import ID_COLUMNS, Table, id_keys, id_of
+from plait._fields.table import ID_COLUMNS, Table, id_of
 from plait._fields.text import TextNode
 from plait._spec.compiled import Compiled
 
@@ -36,67 +38,87 @@ class Encoded(NamedTuple):
 
 class Encoder:
     def __init__(
-        self, compiled: Compiled, tables: Mapping[str, Table], today: datetime.date, *, fast: bool, digests: bool = True
+        self,
+        compiled: Compiled,
+        tables: Mapping[str, Table],
+        today: datetime.date,
+        *,
+        fast: bool,
+        needs_keys: bool = True,
     ) -> None:
-        self._compiled, self._part = compiled, Part(tables, fast, digests, today=today)
+        self._compiled, self._state = compiled, EncodeState(tables, fast, needs_keys, today=today)
 
     def encode(self, records: Sequence[Record | Fault]) -> Encoded:
-        compiled, part = self._compiled, self._part
-        part.columns, part.siblings = {}, {}
+        compiled, state = self._compiled, self._state
+        state.siblings = {}
         rows = _rows_of(records, compiled.adapter and compiled.adapter.function(inference=compiled.inference))
-        digests = [node.encode(rows, part) for node in compiled.nodes]
+        fields = [node.encode(rows, state) for node in compiled.nodes]
+        columns = {name: values for field in fields for name, values in field.columns.items()}
         compiled.watch.note_unread(rows, compiled.keep, can_be_kept=True)
         if compiled.keep:
-            raw = _rows_of(records, None)
-            kept = list(zip(*map(raw.column, compiled.keep), strict=True))
-            for column in () if compiled.inference else compiled.keep:  # a label may be among them
-                for row, record in enumerate(raw.records):
-                    if lookup(record, column) is None and column not in paths_in(record):
-                        rows.fail_missing(row, column)
-            put_ragged(part.columns, "/record.raw", _as_json_rows(kept))
-        if part.digests:
-            keys, cut = combine(digests, len(rows))
-            part.columns |= {"/record.key": keys, "/record.cut": cut, "/record.usable": _usable(rows)}
-        return _encoded(part, rows)
+            columns |= ragged_columns(KEPT_COLUMNS, self._kept(records, rows))
+        if compiled.is_table:
+            columns |= RECORD_IDS.encode(list(map(id_of, rows.records)))
+        if state.needs_keys:
+            keys, cut = combine(fields, len(rows))
+            columns |= {RECORD_KEYS: keys, IS_CUT: cut, IS_USABLE: _usable(rows)}
+        return _encoded(columns, rows)
+
+    def _kept(self, records: Sequence[Record | Fault], rows: RecordRows) -> Ragged:
+        """As the source has them, before any adapter."""
+        keep, raw = self._compiled.keep, _rows_of(records, None)
+        for column in () if self._compiled.inference else keep:  # a label may be among them
+            for row, record in enumerate(raw.records):
+                if lookup(record, column) is None and column not in paths_in(record):
+                    rows.fail_missing(row, column)
+        return _as_json_rows(list(zip(*map(raw.column, keep), strict=True)))
 
 
 class TableEncoder:
-    """Encodes the `pooled` streams once for each row, and keeps the columns that other fields read as JSON."""
+    """Encodes the `streams` with these paths once for each row, and keeps what other fields read as JSON."""
 
-    def __init__(self, compiled: Compiled, table: str, pooled: Collection[str], *, fast: bool) -> None:
-        nodes = _member_nodes(compiled, table)
-        self._pooled = [node for node in nodes if node.path in pooled]
-        reads = [column for node in nodes if node.path not in pooled for column in node.reads]
-        self._others = sorted({*reads, *compiled.sort_columns})
+    def __init__(self, compiled: Compiled, table: str, streams: Collection[str], *, fast: bool) -> None:
+        self._streams = [node for node in compiled.all_streams.values() if node.path in streams]
+        self._groups = [group for group in compiled.groups if group.table == table]
+        self._others = raw_columns(compiled, table, streams)
         self._adapt = compiled.adapter.table_row if compiled.adapter else None
-        self._part, self._watch = Part(fast=fast, is_table=True), compiled.watch
+        self._state, self._watch = EncodeState(fast=fast, is_table=True), compiled.watch
 
     def encode(self, records: Sequence[Record | Fault]) -> Encoded:
-        part, rows = self._part, _rows_of(records, self._adapt)
-        part.columns = {}
+        rows = _rows_of(records, self._adapt)
         ids = [id_of(record) for record in rows.records]
         for row in [row for row, id in enumerate(ids) if id is None]:
             rows.fail(row, no_id(rows.records[row]))
-        for node in self._pooled:
-            node.encode(rows, part)
-            del part.columns[f"{node.path}.ref"]  # members point at the rows by their number
+        columns: dict[str, Array] = {}
+        for group in self._groups:
+            columns |= group.ids.encode(ids)
+        for node in self._streams:
+            columns |= node.encode(rows, self._state).columns
+            del columns[node.names.ref]  # members point at the rows by their number
         raw = [{name: v for name in self._others if (v := lookup(row, name)) is not None} for row in rows.records]
-        put_ragged(part.columns, "/table.raw", _as_json_rows(raw))
+        columns |= ragged_columns("/table.raw", _as_json_rows(raw))
         overlong = np.zeros(len(rows), np.bool_)
         overlong[[row for row, fault in rows.faults.items() if fault.expected]] = True
-        part.columns |= {"/table.id": id_keys(ids), "/table.usable": _usable(rows), "/table.overlong": overlong}
+        id_keys = columns[self._groups[0].ids.key]
+        columns |= {"/table.id": id_keys, "/table.usable": _usable(rows), "/table.overlong": overlong}
         self._watch.note_unread(rows, [*self._others, *ID_COLUMNS, "contents"], can_be_kept=False)
-        return _encoded(part, rows)
+        return _encoded(columns, rows)
 
 
-def _encoded(part: Part, rows: Records) -> Encoded:
+def raw_columns(compiled: Compiled, table: str, streams: Collection[str]) -> list[str]:
+    """The table's columns that fields other than these streams read."""
+    reads = (column for node in _member_nodes(compiled, table) if node.path not in streams for column in node.reads)
+    return sorted({*reads, *compiled.sort_columns})
+
+
+def _encoded(columns: dict[str, Array], rows: RecordRows) -> Encoded:
     """A faulty record is reported as that, so it keeps only its departures from revision 1."""
     for row, fault in rows.faults.items():
         for note in DEPARTURES.intersection(fault.notes):
             rows.note(row, note)
     counted = {note: own if note in DEPARTURES else own - rows.faults.keys() for note, own in rows.notes.items()}
     notes = sorted((sorted(own), note) for note, own in counted.items() if own)
-    return Encoded(part.columns, dict(sorted(rows.faults.items())), {note: own for own, note in notes})
+    return Encoded(columns, dict(sorted(rows.faults.items())), {note: own for own, note in notes})
 
 
 def no_id(row: Record) -> Fault:
@@ -108,7 +130,7 @@ def _member_nodes(compiled: Compiled, table: str) -> list[Node]:
     return [node for group in compiled.groups if group.table == table for node in group.nodes]
 
 
-def poolable(compiled: Compiled, table: str, sample: Sequence[Record | Fault]) -> tuple[str, ...]:
+def table_streams(compiled: Compiled, table: str, sample: Sequence[Record | Fault]) -> tuple[str, ...]:
     """The streams that read nothing but the table, going by its first rows."""
     rows = _rows_of(sample, compiled.adapter.table_row if compiled.adapter else None)
 
@@ -125,7 +147,7 @@ def poolable(compiled: Compiled, table: str, sample: Sequence[Record | Fault]) -
     )
 
 
-def _rows_of(records: Sequence[Any], adapt: Any) -> Records:
+def _rows_of(records: Sequence[Any], adapt: Any) -> RecordRows:
     ready: list[Record] = []
     faults = {}
     for row, record in enumerate(records):
@@ -139,14 +161,14 @@ def _rows_of(records: Sequence[Any], adapt: Any) -> Records:
         except Fault as fault:
             faults[row] = fault
             ready.append({})
-    rows = Records(ready, faults)
+    rows = RecordRows(ready, faults)
     for row, record in enumerate(ready if adapt else ()):
         for note in record.notes if isinstance(record, Adapted) else ():
             rows.note(row, note)
     return rows
 
 
-def _usable(rows: Records) -> Array:
+def _usable(rows: RecordRows) -> Array:
     usable = np.ones(len(rows), np.bool_)
     usable[list(rows.faults)] = False
     return usable

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+from collections import ChainMap
 from collections.abc import Collection, Mapping
 from dataclasses import MISSING, fields, is_dataclass
 from pathlib import Path
@@ -11,20 +12,33 @@ from typing import Any
 
 from plait._adapters import Adapter
 from plait._core.errors import SpecError, show
-from plait._fields import Chat, Group, Positions, Take, Text, Tokens, Value
+from plait._fields import Take
+from plait._fields.node import FIELD_TYPES
 from plait._layouts import Packed
 from plait._text.slot import Chunks, Slot
 from plait._text.tokenizer import Tokenizer, Traits
 
 VERSION = 1
-_TYPES = {
-    kind.__name__: kind for kind in (Adapter, Chat, Chunks, Group, Packed, Positions, Slot, Take, Text, Tokens, Value)
-}
+_OPTION_TYPES: dict[str, Any] = {kind.__name__: kind for kind in (Adapter, Chunks, Packed, Slot, Take)}
+_TYPES = ChainMap(_OPTION_TYPES, FIELD_TYPES)
 
 
 def as_json(state: Mapping[str, Any], without: Collection[str] = ()) -> dict[str, Any]:
     """`without` names options to leave out."""
     return _described(state, without)[0]
+
+
+def plain_options(value: Any, without: Collection[str] = ()) -> Any:
+    """A spec's state, or a field, as nested dicts to compare. A tokenizer stands there as its traits."""
+    if isinstance(value, Tokenizer):
+        return {name: getattr(value.traits, name) for name in _chosen(value.traits, Traits, without)}
+    if is_dataclass(value):
+        kind = _saved_type(value)
+        options = {name: plain_options(getattr(value, name), without) for name in _chosen(value, kind, without)}
+        return {"type": kind.__name__, **options}
+    if isinstance(value, Mapping):
+        return {str(key): plain_options(inner, without) for key, inner in value.items()}
+    return [plain_options(inner, without) for inner in value] if isinstance(value, list | tuple | range) else value
 
 
 def tokenizers_in(state: Mapping[str, Any]) -> list[Tokenizer]:
@@ -63,12 +77,7 @@ def load(directory: Path) -> dict[str, Any]:
 
 
 def _described(state: Mapping[str, Any], without: Collection[str] = ()) -> tuple[dict[str, Any], list[Tokenizer]]:
-    """Options at their defaults are left out, so that a later release can add some and keep every fingerprint."""
     tokenizers: list[Tokenizer] = []
-
-    def chosen(value: Any, kind: type) -> list[str]:
-        options = [option for option in fields(kind) if option.name not in without]
-        return [each.name for each in options if each.default is MISSING or getattr(value, each.name) != each.default]
 
     def describe(value: Any) -> Any:
         if isinstance(value, Tokenizer):
@@ -76,15 +85,27 @@ def _described(state: Mapping[str, Any], without: Collection[str] = ()) -> tuple
                 tokenizers.append(value)
             return {"tokenizer": [known.traits for known in tokenizers].index(value.traits)}
         if is_dataclass(value):
-            kind = next(base for base in type(value).__mro__ if base in _TYPES.values())  # a subclass is code
-            return {kind.__name__: {name: describe(getattr(value, name)) for name in chosen(value, kind)}}
+            kind = _saved_type(value)
+            return {kind.__name__: {name: describe(getattr(value, name)) for name in _chosen(value, kind, without)}}
         if isinstance(value, Mapping):
             return {"mapping": {str(key): describe(inner) for key, inner in value.items()}}
         return [describe(inner) for inner in value] if isinstance(value, list | tuple | range) else value
 
     body = {key: describe(state[key]) for key in ("fields", "main", "outputs", "keep", "adapter", "new_tokens")}
-    traits = [{name: getattr(each.traits, name) for name in chosen(each.traits, Traits)} for each in tokenizers]
+    traits = [
+        {name: getattr(each.traits, name) for name in _chosen(each.traits, Traits, without)} for each in tokenizers
+    ]
     return {"format": "plait spec", "version": VERSION, **body, "tokenizers": traits}, tokenizers
+
+
+def _chosen(value: Any, kind: type, without: Collection[str]) -> list[str]:
+    """Options at their defaults are left out, so that a later release can add some and keep every fingerprint."""
+    options = [option for option in fields(kind) if option.name not in without]
+    return [each.name for each in options if each.default is MISSING or getattr(value, each.name) != each.default]
+
+
+def _saved_type(value: Any) -> type:
+    return next(base for base in type(value).__mro__ if base in _TYPES.values())  # a user's subclass is code
 
 
 def _revived(value: Any, tokenizers: list[Tokenizer]) -> Any:

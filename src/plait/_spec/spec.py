@@ -12,12 +12,11 @@ import numpy as np
 
 from plait._adapters import Adapter
 from plait._core.errors import require_count
-from plait._core.hashing import fingerprint
 from plait._core.options import suggests_options
 from plait._core.revision import REVISION
 from plait._fields.node import Field
 from plait._fields.stream import Stream
-from plait._spec import saving
+from plait._spec import keys, one_stream, saving
 from plait._spec.batch import Batch
 from plait._spec.collating import collate
 from plait._spec.compiled import Compiled
@@ -86,6 +85,16 @@ class Spec:
         require_count("max_new_tokens", max_new_tokens, least=0)
         return self._from_state(self._state | {"new_tokens": max_new_tokens})
 
+    def only(self, stream: str) -> Spec:
+        """One stream as the main stream of a spec of its own, with exactly the ids that it has in this one.
+
+            corpus = plait.prepare("corpus.jsonl", spec.only("passages.text"))
+
+        A top-level stream reads the same records. A group's reads the rows of a table, and the dataset that it gives
+        has their `ids` and serves as that table.
+        """
+        return self._from_state(one_stream.only(self._state, self._compiled, stream))
+
     def save_pretrained(self, directory: str | os.PathLike[str]) -> None:
         """Write `spec.json` and the tokenizers. Nothing in them is code."""
         saving.save(self._state, Path(directory))
@@ -94,24 +103,8 @@ class Spec:
     def from_pretrained(cls, directory: str | os.PathLike[str]) -> Spec:
         return cls._from_state(saving.load(Path(directory)))
 
-    def _fingerprint(self) -> str:
-        return fingerprint(saving.as_json(self._state))
-
-    def _fingerprint_in_revision_1(self) -> str:
-        """Without a pinned date and a truncation side, of which that revision knew nothing."""
-        return fingerprint(saving.as_json(self._state, without=("date", "truncation_side")))
-
-    def _in_revision(self, revision: int) -> Spec:
-        """For laying out a store of that revision."""
-        return self if revision == REVISION else self._from_state(self._state | {"revision": revision})
-
-    def _hold_tokenizers(self) -> None:
-        """Read their definitions now, in case their files go away."""
-        for tokenizer in saving.tokenizers_in(self._state):
-            tokenizer.source = tokenizer.definition
-
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Spec) and self._fingerprint() == other._fingerprint()
+        return isinstance(other, Spec) and keys.fingerprint_of(self._state) == keys.fingerprint_of(other._state)
 
     def __hash__(self) -> int:
         return hash(tuple(self.fields))
@@ -132,3 +125,18 @@ class Spec:
         spec = cls.__new__(cls)
         spec.__setstate__(state)
         return spec
+
+
+def declaration_of(spec: Spec) -> keys.Declaration:
+    return dict(sorted(spec._state.items()))  # a loaded spec has them in another order
+
+
+def compiled_of(spec: Spec, revision: int = REVISION) -> Compiled:
+    """An earlier `revision` lays out a store that was made with it."""
+    return spec._compiled if revision == REVISION else Compiled(**declaration_of(spec), revision=revision)
+
+
+def hold_tokenizers(spec: Spec) -> None:
+    """Read their definitions now, in case their files go away."""
+    for tokenizer in saving.tokenizers_in(spec._state):
+        tokenizer.source = tokenizer.definition

@@ -32,6 +32,11 @@ def cache_folder() -> Path:
     return Path(os.environ.get("PLAIT_CACHE") or platformdirs.user_cache_dir("plait")).expanduser().absolute()
 
 
+def hints_folder() -> Path:
+    """Where `reuse` notes which stores hold which tokens."""
+    return cache_folder() / "plait-hints"
+
+
 def entries() -> list[Entry]:
     """Finished and unfinished stores, oldest first. The cache may share its folder with other things."""
     folders = (folder for folder in cache_folder().glob("*") if re.fullmatch("[0-9a-f]{32}", folder.name))

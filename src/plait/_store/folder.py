@@ -28,13 +28,13 @@ from plait._store.store import WORK
 LOCK, KEEP = ".plait-lock", "keep"
 
 
-class Draft:
+class StagedEdition:
     """An edition in the making. Files put in `staging` become part of it."""
 
     def __init__(self, folder: Path) -> None:
         self.folder, self.parts, self.staging = folder, folder / WORK / "parts", folder / WORK / "edition"
 
-    def __enter__(self) -> Draft:
+    def __enter__(self) -> StagedEdition:
         _retire_editions(self.folder)
         shutil.rmtree(self.staging, ignore_errors=True)
         self.staging.mkdir(parents=True)

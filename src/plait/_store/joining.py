@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from plait._core.chain import Chain
 from plait._core.columns import Columns, joined_blocks
 from plait._core.ragged import Array
 
@@ -22,8 +23,8 @@ class Streamed(NamedTuple):
     blocks: Iterable[Array]
 
     @classmethod
-    def of(cls, column: Array) -> Streamed:
-        return cls(column.dtype, column.shape, [column])
+    def of(cls, column: Array | Chain) -> Streamed:
+        return cls(column.dtype, column.shape, column.pieces if isinstance(column, Chain) else [column])
 
     def bytes(self) -> Iterator[memoryview]:
         step = max(1, BLOCK_BYTES // max(1, self.dtype.itemsize * math.prod(self.shape[1:])))

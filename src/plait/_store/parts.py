@@ -22,7 +22,7 @@ from plait._store.joining import Streamed
 _ALIGNMENT, _LENGTH_BYTES, _CHECKSUM_BYTES = 64, 8, 16
 
 
-class Part(Mapping[str, Array]):
+class PartFile(Mapping[str, Array]):
     """A part's columns, each mapped only while it is in use, so that thousands of parts hold no file open."""
 
     def __init__(self, path: Path, layout: Mapping[str, tuple[str, tuple[int, ...], int]], notes: Any) -> None:
@@ -41,7 +41,7 @@ class Part(Mapping[str, Array]):
         return len(self.layout)
 
 
-def write_part(path: Path, columns: Mapping[str, Streamed], notes: Any = None) -> Part:
+def write_part(path: Path, columns: Mapping[str, Streamed], notes: Any = None) -> PartFile:
     """`notes` is any JSON value. Two workers may write the same part at once."""
     unfinished = path.with_name(f"{uuid.uuid4().hex}.unfinished")
     digest, layout = xxhash.xxh3_128(), {}
@@ -63,10 +63,10 @@ def write_part(path: Path, columns: Mapping[str, Streamed], notes: Any = None) -
         unfinished.replace(path)
     finally:
         unfinished.unlink(missing_ok=True)
-    return Part(path, layout, notes)
+    return PartFile(path, layout, notes)
 
 
-def read_part(path: Path) -> Part | None:
+def read_part(path: Path) -> PartFile | None:
     """The part that an earlier run left there, if there is one and it is undamaged."""
     if not path.exists() or not path.stat().st_size:
         return None
@@ -75,7 +75,7 @@ def read_part(path: Path) -> Part | None:
         return None
     end = len(content) - _CHECKSUM_BYTES - _LENGTH_BYTES
     length = int.from_bytes(content[end:-_CHECKSUM_BYTES], "little")
-    return Part(path, *json.loads(bytes(content[end - length : end])))
+    return PartFile(path, *json.loads(bytes(content[end - length : end])))
 
 
 def remove_unfinished(folder: Path) -> None:

@@ -1,4 +1,4 @@
-"""Bring a line within its limit by deleting tokens of its slots, and nothing else."""
+"""Bring a row within its limit by deleting tokens of its slots, and nothing else."""
 
 from __future__ import annotations
 
@@ -9,9 +9,9 @@ from typing import NamedTuple
 import numpy as np
 
 from plait._core.notes import Note
-from plait._text.draft import Place
-from plait._text.line import NO_IDS, Line, Squeezed
+from plait._text.rendered import Place
 from plait._text.slot import Slot
+from plait._text.token_row import NO_IDS, Squeezed, TokenRow
 
 _SHORT_QUESTION = 64  # tokens
 _CROWDED_OUT = Note(
@@ -21,7 +21,7 @@ _CROWDED_OUT = Note(
 
 
 class _Stretch(NamedTuple):
-    """`size` cuttable tokens from `start`. `span` numbers the draft's span, or is None for a context's placeholders."""
+    """`size` cuttable tokens from `start`. `span` is its span's number, or None for a context's placeholders."""
 
     start: int
     size: int
@@ -29,7 +29,7 @@ class _Stretch(NamedTuple):
     span: int | None
 
 
-def cut(line: Line, excess: int, shared_excess: int | None = None, allowance: int | None = None) -> int:
+def cut(token_row: TokenRow, excess: int, shared_excess: int | None = None, allowance: int | None = None) -> int:
     """Delete `excess` tokens, and return how many are still too many.
 
     Slots go in their order, and a chat's oldest exchanges just before order 0. Siblings pass the largest excess
@@ -42,11 +42,11 @@ def cut(line: Line, excess: int, shared_excess: int | None = None, allowance: in
     def stage(stretch: _Stretch) -> tuple[bool, int]:
         return shared and stretch.slot.supervise, stretch.slot.order or 0
 
-    stages = [(key, list(group)) for key, group in groupby(sorted(_stretches(line), key=stage), stage)]
-    exchanges, deleted = line.source.draft.exchanges, 0
+    stages = [(key, list(group)) for key, group in groupby(sorted(_stretches(token_row), key=stage), stage)]
+    exchanges, deleted = token_row.source.rendered.exchanges, 0
     for key, stretches in [*stages, ((True, 1 << 62), [])]:
         if exchanges and key >= (False, 0):
-            deleted, exchanges = deleted + _drop_exchanges(line, exchanges, wanted - deleted), ()
+            deleted, exchanges = deleted + _drop_exchanges(token_row, exchanges, wanted - deleted), ()
         still = (excess if key[0] else wanted) - deleted
         if allowance is not None and not any(stretch.slot.supervise for stretch in stretches):
             still = min(still, allowance - deleted)
@@ -54,27 +54,27 @@ def cut(line: Line, excess: int, shared_excess: int | None = None, allowance: in
             sizes = [stretch.size for stretch in stretches]
             for stretch, keep in zip(stretches, share(sizes, sum(sizes) - still), strict=True):
                 if keep < stretch.size:
-                    deleted += _shrink(line, stretch, keep)
+                    deleted += _shrink(token_row, stretch, keep)
     return max(0, excess - deleted)
 
 
-def drop_ending(line: Line) -> int:
+def drop_ending(token_row: TokenRow) -> int:
     """Delete what follows a chat's last answer, which teaches nothing, and return how many tokens that was."""
-    return _drop_exchanges(line, [line.source.draft.ending], 1) if line.source.draft.ending else 0
+    return _drop_exchanges(token_row, [token_row.source.rendered.ending], 1) if token_row.source.rendered.ending else 0
 
 
-def prompt_allowance(line: Line, excess: int) -> int | None:
+def prompt_allowance(token_row: TokenRow, excess: int) -> int | None:
     """The most that a chat's prompt may lose, old exchanges included, or None if it may bear the whole `excess`.
 
     An answer stays whole if that leaves room for a short question. If not, question and answer share the room. Beside
     an answer that cannot be cut, a short question keeps half its tokens, and a long one gets a note.
     """
-    draft = line.source.draft
-    old = sum(stop - start for exchange in draft.exchanges for start, stop in _tokens_of(line, exchange))
-    question = sum(stretch.size for stretch in _stretches(line) if not stretch.slot.supervise)
-    answers = [span for span in draft.spans if span.slot.supervise]
+    rendered = token_row.source.rendered
+    old = sum(stop - start for exchange in rendered.exchanges for start, stop in _tokens_of(token_row, exchange))
+    question = sum(stretch.size for stretch in _stretches(token_row) if not stretch.slot.supervise)
+    answers = [span for span in rendered.spans if span.slot.supervise]
     left = question - (excess - old)
-    room = left + sum(stop - start for start, stop in map(line.within, answers))
+    room = left + sum(stop - start for start, stop in map(token_row.within, answers))
     fair_share = min(question, room // 2)
     if left >= min(fair_share, _SHORT_QUESTION) or fair_share <= 1:
         return None
@@ -83,7 +83,7 @@ def prompt_allowance(line: Line, excess: int) -> int | None:
     least = min(fair_share, question // 2)
     if question <= _SHORT_QUESTION and left < least:
         return old + question - least
-    line.notes.append(_CROWDED_OUT)
+    token_row.notes.append(_CROWDED_OUT)
     return None
 
 
@@ -101,55 +101,55 @@ def lost_range(size: int, keep: int, cut: str | None) -> tuple[int, int]:
     return start, start + size - keep
 
 
-def _stretches(line: Line) -> list[_Stretch]:
+def _stretches(token_row: TokenRow) -> list[_Stretch]:
     stretches = []
-    for number, span in enumerate(line.source.draft.spans):
+    for number, span in enumerate(token_row.source.rendered.spans):
         if span.slot.cut != "never":
-            start, stop = line.within(span)
+            start, stop = token_row.within(span)
             stretches.append(_Stretch(start, stop - start, span.slot, number))
-    if (squeezed := line.squeezed) and squeezed.context.slot.cut != "never":
+    if (squeezed := token_row.squeezed) and squeezed.context.slot.cut != "never":
         stretches.append(_Stretch(squeezed.at, squeezed.placeholders, squeezed.context.slot, None))
     return [stretch for stretch in stretches if stretch.size]
 
 
-def _tokens_of(line: Line, exchange: Sequence[Place]) -> list[Place]:
-    base, offsets = line.bases[0], line.source.offsets[0]
+def _tokens_of(token_row: TokenRow, exchange: Sequence[Place]) -> list[Place]:
+    base, offsets = token_row.bases[0], token_row.source.offsets[0]
     return [(base + offsets.ending_after(start), base + offsets.ending_after(end)) for start, end in exchange]
 
 
-def _drop_exchanges(line: Line, exchanges: Sequence[Sequence[Place]], wanted: int) -> int:
+def _drop_exchanges(token_row: TokenRow, exchanges: Sequence[Sequence[Place]], wanted: int) -> int:
     dropped: list[list[int]] = []
     deleted = 0
     for exchange in exchanges:
         if deleted >= wanted:
             break
-        for start, stop in _tokens_of(line, exchange):
+        for start, stop in _tokens_of(token_row, exchange):
             deleted += stop - start
             if dropped and dropped[-1][1] == start:
                 dropped[-1][1] = stop
             elif start < stop:
                 dropped.append([start, stop])
     for start, stop in dropped:
-        line.delete(start, stop)
+        token_row.delete(start, stop)
     return deleted
 
 
-def _shrink(line: Line, stretch: _Stretch, keep: int) -> int:
+def _shrink(token_row: TokenRow, stretch: _Stretch, keep: int) -> int:
     if stretch.span is None:
-        return _shrink_context(line, line.squeezed, keep) if line.squeezed else 0
-    unseen, omission = 0, line.source.omission
+        return _shrink_context(token_row, token_row.squeezed, keep) if token_row.squeezed else 0
+    unseen, omission = 0, token_row.source.omission
     if omission and omission.span == stretch.span:
-        span = line.source.draft.spans[stretch.span]
+        span = token_row.source.rendered.spans[stretch.span]
         unseen = omission.characters * stretch.size // (span.end - span.start)
     start, stop = lost_range(stretch.size, keep, stretch.slot.cut)
-    line.delete(stretch.start + start, stretch.start + stop, unseen)
+    token_row.delete(stretch.start + start, stretch.start + stop, unseen)
     return stop - start
 
 
-def _shrink_context(line: Line, squeezed: Squeezed, placeholders: int) -> int:
+def _shrink_context(token_row: TokenRow, squeezed: Squeezed, placeholders: int) -> int:
     slot, before = squeezed.context.slot, squeezed.placeholders
     keep = slot.chunks._tokens_within(placeholders, len(squeezed.ids), squeezed.ratio) if slot.chunks else 0
     start, stop = lost_range(len(squeezed.ids), keep, slot.cut)
     squeezed.ids = np.delete(squeezed.ids, slice(start, stop))
-    line.cuts.append((squeezed.at, stop - start, NO_IDS))  # its ids are another tokenizer's
+    token_row.cuts.append((squeezed.at, stop - start, NO_IDS))  # its ids are another tokenizer's
     return before - squeezed.placeholders

@@ -1,4 +1,4 @@
-"""Drafts in, finished lines out: tokenize, label, squeeze contexts and cut."""
+"""Rendered texts in, finished rows of tokens out: tokenize, label, squeeze contexts and cut."""
 
 from __future__ import annotations
 
@@ -14,9 +14,9 @@ from plait._core.notes import Note
 from plait._core.revision import OTHER_VERDICT, REVISION
 from plait._text.backend import Backend, backend_of
 from plait._text.cutting import cut, drop_ending, prompt_allowance
-from plait._text.draft import Draft, Kind, Span
-from plait._text.line import Edit, Line
+from plait._text.rendered import Kind, RenderedText, Span
 from plait._text.slot import Chunks, Slot
+from plait._text.token_row import Edit, TokenRow
 from plait._text.tokenizer import BARE, Tokenizer
 from plait._text.tokenizing import tokenize
 
@@ -27,9 +27,9 @@ _TEMPLATED = Note("a text looks templated already, and its control tokens were s
 
 @dataclass(frozen=True)
 class Rules:
-    """`labelled` lines know what made each token. `whole` lines are tokenized to the end, even past the limit.
+    """`labelled` rows know what made each token. `whole` rows are tokenized to the end, even past the limit.
 
-    A line over the limit is a fault unless it `may_cut`. A chat's cut `spares_question`.
+    A row over the limit is a fault unless it `may_cut`. A chat's cut `spares_question`.
     """
 
     tokenizer: Tokenizer
@@ -42,65 +42,67 @@ class Rules:
     revision: int = REVISION
 
 
-def encode_drafts(
-    drafts: Sequence[Draft],
+def encode_texts(
+    rendered_texts: Sequence[RenderedText],
     rules: Rules,
     *,
     reserved: Sequence[int] | None = None,
     siblings: Sequence[int] | None = None,
     fast: bool = False,
-) -> tuple[list[Line], dict[int, Fault]]:
-    """`reserved` tokens of each line stay free. Lines with equal `siblings` share one cut of their prompt."""
+) -> tuple[list[TokenRow], dict[int, Fault]]:
+    """`reserved` tokens of each row stay free. Rows with equal `siblings` share one cut of their prompt."""
     backend = backend_of(rules.tokenizer)
     offsets = rules.labelled or reserved is not None or siblings is not None
-    rows = tokenize(drafts, backend, limit=rules.limit, offsets=offsets, whole=rules.whole, fast=fast)
+    rows = tokenize(rendered_texts, backend, limit=rules.limit, offsets=offsets, whole=rules.whole, fast=fast)
     faults = {number: row.fault for number, row in enumerate(rows) if row.fault}
     for number in faults:
-        rows[number].draft = Draft(rows[number].draft.segments, [], rows[number].draft.frame)
-    lines = [Line(row, backend) for row in rows]
-    for line in lines:
-        if line.source.escaping:
-            line.notes.append(_TEMPLATED if _looks_templated(line.source.whole, backend) else _MENTIONED)
+        rows[number].rendered = RenderedText(rows[number].rendered.segments, [], rows[number].rendered.frame)
+    token_rows = [TokenRow(row, backend) for row in rows]
+    for token_row in token_rows:
+        if token_row.source.escaping:
+            token_row.notes.append(_TEMPLATED if _looks_templated(token_row.source.whole, backend) else _MENTIONED)
         if rules.labelled:
-            line.label(backend, from_prompt_end=rules.revision > 1)
+            token_row.label(backend, from_prompt_end=rules.revision > 1)
     if rules.chunks:
-        faults = _squeeze(lines, rules.chunks, fast) | faults
+        faults = _squeeze(token_rows, rules.chunks, fast) | faults
     if rules.limit is not None:
-        faults = _cut_all(lines, rules, rules.limit, reserved or [0] * len(lines), siblings) | faults
+        faults = _cut_all(token_rows, rules, rules.limit, reserved or [0] * len(token_rows), siblings) | faults
     if rules.chunks:
         id = rules.tokenizer.traits.pad_id if rules.chunks.placeholder_id is None else rules.chunks.placeholder_id
-        for line in lines:
-            if squeezed := line.squeezed:
+        for token_row in token_rows:
+            if squeezed := token_row.squeezed:
                 ids = np.full(squeezed.placeholders, id, np.uint32)
-                line.edits.append(Edit(squeezed.at, squeezed.at + 1, ids, Kind.PLACEHOLDER))
-    return lines, faults
+                token_row.edits.append(Edit(squeezed.at, squeezed.at + 1, ids, Kind.PLACEHOLDER))
+    return token_rows, faults
 
 
-def _looks_templated(draft: Draft, backend: Backend) -> bool:
+def _looks_templated(rendered: RenderedText, backend: Backend) -> bool:
     """Scraped and generated texts hold a stray `</s>` now and then. Templated ones have several, or one at an end."""
-    for span in draft.spans:
-        text = draft.segments[span.segment][span.start : span.end].strip() if span.slot.escape else ""
+    for span in rendered.spans:
+        text = rendered.segments[span.segment][span.start : span.end].strip() if span.slot.escape else ""
         names = list(backend.control_pattern.finditer(text))
         if len(names) > 2 or (names and (names[0].start() == 0 or names[-1].end() == len(text))):
             return True
     return False
 
 
-def _squeeze(lines: list[Line], chunks: Chunks, fast: bool) -> dict[int, Fault]:
+def _squeeze(token_rows: list[TokenRow], chunks: Chunks, fast: bool) -> dict[int, Fault]:
     """Give each context its own encoder's ids and its ratio."""
-    contexts = {line.squeezed.context.text: line.squeezed.context for line in lines if line.squeezed}
-    drafts = [
-        Draft([text], [Span(0, 0, len(text), name, Slot(escape=slot.escape))], BARE[1])
+    contexts = {
+        token_row.squeezed.context.text: token_row.squeezed.context for token_row in token_rows if token_row.squeezed
+    }
+    rendered_texts = [
+        RenderedText([text], [Span(0, 0, len(text), name, Slot(escape=slot.escape))], BARE[1])
         for text, name, slot in contexts.values()
     ]
-    rows = tokenize(drafts, backend_of(chunks.tokenizer), limit=None, offsets=False, whole=True, fast=fast)
+    rows = tokenize(rendered_texts, backend_of(chunks.tokenizer), limit=None, offsets=False, whole=True, fast=fast)
     encoded, ratios, faults = dict(zip(contexts, rows, strict=True)), chunks._ratios, {}
-    for number, line in enumerate(lines):
-        if squeezed := line.squeezed:
-            row, draft = encoded[squeezed.context.text], line.source.whole
+    for number, token_row in enumerate(token_rows):
+        if squeezed := token_row.squeezed:
+            row, rendered = encoded[squeezed.context.text], token_row.source.whole
             squeezed.ids, squeezed.ratio = row.ids[0], ratios[0]
             if len(ratios) > 1:  # drawn without the answer, so that inference draws the same
-                prompt = [draft.segments[s.segment][s.start : s.end] for s in draft.spans if not s.slot.supervise]
+                prompt = [rendered.segments[s.segment][s.start : s.end] for s in rendered.spans if not s.slot.supervise]
                 squeezed.ratio = ratios[int(salt(chunks.seed, squeezed.context.text, prompt)) % len(ratios)]
             if row.fault:
                 faults[number] = row.fault
@@ -108,18 +110,18 @@ def _squeeze(lines: list[Line], chunks: Chunks, fast: bool) -> dict[int, Fault]:
 
 
 def _cut_all(
-    lines: list[Line], rules: Rules, limit: int, reserved: Sequence[int], siblings: Sequence[int] | None
+    token_rows: list[TokenRow], rules: Rules, limit: int, reserved: Sequence[int], siblings: Sequence[int] | None
 ) -> dict[int, Fault]:
     excesses = [
-        len(line) + room + (line.squeezed.placeholders - 1 if line.squeezed else 0) - limit
-        for line, room in zip(lines, reserved, strict=True)
+        len(token_row) + room + (token_row.squeezed.placeholders - 1 if token_row.squeezed else 0) - limit
+        for token_row, room in zip(token_rows, reserved, strict=True)
     ]
     overlong = [number for number, excess in enumerate(excesses) if excess > 0]
     if not rules.may_cut:
         return {number: Overlong.of(None, limit) for number in overlong}
     for number in overlong:
-        lines[number].notes += lines[number].source.draft.notes_if_cut
-        excesses[number] -= drop_ending(lines[number])
+        token_rows[number].notes += token_rows[number].source.rendered.notes_if_cut
+        excesses[number] -= drop_ending(token_rows[number])
     families = defaultdict(list)
     for number, family in enumerate(siblings or ()):
         families[family].append(number)
@@ -130,24 +132,26 @@ def _cut_all(
         if excesses[longest] <= 0:
             continue
         shared_excess = None if siblings is None else excesses[longest]
-        allowance = prompt_allowance(lines[longest], excesses[longest]) if rules.spares_question else None
+        allowance = prompt_allowance(token_rows[longest], excesses[longest]) if rules.spares_question else None
         for number in numbers:
-            line = lines[number]
-            line.notes += line.source.draft.notes_if_cut if allowance is None else [OTHER_VERDICT]
-            if over := cut(line, excesses[number], shared_excess, allowance):
-                faults[number] = _too_long(line, limit, over, is_chat=rules.spares_question)
-        if len(numbers) > 1 and _became_equal([lines[number] for number in numbers]):
+            token_row = token_rows[number]
+            token_row.notes += token_row.source.rendered.notes_if_cut if allowance is None else [OTHER_VERDICT]
+            if over := cut(token_row, excesses[number], shared_excess, allowance):
+                faults[number] = _too_long(token_row, limit, over, is_chat=rules.spares_question)
+        if len(numbers) > 1 and _became_equal([token_rows[number] for number in numbers]):
             problem = f"the cut to {limit} tokens leaves no difference between its members"
             faults.setdefault(numbers[0], Fault("equal after the cut", None, problem, "Raise max_length"))
     return faults
 
 
-def _became_equal(lines: list[Line]) -> bool:
-    return len({line.edited_ids().tobytes() for line in lines}) < len({line.ids.tobytes() for line in lines})
+def _became_equal(token_rows: list[TokenRow]) -> bool:
+    return len({token_row.edited_ids().tobytes() for token_row in token_rows}) < len(
+        {token_row.ids.tobytes() for token_row in token_rows}
+    )
 
 
-def _too_long(line: Line, limit: int, over: int, *, is_chat: bool) -> Fault:
-    fixed = [span for span in line.source.draft.spans if span.slot.cut == "never"]
+def _too_long(token_row: TokenRow, limit: int, over: int, *, is_chat: bool) -> Fault:
+    fixed = [span for span in token_row.source.rendered.spans if span.slot.cut == "never"]
     longest = max(fixed, key=lambda span: (span.slot.supervise, span.end - span.start), default=None)
     problem = f"it takes {limit + over} tokens after every allowed cut, and the limit is {limit}"
     cure = "Raise max_length, or skip such records with too_long='skip'"

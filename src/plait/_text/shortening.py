@@ -12,7 +12,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from plait._text.backend import Backend
-from plait._text.draft import Draft
+from plait._text.rendered import RenderedText
 from plait._text.tokenizer import steps_of
 
 _GAP = re.compile(r"(?<=[^\W\d_]) (?=[^\W\d_])")
@@ -53,14 +53,14 @@ def splits_into_words(backend: Backend) -> bool:
     return first["type"] in _SPLIT_AT_SPACES
 
 
-def shorten(draft: Draft, characters: int) -> tuple[Draft, Omission] | None:
+def shorten(rendered: RenderedText, characters: int) -> tuple[RenderedText, Omission] | None:
     """Keep about `characters` of the longest slot, at the end or ends that its cut keeps."""
-    if not draft.spans:
+    if not rendered.spans:
         return None
-    number, span = max(enumerate(draft.spans), key=lambda item: item[1].end - item[1].start)
+    number, span = max(enumerate(rendered.spans), key=lambda item: item[1].end - item[1].start)
     if span.slot.cut == "never" or span.end - span.start <= characters:
         return None
-    text = draft.segments[span.segment]
+    text = rendered.segments[span.segment]
     head = {"end": characters, "middle": characters // 2}.get(span.slot.cut or "", 0)
     first = _GAP.search(text, span.start + head, span.end)
     if first is None:
@@ -78,14 +78,16 @@ def shorten(draft: Draft, characters: int) -> tuple[Draft, Omission] | None:
     def moved(place: int) -> int:
         return place - gone if place >= stop else place
 
-    segments = list(draft.segments)
+    segments = list(rendered.segments)
     segments[span.segment] = text[:start] + text[stop:]
     spans = [
         other._replace(start=moved(other.start), end=moved(other.end)) if other.segment == span.segment else other
-        for other in draft.spans
+        for other in rendered.spans
     ]
-    end = moved(draft.stop) if draft.stop is not None and span.segment == len(segments) - 1 else draft.stop
-    places = (draft.turns, draft.ending, *draft.exchanges)
+    end = moved(rendered.stop) if rendered.stop is not None and span.segment == len(segments) - 1 else rendered.stop
+    places = (rendered.turns, rendered.ending, *rendered.exchanges)
     turns, ending, *exchanges = ([(moved(a), moved(b)) for a, b in each] for each in places)
-    shorter = replace(draft, segments=segments, spans=spans, stop=end, turns=turns, exchanges=exchanges, ending=ending)
+    shorter = replace(
+        rendered, segments=segments, spans=spans, stop=end, turns=turns, exchanges=exchanges, ending=ending
+    )
     return shorter, Omission(number, start, gone)

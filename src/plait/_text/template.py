@@ -12,7 +12,7 @@ import numpy as np
 from plait._core.errors import SpecError, show
 from plait._core.ragged import Array
 from plait._text.backend import HOLE
-from plait._text.draft import Context, Draft, Span
+from plait._text.rendered import Context, RenderedText, Span
 from plait._text.slot import Slot
 from plait._text.tokenizer import BARE, Tokenizer
 
@@ -107,7 +107,7 @@ class Template:
                     return Template([*self.segments[:number], segment[:place]], self.tokenizer, self.frame, stops=True)
         return self
 
-    def render(self, values: Mapping[str, Any], *, first: int = 0) -> Draft:
+    def render(self, values: Mapping[str, Any], *, first: int = 0) -> RenderedText:
         """`values` has each column's text and, under "@name", each borrowed stream's ids."""
         texts, spans = [], []
         holes: list[Array | Context] = []
@@ -127,7 +127,7 @@ class Template:
                     text += values[piece.name]
                     spans.append(Span(number, start, len(text), *piece))
             texts.append(text)
-        draft = Draft(texts, spans, self.frames[len(texts) - 1], holes)
+        rendered = RenderedText(texts, spans, self.frames[len(texts) - 1], holes)
         if self.stops:
-            draft.stop_before_answer()
-        return draft
+            rendered.stop_before_answer()
+        return rendered

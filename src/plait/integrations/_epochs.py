@@ -14,6 +14,7 @@ import transformers
 
 from plait._core.errors import Error
 from plait._loader import Loader
+from plait._loader.loader import schedule_of, steps_left
 
 _STATE_FILE = "plait_loader.json"
 
@@ -26,7 +27,7 @@ class ExactEpochs(transformers.Trainer):  # type: ignore[misc]
         return dataloader  # it has its position already
 
     def num_examples(self, dataloader: Loader) -> int:
-        return len(dataloader._plans.data)
+        return schedule_of(dataloader).plans.row_count
 
     def _inner_training_loop(self, *args: Any, resume_from_checkpoint: str | None = None, **kwargs: Any) -> Any:
         self._checkpoint = resume_from_checkpoint
@@ -79,7 +80,7 @@ class ExactEpochs(transformers.Trainer):  # type: ignore[misc]
 
     def _progress(self) -> tuple[int, int]:
         """The epoch's steps that are done and left. On another world size the first is rounded to whole updates."""
-        left = len(self._loader._share().delivered)
+        left = steps_left(self._loader)
         done = max(len(self._loader) - left, 0)
         return self._updates(done) * self.args.gradient_accumulation_steps, left
 
@@ -94,7 +95,7 @@ class ExactEpochs(transformers.Trainer):  # type: ignore[misc]
             return epoch, max_steps
         while total + left < max_steps if max_steps > 0 else epoch + 1 < epochs:
             total, epoch = total + left, epoch + 1
-            done, left = 0, self._updates(self._loader._steps(epoch))
+            done, left = 0, self._updates(schedule_of(self._loader).steps(epoch))
         if max_steps > 0:
             return epoch + (done + max_steps - total) / (done + left), max_steps
         return epochs, total + max(math.ceil((epochs - epoch) * (done + left)) - done, 0)

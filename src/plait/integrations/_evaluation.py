@@ -12,13 +12,14 @@ from transformers.trainer_utils import EvalPrediction, denumpify_detensorize
 
 from plait._loader import Loader, Outputs
 from plait._loader.collect import Collector
+from plait._loader.loader import schedule_of
 from plait._loader.outputs import map_leaves
 from plait._spec.batch import Batch
 
 
 class Evaluation:
     def __init__(self, loader: Loader) -> None:
-        self._collector, self._usable = Collector(loader), loader._plans.data._rows
+        self._collector, self._usable = Collector(loader), schedule_of(loader).plans.records.usable
         self._loss_sum, self._targets = 0.0, 0
 
     def add_loss(self, mean: Tensor, targets: int) -> None:

@@ -20,7 +20,8 @@ def is_cross_entropy(model: Any) -> bool:
     if head is None or not (head.can_generate() or is_masked_lm(head)):
         return False
     is_stock = type(head).forward.__module__.startswith("transformers.") and "_loss_function" not in vars(head)
-    if not is_stock or head._forward_hooks or getattr(head.config, "output_router_logits", False):
+    has_hooks = bool(head._forward_hooks)  # noqa: SLF001
+    if not is_stock or has_hooks or getattr(head.config, "output_router_logits", False):
         return False
     ids = torch.arange(4, 12, device=input_device(head))[None]
     inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": ids.flip(1)}

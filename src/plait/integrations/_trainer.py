@@ -16,6 +16,7 @@ from plait._core.errors import Error
 from plait._core.padding import IGNORED
 from plait._dataset import Dataset
 from plait._loader import Loader
+from plait._loader.loader import schedule_of
 from plait._spec.batch import Batch
 from plait.integrations._epochs import ExactEpochs
 from plait.integrations._evaluation import Evaluation
@@ -92,7 +93,7 @@ class Trainer(ExactEpochs):
     def training_step(self, model: Any, inputs: Batch, num_items_in_batch: Any = None) -> Tensor:
         weight = self._weight(inputs)
         if inputs.info.filler:  # a mean over no targets can have NaN gradients, which a weight of 0 would not remove
-            inputs.update(self._loader._delivery.first_record(self._loader.epoch, filler=False))
+            inputs.update(schedule_of(self._loader).delivery.first_record(self._loader.epoch, filler=False))
         # Trainer divides the loss by this. Weighting here holds for any model, and for any subclass's compute_loss.
         self.current_gradient_accumulation_steps = self._targets_per_rank / weight if weight else math.inf
         loss = super().training_step(model, inputs, None)
@@ -125,7 +126,7 @@ class Trainer(ExactEpochs):
         sharded = self.is_fsdp_enabled or self.is_deepspeed_enabled
         if self.args.world_size > 1 and self.model_wrapped is self.model and not sharded:
             # Having prepared the model for evaluation, accelerate would let a later train() run without DDP.
-            self.model._is_accelerate_prepared = False
+            self.model._is_accelerate_prepared = False  # noqa: SLF001
         for name, value in metrics.items():
             output.metrics[f"{metric_key_prefix}_{name.removeprefix(f'{metric_key_prefix}_')}"] = value
         return output._replace(predictions=predictions, label_ids=labels)

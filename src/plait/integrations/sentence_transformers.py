@@ -21,9 +21,10 @@ from torch import Tensor
 from plait import ops
 from plait._core.errors import Error, SpecError, require_count, show
 from plait._core.ragged import Ragged
-from plait._dataset import Dataset
+from plait._dataset import Dataset, records_of
 from plait._loader import Loader
 from plait._loader.delivery import Delivery
+from plait._loader.loader import schedule_of
 from plait._plan import split_batches
 from plait._spec.batch import Batch
 
@@ -39,9 +40,9 @@ class Records(datasets.Dataset):  # type: ignore[misc]
     """A prepared dataset in the type that the trainer insists on. It is read through `Sampler` and `Collator`."""
 
     def __init__(self, data: Dataset) -> None:
-        if not isinstance(data, Dataset):
-            raise SpecError(f"data must be a prepared dataset, not {show(data)}. Pass it through plait.prepare first.")
-        super().__init__(pa.table({"record": data._rows}), fingerprint="".join(data._fingerprints.values())[:64])
+        records = records_of(data)
+        fingerprint = "".join(records.fingerprints.values())[:64]
+        super().__init__(pa.table({"record": records.row_records}), fingerprint=fingerprint)
         self._prepared, self._epoch = data, 0
 
     def set_epoch(self, epoch: int) -> None:
@@ -54,7 +55,9 @@ class Records(datasets.Dataset):  # type: ignore[misc]
                 "Records are read through plait's Sampler. Pass batch_sampler=Sampler in the training arguments."
             )
         seed, epoch, _ = keys[0]
-        return next(Delivery(self._prepared, seed).build(Ragged.from_lists([[key[2] for key in keys]]), epoch))
+        return next(
+            Delivery(records_of(self._prepared), seed).build(Ragged.from_lists([[key[2] for key in keys]]), epoch)
+        )
 
 
 class Sampler:
@@ -81,7 +84,8 @@ class Sampler:
                 f"Sampler reads a prepared dataset, not {show(dataset)}. Pass Records(data) to the trainer."
             )
         size = batch_size if options.get("max_tokens") is None else None
-        self._plans = Loader(dataset._prepared, batch_size=size, world_size=1, **options)._plans  # accelerate shards
+        loader = Loader(dataset._prepared, batch_size=size, world_size=1, **options)  # noqa: SLF001
+        self._plans = schedule_of(loader).plans  # of one rank, since accelerate shards
         if epochs is None and (size is None or self._plans.distinct):
             raise SpecError("With max_tokens or distinct, epochs differ in length. Pass Sampler the run's epochs=.")
         require_count("epochs", epochs, optional=True)
@@ -95,7 +99,7 @@ class Sampler:
         return self._count
 
     def __iter__(self) -> Iterator[list[_Key]]:
-        seed, epoch = self._plans.settings.seed, self._records._epoch
+        seed, epoch = self._plans.settings.seed, self._records._epoch  # noqa: SLF001
         plan = self._plans.of(epoch)
         if len(plan) < self._count:
             plan = Ragged(plan.values, np.append(0, split_batches(plan.offsets, self._count)))

@@ -15,7 +15,7 @@ from plait._core.padding import IGNORED
 from plait.ops._cutting import Budget, plan_parts
 from plait.ops._joining import join_results
 from plait.ops._recomputing import recomputed
-from plait.ops._running import Rows, first_twins, lengths_and_side, run_parts
+from plait.ops._running import Inputs, first_twins, lengths_and_side, run_parts
 from plait.ops._streams import Stream, is_packed, world_size
 
 Result = TypeVar("Result")
@@ -76,7 +76,7 @@ def apply(
         widest = max(part.width for part in plan)
         by_token = {key: _stand_in(key, value.sum(1, dtype=value.dtype), 1, widest) for key, value in by_token.items()}
         by_row = {key: _stand_in(key, value, 1) for key, value in by_row.items()}
-    return run_parts(partial(fn, **constants), Rows(by_token, by_row, twins, mask.shape[1], left), plan)
+    return run_parts(partial(fn, **constants), Inputs(by_token, by_row, twins, mask.shape[1], left), plan)
 
 
 def _padding_mask(stream: Stream) -> Tensor:

@@ -34,7 +34,8 @@ def in_batch_targets(group: Mapping[str, Any], *, all_ranks: bool = False) -> tu
         loss = cross_entropy(scores.masked_fill(false_negatives, -inf), positives)
 
     A record's positives are the members of its first `Take`. Its column is the first of them, or -100, which
-    `cross_entropy` ignores, if it has none. The mask [B, N] marks every other column that equals one of them.
+    `cross_entropy` ignores, if it has none. The mask [B, N] marks every other column that equals one of them, or
+    with `Group(positives_of=...)` any positive that the dataset knows for the record's query.
 
     With `all_ranks`, the columns are those of `gather_ranks(members)`, and every rank must make this call.
     """
@@ -46,5 +47,8 @@ def in_batch_targets(group: Mapping[str, Any], *, all_ranks: bool = False) -> tu
         columns = columns + sum(gather_sizes(keys)[: this_rank()])
         all_keys = gather_ranks(keys)
     columns = columns.where(sum_into(positive.long(), owner, len(sizes)) > 0, IGNORED)
-    equal = sum_into((keys[positive, None] == all_keys).int(), owner[positive], len(sizes)) > 0
+    known, known_owner = keys[positive], owner[positive]
+    if isinstance(group.get("positives"), Mapping) and "key" in group["positives"]:
+        known, known_owner = group["positives"]["key"], torch.repeat_interleave(group["positives"]["sizes"])
+    equal = sum_into((known[:, None] == all_keys).int(), known_owner, len(sizes)) > 0
     return columns, equal & (torch.arange(len(all_keys), device=keys.device) != columns[:, None])

@@ -16,7 +16,7 @@ from plait.ops._cutting import Part
 from plait.ops._joining import join_results, join_tensors
 
 
-class Rows(NamedTuple):
+class Inputs(NamedTuple):
     """Tensors with an entry a token, and with one a row. `twins` has, for each row, the one computed in its place."""
 
     by_token: Mapping[str, Tensor]
@@ -26,7 +26,7 @@ class Rows(NamedTuple):
     left: bool
 
 
-def run_parts(fn: Callable[..., Any], rows: Rows, plan: Sequence[Part]) -> Any:
+def run_parts(fn: Callable[..., Any], rows: Inputs, plan: Sequence[Part]) -> Any:
     # Every part is cut before the first call, because copying row numbers to a GPU waits for the work queued on it.
     calls = [_cut(part, rows) for part in plan]
     computed = np.concatenate([part.rows[: 0 if part.spare else None] for part in plan])
@@ -59,7 +59,7 @@ def first_twins(tensors: Sequence[Tensor]) -> Array:
     return firsts[kinds]
 
 
-def _cut(part: Part, rows: Rows) -> dict[str, Tensor]:
+def _cut(part: Part, rows: Inputs) -> dict[str, Tensor]:
     numbers = torch.from_numpy(part.rows)
     columns = slice(-part.width, None) if rows.left else slice(part.width)
     arguments = {key: value[:, columns] for key, value in rows.by_token.items()} | dict(rows.by_row)

@@ -28,12 +28,18 @@ def retrieval(
     query_template: str = "{query}",
     passage_template: str = "{text}",
     keep: Sequence[str] = (),
+    negative_ranks: Sequence[int | None] | None = None,
+    known_positives: bool = False,
     **options: Unpack[LayoutOptions],
 ) -> Spec:
     """`query`, and the group `passages` with `text`, `score` and `score_mask`: one positive, then the negatives.
 
     A passage with a title is the pair of the two, unless `passage_template` places `{title}` itself. Passages given
     by id come from `tables={"corpus": ...}`.
+
+    Args:
+        negative_ranks: Draw negatives only from these places of their list: (10, 50) passes over the first ten.
+        known_positives: Let `ops.in_batch_targets` mask every positive that the dataset has for a query.
     """
     require_count("group_size", group_size)
     tok = Tokenizer.of(tok)
@@ -44,11 +50,12 @@ def retrieval(
     )
     takes = [
         Take("positives", 1, pick=pick, short="error", table="corpus"),
-        Take("negatives", group_size - 1, pick=pick, short=short, optional=True, table="corpus"),
+        Take("negatives", group_size - 1, pick=pick, short=short, optional=True, table="corpus", ranks=negative_ranks),
     ]
+    members = {"text": passage, "score": Value("score", "float32", optional=True)}
     fields = {
         "query": Text(query_template, tok, max_length=query_max_length, **options),
-        "passages": Group(takes, {"text": passage, "score": Value("score", "float32", optional=True)}),
+        "passages": Group(takes, members, positives_of="query" if known_positives else None),
     }
     return Spec(fields, keep=keep, adapter=Adapter("retrieval"))
 

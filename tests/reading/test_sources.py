@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from reading import column, empty_folder, prepared, refusal, save, skipped  # noqa: F401
+from reading_files import column, empty_folder, prepared, refusal, save, skipped  # noqa: F401
 
 import plait
 

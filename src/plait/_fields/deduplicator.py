@@ -11,7 +11,12 @@ from plait._core.notes import Note
 from plait._core.ragged import Array
 
 
-class Pool:
+class Deduplicator:
+    """The identities "a", "b", "a" get the stored rows [0, 1, 0]. In the next chunk, "b" and "c" get [1, 2].
+
+    `keys`, `cut`, `faults` and `notes` say what became of each stored row.
+    """
+
     def __init__(self) -> None:
         self._seen: dict[Hashable, int] = {}
         self.keys, self.cut = np.zeros(0, np.uint64), np.zeros(0, np.bool_)
@@ -25,7 +30,7 @@ class Pool:
         self._seen = {}
 
     def assign(self, identities: Sequence[Hashable] | None, count: int) -> tuple[Array, list[int]]:
-        """The pool's row for each identity, and which of them are the first of their kind. With None, all are."""
+        """The stored row for each identity, and which of them are the first of their kind. With None, all are."""
         first = len(self)
         if identities is None:
             return np.arange(first, first + count, dtype=np.int32), list(range(count))

@@ -32,7 +32,7 @@ def test_the_demo_runs_from_a_wheel_offline_and_without_torch(tmp_path):
         "--no-isolation",
         "--outdir",
         tmp_path,
-        Path(__file__).parents[1],
+        Path(__file__).parents[2],
     ]
     subprocess.run(build, check=True, capture_output=True)
     zipfile.ZipFile(next(tmp_path.glob("*.whl"))).extractall(tmp_path / "site")

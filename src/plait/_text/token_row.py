@@ -12,7 +12,7 @@ import numpy as np
 from plait._core.notes import Note
 from plait._core.ragged import Array
 from plait._text.backend import HOLE, Backend
-from plait._text.draft import STAND_IN_ANSWER, Context, Kind, Span
+from plait._text.rendered import STAND_IN_ANSWER, Context, Kind, Span
 from plait._text.tokenizing import Tokenized
 
 NO_IDS = np.zeros(0, np.uint32)
@@ -49,13 +49,21 @@ class Squeezed:
         return chunks._placeholders(len(self.ids), self.ratio) if chunks else 0
 
 
-class Line:
-    """Places count the tokens of the uncut text in its frame. `cuts` holds (place, tokens lost, their ids)."""
+class TokenRow:
+    """A row's tokens, and the edits that cuts and placeholders make to them.
+
+    Positions index the row before any edit, special tokens included: in `[CLS] owls hunt`, "hunt" is at 2.
+
+    Attributes:
+        ids, kinds: The tokens before any edit, and what made each.
+        bases: The position of each segment's first token.
+        cuts: For each cut, its position, the number of tokens lost, and their ids.
+    """
 
     __slots__ = ("answer_takes_text", "bases", "cuts", "edits", "ids", "kinds", "notes", "source", "squeezed")
 
     def __init__(self, source: Tokenized, backend: Backend) -> None:
-        draft, frame = source.draft, source.draft.frame.arrays
+        rendered, frame = source.rendered, source.rendered.frame.arrays
         pieces = [frame[0], source.ids[0], frame[1]]
         self.bases = [len(frame[0])]
         if len(source.ids) == 2:
@@ -64,19 +72,19 @@ class Line:
         self.source, self.ids = source, np.concatenate(pieces)
         self.kinds: Array | None = None
         self.squeezed: Squeezed | None = None
-        self.notes = list(draft.notes)
+        self.notes = list(rendered.notes)
         self.answer_takes_text = False  # whether its first token holds more of the prompt than white space
         self.edits: list[Edit] = []
         self.cuts: list[tuple[int, int, Array]] = []
-        if draft.holes:
+        if rendered.holes:
             places = (self.ids == backend.hole_id).nonzero()[0].tolist()
-            for at, hole in zip(places, draft.holes, strict=True):
+            for at, hole in zip(places, rendered.holes, strict=True):
                 if isinstance(hole, Context):
                     self.squeezed = Squeezed(hole, at, NO_IDS, 1)
                 else:
                     self.edits.append(Edit(at, at + 1, hole, Kind.CONTENT if len(hole) > 1 else Kind.TEMPLATE))
-        if draft.stop is not None:
-            self.ids = self.ids[: self.bases[-1] + source.offsets[-1].ending_after(draft.stop)]
+        if rendered.stop is not None:
+            self.ids = self.ids[: self.bases[-1] + source.offsets[-1].ending_after(rendered.stop)]
 
     def __len__(self) -> int:
         """The length after the edits so far."""
@@ -92,7 +100,7 @@ class Line:
         return min(first + base, end), min(stop + base, end)
 
     def moved(self, place: int) -> int:
-        """Where the edits take a place."""
+        """Where a position ends up, once the edits are made."""
         return place + sum(len(edit.ids) - (edit.stop - edit.start) for edit in self.edits if edit.stop <= place)
 
     def survives(self, start: int, stop: int) -> bool:
@@ -108,13 +116,13 @@ class Line:
 
         With `from_prompt_end`, so is white space before an answer that a prompt for inference would leave out.
         """
-        draft = self.source.draft
+        rendered = self.source.rendered
         kinds = self.kinds = np.zeros(len(self.ids), np.uint8)
-        answers, starts = [], [start for start, _ in draft.turns]
-        for span in draft.spans:
-            if span.slot.supervise and not draft.turns:
+        answers, starts = [], [start for start, _ in rendered.turns]
+        for span in rendered.spans:
+            if span.slot.supervise and not rendered.turns:
                 answers.append(span)
-            elif (turn := bisect_right(starts, span.start)) and span.end <= draft.turns[turn - 1][1]:
+            elif (turn := bisect_right(starts, span.start)) and span.end <= rendered.turns[turn - 1][1]:
                 continue  # it is labelled with its turn
             elif span.start < span.end or not self.source.offsets:
                 kinds[slice(*self.touching(span.segment, span.start, span.end))] = Kind.CONTENT
@@ -123,12 +131,12 @@ class Line:
             first, stop = self._answer(backend, span.segment, span.start, span.end, is_prompted)
             ends = stop < len(kinds) and backend.is_control[self.ids[stop]]
             kinds[first : stop + ends] = Kind.SUPERVISED
-        for start, end in draft.turns:
+        for start, end in rendered.turns:
             kinds[slice(*self._answer(backend, 0, start, end, from_prompt_end))] = Kind.SUPERVISED
 
     def _is_nothing(self, answer: Span) -> bool:
         """Whether the answer is empty, and no end token follows it either."""
-        return answer.start == answer.end and not self.source.draft.segments[answer.segment].startswith(
+        return answer.start == answer.end and not self.source.rendered.segments[answer.segment].startswith(
             HOLE, answer.end
         )
 
@@ -136,7 +144,7 @@ class Line:
         """The tokens of an answer. One that `is_prompted` starts where inference would stop."""
         if not (is_prompted and self.source.offsets):
             return self.touching(segment, start, end)
-        before = self.source.draft.segments[segment][max(start - _LONGEST_SPACE, 0) : start]
+        before = self.source.rendered.segments[segment][max(start - _LONGEST_SPACE, 0) : start]
         prompt_end = _prompt_end(backend, before[len(before.rstrip()) :])
         start -= prompt_end.left_out
         first, stop = self.touching(segment, start, end)
@@ -145,9 +153,11 @@ class Line:
             if backend.is_control[self.ids[first]]:  # a header's last token may swallow the white space after it
                 return first + 1, stop
             self.notes.append(_MERGED)
-            self.answer_takes_text = not self.source.draft.segments[segment][offsets.start_of(place) : start].isspace()
+            self.answer_takes_text = not self.source.rendered.segments[segment][
+                offsets.start_of(place) : start
+            ].isspace()
         elif prompt_end.last_token and place and offsets.start_of(place - 1) < start - prompt_end.last_token:
-            is_space = self.source.draft.segments[segment][offsets.start_of(place - 1) : start].isspace()
+            is_space = self.source.rendered.segments[segment][offsets.start_of(place - 1) : start].isspace()
             self.notes += [_MERGED] * is_space
         return first, stop
 
@@ -165,7 +175,7 @@ class Line:
         return self._edited(kinds, inserted) if inserted else kinds
 
     def edited_types(self) -> Array:
-        frame = self.source.draft.frame
+        frame = self.source.rendered.frame
         types: list[int] = []
         sizes = []
         for place, kinds in enumerate(frame.types):

@@ -7,10 +7,12 @@ from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple
 
+import numpy as np
+
 from plait._core.notes import Note
 from plait._core.ragged import Array
 from plait._text.slot import Slot
-from plait._text.tokenizer import Frame
+from plait._text.tokenizer import Frame, Tokenizer
 
 STAND_IN_ANSWER = "yes"
 
@@ -25,6 +27,11 @@ class Kind(IntEnum):
     CONTENT = 1
     SUPERVISED = 2
     PLACEHOLDER = 3
+
+
+def plain_kinds(tokenizer: Tokenizer, ids: Array) -> Array:
+    """For tokens whose kinds are not stored: only templates emit control tokens."""
+    return np.where(np.isin(ids, list(tokenizer.traits.controls.values())), Kind.TEMPLATE, Kind.CONTENT)
 
 
 class Span(NamedTuple):
@@ -46,13 +53,21 @@ class Context(NamedTuple):
 
 
 @dataclass(slots=True)
-class Draft:
-    """Each `HOLE` outside the spans stands for the next of `holes`: ready ids, or a context's placeholders.
+class RenderedText:
+    """One row's text, just before it is tokenized.
 
-    `turns` are a chat's supervised characters. Each of its `exchanges` is some places that may be dropped together,
-    in that order. Its `ending` follows the last answer, and is dropped before all else.
-    A prompt for inference has a `stop`: it ends before the first token that reaches past that character.
-    `notes` go to the record, and so do `notes_if_cut` if the row is over its limit.
+    The template "Q: {q}" and the record {"q": "Why?"} give the `segments` ["Q: Why?"], and one span from 3 to 7.
+
+    Attributes:
+        segments: One text, or the two of a pair.
+        spans: The characters that the record's columns filled.
+        frame: The special tokens that go around the segments.
+        holes: What stands for each `HOLE` outside the spans, in order: ready ids, or a context's placeholders.
+        turns: A chat's supervised characters.
+        exchanges: What a chat's cut may drop, oldest first. Each is some places that go together.
+        ending: What follows a chat's last answer, and is dropped before all else.
+        stop: A prompt for inference ends before the first token that reaches past this character.
+        notes, notes_if_cut: For the record; the second only if the row is over its limit.
     """
 
     segments: list[str]

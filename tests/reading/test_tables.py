@@ -4,7 +4,7 @@ import io
 import random
 
 import pytest
-from reading import column, empty_folder, prepared, refusal, save, skipped  # noqa: F401
+from reading_files import column, empty_folder, prepared, refusal, save, skipped  # noqa: F401
 from support import BERT, tokenizer
 
 import plait

@@ -5,7 +5,7 @@ import lzma
 import random
 
 import pytest
-from reading import column, empty_folder, prepared, refusal, save, skipped  # noqa: F401
+from reading_files import column, empty_folder, prepared, refusal, save, skipped  # noqa: F401
 from support import sentence
 
 import plait

@@ -67,7 +67,11 @@ def run_rank(rank, folder):
 def ranks(tmp_path_factory):
     folder = tmp_path_factory.mktemp("ranks")
     loopback = "lo0" if sys.platform == "darwin" else "lo"
-    env = os.environ | {"GLOO_SOCKET_IFNAME": loopback, "OMP_NUM_THREADS": "1"}
+    env = os.environ | {
+        "GLOO_SOCKET_IFNAME": loopback,
+        "OMP_NUM_THREADS": "1",
+        "PYTHONPATH": str(Path(__file__).parents[1]),
+    }
     processes = [subprocess.Popen([sys.executable, Path(__file__), str(rank), folder], env=env) for rank in (0, 1)]
     try:
         assert [process.wait(timeout=300) for process in processes] == [0, 0]

@@ -1,0 +1,115 @@
+"""Several datasets of one spec as one."""
+
+from __future__ import annotations
+
+import tempfile
+from collections import Counter
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from plait._core.chain import Chain
+from plait._core.columns import IS_USABLE, KEPT_COLUMNS, Columns
+from plait._core.errors import SpecError, show
+from plait._core.hashing import fingerprint
+from plait._core.notes import Tally
+from plait._core.ragged import Array, offsets_of
+from plait._dataset.record_set import RecordSet
+from plait._dataset.stored import ROWS
+from plait._dataset.summary import Skipped, Summary, listing_of, noted_in, renumbered
+from plait._fields.ids import RECORD_IDS
+from plait._spec import keys
+from plait._spec.added import AddedValues
+from plait._spec.compiled import Compiled
+from plait._spec.spec import declaration_of
+from plait._store.joining import join
+from plait._store.parts import write_part
+from plait._store.store import Store
+
+
+class Concatenation(RecordSet):
+    """The numbers run on from one piece to the next. A store that several pieces read is joined only once."""
+
+    def __init__(self, pieces: Sequence[RecordSet]) -> None:
+        _check_alike(pieces)
+        self._pieces, self._firsts = pieces, offsets_of([piece.count for piece in pieces])[:-1].tolist()
+        self.spec, self.revision = pieces[0].spec, max(piece.revision for piece in pieces)
+        self.stores = list({store.manifest.key: store for piece in pieces for store in piece.stores}.values())
+        self.columns = _joined_columns(self.stores, self.compiled)
+        self._stored = np.concatenate([_stored_rows(piece, self.stores) for piece in pieces])
+        self.count, self.source_count = len(self._stored), sum(piece.source_count for piece in pieces)
+        self.usable = np.concatenate([first + piece.usable for first, piece in zip(self._firsts, pieces, strict=True)])
+        self.added = {name: AddedValues.concatenate([each.added[name] for each in pieces]) for name in pieces[0].added}
+        data = fingerprint("concat", [piece.fingerprints["data"] for piece in pieces])
+        self.fingerprints = pieces[0].fingerprints | {"data": data}
+        self.date = next(filter(None, (piece.date for piece in pieces)), None)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Concatenation, (self._pieces,)
+
+    def locate(self, numbers: Array) -> Array:
+        return self._stored.take(numbers)
+
+    def origins(self) -> Array:
+        firsts = offsets_of([piece.source_count for piece in self._pieces])
+        return np.concatenate([first + piece.origins() for first, piece in zip(firsts, self._pieces, strict=False)])
+
+    def summary(self) -> Summary:
+        summaries, tally = [piece.summary() for piece in self._pieces], Tally()
+        skipped: list[Skipped] = []
+        for first, summary in zip(self._firsts, summaries, strict=True):
+            skipped += renumbered(summary.skipped_records(), first)
+            for note, total, records in noted_in(summary):
+                tally.add(note, total, records, first)
+        counts = {
+            name: sum(getattr(each, name) for each in summaries) for name in ("kept", "cut", "skipped", "dropped")
+        }
+        reasons = sum((Counter(summary.reasons) for summary in summaries), Counter[str]())
+        skipped.sort(key=lambda record: record.number is None)  # the rows of tables come last
+        return Summary(**counts, reasons=dict(reasons.most_common()), _listing=listing_of(skipped), _noted=list(tally))
+
+
+def _check_alike(pieces: Sequence[RecordSet]) -> None:
+    first = pieces[0]
+    for number, piece in enumerate(pieces[1:], 1):
+        which, declarations = f"Datasets 0 and {number}", [declaration_of(first.spec), declaration_of(piece.spec)]
+        if difference := keys.difference(*map(keys.as_declared, declarations)):
+            has_same_tokens = not keys.difference(*map(keys.as_stored, declarations))
+            cure = "Give them one with with_spec()" if has_same_tokens else "Prepare them with one"
+            raise SpecError(f"{which} have unlike specs: {difference}. {cure}.")
+        if (one := _added_shapes(first)) != (other := _added_shapes(piece)):
+            raise SpecError(f"{which} have unlike added values: {show(one)} and {show(other)}. Add the same to each.")
+        if piece.revision != first.revision and any(node.choices for node in first.compiled.all_streams.values()):
+            raise SpecError(f"{which} were prepared by releases whose choices have other tokens. Prepare them again.")
+
+
+def _added_shapes(records: RecordSet) -> dict[str, tuple[int, ...]]:
+    return {str(name): added.values.shape[1:] for name, added in records.added.items()}
+
+
+def _joined_columns(stores: Sequence[Store], compiled: Compiled) -> Columns:
+    """Tokens stay where they are. The columns that index them are joined in a temporary file, and mapped from there."""
+    if len(stores) == 1:
+        return stores[0].columns
+    pieces = [store.columns for store in stores]
+    names = {name for name in pieces[0] if all(name in piece for piece in pieces)}
+    names = {name for name in names if name != ROWS and not name.startswith("/tables/")}
+    of_tokens = (name for node in compiled.nodes for name in node.token_columns)
+    chained = names.intersection([KEPT_COLUMNS, RECORD_IDS.text, *of_tokens])
+    chains: dict[str, Any] = {name: Chain([piece[name] for piece in pieces]) for name in chained}
+    with tempfile.TemporaryDirectory(prefix="plait-", ignore_cleanup_errors=True) as folder:
+        return {**write_part(Path(folder, "index"), join(pieces, names - chained)), **chains}  # maps outlive the file
+
+
+def _stored_rows(piece: RecordSet, stores: Sequence[Store]) -> Array:
+    """Where the piece's records lie once all `stores` are joined."""
+
+    def firsts(stores: Sequence[Store]) -> Array:
+        return offsets_of([len(store.columns[IS_USABLE]) for store in stores])[:-1]
+
+    joined = dict(zip((store.manifest.key for store in stores), firsts(stores), strict=True))
+    own, rows = firsts(piece.stores), piece.locate(np.arange(piece.count))
+    moves = np.array([joined[store.manifest.key] for store in piece.stores]) - own
+    return rows + moves[own.searchsorted(rows, "right") - 1]

@@ -1,0 +1,116 @@
+"""The one interface under `Dataset`. The loader, the report and the integrations use nothing else."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from plait._core.columns import IS_USABLE, RECORD_KEYS, Columns
+from plait._core.errors import Error, show
+from plait._core.footprint import Footprint
+from plait._core.ragged import Array, Ragged
+from plait._dataset.summary import Summary
+from plait._spec import Spec, batching
+from plait._spec.added import Added
+from plait._spec.assembling import Assembler
+from plait._spec.compiled import Compiled
+from plait._spec.spec import compiled_of
+from plait._store.store import Store
+
+if TYPE_CHECKING:
+    from plait._dataset.succession import Predecessor
+
+
+class NoSuchRecord(Error, IndexError):
+    pass
+
+
+class RecordSet(ABC):
+    """Numbered records, and where each is stored. A view changes the numbering, and leaves the columns alone.
+
+    Three things count from 0. Take a file of four records, of which the second was skipped:
+
+    - A record's *number*, which users see: 0 to 3. `count` is 4, and `usable` is [0, 2, 3].
+    - A *row* of a plan, which is what goes into a batch whole: 0 to 2. `row_records` is [0, 2, 3].
+    - A record's *stored row* in the `columns`. After `select([3, 0])`, `locate([0, 1])` is [3, 0].
+
+    Attributes:
+        revision: Of the rules by which the columns were made.
+        stores: Those that the columns come from, in the order of their stored rows.
+        source_count: The records of the files that `origins` counts through.
+        fingerprints: Of the "data" and of the "spec", for a loader's state.
+        added: Values that are in no column, by the records' numbers.
+        folder: Where `load` finds just these records, which it cannot for a view.
+        date: The day that a chat template printed, unless that was pinned.
+    """
+
+    spec: Spec
+    revision: int
+    stores: Sequence[Store]
+    columns: Columns
+    count: int
+    source_count: int
+    usable: Array
+    fingerprints: dict[str, str]
+    added: Added
+    folder: Path | None = None
+    predecessor: Predecessor | None = None
+    date: str | None = None
+
+    @abstractmethod
+    def locate(self, numbers: Array) -> Array:
+        """The records' stored rows."""
+
+    @abstractmethod
+    def origins(self) -> Array:
+        """Each record's number in its file."""
+
+    @abstractmethod
+    def summary(self) -> Summary: ...
+
+    @property
+    def row_records(self) -> Array:
+        """The record of each row. Every usable record is one row."""
+        return self.usable
+
+    @cached_property
+    def compiled(self) -> Compiled:
+        return compiled_of(self.spec, self.revision)
+
+    @cached_property
+    def batch_columns(self) -> Columns:
+        """The stored columns, and those that follow from all of these records."""
+        stored, columns = self.locate(self.usable), dict(self.columns)
+        for node in self.compiled.nodes:
+            columns |= node.dataset_columns(self.columns, stored)
+        return columns
+
+    def assembler(self) -> Assembler:
+        return Assembler(self.compiled, self.batch_columns, self.locate, self.added)
+
+    def footprints(self, numbers: Array, *, epoch: int | None, seed: int) -> dict[str, Footprint]:
+        return batching.footprints(self.compiled, self.columns, self.locate(numbers), epoch=epoch, seed=seed)
+
+    def distinct_keys(self, numbers: Array, names: Sequence[str] | None) -> Ragged:
+        return batching.distinct_keys(self.compiled, self.columns, self.locate(numbers), names)
+
+    def content_keys(self, numbers: Array) -> Array:
+        """Equal for records with equal tokens."""
+        return self.columns[RECORD_KEYS].take(self.locate(numbers))
+
+    def are_usable(self, numbers: Array) -> Array:
+        return self.columns[IS_USABLE].take(self.locate(numbers))
+
+    def require_usable(self, number: object) -> int:
+        if isinstance(number, bool) or not hasattr(number, "__index__") or not 0 <= number.__index__() < self.count:
+            raise NoSuchRecord(
+                f"There is no record {show(number)}. Records count from 0, and there are {self.count:,}."
+            )
+        number = int(number.__index__())
+        if self.usable[min(int(self.usable.searchsorted(number)), len(self.usable) - 1)] != number:
+            skipped = next(each for each in self.summary().skipped_records() if each.number == number)
+            raise Error(f"Record {number} was skipped, so it has no tokens. {skipped.message}")
+        return number

@@ -1,0 +1,62 @@
+"""Which records a split holds out."""
+
+from __future__ import annotations
+
+import json
+from numbers import Real
+
+import numpy as np
+
+from plait._core.errors import Error, require_count, show, suggest
+from plait._core.hashing import mix, row_keys, salt
+from plait._core.ragged import Array, Ragged
+from plait._dataset.record_set import RecordSet
+from plait._fields.table import id_keys
+from plait._spec.added import AddedName
+from plait._spec.assembling import kept_columns
+
+_BLOCK = 8192  # kept columns that are parsed at a time
+
+
+def held_out(records: RecordSet, fraction: float, seed: int, by: str | None) -> Array:
+    """A mask over the usable records. Each draws a lot from its key and the seed, and the lowest lots are held out."""
+    if isinstance(fraction, bool) or not isinstance(fraction, Real) or not 0 < fraction < 1:
+        raise Error(f"fraction is the share to hold out, between 0 and 1, not {show(fraction)}.")
+    require_count("seed", seed, least=0)
+    lots = mix(records.locate(records.usable) if by is None else _keys(records, by), salt("split", seed))
+    wanted = min(max(round(fraction * len(lots)), 1), max(len(lots) - 1, 1))
+    last = np.partition(lots, wanted - 1)[wanted - 1]
+    # The records that drew the last lot stay together, on whichever side comes nearer to the fraction.
+    sizes = ((mask, int(np.count_nonzero(mask))) for mask in (lots <= last, lots < last))
+    masks = [(abs(size - wanted), mask) for mask, size in sizes if 0 < size < len(lots)]
+    if not masks:
+        cause = "it has one record, or copies of one" if by is None else f"all its records have the same {show(by)}"
+        raise Error(f"The dataset cannot be split, since {cause}.")
+    return min(masks, key=lambda each: each[0])[1]
+
+
+def _keys(records: RecordSet, by: str) -> Array:
+    compiled, stored = records.compiled, records.locate(records.usable)
+    if isinstance(by, str) and (added := records.added.get(AddedName(None, by))):
+        values = added.values[added.rows_of(records.usable)]
+        return row_keys(Ragged(values.ravel(), np.arange(len(values) + 1) * values[0].size))
+    fields = {node.name: node for node in compiled.nodes if node.content_keys(records.columns, stored[:0]) is not None}
+    if isinstance(by, str) and by in fields:
+        return np.asarray(fields[by].content_keys(records.columns, stored))
+    if by not in compiled.keep:
+        raise Error(
+            f"by must name a stream, a value or a kept column, not {show(by)}. "
+            f"{suggest(by, [*fields, *compiled.keep])}. Spec(keep=...) keeps a column."
+        )
+    column, keys = list(compiled.keep).index(by), []
+    for start in range(0, len(stored), _BLOCK):
+        kept = kept_columns(records.columns, stored[start : start + _BLOCK])
+        keys.append(id_keys([_as_text(values[column]) for values in kept]))
+    return np.concatenate(keys)
+
+
+def _as_text(value: object) -> str:
+    """As with ids, 7, 7.0 and "7" are one value: files of unlike formats give each."""
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    return value if isinstance(value, str) else json.dumps(value, sort_keys=True)

@@ -1,0 +1,49 @@
+"""The records of one store."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from plait._core.notes import Tally
+from plait._core.ragged import Array
+from plait._dataset.record_set import RecordSet
+from plait._dataset.summary import Summary
+from plait._spec import Spec
+from plait._spec.spec import hold_tokenizers
+from plait._store.store import Store
+
+SPEC, LISTING, ROWS = "spec", "skipped.jsonl", "/record.rows"
+
+
+class Stored(RecordSet):
+    """A record's number is its stored row. It pickles by path."""
+
+    def __init__(self, store: Store, spec: Spec | None = None) -> None:
+        about = store.manifest.about
+        self.stores, self.columns, self.folder = (store,), store.columns, store.folder
+        self.spec, self.revision = spec or _stored_spec(store), about.get("revision", 1)
+        noted = list(Tally(about.get("noted", ())))
+        self._summary = Summary(**about["summary"], _listing=store.mapped(LISTING), _noted=noted)
+        self.usable = store.columns[ROWS]
+        self.count = self.source_count = len(self.usable) + self._summary.skipped
+        self.fingerprints, self.predecessor = about["fingerprints"], about.get("predecessor")
+        self.date, self.added = about.get("date"), {}
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Stored, tuple(self.stores)
+
+    def locate(self, numbers: Array) -> Array:
+        return numbers
+
+    def origins(self) -> Array:
+        return np.arange(self.count)
+
+    def summary(self) -> Summary:
+        return self._summary
+
+
+def _stored_spec(store: Store) -> Spec:
+    store.verify(f"{SPEC}/")
+    spec = Spec.from_pretrained(store.edition / SPEC)
+    hold_tokenizers(spec)  # the spec may outlive the dataset, and so the files
+    return spec

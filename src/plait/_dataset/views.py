@@ -1,0 +1,111 @@
+"""Datasets over another one: some of its records, more values, or another spec. None copies a token."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from plait._core.columns import IS_CUT
+from plait._core.errors import Error, SpecError, show
+from plait._core.hashing import array_fingerprint, fingerprint
+from plait._core.ragged import Array
+from plait._dataset.record_set import NoSuchRecord, RecordSet
+from plait._dataset.summary import Summary
+from plait._dataset.values import check_added
+from plait._spec import Spec, keys
+from plait._spec.added import Added
+from plait._spec.spec import declaration_of
+
+
+class View(RecordSet):
+    """The same as `inner`, until a subclass says otherwise. It pickles as the arguments that made it."""
+
+    def __init__(self, inner: RecordSet, *arguments: Any) -> None:
+        self._inner, self._arguments = inner, arguments
+        self.spec, self.revision, self.date = inner.spec, inner.revision, inner.date
+        self.stores, self.columns, self.added = inner.stores, inner.columns, inner.added
+        self.count, self.source_count, self.usable = inner.count, inner.source_count, inner.usable
+        self.fingerprints = inner.fingerprints
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return type(self), (self._inner, *self._arguments)
+
+    def locate(self, numbers: Array) -> Array:
+        return self._inner.locate(numbers)
+
+    def origins(self) -> Array:
+        return self._inner.origins()
+
+    def summary(self) -> Summary:
+        return self._inner.summary()
+
+
+class Selection(View):
+    """The usable records `chosen`, numbered from 0 in that order."""
+
+    def __init__(self, inner: RecordSet, chosen: Array) -> None:
+        super().__init__(inner, chosen)
+        self._chosen, self.count, self.usable = chosen, len(chosen), np.arange(len(chosen))
+        self.added = {name: values.take(chosen) for name, values in inner.added.items()}
+        data = fingerprint(inner.fingerprints["data"], "select", array_fingerprint(chosen))
+        self.fingerprints = inner.fingerprints | {"data": data}
+
+    def locate(self, numbers: Array) -> Array:
+        return self._inner.locate(self._chosen.take(numbers))
+
+    def origins(self) -> Array:
+        return self._inner.origins()[self._chosen]
+
+    def summary(self) -> Summary:
+        """A store counts its notes and keeps only their first records, so a selection has none."""
+        cut = int(np.count_nonzero(self.columns[IS_CUT].take(self._inner.locate(self._chosen))))
+        return Summary(self.count - cut, cut, 0, 0, {}, _listing=np.zeros(0, np.uint8))
+
+
+def select(inner: RecordSet, wanted: Any) -> Selection:
+    """From a user's numbers or mask."""
+    numbers = np.asarray(wanted.cpu() if hasattr(wanted, "cpu") else wanted)
+    if numbers.ndim != 1 or (numbers.size and numbers.dtype.kind not in "biu"):
+        raise Error(f"select takes a list of records' numbers, or a mask of True and False, not {show(wanted)}.")
+    if numbers.dtype.kind == "b":
+        if len(numbers) != inner.count:
+            raise Error(
+                f"The mask has {len(numbers):,} entries, and the dataset {inner.count:,} records, skipped ones "
+                "included. Give one for each, as lengths() and collect do."
+            )
+        numbers = numbers.nonzero()[0]
+    numbers = numbers.astype(np.int64)
+    if len(outside := numbers[(numbers < 0) | (numbers >= inner.count)]):
+        raise NoSuchRecord(f"There is no record {outside[0]}. Records count from 0, and there are {inner.count:,}.")
+    numbers = numbers[inner.are_usable(numbers)]
+    if not len(numbers):
+        raise Error("The selection has no usable record. Choose at least one.")
+    return Selection(inner, numbers)
+
+
+class WithValues(View):
+    """A state tells these apart by their names alone, since values that a model computes again may round otherwise."""
+
+    def __init__(self, inner: RecordSet, added: Added) -> None:
+        super().__init__(inner, added)
+        self.added = {**inner.added, **added}
+        data = fingerprint(inner.fingerprints["data"], "values", sorted(map(str, added)))
+        self.fingerprints = inner.fingerprints | {"data": data}
+        check_added(self)
+
+
+class WithSpec(View):
+    """It has the fingerprints that `prepare` would give the same input under that spec."""
+
+    def __init__(self, inner: RecordSet, spec: Spec) -> None:
+        super().__init__(inner, spec)
+        if not isinstance(spec, Spec):
+            raise SpecError(f"spec must be a plait.Spec, not {show(spec)}.")
+        declarations: list[Mapping[str, Any]] = [declaration_of(inner.spec), declaration_of(spec)]
+        if difference := keys.difference(*map(keys.as_stored, declarations)):
+            raise SpecError(f"The new spec needs new tokens: {difference}. Prepare the source with it.")
+        self.spec = spec
+        self.fingerprints = inner.fingerprints | {"spec": keys.fingerprint_of(declarations[1])}
+        check_added(self)

@@ -1,0 +1,45 @@
+"""The names of a stream's stored columns."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+
+from plait._core.ragged import Array
+
+_CUT_PREVIEW = 6
+
+
+class StreamColumns:
+    """The texts "a b", "c" and "a b" give `ids` [5, 6, 7], `offsets` [0, 2, 3], two of `key`, and `ref` [0, 1, 0].
+
+    Attributes:
+        ids, offsets: The tokens of each stored row, already cut, and their bounds.
+        key: A hash of each stored row.
+        ref: The stored row of each record, or of each member of a group.
+        cuts: For each cut: its place, the number of tokens lost, and the first of them.
+        kinds: What made each token, as a `Kind`.
+        types, split: A type id for each token, or for each row the place where they turn to 1.
+        gold: For each row, its right choice and the place of its answer.
+    """
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self.ids, self.offsets = f"{path}.ids", f"{path}.ids.offsets"
+        self.key, self.ref, self.cuts = f"{path}.key", f"{path}.ref", f"{path}.cuts"
+        self.kinds, self.types, self.split = f"{path}.kinds", f"{path}.types", f"{path}.split"
+        self.gold = f"{path}.gold"
+
+    def aligned(self, number: int) -> str:
+        """One of the columns that `Tokens` keeps beside its ids."""
+        return f"{self.path}.aligned{number}"
+
+
+def cuts_table(cuts: list[Any]) -> Array:
+    """A row for each (place, tokens lost, their ids)."""
+    table = np.full((len(cuts), 2 + _CUT_PREVIEW), -1, np.int32)
+    for row, (place, count, ids) in zip(table, cuts, strict=True):
+        preview = ids[:_CUT_PREVIEW]
+        row[0], row[1], row[2 : 2 + len(preview)] = place, count, preview
+    return table
