@@ -181,3 +181,15 @@ def test_joining_unlike_specs_names_the_difference(options, message):
 def test_copies_of_a_record_stay_on_one_side_of_a_split():
     rest, part = prepared(records(8)).select([*range(8)] * 5).split(0.25)
     assert (len(part), set(rest.origins) & set(part.origins)) == (10, set())
+
+
+@pytest.mark.parametrize("layout", [{}, {"padding_side": "left"}, {"layout": "packed"}, {"width": 64}])
+def test_many_small_stores_with_empty_rows_are_read_within_their_ends(layout):
+    rng, spec = random.Random(0), Spec({"a": Tokens("a", pad_id=1, aligned={"labels": "a"}, **layout)})
+    sources = [
+        [{"a": [rng.randrange(99)] * rng.choice([0, 0, 1, 9])} for _ in range(size % 4 + 1)] for size in range(20)
+    ]
+    joined = plait.concat([prepared(rows, spec) for rows in sources])
+    fresh = prepared([row for rows in sources for row in rows], spec)
+    for size in (1, 7):
+        assert epoch(joined, batch_size=size) == epoch(fresh, batch_size=size)

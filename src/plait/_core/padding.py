@@ -28,12 +28,7 @@ def pad_rows(
 ) -> Array:
     """Row `i` is `values[starts[i]:starts[i] + lengths[i]]`, filled up to `width` on the right or the left."""
     firsts = starts + lengths - width if left else starts
-    if isinstance(values, Chain):
-        rows = np.empty((len(starts), width), values.dtype)
-        for piece, offset, chosen in values.by_piece(starts):
-            rows[chosen] = gather_windows(piece, firsts.take(chosen) - offset, width)
-    else:
-        rows = gather_windows(values, firsts, width)
+    rows = values.windows(firsts, width) if isinstance(values, Chain) else gather_windows(values, firsts, width)
     if fill == 0 and rows.dtype.kind in "iu":  # a product in the store's narrow type is the cheapest mask
         rows *= length_mask(lengths, width, left=left, dtype=rows.dtype)
         return rows.astype(dtype, copy=False)

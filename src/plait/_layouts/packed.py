@@ -7,6 +7,7 @@ from typing import Any, Literal
 
 import numpy as np
 
+from plait._core.chain import Chain
 from plait._core.errors import SpecError, require_count, require_one_of
 from plait._core.options import suggests_options
 from plait._core.padding import padded_width
@@ -56,6 +57,8 @@ class PackedCanvas:
         self._places = ranges(0, lengths)
 
     def fill(self, values: Array, starts: Array, padding: float, dtype: Any = np.int64) -> Array:
+        if isinstance(values, Chain):
+            return self._row(values.take_rows(starts, self.lengths, self._places), padding, dtype)
         return self._row(values.take(starts.repeat(self.lengths) + self._places), padding, dtype)
 
     def ones_from(self, places: Array | None) -> Array:
