@@ -24,7 +24,7 @@ def articles(data, count):
 
 
 def own_loss(model, stream):
-    return model(**stream, use_cache=False).loss
+    return model(**stream | {"use_cache": False}).loss
 
 
 def loss_at_labels(model, stream):
