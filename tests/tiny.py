@@ -77,19 +77,20 @@ def after_one_step(rows):
     return weights(model)
 
 
-def torchrun(job, *arguments, succeeds=True):
-    """Run a script of `jobs` in two processes that talk over the loopback interface."""
+def torchrun(job, *arguments, succeeds=True, ranks=2):
+    """Run a script of `jobs` in processes that talk over the loopback interface."""
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     tests = Path(__file__).parent
+    paths = os.pathsep.join([str(tests), str(Path(plait.__file__).parents[1])])
     loopback = next(name for _, name in socket.if_nameindex() if name.startswith("lo"))
     done = subprocess.run(
         [
-            sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1",
+            sys.executable, "-m", "torch.distributed.run", f"--nproc-per-node={ranks}", "--master-addr=127.0.0.1",
             f"--master-port={port}", "--local-addr=127.0.0.1", tests / "jobs" / job, *map(str, arguments),
         ],
-        env={**os.environ, "PYTHONPATH": str(tests), "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": loopback},
+        env={**os.environ, "PYTHONPATH": paths, "OMP_NUM_THREADS": "1", "GLOO_SOCKET_IFNAME": loopback},
         capture_output=True, text=True, timeout=600,
     )  # fmt: skip
     assert (done.returncode == 0) == succeeds, done.stderr

@@ -18,6 +18,7 @@ from plait._dataset import Dataset, Summary, concat, load, prepare
 from plait._fields import Chat, Group, Positions, Take, Text, Tokens, Value
 from plait._layouts import Packed
 from plait._loader import Loader, Outputs, collect
+from plait._mix import Mix, mix
 from plait._reading import Source
 from plait._report import Report, inspect
 from plait._spec import Batch, Spec
@@ -36,6 +37,7 @@ __all__ = [
     "Error",
     "Group",
     "Loader",
+    "Mix",
     "Outputs",
     "Packed",
     "PackingCheck",
@@ -60,6 +62,7 @@ __all__ = [
     "inspect",
     "judged_queries",
     "load",
+    "mix",
     "prepare",
     "recipes",
     "savings",

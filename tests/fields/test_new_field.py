@@ -7,7 +7,8 @@ import pytest
 from lengths import loader
 
 import plait
-from plait._core.hashing import below, mix, salt
+from plait._core.epochs import epoch_salt
+from plait._core.hashing import below, mix
 from plait._fields.node import Field, FieldColumns, Node, Numbers
 from plait._fields.value import read_numbers
 
@@ -38,7 +39,7 @@ class JitteredNode(Node):
 
     def lay_out(self, rows, batch, out):
         values = batch.columns[self.column][rows]
-        out[self.name] = values + below(mix(values, salt(batch.seed, batch.epoch)), self.field.most)
+        out[self.name] = values + below(mix(values, epoch_salt(batch.seed, batch.epoch)), self.field.most)
 
     def numbers(self, columns, rows):
         return Numbers(columns[self.column][rows], np.ones(len(rows), bool))

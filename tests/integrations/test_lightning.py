@@ -58,3 +58,33 @@ def test_a_loader_passed_straight_to_fit_resumes_after_a_whole_epoch(tmp_path):
         seen += [batch for _, batch in module.seen]
     batching = loader(data, batch_size=2)
     assert seen == numbers(batching) + numbers(batching)
+
+
+def test_under_true_bfloat16_a_batch_keeps_its_info_and_its_scores():
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.layer = torch.nn.Linear(2, 1)
+
+        def training_step(self, batch):
+            seen.append((batch.info.records.tolist(), batch["g"]["score"].tolist()))
+            return self.layer(batch["features"]).sum()
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters())
+
+    members = plait.Group(plait.Take("m"), {"text": plait.Tokens("ids"), "score": plait.Value("score", "float32")})
+    rows = [{"m": [{"ids": [1], "score": 1000.25 + number}]} for number in range(2)]
+    data, seen = plait.prepare(rows, plait.Spec({"g": members})).with_values({"features": [[1.0, 2.0]] * 2}), []
+    trainer = lightning.Trainer(max_epochs=1, precision="bf16-true", enable_checkpointing=False, **QUIET)
+    trainer.fit(Module(), plait.Loader(data, batch_size=1, shuffle=False))
+    assert seen == [([0], [1000.25]), ([1], [1001.25])]
+
+
+def test_a_batch_that_is_rebuilt_keeps_its_info_only_with_the_same_rows(tmp_path):
+    batch = language_data(tmp_path, 4)[3]
+    [as_under_ddp] = torch.distributed.utils._recursive_to(batch, torch.device("cpu"), False)
+    assert as_under_ddp.info.records.tolist() == [3]
+    assert not hasattr(plait.Batch({key: value.flip(0) for key, value in batch.items()}), "info")
+    total = torch.compile(lambda batch: sum(value.sum() for _, value in batch.items()), fullgraph=True, backend="eager")
+    assert total(batch) == sum(value.sum() for value in batch.values())

@@ -1,5 +1,6 @@
 import copy
 import random
+from types import SimpleNamespace
 
 import pytest
 
@@ -246,3 +247,41 @@ def test_check_packing_leaves_the_model_as_it_found_it():
     assert [module.training for module in model.modules()] == modes
     assert torch.equal(torch.get_rng_state(), randomness)
     torch.testing.assert_close(model.state_dict(), weights, atol=0, rtol=0)
+
+
+def test_check_packing_sees_a_leak_that_is_smaller_than_half_precisions_rounding():
+    torch.manual_seed(0)
+    config = transformers.MambaConfig(vocab_size=50257, hidden_size=16, num_hidden_layers=1)
+    records = [{"text": f"owls {number} hunt at night by the river. " * 8} for number in range(3)]
+    model = transformers.MambaForCausalLM(config).to(torch.bfloat16)
+    check = plait.check_packing(model, plait.recipes.text(GPT2, layout="packed"), records)
+    assert check.options == {"layout": "padded"}
+    assert "with its neighbours' tokens" in check.message
+
+
+@pytest.mark.parametrize("dtype", ["bfloat16", "float16"])
+@pytest.mark.parametrize("workers", [0, 1])
+def test_the_cure_for_a_model_in_half_precision_is_a_mask_in_its_type(dtype, workers):
+    config = transformers.DistilBertConfig(dim=16, hidden_dim=32, n_layers=1, n_heads=2, attn_implementation="eager")
+    model = transformers.DistilBertModel(config).to(getattr(torch, dtype)).eval()
+    check = plait.check_packing(model, token_spec(layout="packed"))
+    assert check.options == {"layout": Packed(mask="full", mask_dtype=dtype)}
+    [batch] = plait.Loader(
+        plait.prepare(token_records(), token_spec(**check.options)), batch_size=9, num_workers=workers
+    )
+    assert batch["attention_mask"].unique().tolist() == [torch.finfo(model.dtype).min, 0]
+    assert model(**batch).last_hidden_state.dtype == batch["attention_mask"].dtype
+
+
+def test_check_packing_tries_no_mask_under_flash_attention():
+    class Leaky(torch.nn.Embedding):
+        config = SimpleNamespace(_attn_implementation="flash_attention_2")
+
+        def forward(self, input_ids, attention_mask=None, **_):
+            dimensions.add(2 if attention_mask is None else attention_mask.ndim)
+            return super().forward(input_ids).cumsum(1)
+
+    dimensions = set()
+    for layout in ("packed", Packed(mask="causal")):
+        assert plait.check_packing(Leaky(100, 4), token_spec(layout=layout)).options == {"layout": "padded"}
+    assert dimensions == {2}

@@ -59,7 +59,7 @@ def check_packing(
         tables: As for `spec.collate`.
         tolerance: The relative difference that still matches. By default it follows the model's precision.
     """
-    from plait._check_packing.trial import Trial
+    from plait._check_packing.trial import Finding, Trial
     from plait._models.trials import evaluating
 
     node = find_stream(spec, stream)
@@ -75,7 +75,12 @@ def check_packing(
     sequences = random_sequences(node, config) if records is None else sequences_of(spec, node, records, tables)
     with evaluating(model):
         trial = Trial(model, sequences, tolerance)
-        found = trial.compare(Layout(first_position=first, packed=packed))
+        if packed.mask and _has_flash_attention(
+            config
+        ):  # it would index out of bounds, which on a GPU ends the process
+            found = Finding(False, float("inf"), "flash attention takes no such mask")
+        else:
+            found = trial.compare(Layout(first_position=first, packed=packed))
         if found.matches:
             message = (
                 f"{name} packs safely: its outputs are within {found.difference:.0e} of those of each sequence alone."
@@ -83,7 +88,7 @@ def check_packing(
             return PackingCheck(True, found.difference, {}, message)
         cures = (
             {"layout": other} | ({"first_position": position} if position != first else {})
-            for other, position in _other_layouts(config, packed, first)
+            for other, position in _other_layouts(config, _mask_dtype(model), packed, first)
             if trial.compare(Layout(first_position=position, packed=other)).matches
         )
         options: dict[str, Any] = next(cures, {"layout": "padded"})
@@ -93,16 +98,26 @@ def check_packing(
     return PackingCheck(False, found.difference, options, message)
 
 
-def _other_layouts(config: Any, packed: Packed, first: int) -> Iterator[tuple[Packed, int]]:
+def _other_layouts(config: Any, dtype: Any, packed: Packed, first: int) -> Iterator[tuple[Packed, int]]:
     """The cheapest first. A mask takes the place of the model's own, so it must repeat any sliding window."""
-    layouts = [Packed(), Packed(mask="full"), Packed(mask="causal")]
+    masked = [Packed(mask="full"), Packed(mask="causal")]
     if window := getattr(config, "local_attention", None):
-        layouts.append(Packed(mask="full", window=window // 2))
+        masked.append(Packed(mask="full", window=window // 2))
     if (window := getattr(config, "sliding_window", None)) and window > 1:
-        layouts.append(Packed(mask="causal", window=window - 1))
+        masked.append(Packed(mask="causal", window=window - 1))
+    layouts = [Packed(), *(replace(each, mask_dtype=dtype) for each in masked if not _has_flash_attention(config))]
     pad_id = getattr(config, "pad_token_id", None)
     positions = dict.fromkeys([first, 0, 2 if pad_id is None else pad_id + 1])
     return ((other, position) for other in layouts for position in positions if (other, position) != (packed, first))
+
+
+def _has_flash_attention(config: Any) -> bool:
+    return "flash" in str(getattr(config, "_attn_implementation", None))
+
+
+def _mask_dtype(model: Any) -> str:
+    dtype = str(next(each.dtype for each in model.parameters() if each.is_floating_point())).removeprefix("torch.")
+    return dtype if dtype in ("float16", "bfloat16") else "float32"
 
 
 def _cure(options: Mapping[str, Any]) -> str:
@@ -110,6 +125,7 @@ def _cure(options: Mapping[str, Any]) -> str:
     if not isinstance(layout, Packed):
         return f"No mask or first position cures that. {_PAD}"
     window = f", window={layout.window}" if layout.window else ""
-    words = f"layout=plait.Packed(mask={layout.mask!r}{window})" if layout.mask else "layout='packed'"
+    dtype = f", mask_dtype={layout.mask_dtype!r}" if layout.mask_dtype != "float32" else ""
+    words = f"layout=plait.Packed(mask={layout.mask!r}{window}{dtype})" if layout.mask else "layout='packed'"
     position = f" and first_position={options['first_position']}" if "first_position" in options else ""
     return f"It matches with {words}{position}."

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import copy
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,8 +12,12 @@ from torch import Tensor
 
 from plait._check_packing.sequences import Sequence
 from plait._core.errors import Error
+from plait._core.ragged import owners
 from plait._layouts import Layout
 from plait._models import trials
+from plait._spec.batch import as_tensors, new_batch
+
+_SAME = 1e-4
 
 
 class Finding(NamedTuple):
@@ -30,20 +35,43 @@ class Trial:
         self._joined = {key: np.concatenate([one[key] for one in sequences])[None] for key in sequences[0]}
         self._alone = [self._run(_as_batch(sequence)) for sequence in sequences]
         self._tolerance = trials.rounding(model, self._alone[0]) if tolerance is None else tolerance
+        # Experts round by how many tokens each one gets, so there a neighbour's tokens do move the last bits.
+        has_experts = any("expert" in name.lower() for name, _ in model.named_modules())
+        self._neighbours_tolerance = self._tolerance if has_experts or tolerance is not None else _SAME
 
     def compare(self, layout: Layout) -> Finding:
+        structure = layout.canvas(np.array(self._lengths)).structure()
         try:
-            packed = self._run(self._joined | layout.canvas(np.array(self._lengths)).structure())
+            packed = self._run(self._joined | structure).split(self._lengths)
         except Exception as error:  # models refuse a pack or a mask in many ways, and each is an answer
             return Finding(False, float("inf"), f"the model raises {trials.first_line(error)}")
-        differences = map(trials.difference, packed.split(self._lengths), self._alone)
-        difference = torch.stack(list(differences)).max().item()
-        problem = f"a sequence's outputs differ by {difference:.2%} from those it gets alone"
-        return Finding(difference <= self._tolerance, difference, problem)
+        difference = _largest_difference(packed, self._alone)
+        if not difference <= self._tolerance:
+            return Finding(
+                False, difference, f"a sequence's outputs differ by {difference:.2%} from those it gets alone"
+            )
+        if self._tolerance > self._neighbours_tolerance and (leak := self._leak(structure, packed)):
+            return Finding(
+                False, max(difference, leak), f"a sequence's outputs change by {leak:.2%} with its neighbours' tokens"
+            )
+        return Finding(True, difference, "")
+
+    def _leak(self, structure: Mapping[str, Any], packed: tuple[Tensor, ...]) -> float:
+        """In half precision a leak can be smaller than the rounding. Packs of one shape round alike, so it shows."""
+        ids, changes = self._joined["input_ids"], []
+        for kept in (slice(0, None, 2), slice(1, None, 2)):
+            is_kept = np.isin(owners(np.array(self._lengths)), np.arange(len(packed))[kept])
+            other = self._joined | {"input_ids": np.where(is_kept, ids, np.roll(ids[:, ::-1], 1))}
+            changes.append(
+                _largest_difference(self._run(other | dict(structure)).split(self._lengths)[kept], packed[kept])
+            )
+        again = self._run(self._joined | dict(structure)).split(self._lengths)  # some kernels differ from run to run
+        noise = max(self._neighbours_tolerance, 4 * _largest_difference(again, packed))
+        return max(changes) if max(changes) > noise else 0.0
 
     def _run(self, inputs: Mapping[str, Any]) -> Tensor:
         """The first output with a vector for each token, as [tokens, size]."""
-        output = self._model(**self._on_device(inputs))
+        output = self._model(**as_tensors(new_batch(copy.deepcopy(inputs))).to(self._device))
         outputs = [output] if isinstance(output, Tensor) else output.values() if isinstance(output, Mapping) else output
         for values in outputs:
             if isinstance(values, Tensor) and values.ndim == 3 and values.shape[:2] == inputs["input_ids"].shape:
@@ -53,10 +81,9 @@ class Trial:
             "Check the model under its head, such as model.base_model, and pool with plait.ops.pool."
         )
 
-    def _on_device(self, value: Any) -> Any:
-        if isinstance(value, Mapping):
-            return {key: self._on_device(inner) for key, inner in value.items()}
-        return torch.from_numpy(value).to(self._device) if isinstance(value, np.ndarray) else value
+
+def _largest_difference(actual: Iterable[Tensor], expected: Iterable[Tensor]) -> float:
+    return torch.stack(list(map(trials.difference, actual, expected))).max().item()
 
 
 def _as_batch(sequence: Sequence) -> Sequence:

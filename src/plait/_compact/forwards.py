@@ -48,6 +48,19 @@ class HeadForward(Forward):
             _FROM_HEAD.reset(token)
 
 
+class ExpanderForward(Forward):
+    """For sentence-transformers' module around a stack. ColBERT reads its queries' outputs at masked places."""
+
+    def __call__(self, features: Mapping[str, Any], **kwargs: Any) -> Any:
+        if _is_traced() or "query_expansion_positions" not in features:
+            return self.plain(features, **kwargs)
+        token = _FROM_HEAD.set(_FromHead("an expanded query reads outputs at padding"))
+        try:
+            return self.plain(features, **kwargs)
+        finally:
+            _FROM_HEAD.reset(token)
+
+
 class StackForward(Forward):
     """`in_pair`, the stack is an encoder-decoder's encoder or its decoder."""
 

@@ -6,10 +6,10 @@ from typing import Any
 
 from torch.nn import Module
 
-from plait._compact.forwards import HeadForward, StackForward
+from plait._compact.forwards import ExpanderForward, HeadForward, StackForward
 from plait._core.errors import Error
 from plait._models.anatomy import is_within, stacks_of, transformers_models
-from plait._models.forwards import installed
+from plait._models.forwards import Forward, installed
 
 
 def install(model: Any, share: bool | None) -> None:
@@ -22,15 +22,17 @@ def install(model: Any, share: bool | None) -> None:
         for name, head in transformers_models(model).items()
         if any(is_within(stack, name) for stack in stacks)
     }
-    forwards: list[HeadForward | StackForward] = [HeadForward(head) for head in heads.values() if not installed(head)]
+    forwards: list[Forward] = [HeadForward(head) for head in heads.values() if not installed(head)]
+    expanders = [module for module in model.modules() if "query_expansion" in dir(module)]
+    forwards += [ExpanderForward(module) for module in expanders if not installed(module)]
     for name, stack in stacks.items():
         if not installed(stack):
             in_pair = any(head.config.is_encoder_decoder for outer, head in heads.items() if is_within(name, outer))
             forwards.append(StackForward(stack, in_pair=in_pair))
     for forward in forwards:
         forward.install()
-    for forward in compacted_stacks(model).values():
-        forward.share = share
+    for compacted in compacted_stacks(model).values():
+        compacted.share = share
 
 
 def compacted_stacks(model: Any) -> dict[str, StackForward]:

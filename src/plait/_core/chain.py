@@ -20,7 +20,7 @@ class Chain:
 
     def __init__(self, pieces: Sequence[Array]) -> None:
         self.pieces, self.dtype = pieces, pieces[0].dtype
-        self._filled = [np.require(piece, self.dtype, "CA") for piece in pieces if len(piece)]
+        self._filled = [np.require(piece, self.dtype, ["C", "A"]) for piece in pieces if len(piece)]
         lengths = np.array([len(piece) for piece in self._filled], np.int64)
         offsets = offsets_of(lengths)
         self.shape, self._ends = (int(offsets[-1]),), offsets[1:]

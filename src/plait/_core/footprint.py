@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from plait._core.ragged import Array
 
@@ -23,3 +23,8 @@ class Footprint:
     multiple: int | None = None
     width: int | None = None
     max_rows: int | None = None
+
+    def take(self, records: Array | slice) -> Footprint:
+        longest = self.longest[records]
+        tokens = longest if self.tokens is self.longest else self.tokens[records]
+        return replace(self, rows=self.rows[records], longest=longest, tokens=tokens)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import tempfile
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -33,7 +33,8 @@ class Concatenation(RecordSet):
     """The numbers run on from one piece to the next. A store that several pieces read is joined only once."""
 
     def __init__(self, pieces: Sequence[RecordSet]) -> None:
-        _check_alike(pieces)
+        if unlike := why_unlike({str(number): piece for number, piece in enumerate(pieces)}):
+            raise SpecError(f"{unlike}.")
         self._pieces, self._firsts = pieces, offsets_of([piece.count for piece in pieces])[:-1].tolist()
         self.spec, self.revision = pieces[0].spec, max(piece.revision for piece in pieces)
         self.stores = list({store.manifest.key: store for piece in pieces for store in piece.stores}.values())
@@ -71,18 +72,23 @@ class Concatenation(RecordSet):
         return Summary(**counts, reasons=dict(reasons.most_common()), _listing=listing_of(skipped), _noted=list(tally))
 
 
-def _check_alike(pieces: Sequence[RecordSet]) -> None:
-    first = pieces[0]
-    for number, piece in enumerate(pieces[1:], 1):
-        which, declarations = f"Datasets 0 and {number}", [declaration_of(first.spec), declaration_of(piece.spec)]
+def why_unlike(pieces: Mapping[str, RecordSet]) -> str | None:
+    """What keeps these datasets from being joined, and the cure."""
+    (first_name, first), *others = pieces.items()
+    for name, piece in others:
+        which, declarations = (
+            f"Datasets {first_name} and {name}",
+            [declaration_of(each.spec) for each in (first, piece)],
+        )
         if difference := keys.difference(*map(keys.as_declared, declarations)):
             has_same_tokens = not keys.difference(*map(keys.as_stored, declarations))
             cure = "Give them one with with_spec()" if has_same_tokens else "Prepare them with one"
-            raise SpecError(f"{which} have unlike specs: {difference}. {cure}.")
+            return f"{which} have unlike specs: {difference}. {cure}"
         if (one := _added_shapes(first)) != (other := _added_shapes(piece)):
-            raise SpecError(f"{which} have unlike added values: {show(one)} and {show(other)}. Add the same to each.")
+            return f"{which} have unlike added values: {show(one)} and {show(other)}. Add the same to each"
         if piece.revision != first.revision and any(node.choices for node in first.compiled.all_streams.values()):
-            raise SpecError(f"{which} were prepared by releases whose choices have other tokens. Prepare them again.")
+            return f"{which} were prepared by releases whose choices have other tokens. Prepare them again"
+    return None
 
 
 def _added_shapes(records: RecordSet) -> dict[str, tuple[int, ...]]:

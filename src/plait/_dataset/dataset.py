@@ -134,6 +134,8 @@ class Dataset:
 
 def records_of(data: object, argument: str = "data") -> RecordSet:
     if not isinstance(data, Dataset):
+        if hasattr(data, "separate"):
+            raise SpecError(f"{argument} must be one dataset, not a mix. Use each of the mix's datasets.")
         raise SpecError(
             f"{argument} must be a prepared dataset, not {show(data)}. Pass it through plait.prepare first."
         )

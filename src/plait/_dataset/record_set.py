@@ -3,17 +3,18 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from plait._core.columns import IS_USABLE, RECORD_KEYS, Columns
+from plait._core.epochs import Epoch
 from plait._core.errors import Error, show
 from plait._core.footprint import Footprint
 from plait._core.ragged import Array, Ragged
 from plait._dataset.summary import Summary
-from plait._spec import Spec, batching
+from plait._spec import Batch, Spec, batching
 from plait._spec.added import Added
 from plait._spec.assembling import Assembler
 from plait._spec.compiled import Compiled
@@ -91,7 +92,11 @@ class RecordSet(ABC):
     def assembler(self) -> Assembler:
         return Assembler(self.compiled, self.batch_columns, self.locate, self.added)
 
-    def footprints(self, numbers: Array, *, epoch: int | None, seed: int) -> dict[str, Footprint]:
+    def batches(self, rows: Ragged, **options: Any) -> Iterator[Batch]:
+        """As the assembler's, from a plan's rows."""
+        return self.assembler().batches(Ragged(self.row_records.take(rows.values), rows.offsets), **options)
+
+    def footprints(self, numbers: Array, *, epoch: Epoch | None, seed: int) -> dict[str, Footprint]:
         return batching.footprints(self.compiled, self.columns, self.locate(numbers), epoch=epoch, seed=seed)
 
     def distinct_keys(self, numbers: Array, names: Sequence[str] | None) -> Ragged:

@@ -8,7 +8,8 @@ from typing import NamedTuple
 import numpy as np
 
 from plait._core.columns import RECORD_KEYS, Columns
-from plait._core.hashing import mix, salt
+from plait._core.epochs import Epoch, epoch_salt
+from plait._core.hashing import mix
 from plait._core.ragged import Array, Ragged, extents, ranges, side_by_side
 from plait._fields.take import Take
 
@@ -53,7 +54,11 @@ class Candidates:
         """How many members one Take can choose from."""
         return self._takes[role]._available(self.of_role(columns, records, role)[1])
 
-    def draw(self, columns: Columns, records: Array, epoch: int, seed: int) -> tuple[Ragged, Array]:
+    def sizes(self, columns: Columns, records: Array) -> Array:
+        """How many members each record gets, which is the same in every epoch."""
+        return np.sum([take._sizes(self.available(columns, records, role)) for role, take in enumerate(self._takes)], 0)
+
+    def draw(self, columns: Columns, records: Array, epoch: Epoch, seed: int) -> tuple[Ragged, Array]:
         """The stored rows of each record's members in this epoch, and their roles."""
         picks = [self._draw(columns, records, role, epoch, seed) for role in range(len(self._takes))]
         return side_by_side(picks, len(records), np.int64)
@@ -71,13 +76,13 @@ class Candidates:
         """Each member's place in its Take's list."""
         return drawn.rows - columns[self.offsets][records.repeat(drawn.sizes) * len(self._takes) + drawn.roles]
 
-    def _draw(self, columns: Columns, records: Array, role: int, epoch: int, seed: int) -> Ragged:
+    def _draw(self, columns: Columns, records: Array, role: int, epoch: Epoch, seed: int) -> Ragged:
         take = self._takes[role]
         starts, counts = self.of_role(columns, records, role)
         available = take._available(counts)
-        ranks = take._first(available, epoch + seed)
+        ranks = take._first(available, epoch + seed % (1 << 31))
         if take.pick == "random":
-            keys = mix(columns[RECORD_KEYS][records], salt(seed, epoch, self._path, role))
+            keys = mix(columns[RECORD_KEYS][records], epoch_salt(seed, epoch, self._path, role))
             ranks = take._at_random(ranks, available, keys)
         ranks = take._in_order(ranks)
         return self._at_ranks(columns, starts, Ragged(ranks.values + take._first_rank, ranks.offsets))

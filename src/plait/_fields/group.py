@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from plait._core.columns import Columns
+from plait._core.epochs import Epoch, of_members
 from plait._core.errors import SpecError, show, suggest
 from plait._core.footprint import Footprint
 from plait._core.hashing import mix
@@ -91,7 +92,8 @@ class GroupNode(Node):
         self.reads = {column: True for node in self.nodes for column in node.reads}
         self.reads |= {column: take.optional for take in takes for column in take._columns}
         self.also_reads = tuple(column for node in self.nodes for column in node.also_reads)
-        self.varies = any(take._varies for take in takes) or any(node.varies for node in self.nodes)
+        self._fields_vary = any(node.varies for node in self.nodes)
+        self.varies = self._fields_vary or any(take._varies for take in takes)
         self.token_columns = (self.ids.text, *(name for node in self.nodes for name in node.token_columns))
 
     def meet(self, siblings: Sequence[Node]) -> None:
@@ -156,7 +158,7 @@ class GroupNode(Node):
                     values[chosen[places[chosen] >= (take.count or 0)]] = np.inf
         return places[np.lexsort((values, block))].astype(np.int32)
 
-    def draw(self, columns: Columns, records: Array, epoch: int, seed: int) -> Drawn:
+    def draw(self, columns: Columns, records: Array, epoch: Epoch, seed: int) -> Drawn:
         rows, roles = self.candidates.draw(columns, records, epoch, seed)
         keys = self.member_keys(columns, rows.values).view(np.int64)
         return Drawn(rows.offsets, rows.lengths, rows.values, roles, keys)
@@ -191,12 +193,14 @@ class GroupNode(Node):
         }
         if self._query:
             group["positives"] = self._known.lay_out(batch.columns, self._query.content_keys(batch.columns, rows))
-        out[self.name] = lay_out_all(self.nodes, drawn.rows, batch, group)
+        members = replace(batch, epoch=of_members(batch.epoch, drawn.sizes)) if self._fields_vary else batch
+        out[self.name] = lay_out_all(self.nodes, drawn.rows, members, group)
 
-    def footprints(self, columns: Columns, rows: Array, epoch: int | None, seed: int) -> dict[str, Footprint]:
+    def footprints(self, columns: Columns, rows: Array, epoch: Epoch | None, seed: int) -> dict[str, Footprint]:
         if epoch is None and self.varies:
             return self._worst_footprints(columns, rows)
-        members, _ = self.candidates.draw(columns, rows, epoch or 0, seed)
+        members, _ = self.candidates.draw(columns, rows, 0 if epoch is None else epoch, seed)
+        epoch = None if epoch is None else of_members(epoch, members.lengths)
         return {
             path: replace(
                 stream,

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from plait._core.columns import Columns
+from plait._core.epochs import Epoch
 from plait._core.footprint import Footprint
 from plait._core.ragged import Array, Ragged
 from plait._core.revision import REVISION
@@ -128,7 +129,7 @@ class BatchContext:
 
     columns: Columns
     members: Mapping[str, Any]
-    epoch: int
+    epoch: Epoch
     seed: int
     filler: bool = False
     canvases: dict[str, Canvas] = field(default_factory=dict)
@@ -187,7 +188,7 @@ class Node(ABC):
         """More columns for `lay_out`, which follow from all the dataset's records. They are not stored."""
         return {}
 
-    def footprints(self, columns: Columns, rows: Array, epoch: int | None, seed: int) -> dict[str, Footprint]:
+    def footprints(self, columns: Columns, rows: Array, epoch: Epoch | None, seed: int) -> dict[str, Footprint]:
         """What the rows add to each of its streams. With no `epoch`, the most that they can add in any."""
         return {}
 

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 
 from plait._core.columns import Columns
+from plait._core.epochs import Epoch
 from plait._core.errors import SpecError, require_count, require_one_of
 from plait._core.footprint import Footprint
 from plait._core.padding import IGNORED
@@ -107,6 +108,11 @@ class StreamNode(Node):
         super().__init__(where)
         self.names = StreamColumns(self.path)
 
+    @property
+    def prompt(self) -> list[int]:
+        """The ids of the words that open every row, tokenized by themselves, with what the tokenizer puts in front."""
+        return []
+
     def serve(self, sibling: Node) -> None:
         self.served = True
 
@@ -121,7 +127,7 @@ class StreamNode(Node):
     def content_keys(self, columns: Columns, rows: Array) -> Array:
         return columns[self.names.key].take(self.stored_rows(columns, rows))
 
-    def footprints(self, columns: Columns, rows: Array, epoch: int | None, seed: int) -> dict[str, Footprint]:
+    def footprints(self, columns: Columns, rows: Array, epoch: Epoch | None, seed: int) -> dict[str, Footprint]:
         stored = self.stored_rows(columns, rows)
         _, lengths = self.spans(columns, stored)
         footprints = {self.path: self.layout.footprint(np.ones_like(lengths), lengths, lengths)}

@@ -9,6 +9,7 @@ from typing import Literal
 
 import numpy as np
 
+from plait._core.epochs import Epoch
 from plait._core.errors import SpecError, require_count, require_one_of, show
 from plait._core.hashing import below, mix
 from plait._core.options import suggests_options
@@ -110,7 +111,7 @@ class Take:
             return available
         return np.where(available > 0, self.count, 0) if self.short == "repeat" else np.minimum(available, self.count)
 
-    def _first(self, available: Array, turn: int) -> Ragged:
+    def _first(self, available: Array, turn: Epoch) -> Ragged:
         """For each record, the first places in its list, or those that rotation has reached at this `turn`."""
         sizes = self._sizes(available)
         places = ranges(turn % (1 << 31) * (self.count or 0) if self.pick == "rotate" else 0, sizes)

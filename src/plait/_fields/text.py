@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
+from functools import cached_property
 from itertools import pairwise
 from typing import Any, Literal
 
@@ -115,6 +116,15 @@ class TextNode(RenderedNode):
     def stands_alone(self) -> bool:
         """Whether a row's tokens depend on its own columns only, so that a table can hold them."""
         return not (self.served or self.needs or self._share_cut)
+
+    @cached_property
+    def prompt(self) -> list[int]:
+        opening = self.template.segments[-1 if self._hides_a_prefix else 0][:1]
+        if not opening or not isinstance(opening[0], str):
+            return []
+        frame = self.template.frames[0]
+        [token_row], _ = encode_texts([RenderedText([opening[0]], [], frame)], Rules(self.tokenizer))
+        return token_row.edited_ids()[: len(token_row) - len(frame.ids[-1])].tolist()
 
     def serve(self, sibling: Node) -> None:
         super().serve(sibling)

@@ -13,6 +13,15 @@ from plait._core.options import suggests_options
 from plait._core.padding import padded_width
 from plait._core.ragged import Array, offsets_of, owners, ranges
 
+BFLOAT16 = "bfloat16"
+"""NumPy has no such type, so its bits travel in a record of this one field."""
+
+_HIDDEN: dict[str, Array] = {
+    "float32": np.array(np.finfo(np.float32).min),
+    "float16": np.array(np.finfo(np.float16).min),
+    BFLOAT16: np.array(0xFF7F, np.uint16).view([(BFLOAT16, np.int16)]),
+}
+
 
 @suggests_options
 @dataclass(frozen=True, kw_only=True)
@@ -23,18 +32,22 @@ class Packed:
         mask: Add an additive [1, 1, T, T] `attention_mask`, for models that position ids alone do not keep apart.
         window: Make that a mapping of a full mask and a sliding one, in which a token sees this far to each side.
         max_rows: Hold at most this many sequences, and give `cu_seq_lens_*` one size. With `width`, no shape varies.
+        mask_dtype: The mask's, which must be the model's.
     """
 
     mask: Literal["causal", "full"] | None = None
     window: int | None = None
     max_rows: int | None = None
+    mask_dtype: Literal["float32", "float16", "bfloat16"] = "float32"
 
     def __post_init__(self) -> None:
         require_one_of("mask", self.mask, (None, "causal", "full"))
         require_count("window", self.window, optional=True)
         require_count("max_rows", self.max_rows, optional=True)
-        if self.window and not self.mask:
-            raise SpecError("window= shapes the mask, so it needs mask='full' or mask='causal'.")
+        require_one_of("mask_dtype", self.mask_dtype, _HIDDEN)
+        if (self.window or self.mask_dtype != "float32") and not self.mask:
+            option = "window" if self.window else "mask_dtype"
+            raise SpecError(f"{option}= shapes the mask, so it needs mask='full' or mask='causal'.")
 
 
 class PackedCanvas:
@@ -96,12 +109,12 @@ class PackedCanvas:
         if self._options.mask == "causal":
             sees = np.tril(sees)
         if window is None:
-            return _additive(sees)
+            return self._additive(sees)
         return {
-            "full_attention": _additive(sees),
-            "sliding_attention": _additive(np.tril(np.triu(sees, -window), window)),
+            "full_attention": self._additive(sees),
+            "sliding_attention": self._additive(np.tril(np.triu(sees, -window), window)),
         }
 
-
-def _additive(sees: Array) -> Array:
-    return np.where(sees, np.float32(0), np.finfo(np.float32).min)[None, None]
+    def _additive(self, sees: Array) -> Array:
+        hidden = _HIDDEN[self._options.mask_dtype]
+        return np.where(sees, np.zeros_like(hidden), hidden)[None, None]

@@ -18,6 +18,7 @@ from plait._dataset.values import remember_source
 from plait._loader.loader import Loader, schedule_of
 from plait._loader.outputs import Outputs, is_tensor, map_leaves
 from plait._loader.world import process_group
+from plait._mix import Mixture
 from plait._spec.batch import Batch
 
 
@@ -50,8 +51,10 @@ class Collector:
 
     def __init__(self, loader: Loader, group: str | None = None) -> None:
         schedule = schedule_of(loader)
-        self._records, self._group = schedule.plans.records, group
-        self._epoch, self._seed = loader.epoch, schedule.plans.settings.seed
+        if isinstance(schedule.delivery.data, Mixture):
+            raise Error("A mix repeats some records and leaves others out. Run each of its datasets by itself.")
+        self._records, self._group = schedule.delivery.data, group
+        self._epoch, self._seed = loader.epoch, schedule.settings.seed
         self._results: list[tuple[list[int], list[int] | None, Any]] = []
         self._ranks = process_group() if schedule.world_size > 1 else None
         if schedule.world_size != (self._ranks.get_world_size() if self._ranks else 1):

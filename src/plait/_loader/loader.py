@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import multiprocessing
+import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -12,11 +13,14 @@ from plait._core.errors import SpecError, require_count, require_one_of, show
 from plait._core.options import suggests_options
 from plait._dataset import Dataset, records_of
 from plait._loader.delivery import Delivery
+from plait._loader.mix_plans import plans_of_mix
+from plait._loader.mix_state import read_mix_state, write_mix_state
 from plait._loader.plans import Plans
 from plait._loader.schedule import Schedule
 from plait._loader.state import read_state, write_state
 from plait._loader.world import find_rank
-from plait._plan import Settings
+from plait._mix import Mix, Mixture, mixture_of
+from plait._plan import Position, Settings, Steps, count_steps
 from plait._spec.batch import Batch
 
 
@@ -30,6 +34,7 @@ class Loader:
                 ...
 
     Args:
+        data: A prepared dataset, or a mix. For a mix in separate batches, the next two may map its names to numbers.
         batch_size: Records in a batch, on each rank. Give this or `max_tokens`.
         max_tokens: The most tokens in a batch, over all its streams and with their padding.
         shuffle: If False, every epoch has the same order, which under `batch_size` is the source's.
@@ -46,17 +51,17 @@ class Loader:
     """
 
     _epoch: int
-    _restored: int  # records of this epoch that were delivered before a state was loaded: every pass starts there
-    _delivered: int
-    _exhausted: bool
+    _restored: Position  # what a loaded state had delivered of this epoch: every pass starts there
+    _steps: Steps | None  # those of the current pass, of which `_taken` were delivered
+    _taken: int
     _current_pass: object
 
     def __init__(
         self,
-        data: Dataset,
+        data: Dataset | Mix,
         *,
-        batch_size: int | None = None,
-        max_tokens: int | None = None,
+        batch_size: int | Mapping[str, int] | None = None,
+        max_tokens: int | Mapping[str, int] | None = None,
         shuffle: bool = True,
         seed: int = 0,
         drop_last: bool = False,
@@ -71,14 +76,16 @@ class Loader:
         start_method: Literal["fork", "spawn", "forkserver"] | None = None,
         pin_memory: bool = False,
     ) -> None:
-        records = records_of(data)
+        source = mixture_of(data) if isinstance(data, Mix) else records_of(data)
         if (batch_size is None) == (max_tokens is None):
             raise SpecError(
                 f"A loader needs exactly one of batch_size and max_tokens, not {show(batch_size)} and "
                 f"{show(max_tokens)}. Pass batch_size to count records, or max_tokens to count padded tokens."
             )
-        require_count("batch_size", batch_size, optional=True)
-        require_count("max_tokens", max_tokens, optional=True)
+        sizes = {"batch_size": batch_size} if max_tokens is None else {"max_tokens": max_tokens}
+        for name, size in sizes.items():
+            for value in size.values() if isinstance(size, Mapping) and isinstance(data, Mix) else [size]:
+                require_count(name, value)
         for name, value in {"seed": seed, "prefetch": prefetch, "num_workers": num_workers}.items():
             require_count(name, value, least=0)
         require_one_of("return_tensors", return_tensors, ("pt", "np"))
@@ -86,8 +93,8 @@ class Loader:
         if pin_memory and return_tensors != "pt":
             raise SpecError('pin_memory needs torch tensors. Leave it out, or pass return_tensors="pt".')
         settings = Settings(
-            batch_size=batch_size,
-            max_tokens=max_tokens,
+            batch_size=batch_size if isinstance(batch_size, int) else None,
+            max_tokens=max_tokens if isinstance(max_tokens, int) else None,
             shuffle=bool(shuffle),
             seed=seed,
             drop_last=bool(drop_last),
@@ -95,9 +102,14 @@ class Loader:
             largest_first=bool(largest_first),
         )
         ranks = find_rank(rank, world_size)
-        delivery = Delivery(records, seed, return_tensors, prefetch, num_workers, start_method, pin_memory)
-        self._schedule = Schedule(Plans(records, settings, distinct), delivery, *ranks)
-        self._move_to(0, 0)
+        delivery = Delivery(source, seed, return_tensors, prefetch, num_workers, start_method, pin_memory)
+        if isinstance(source, Mixture):
+            self._schedule = Schedule(plans_of_mix(source, settings, sizes, distinct), delivery, *ranks)
+            _warn_of_dropped_datasets(self._schedule, source)
+        else:
+            self._schedule = Schedule([Plans(source, settings, distinct)], delivery, *ranks)
+        self._sizes = sizes
+        self._move_to(0, self._schedule.start)
 
     @property
     def epoch(self) -> int:
@@ -112,47 +124,53 @@ class Loader:
     def set_epoch(self, epoch: int) -> None:
         """Choose the next pass's epoch. Choosing the current one keeps a restored position."""
         require_count("epoch", epoch, least=0)
-        self._move_to(epoch, self._restored if epoch == self._epoch else 0)
+        self._move_to(epoch, self._restored if epoch == self._epoch else self._schedule.start)
 
     def state_dict(self) -> dict[str, Any]:
         """A small JSON object that counts the batches delivered. At the same step, all ranks have the same one."""
-        return write_state(self._schedule.plans, self._epoch, self._delivered)
+        data, plans = self._schedule.delivery.data, self._schedule.plans
+        position = self._restored if self._steps is None else self._steps.position_after(self._taken)
+        if isinstance(data, Mixture):
+            return write_mix_state(data, plans, self._epoch, position)
+        return write_state(plans[0], self._epoch, position[0])
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next pass the rest of the saved epoch, on any number of ranks and workers."""
-        plans, epoch, delivered = read_state(state_dict, self._schedule.plans)
-        self._schedule = replace(self._schedule, plans=plans)
-        self._move_to(epoch, delivered)
+        data = self._schedule.delivery.data
+        if isinstance(data, Mixture):
+            self._move_to(*read_mix_state(state_dict, data, self._schedule.plans))
+            return
+        plans, epoch, delivered = read_state(state_dict, self._schedule.plans[0])
+        self._schedule = replace(self._schedule, plans=[plans])
+        self._move_to(epoch, (delivered,))
 
     def __len__(self) -> int:
         """The steps in the whole of the current epoch, which all ranks share."""
-        return self._schedule.steps(self._epoch)
+        return self._schedule.count_steps(self._epoch)
 
     def __iter__(self) -> Iterator[Batch]:
         """A pass over the current epoch, from its start or from a restored position."""
         # Trainers stop at len(), without asking for the batch that would have ended the pass.
-        self.set_epoch(self._epoch + self._exhausted)
-        this_pass = self._current_pass
-        share = self._schedule.share(self._epoch, self._restored)
-        positions = share.delivered.tolist()
-        with closing(self._schedule.delivery.batches(share, self._epoch)) as batches:
-            for batch, delivered in zip(batches, positions, strict=True):
+        is_exhausted = self._steps is not None and self._taken == len(self._steps)
+        self.set_epoch(self._epoch + is_exhausted)
+        this_pass, steps = self._current_pass, self._schedule.steps(self._epoch, self._restored)
+        with closing(self._schedule.batches(steps, self._epoch)) as batches:
+            for taken, batch in enumerate(batches, 1):
                 if self._current_pass is this_pass:
-                    self._delivered, self._exhausted = delivered, delivered == positions[-1]
+                    self._steps, self._taken = steps, taken
                 yield batch
         if self._current_pass is this_pass:
-            self._move_to(self._epoch + 1, 0)
+            self._move_to(self._epoch + 1, self._schedule.start)
 
     def __repr__(self) -> str:
-        schedule, settings = self._schedule, self._schedule.plans.settings
-        size = f"batch_size={settings.batch_size}" if settings.batch_size else f"max_tokens={settings.max_tokens}"
+        schedule, [(argument, size)] = self._schedule, self._sizes.items()
         return (
-            f"<plait.Loader of {len(schedule.plans.records.usable):,} records, {size}, "
+            f"<plait.Loader of {schedule.rows_in(self._epoch):,} records, {argument}={size}, "
             f"epoch {self._epoch}, rank {schedule.rank} of {schedule.world_size}>"
         )
 
-    def _move_to(self, epoch: int, delivered: int) -> None:
-        self._epoch, self._restored, self._delivered, self._exhausted = epoch, delivered, delivered, False
+    def _move_to(self, epoch: int, position: Position) -> None:
+        self._epoch, self._restored, self._steps, self._taken = epoch, position, None, 0
         self._current_pass = object()  # an older pass may go on, but no longer moves the loader
 
 
@@ -162,4 +180,21 @@ def schedule_of(loader: Loader) -> Schedule:
 
 def steps_left(loader: Loader) -> int:
     """Those of its next pass."""
-    return len(schedule_of(loader).share(loader.epoch, loader._restored).delivered)  # noqa: SLF001
+    return len(schedule_of(loader).steps(loader.epoch, loader._restored))  # noqa: SLF001
+
+
+def _warn_of_dropped_datasets(schedule: Schedule, mixture: Mixture) -> None:
+    if not (mixture.separate and schedule.settings.drop_last):
+        return
+    dropped = {
+        name: None
+        for epoch in range(len(mixture.quotas.amounts))
+        for name, plans in zip(mixture.names, schedule.plans, strict=True)
+        if plans.rows_in(epoch) and not count_steps(plans.count(epoch), schedule.world_size, drop_last=True)
+    }
+    if dropped:
+        warnings.warn(
+            f"drop_last drops all of {show(list(dropped))}, whose share does not fill one step on all ranks. "
+            "Give it smaller batches, or more weight.",
+            stacklevel=4,
+        )

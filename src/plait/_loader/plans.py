@@ -7,13 +7,15 @@ from dataclasses import replace
 
 from plait._core.errors import SpecError, show
 from plait._core.hashing import array_fingerprint
-from plait._core.ragged import Ragged
+from plait._core.ragged import Array, Ragged
 from plait._dataset import RecordSet
 from plait._plan import NEWEST_PLANNER, Footprints, Planner, Settings, check_limits, shared_keys
 
 
 class Plans:
     """Each epoch's batches, as lists of the dataset's rows. Refuses at once what would fail in any epoch."""
+
+    first_row = 0  # what a filler is made from
 
     def __init__(
         self,
@@ -22,16 +24,27 @@ class Plans:
         distinct: bool | str | Sequence[str],
         planner: Planner = NEWEST_PLANNER,
     ) -> None:
-        self.records, self.settings, self.distinct, self.planner = records, settings, _field_names(distinct), planner
-        self.row_count = len(records.row_records)
-        self._shared: Ragged | None = None
+        self.records, self.settings, self.distinct, self.planner = records, settings, field_names(distinct), planner
+        self._keys: Ragged | None = None
         self._fixed: Footprints | None = None
         self._latest: tuple[int, Ragged] | None = None
         self._fingerprinted: tuple[int, str] | None = None
         if self.distinct:
             names = None if isinstance(self.distinct, bool) else self.distinct
-            self._shared = shared_keys(records.distinct_keys(records.row_records, names))
+            self._keys = self._index_keys(records.distinct_keys(records.row_records, names))
         self._check()
+
+    @property
+    def has_even_epochs(self) -> bool:
+        """Whether all are sure to have the same number of batches."""
+        return self.settings.batch_size is not None and not self.distinct
+
+    def rows_in(self, epoch: int) -> int:
+        return len(self.records.row_records)
+
+    def progress(self, epoch: int, delivered: Array) -> tuple[Array, int]:
+        """What so many of the epoch's rows amount to, and what all of them do."""
+        return delivered, len(self.of(epoch).values)
 
     def of(self, epoch: int) -> Ragged:
         if self._latest is None or self._latest[0] != epoch:
@@ -47,7 +60,7 @@ class Plans:
 
     def count(self, epoch: int) -> int:
         """The number of batches."""
-        size, rows = self.settings.batch_size, self.row_count
+        size, rows = self.settings.batch_size, self.rows_in(epoch)
         if size is None or self.distinct:
             return len(self.of(epoch))
         return rows // size if self.settings.drop_last else -(-rows // size)
@@ -57,7 +70,10 @@ class Plans:
 
     def _plan(self, settings: Settings, epoch: int) -> Ragged:
         lengths = self._fixed or (self._footprints(epoch) if settings.needs_lengths else {})
-        return self.planner.plan_epoch(self.row_count, lengths, settings, epoch, self._shared)
+        return self.planner.plan_epoch(self.rows_in(epoch), lengths, settings, epoch, self._keys)
+
+    def _index_keys(self, keys: Ragged) -> Ragged:
+        return shared_keys(keys)
 
     def _footprints(self, epoch: int | None, count: int | None = None) -> Footprints:
         return self.records.footprints(self.records.row_records[:count], epoch=epoch, seed=self.settings.seed)
@@ -70,19 +86,16 @@ class Plans:
             return
         varies = self.records.compiled.varies
         worst = self._footprints(None if varies else 0)
-        in_order = not (settings.shuffle or settings.group_by_length or self.distinct)
-        check_limits(
-            worst,
-            self.records.row_records,
-            max_tokens=settings.max_tokens,
-            batch_size=settings.batch_size,
-            in_order=in_order,
-        )
+        self._check_limits(worst)
         if settings.needs_lengths and not varies:
             self._fixed = worst
 
+    def _check_limits(self, worst: Footprints) -> None:
+        in_order = not (self.settings.shuffle or self.settings.group_by_length or self.distinct)
+        check_limits(worst, self.records.row_records, self.settings, "neighbours" if in_order else "others")
 
-def _field_names(distinct: bool | str | Sequence[str]) -> bool | list[str]:
+
+def field_names(distinct: bool | str | Sequence[str]) -> bool | list[str]:
     if isinstance(distinct, bool):
         return distinct
     names = [distinct] if isinstance(distinct, str) else distinct

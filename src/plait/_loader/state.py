@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +10,9 @@ from plait._core.errors import Error, require_count, show
 from plait._dataset import load, records_of
 from plait._dataset.succession import find_predecessor
 from plait._loader.plans import Plans
-from plait._plan import NEWEST_PLANNER, PLANNERS, settings_in
+from plait._plan import NEWEST_PLANNER, PLANNERS, Planner, settings_in
 
-_AFRESH = "start an epoch afresh with set_epoch()"
+AFRESH = "start an epoch afresh with set_epoch()"
 _ALWAYS = ("epoch", "delivered", "data", "spec", "distinct")  # beside the planner's own settings
 
 
@@ -26,45 +26,62 @@ def write_state(plans: Plans, epoch: int, delivered: int) -> dict[str, Any]:
 
 def read_state(state: Mapping[str, Any], plans: Plans) -> tuple[Plans, int, int]:
     """The plans by the state's own planner, the epoch, and the number of its rows that were delivered."""
-    if not isinstance(state, Mapping) or "version" not in state:
-        raise Error(f"{show(state)} is not a loader's state. Pass what state_dict() returned.")
-    planner = next((each for each in PLANNERS.values() if each.version == state["version"]), None)
-    if planner is None:
-        raise Error(
-            f"The state has version {show(state['version'])}, and this plait reads version {NEWEST_PLANNER.version}. "
-            f"Resume with the release that saved it, or {_AFRESH}."
-        )
-    if missing := [name for name in (*_ALWAYS, *planner.settings) if name not in state]:
-        raise Error(f"The state lacks {show(missing)}. Pass all that state_dict() returned.")
-    if changes := _changes(state, plans):
-        raise Error(
-            f"The state was saved with {' and '.join(changes)}, so its position means nothing here. "
-            f"Restore that, or {_AFRESH}."
-        )
+    planner = planner_of(state)
+    if "mix" in state:
+        refuse_changes(["a mix (now one dataset)"])
+    require_keys(state, (*_ALWAYS, *planner.settings))
+    refuse_changes(_changed_data(state, plans) + changed_settings(state, plans))
     require_count("The state's epoch", state["epoch"], least=0)
     require_count("The state's count of delivered records", state["delivered"], least=0)
     if planner is not plans.planner:
         plans = Plans(plans.records, plans.settings, plans.distinct, planner)
     if not _is_in_the_same_plan(state, plans):
         raise _other_plan(state, plans)
-    if state["delivered"] > plans.row_count:
-        raise Error(
-            f"The state has delivered {state['delivered']} records of {plans.row_count}. Pass it as it was saved."
-        )
+    if state["delivered"] > (rows := plans.rows_in(state["epoch"])):
+        raise Error(f"The state has delivered {state['delivered']} records of {rows}. Pass it as it was saved.")
     return plans, state["epoch"], state["delivered"]
 
 
-def _changes(state: Mapping[str, Any], plans: Plans) -> list[str]:
+def planner_of(state: Mapping[str, Any]) -> Planner:
+    if not isinstance(state, Mapping) or "version" not in state:
+        raise Error(f"{show(state)} is not a loader's state. Pass what state_dict() returned.")
+    planner = next((each for each in PLANNERS.values() if each.version == state["version"]), None)
+    if planner is None:
+        raise Error(
+            f"The state has version {show(state['version'])}, and this plait reads version {NEWEST_PLANNER.version}. "
+            f"Resume with the release that saved it, or {AFRESH}."
+        )
+    return planner
+
+
+def require_keys(state: Mapping[str, Any], names: Sequence[str]) -> None:
+    if missing := [name for name in names if not isinstance(state, Mapping) or name not in state]:
+        raise Error(f"The state lacks {show(missing)}. Pass all that state_dict() returned.")
+
+
+def refuse_changes(changes: Sequence[str]) -> None:
+    if changes:
+        raise Error(
+            f"The state was saved with {' and '.join(changes)}, so its position means nothing here. "
+            f"Restore that, or {AFRESH}."
+        )
+
+
+def changed_settings(state: Mapping[str, Any], plans: Plans) -> list[str]:
+    require_keys(state, ["distinct"])
+    then = vars(settings_in(state)) | {"distinct": state["distinct"]}
+    now = vars(plans.settings) | {"distinct": plans.distinct}
+    return [f"{name}={show(then[name])} (now {show(now[name])})" for name in now if then[name] != now[name]]
+
+
+def _changed_data(state: Mapping[str, Any], plans: Plans) -> list[str]:
     records = plans.records
     earlier = records.predecessor["fingerprints"] if records.predecessor else records.fingerprints
-    changes = [
+    return [
         words
         for name, words in {"data": "other data", "spec": "another spec"}.items()
         if state[name] not in (records.fingerprints[name], earlier[name])
     ]
-    then = vars(settings_in(state)) | {"distinct": state["distinct"]}
-    now = vars(plans.settings) | {"distinct": plans.distinct}
-    return changes + [f"{name}={show(then[name])} (now {show(now[name])})" for name in now if then[name] != now[name]]
 
 
 def _is_in_the_same_plan(state: Mapping[str, Any], plans: Plans) -> bool:
@@ -94,4 +111,4 @@ def _other_plan(state: Mapping[str, Any], plans: Plans) -> Error:
         cause = "the store was built by other rules then, and the records' lengths or number may differ"
         cure = f"Resume on that store, with plait.load({str(earlier)!r})"
         cure = cure if earlier else "Resume on that store with plait.load, if you still have it"
-    return Error(f"The state is a place in another plan: {cause}. {cure}, or {_AFRESH}.")
+    return Error(f"The state is a place in another plan: {cause}. {cure}, or {AFRESH}.")

@@ -4,7 +4,8 @@ from plait._plan.cost import Footprints, batch_costs, record_costs
 from plait._plan.distinct import shared_keys
 from plait._plan.limits import check_limits
 from plait._plan.planner import Settings, plan_epoch
-from plait._plan.ranks import Share, count_steps, deal, split_batches
+from plait._plan.ranks import count_steps, deal, split_batches
+from plait._plan.steps import Position, Steps
 from plait._plan.versions import NEWEST_PLANNER, PLANNERS, Planner, settings_in
 
 __all__ = [
@@ -12,8 +13,9 @@ __all__ = [
     "PLANNERS",
     "Footprints",
     "Planner",
+    "Position",
     "Settings",
-    "Share",
+    "Steps",
     "batch_costs",
     "check_limits",
     "count_steps",

@@ -2,24 +2,28 @@
 
 from __future__ import annotations
 
+from typing import Literal
+
 import numpy as np
 
 from plait._core.errors import SpecError
 from plait._core.ragged import Array
 from plait._plan.cost import Footprints, caps, record_costs
+from plait._plan.planner import Settings
 
+Company = Literal["neighbours", "others", "copies"]
+"""What a record can share a batch with."""
 _UNITS = {"width": "tokens", "max_rows": "sequences"}
 
 
-def check_limits(
-    footprints: Footprints, numbers: Array, *, max_tokens: int | None, batch_size: int | None, in_order: bool
-) -> None:
-    """`numbers` are the records' numbers in the source. With `in_order`, only neighbours can share a batch."""
+def check_limits(footprints: Footprints, numbers: Array, settings: Settings, company: Company) -> None:
+    """`numbers` are the records' numbers in the source."""
+    batch_size, max_tokens = settings.batch_size, settings.max_tokens
     for name, stream in footprints.items():
         for option, (sizes, most) in caps(stream).items():
             bound = f"{option}={most} of the packed stream {name!r}"
             _check_alone(sizes, most, numbers, _UNITS[option], bound, option)
-            if batch_size and (largest := _largest_sum(sizes, batch_size, in_order)) > most:
+            if batch_size and (largest := _largest_sum(sizes, batch_size, company)) > most:
                 raise SpecError(
                     f"With batch_size={batch_size}, a batch can hold {largest} {_UNITS[option]}, over {bound}. "
                     f"Pass max_tokens instead, which fills each batch to the bound, or raise {option} to {largest}."
@@ -40,7 +44,9 @@ def _check_alone(sizes: Array, most: int, numbers: Array, unit: str, bound: str,
         )
 
 
-def _largest_sum(sizes: Array, count: int, in_order: bool) -> int:
-    if in_order:
+def _largest_sum(sizes: Array, count: int, company: Company) -> int:
+    if company == "copies":
+        return int(sizes.max()) * count
+    if company == "neighbours":
         return int(np.add.reduceat(sizes, np.arange(0, len(sizes), count), dtype=np.int64).max())
     return int(np.sort(sizes)[-count:].sum(dtype=np.int64))

@@ -15,7 +15,7 @@ from plait._plan.distinct import separate
 from plait._plan.order import length_order, random_order, sorting_order
 from plait._plan.pack import can_pack, pack
 
-_POOL = 2**18  # records that are grouped together: more would save little padding, and would not fit the CPU's cache
+POOL = 2**18  # records that are grouped together: more would save little padding, and would not fit the CPU's cache
 _RUN = 16  # neighbours go to one pool, because their lengths share a cache line
 _SWEEP = 64
 
@@ -50,14 +50,16 @@ def plan_epoch(
     if settings.max_tokens is not None:
         pools = _pools(count, settings, epoch)
         batches = Ragged.concatenate(
-            [part for pool in pools for part in _fill(pool, footprints, settings, settings.max_tokens, epoch, shared)]
+            [part for pool in pools for part in fill(pool, footprints, settings, epoch, shared)]
         )
     else:
-        batches = _count_off(count, footprints, settings, epoch, shared)
+        order = random_order(count, settings.key(epoch, "records")) if settings.shuffle else np.arange(count)
+        batches = count_off(order, footprints, settings, epoch, shared)
     if settings.shuffle and (settings.group_by_length or settings.max_tokens):
-        batches = batches.take(_mixed(batches, footprints, settings, epoch))
+        order = random_order(len(batches), settings.key(epoch, "batches"))
+        batches = batches.take(evened(order, batches, footprints, settings))
     if settings.largest_first and len(batches):
-        batches = batches.take(_largest_first(batches, footprints))
+        batches = batches.take(largest_first(batches, footprints))
     return batches
 
 
@@ -66,23 +68,27 @@ def _pools(count: int, settings: Settings, epoch: int) -> Iterator[Array]:
     starts = np.arange(0, count, _RUN)
     if settings.shuffle:
         starts = starts[random_order(len(starts), settings.key(epoch, "pools"))]
-    for number, part in enumerate(np.array_split(starts, -(-count // _POOL))):
+    for number, part in enumerate(np.array_split(starts, -(-count // POOL))):
         pool = ranges(part, np.minimum(count - part, _RUN))
         yield pool[random_order(len(pool), settings.key(epoch, "pool", number))] if settings.shuffle else pool
 
 
-def _fill(
-    pool: Array, footprints: Footprints, settings: Settings, max_tokens: int, epoch: int, shared: Ragged | None
+def fill(
+    pool: Array,
+    footprints: Footprints,
+    settings: Settings,
+    epoch: int,
+    shared: Ragged | None,
+    copies: Array | None = None,
 ) -> Iterator[Ragged]:
     """Batches within the budget, of all the records in a pool."""
+    max_tokens = settings.max_tokens or 0
     while len(pool):
         own = select(footprints, pool)
         if settings.group_by_length and can_pack(own):
             batches = pack(own, max_tokens)
         else:
-            order = (
-                length_order(own, settings.key(epoch, "curve")) if settings.group_by_length else np.arange(len(pool))
-            )
+            order = _by_length(pool, own, settings, epoch, copies) if settings.group_by_length else np.arange(len(pool))
             batches = Ragged(order, cut(select(own, order), max_tokens, settings.key(epoch, "lanes")))
         batches = Ragged(pool[batches.values], batches.offsets)
         if shared is None:
@@ -95,24 +101,37 @@ def _fill(
         pool = batches.values[ranges(batches.starts + kept, batches.lengths - kept)]
 
 
-def _count_off(count: int, footprints: Footprints, settings: Settings, epoch: int, shared: Ragged | None) -> Ragged:
+def count_off(
+    order: Array,
+    footprints: Footprints,
+    settings: Settings,
+    epoch: int,
+    shared: Ragged | None,
+    copies: Array | None = None,
+) -> Ragged:
+    """Batches of `batch_size`. It may rearrange `order`."""
+    count = len(order)
     size = settings.batch_size or count
-    order = random_order(count, settings.key(epoch, "records")) if settings.shuffle else np.arange(count)
     if settings.group_by_length:
         whole = count - count % size  # the short batch is left as drawn, or drop_last would always drop the shortest
-        step = size * max(_POOL // size, 1)
+        step = size * max(POOL // size, 1)
         for start in range(0, whole, step):
             pool = order[start : min(start + step, whole)]
-            pool[:] = pool[length_order(select(footprints, pool), settings.key(epoch, "curve"))]
+            pool[:] = pool[_by_length(pool, select(footprints, pool), settings, epoch, copies)]
     batches = Ragged(order, np.append(np.arange(0, count, size), count))
     if shared is not None:
         batches = separate(batches, shared)
     return batches.take(np.flatnonzero(batches.lengths == size)) if settings.drop_last else batches
 
 
-def _mixed(batches: Ragged, footprints: Footprints, settings: Settings, epoch: int) -> Array:
-    """A random order of batches, in which neighbours cost about the same: ranks take them at one step."""
-    order = random_order(len(batches), settings.key(epoch, "batches"))
+def _by_length(pool: Array, own: Footprints, settings: Settings, epoch: int, copies: Array | None) -> Array:
+    """In a mix, all first copies come before all second ones, or a record's copies would fill a batch."""
+    order = length_order(own, settings.key(epoch, "curve"))
+    return order if copies is None else order[sorting_order(copies[pool[order]])]
+
+
+def evened(order: Array, batches: Ragged, footprints: Footprints, settings: Settings) -> Array:
+    """About that order of batches, but neighbours cost about the same: ranks take them at one step."""
     if settings.max_tokens is not None or not len(order):
         return order
     costs, sweep = batch_costs(footprints, batches)[order], np.arange(len(order)) // _SWEEP
@@ -120,7 +139,7 @@ def _mixed(batches: Ragged, footprints: Footprints, settings: Settings, epoch: i
     return order[sorting_order(sweep * (top + 1) + np.where(sweep % 2, costs, top - costs))]  # down, then up again
 
 
-def _largest_first(batches: Ragged, footprints: Footprints) -> Array:
+def largest_first(batches: Ragged, footprints: Footprints) -> Array:
     """First the batch with the most tokens, then the one with the longest row, where attention needs most memory."""
     longest = np.maximum.reduce([stream.longest for stream in footprints.values()]).take(batches.values)
     widest = batches.offsets.searchsorted(longest.argmax(), "right") - 1

@@ -224,3 +224,28 @@ class Contents:
     work_advice: list[str]
     records: list[RecordView]
     batch: BatchView | None
+
+
+@dataclass(frozen=True)
+class DatasetShare:
+    """What one dataset gives to an epoch, in which each of its records comes `times` times on average."""
+
+    name: str
+    records: int
+    tokens: int
+    times: float
+
+
+@dataclass(frozen=True)
+class EpochShares:
+    epoch: int
+    datasets: list[DatasetShare]
+
+
+@dataclass(frozen=True)
+class MixContents:
+    """The last of the `epochs` stands for all later ones."""
+
+    separate: bool
+    epochs: list[EpochShares]
+    datasets: dict[str, Contents]

@@ -9,7 +9,7 @@ import jinja2
 from markupsafe import Markup
 
 from plait._report import wording
-from plait._report.model import Contents, Distribution, Run
+from plait._report.model import Contents, Distribution, MixContents, Run
 
 _DOCUMENT = Markup("""<!doctype html>
 <html lang="en">
@@ -35,16 +35,20 @@ class Bar(NamedTuple):
     title: str
 
 
-def fragment(contents: Contents, *, full: bool) -> str:
-    return _template().render(report=contents, most=None if full else 96)
+def fragment(contents: Contents | MixContents, *, full: bool) -> str:
+    if isinstance(contents, MixContents):
+        parts = (fragment(own, full=full) for own in contents.datasets.values())
+        return _template("mix.html").render(report=contents) + "".join(parts)
+    return _template("page.html").render(report=contents, most=None if full else 96)
 
 
-def document(contents: Contents, *, full: bool) -> str:
-    return str(_DOCUMENT.format(title=wording.visible(contents.source), body=Markup(fragment(contents, full=full))))
+def document(contents: Contents | MixContents, *, full: bool) -> str:
+    title = "a mix" if isinstance(contents, MixContents) else wording.visible(contents.source)
+    return str(_DOCUMENT.format(title=title, body=Markup(fragment(contents, full=full))))
 
 
 @cache
-def _template() -> jinja2.Template:
+def _template(name: str) -> jinja2.Template:
     environment = jinja2.Environment(
         loader=jinja2.PackageLoader("plait._report", "."),
         autoescape=True,
@@ -54,7 +58,7 @@ def _template() -> jinja2.Template:
         lstrip_blocks=True,
     )
     helpers = {"words": wording, "histogram": _histogram, "position": _position, "stripes": _stripes}
-    return environment.get_template("page.html", globals=helpers)
+    return environment.get_template(name, globals=helpers)
 
 
 def _visible(value: object) -> object:

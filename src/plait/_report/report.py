@@ -10,10 +10,12 @@ from pathlib import Path
 from typing import Any
 
 from plait._core.errors import SpecError, require_count, show
-from plait._dataset import Dataset, load, prepare, records_of
+from plait._dataset import Dataset, RecordSet, load, prepare, records_of
+from plait._mix import Mix, mixture_of
 from plait._reading import Source, SourceLike
 from plait._report.gathering import gather
-from plait._report.model import Contents
+from plait._report.model import Contents, MixContents
+from plait._report.shares import epoch_shares
 from plait._report.views import batch_view
 from plait._spec import Batch, Spec
 
@@ -21,7 +23,7 @@ from plait._spec import Batch, Spec
 class Report:
     """What `inspect` found. Print it, or leave it as the last line of a notebook's cell."""
 
-    def __init__(self, contents: Contents, *, full: bool) -> None:
+    def __init__(self, contents: Contents | MixContents, *, full: bool) -> None:
         self._contents, self._full = contents, full
 
     def to_text(self, *, color: bool | None = None, width: int | None = None) -> str:
@@ -51,7 +53,7 @@ class Report:
 
 
 def inspect(
-    data: Dataset | SourceLike,
+    data: Dataset | Mix | SourceLike,
     spec: Spec | None = None,
     *,
     tables: Mapping[str, SourceLike | Dataset] | None = None,
@@ -65,8 +67,8 @@ def inspect(
         print(inspect("train.jsonl", recipes.chat("HuggingFaceTB/SmolLM2-135M-Instruct")))
 
     Args:
-        data: A `Dataset` or a store's folder; or, with `spec`, any source that `prepare` takes. That is prepared into
-            the cache, and its bad records are reported, not raised.
+        data: A `Dataset`, a mix or a store's folder; or, with `spec`, any source that `prepare` takes. That is
+            prepared into the cache, and its bad records are reported, not raised.
         spec: What a batch holds, for a source that is not yet prepared.
         tables: As for `prepare`.
         records: The records to show, by their number in the source, from 0. By default the first, the first that
@@ -76,14 +78,22 @@ def inspect(
         verify: Read the whole store and check its checksums.
     """
     require_count("batch_size", batch_size)
-    dataset = records_of(_open(data, spec, tables))
-    for store in dataset.stores if verify else ():
-        store.verify()
+    numbers = None if records is None else list(records) if isinstance(records, Iterable) else [records]
+
+    def contents_of(dataset: RecordSet, source: str) -> Contents:
+        for store in dataset.stores if verify else ():
+            store.verify()
+        return gather(dataset, source=source, verified=verify, records=numbers, batch_size=batch_size, full=full)
+
+    if isinstance(data, Mix):
+        if spec is not None or tables is not None:
+            raise SpecError("A mix's datasets have their own specs and tables. Pass it alone.")
+        mixture = mixture_of(data)
+        datasets = {name: contents_of(each, name) for name, each in zip(mixture.names, mixture.datasets, strict=True)}
+        return Report(MixContents(mixture.separate, list(epoch_shares(mixture)), datasets), full=full)
     path = getattr(data, "path", None) if isinstance(data, Dataset | Source) else data
     source = os.fspath(path) if isinstance(path, str | os.PathLike) else "The records"
-    numbers = None if records is None else list(records) if isinstance(records, Iterable) else [records]
-    contents = gather(dataset, source=source, verified=verify, records=numbers, batch_size=batch_size, full=full)
-    return Report(contents, full=full)
+    return Report(contents_of(records_of(_open(data, spec, tables)), source), full=full)
 
 
 def print_batch(data: Dataset, batch: Batch, *, epoch: int = 0, seed: int = 0) -> None:

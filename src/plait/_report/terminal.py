@@ -11,11 +11,12 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
-from plait._report.model import BatchView, Contents, Distribution, Line, RecordView, Run
+from plait._report.model import BatchView, Contents, Distribution, Line, MixContents, RecordView, Run
 from plait._report.wording import (
     KINDS,
     caption,
     counted,
+    epoch_title,
     excerpts,
     figures,
     glimpse,
@@ -23,6 +24,7 @@ from plait._report.wording import (
     number,
     percent,
     plots,
+    share_rows,
     shares,
     unread,
     unshown,
@@ -52,8 +54,8 @@ class Terminal:
         self._colour = has_colour if colour is None else colour
         self._width, self._full = width or (max(stdout.width, 40) if stdout.is_terminal else 120), full
 
-    def report(self, contents: Contents) -> str:
-        return self._render(self._report(contents))
+    def report(self, contents: Contents | MixContents) -> str:
+        return self._render(self._mix(contents) if isinstance(contents, MixContents) else self._report(contents))
 
     def batch(self, batch: BatchView) -> str:
         return self._render(self._batch(batch))
@@ -94,6 +96,26 @@ class Terminal:
                 yield _indented(Text.assemble(_text(work.name, "cyan"), "  ", shares(work)))
             yield from (_indented(_text(advice)) for advice in contents.work_advice)
         yield from _summary(contents)
+
+    def _mix(self, contents: MixContents) -> Iterator[RenderableType]:
+        """Of each dataset only its records and its verdict, unless the report is full."""
+        for own in contents.datasets.values():
+            if self._full:
+                yield from self._report(own)
+                continue
+            yield from _summary(own)
+            for record in own.records:
+                yield from self._record(record)
+        for epoch in contents.epochs:
+            batches = "a batch has one dataset" if contents.separate else "the datasets share batches"
+            yield _heading(epoch_title(epoch, epoch is contents.epochs[-1]), batches)
+            table, (headings, *rows) = Table.grid(padding=(0, 2)), share_rows(epoch)
+            for column in range(len(headings)):
+                table.add_column(justify="right" if column else "left")
+            table.add_row(*map(_text, headings), style="dim")
+            for row in rows:
+                table.add_row(*map(_text, row))
+            yield _indented(table)
 
     def _record(self, record: RecordView) -> Iterator[RenderableType]:
         values = "  ".join(f"{name} {number(value)}" for name, value in record.values.items())

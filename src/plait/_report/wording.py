@@ -6,7 +6,7 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from plait._report.model import Contents, Count, Distribution, Line, RecordView, Run, RunKind, Work
+from plait._report.model import Contents, Count, Distribution, EpochShares, Line, RecordView, Run, RunKind, Work
 
 KINDS: dict[RunKind, str] = {
     "content": "record's text",
@@ -91,6 +91,22 @@ def unread(contents: Contents) -> str:
 def shares(work: Work) -> str:
     counts = {"real": work.tokens, "distinct": work.distinct, "labelled": work.labelled}
     return ", ".join(f"{percent(count, work.cells)} {word}" for word, count in counts.items() if count is not None)
+
+
+def epoch_title(shares: EpochShares, is_last: bool) -> str:
+    if not is_last:
+        return f"Epoch {shares.epoch}"
+    return f"From epoch {shares.epoch} on" if shares.epoch else "An epoch"
+
+
+def share_rows(shares: EpochShares) -> list[list[str]]:
+    """A table, with its headings first."""
+    records, tokens = sum(each.records for each in shares.datasets), sum(each.tokens for each in shares.datasets)
+    rows = [["dataset", "records", "share", "tokens", "share", "each record comes"]]
+    for each in shares.datasets:
+        counts = [f"{each.records:,}", percent(each.records, records), f"{each.tokens:,}", percent(each.tokens, tokens)]
+        rows.append([each.name, *counts, "once" if each.times == 1 else f"{number(each.times)} times"])
+    return rows
 
 
 def excerpts(runs: list[Run], most: int | None) -> list[Excerpt]:

@@ -12,13 +12,14 @@ from typing import Any
 import numpy as np
 
 from plait._core.columns import KEPT_COLUMNS, Columns
+from plait._core.epochs import Epoch, of_rows
 from plait._core.errors import require_one_of
 from plait._core.ragged import Array, Ragged
 from plait._fields.drawing import Drawn
 from plait._fields.node import BatchContext, get_ragged
 from plait._fields.scope import lay_out_all
 from plait._spec.added import Added, put
-from plait._spec.batch import Batch, Details, Info, as_tensors
+from plait._spec.batch import Batch, Details, Info, as_tensors, new_batch
 from plait._spec.compiled import Compiled
 
 _RECORDS_PER_DRAW = 2048
@@ -34,22 +35,22 @@ class Assembler:
     added: Added = field(default_factory=dict)
 
     def batches(
-        self, records: Ragged, *, epoch: int, seed: int, return_tensors: str, filler: bool = False
+        self, records: Ragged, *, epoch: Epoch, seed: int, return_tensors: str, filler: bool = False
     ) -> Iterator[Batch]:
         """A batch for each row of `records`. Members are drawn for many batches at once, so the draw is nearly free."""
         require_one_of("return_tensors", return_tensors, ("pt", "np"))
         for block in _blocks(records):
             numbers = block.flat.astype(np.int64)
-            stored = self.locate(numbers)
-            draws = {group.name: group.draw(self.columns, stored, epoch, seed) for group in self.compiled.groups}
+            stored, epochs = self.locate(numbers), of_rows(epoch, slice(block.offsets[0], block.offsets[-1]))
+            draws = {group.name: group.draw(self.columns, stored, epochs, seed) for group in self.compiled.groups}
             for start, stop in pairwise((block.offsets - block.offsets[0]).tolist()):
                 members = {name: drawn.between(start, stop) for name, drawn in draws.items()}
-                context = BatchContext(self.columns, members, epoch, seed, filler)
+                context = BatchContext(self.columns, members, of_rows(epochs, slice(start, stop)), seed, filler)
                 batch = self._batch(numbers[start:stop], stored[start:stop], context)
                 yield as_tensors(batch) if return_tensors == "pt" else batch
 
     def _batch(self, numbers: Array, stored: Array, context: BatchContext) -> Batch:
-        batch = Batch(self.compiled.arrange(lay_out_all(self.compiled.nodes, stored, context, {})))
+        batch = new_batch(self.compiled.arrange(lay_out_all(self.compiled.nodes, stored, context, {})))
         for (group, name), added in self.added.items():
             if group is None:
                 rows = added.rows_of(numbers)
@@ -75,7 +76,8 @@ def _details(compiled: Compiled, columns: Columns, stored: Array, members: Mappi
         if group.ids.ref in columns:  # the first release stored none
             ids[group.name] = group.ids.texts(columns, columns[group.ids.ref].take(drawn.rows))
     kept = kept_columns(columns, stored) if keep else []
-    return Details(places, ids, {name: [values[number] for values in kept] for number, name in enumerate(keep)})
+    raw = {name: [values[number] for values in kept] for number, name in enumerate(keep)}
+    return Details(places, ids, raw, compiled.prompts)
 
 
 def kept_columns(columns: Columns, stored: Array) -> list[list[Any]]:

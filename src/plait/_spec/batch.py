@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import sys
+import threading
+import weakref
+from collections import OrderedDict
 from collections.abc import Callable, Collection, Mapping
 from functools import cache, cached_property
 from typing import Any, NamedTuple, cast
@@ -12,11 +15,15 @@ import numpy as np
 from plait._core.errors import Absent, Error
 from plait._core.ragged import Array, Ragged
 from plait._fields.ids import decode_ids
+from plait._layouts.packed import BFLOAT16
+from plait._spec.rebuilding import cast_numbers, has_same_rows
 
 MODEL_INPUTS = frozenset(
     """input_ids attention_mask token_type_ids position_ids labels shift_labels decoder_input_ids decoder_attention_mask
     seq_idx cu_seq_lens_q cu_seq_lens_k max_length_q max_length_k use_cache""".split()  # noqa: SIM905
 )
+
+_LAST_READ = threading.local()  # its `batch` is the one whose items this thread read last
 
 
 class Details(NamedTuple):
@@ -25,15 +32,19 @@ class Details(NamedTuple):
     members: dict[str, Array]
     ids: dict[str, Ragged]
     raw: dict[str, list[Any]]
+    prompts: Mapping[str, list[int]] = {}
 
 
 class Info:
-    """What a batch is made of. A trainer that rebuilds the batch loses this, so no loss should need it.
+    """What a batch is made of. It follows `to`, and a rebuilding that keeps the batch's tensors.
 
     Attributes:
         records: Each row's number in the dataset, from 0; -1 in a filler.
         filler: Whether the batch only evens out the ranks. Its labels are all -100 and its masks False.
+        datasets: In a mix, the name of each row's dataset, within which `records` counts. Otherwise None.
     """
+
+    datasets: list[str] | None = None
 
     def __init__(self, records: Array, filler: bool, details: Callable[[], Details]):
         self.records, self.filler, self._find_details = records, filler, details
@@ -60,10 +71,11 @@ class Info:
         return self._find_details()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"records": self.records, "filler": self.filler, "_details": self._details}
+        return {"records": self.records, "filler": self.filler, "datasets": self.datasets, "_details": self._details}
 
     def __repr__(self) -> str:
-        return f"Info(records={self.records.tolist()}, filler={self.filler})"
+        datasets = f", datasets={self.datasets}" if self.datasets else ""
+        return f"Info(records={self.records.tolist()}, filler={self.filler}{datasets})"
 
 
 class Batch(dict[str, Any]):
@@ -72,10 +84,25 @@ class Batch(dict[str, Any]):
     _info: Info | None = None
     _main: Collection[str] = MODEL_INPUTS
 
+    def __init__(self, /, *args: Any, **entries: Any) -> None:
+        """Lightning and DDP rebuild a batch as `type(batch)(its items)`, so the batch last read may be this one's."""
+        super().__init__(*args, **entries)
+        original = _LAST_READ.batch() if args and hasattr(_LAST_READ, "batch") else None
+        if original is not None and has_same_rows(self, original):
+            self.__dict__.update(original.__dict__)
+            if type(args[0]) is OrderedDict:  # Lightning's, which casts every float to the model's precision
+                for place, key, value in cast_numbers(self, original):
+                    place[key] = value
+
+    def items(self) -> Any:
+        if not _is_compiling():
+            _LAST_READ.batch = weakref.ref(self)
+        return super().items()
+
     @property
     def info(self) -> Info:
         if self._info is None:
-            raise AttributeError("This batch was rebuilt from its items, as Trainer and DDP do, and has lost its info.")
+            raise AttributeError("This batch was rebuilt from other tensors, and has lost its info. Move it with to().")
         return self._info
 
     @property
@@ -100,13 +127,31 @@ class Batch(dict[str, Any]):
         return _rebuilt(_mapped(self, _torch().Tensor, change), self.__dict__)
 
 
+def new_batch(entries: Mapping[str, Any]) -> Batch:
+    """Without asking whether it is a rebuilt one."""
+    batch = Batch.__new__(Batch)
+    batch.update(entries)
+    return batch
+
+
+def prompts_of(batch: Batch) -> Mapping[str, list[int]]:
+    return {} if batch._info is None else batch._info._details.prompts
+
+
+def _is_compiling() -> bool:
+    return "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_compiling()
+
+
 def as_tensors(batch: Batch) -> Batch:
     """Turn the batch's arrays into torch tensors over the same memory, in place."""
     convert, waiting = _torch().from_numpy, [cast(dict[str, Any], batch)]
     for items in waiting:
-        for key, value in items.items():
+        for key, value in dict.items(items):
             if type(value) is np.ndarray:
-                items[key] = convert(value)
+                try:
+                    items[key] = convert(value)
+                except TypeError:  # a mask in a type that NumPy lacks
+                    items[key] = convert(value[BFLOAT16]).view(_torch().bfloat16)
             elif type(value) is dict:
                 waiting.append(value)
     return batch
@@ -161,6 +206,6 @@ def _torch() -> Any:
 def _rebuilt(items: Mapping[str, Any], attributes: dict[str, Any]) -> Batch:
     if sys.modules.get("torch"):  # if a worker made the batch, this process has not yet registered the type
         _torch()
-    batch = Batch(items)
+    batch = new_batch(items)
     batch.__dict__.update(attributes)
     return batch

@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from plait._core.columns import Columns
+from plait._core.epochs import Epoch, of_rows
 from plait._core.errors import SpecError, show, suggest
 from plait._core.footprint import Footprint
 from plait._core.ragged import Array, Ragged, side_by_side
@@ -17,14 +18,15 @@ _BLOCK = 8192  # records at a time, so that their members never all stand in mem
 
 
 def footprints(
-    compiled: Compiled, columns: Columns, stored: Array, *, epoch: int | None, seed: int
+    compiled: Compiled, columns: Columns, stored: Array, *, epoch: Epoch | None, seed: int
 ) -> dict[str, Footprint]:
     """By stream, for that epoch's members; with no epoch, the most that any epoch's can take."""
     found: dict[str, Footprint] = {}
     for start in range(0, len(stored) or 1, _BLOCK):
         block = slice(start, start + _BLOCK)
+        own_epoch = None if epoch is None else of_rows(epoch, block)
         for node in compiled.nodes:
-            for path, own in node.footprints(columns, stored[block], epoch, seed).items():
+            for path, own in node.footprints(columns, stored[block], own_epoch, seed).items():
                 has_one_row_each = "/" not in path
                 if path not in found:
                     found[path] = _unfilled(own, len(stored), has_one_row_each)

@@ -62,6 +62,15 @@ class Compiled:
         nodes = (inner for node in self.nodes for inner in (node.nodes if isinstance(node, GroupNode) else [node]))
         return {node.path.replace("/", "."): node for node in nodes if isinstance(node, StreamNode)}
 
+    @cached_property
+    def prompts(self) -> dict[str, list[int]]:
+        """Those of the streams that have one, by their place in the batch, which is "" for the main stream."""
+        streams = {"" if node.where.main else name: node for name, node in self.all_streams.items()}
+        for key, path in (self.outputs or {}).items():
+            if node := self.all_streams.get(".".join(path)):
+                streams[key] = node
+        return {place: node.prompt for place, node in streams.items() if node.prompt}
+
     def group(self, name: str) -> GroupNode:
         return next(group for group in self.groups if group.name == name)
 

@@ -1,4 +1,4 @@
-"""plait inside other libraries' trainers: `Trainer` for transformers, and the module `sentence_transformers`.
+"""plait inside other trainers: `Trainer` for transformers, the module `sentence_transformers`, and `to_datasets`.
 
 Each is imported when it is first used, as it needs torch and its library.
 """
@@ -9,14 +9,17 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from plait.integrations._to_datasets import to_datasets
     from plait.integrations._trainer import Trainer
 
-__all__ = ["Trainer"]
+__all__ = ["Trainer", "to_datasets"]
 
 
 def __getattr__(name: str) -> Any:
     if name == "Trainer":
         return importlib.import_module(f"{__name__}._trainer").Trainer
+    if name == "to_datasets":
+        return importlib.import_module(f"{__name__}._to_datasets").to_datasets
     if name == "sentence_transformers":
         return importlib.import_module(f"{__name__}.{name}")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -15,30 +15,28 @@ from plait._loader.collect import Collector
 from plait._loader.loader import schedule_of
 from plait._loader.outputs import map_leaves
 from plait._spec.batch import Batch
+from plait.integrations._figures import Figures
 
 
 class Evaluation:
-    def __init__(self, loader: Loader) -> None:
-        self._collector, self._usable = Collector(loader), schedule_of(loader).plans.records.usable
-        self._loss_sum, self._targets = 0.0, 0
+    """`fill` follows the end of a short prediction. By default it is what `Outputs.stack` puts there."""
 
-    def add_loss(self, mean: Tensor, targets: int) -> None:
-        if targets:
-            self._loss_sum += mean.item() * targets
-            self._targets += targets
+    def __init__(self, loader: Loader, fill: int | None) -> None:
+        self._collector, self._usable = Collector(loader), schedule_of(loader).plans[0].records.usable
+        self.figures, self._fill = Figures(), fill
 
-    def add_predictions(self, batch: Batch, predictions: Any, labels: Tensor | None) -> None:
+    def add_predictions(self, batch: Batch, predictions: Any, labels: Any) -> None:
         self._collector.add(batch, map_leaves(lambda leaf: _by_record(leaf, batch), (predictions, labels)))
 
-    def finish(self, accelerator: Any, compute_metrics: Callable[[Any], Any] | None) -> tuple[Any, Any, dict[str, Any]]:
+    def finish(self, compute_metrics: Callable[[Any], Any] | None) -> tuple[Any, Any, dict[str, Any]]:
         """Predictions and labels with a row for every record of the source, and metrics over those not skipped."""
-        own = torch.tensor([[self._loss_sum, self._targets]], device=accelerator.device)
-        loss_sum, targets = accelerator.gather(own).sum(0).tolist()
-        metrics = {"loss": loss_sum / targets} if targets else {}
-        outputs: Outputs = self._collector.finish()
+        metrics, outputs = self.figures.take(), self._collector.finish()
         if all(output is None for output in outputs):
             return None, None, metrics
-        stacked = outputs.stack()
+        stacked = tuple(
+            Outputs(None if pair is None else pair[part : part + 1] for pair in outputs).stack(fill=fill)[0]
+            for part, fill in enumerate([self._fill, None])
+        )
         if compute_metrics is not None:
             usable = stacked if len(self._usable) == len(outputs) else map_leaves(lambda x: x[self._usable], stacked)
             metrics |= denumpify_detensorize(compute_metrics(EvalPrediction(*usable)))

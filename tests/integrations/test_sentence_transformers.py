@@ -12,12 +12,13 @@ st = pytest.importorskip("sentence_transformers")
 import datasets
 from accelerate.data_loader import BatchSamplerShard, DataLoaderShard, skip_first_batches
 from lengths import loader, numbers
+from mixes import visits
 from sentence_transformers.sentence_transformer import losses, modules
 from support import BERT, sentence, tokenizer
 from tiny import weights
 
 import plait
-from plait.integrations.sentence_transformers import Collator, Records, Sampler, skip_padding
+from plait.integrations.sentence_transformers import Collator, Losses, Records, Sampler, skip_padding
 
 
 @pytest.fixture(scope="module")
@@ -158,3 +159,128 @@ def test_skipping_padding_gives_the_same_embeddings_from_fewer_tokens(new_model)
         vectors.append(model.encode(texts, convert_to_tensor=True))
     torch.testing.assert_close(*vectors)
     assert computed[1] < 0.75 * computed[0]
+
+
+@pytest.fixture
+def shapes(tmp_path):
+    pairs = plait.Spec(
+        {"a": plait.Text("a: {a}", BERT), "b": plait.Text("{b}", BERT), "score": plait.Value("score", "float32")}
+    )
+    scored = [{"a": row["query"], "b": row["pos"][0], "score": row["neg_scores"][0]} for row in triples(10)]
+    return {"triples": retrieval(tmp_path, triples(30)), "scored": plait.prepare(scored, pairs)}
+
+
+def mix_trainer(folder, model, mixed, loss=None, **options):
+    quiet = {"use_cpu": True, "report_to": [], "disable_tqdm": True, "save_strategy": "no", "batch_sampler": Sampler}
+    args = st.SentenceTransformerTrainingArguments(str(folder), **quiet | options)
+    loss = loss or Losses({"triples": losses.MultipleNegativesRankingLoss, "scored": losses.CoSENTLoss(model)})
+    return st.SentenceTransformerTrainer(model, args, Records(mixed), loss=loss, data_collator=Collator())
+
+
+def test_each_dataset_of_a_mix_gets_its_loss_and_its_batch_size(tmp_path, new_model, shapes):
+    mixed = plait.mix(shapes, weights=[{"triples": 3, "scored": 1}, {"triples": 1, "scored": 1}])
+    options = {
+        "batch_sampler": partial(Sampler, batch_sizes={"scored": 5}, epochs=2),
+        "per_device_train_batch_size": 10,
+    }
+    options |= {"num_train_epochs": 2, "save_strategy": "steps", "save_steps": 7}
+    trainer, calls = mix_trainer(tmp_path, new_model(), mixed, **options), []
+    for name, loss in trainer.loss.items():
+        loss.register_forward_pre_hook(
+            lambda _, args, name=name: calls.append((name, len(args[0]), len(args[0][0]["input_ids"])))
+        )
+    trainer.train()
+    assert {(name, columns) for name, columns, _ in calls} == {("triples", 4), ("scored", 2)}
+    assert sum(rows for name, _, rows in calls[:6] if name == "triples") == 30
+    assert sorted(calls[6:]) == [("scored", 2, 5)] * 4 + [("triples", 4, 10)] * 2
+    resumed = mix_trainer(tmp_path, new_model(), mixed, **options)
+    resumed.train(resume_from_checkpoint=str(tmp_path / "checkpoint-7"))
+    assert torch.equal(weights(resumed.model), weights(trainer.model))
+    assert trainer.evaluate({"scored": Records(plait.mix({"scored": shapes["scored"]}))})["eval_scored_loss"] > 0
+
+
+def test_sharded_by_accelerate_all_ranks_have_one_dataset_at_each_step(shapes, monkeypatch):
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    monkeypatch.setenv("RANK", "0")
+    records = Records(mixed := plait.mix(shapes))
+    for rank in (0, 1):
+        sharded = BatchSamplerShard(
+            Sampler(records, batch_size=2), num_processes=2, process_index=rank, even_batches=False
+        )
+        found = DataLoaderShard(records, batch_sampler=sharded, collate_fn=lambda batch: batch)
+        assert visits(found) == visits(loader(mixed, batch_size=2, drop_last=True, rank=rank, world_size=2))
+
+
+def test_what_a_mix_lacks_for_its_losses_is_said_before_the_first_step(tmp_path, new_model, shapes):
+    alike = {"triples": shapes["triples"], "scored": shapes["triples"]}
+    for data, words in [
+        (plait.mix(alike), "separate=True"),
+        (plait.mix({"other": shapes["scored"]}), "lacks"),
+        (shapes["scored"], "name"),
+    ]:
+        with pytest.raises(plait.SpecError, match=words):
+            mix_trainer(tmp_path, new_model(), data).train()
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"prompts": "query: "}, "prompts has no effect"),
+        ({"batch_sampler": partial(Sampler, batch_size=3)}, "override"),
+    ],
+)
+def test_an_argument_that_cannot_apply_gets_a_warning(tmp_path, new_model, shapes, options, words):
+    with pytest.warns(UserWarning, match=words):
+        mix_trainer(tmp_path, new_model(), plait.mix(shapes), **options).get_train_dataloader()
+
+
+@pytest.mark.parametrize(("negatives", "short", "words"), [(1, "keep", 'Pass short="repeat"'), (0, "repeat", "select")])
+def test_groups_of_unequal_size_are_refused_before_the_first_step(tmp_path, negatives, short, words):
+    data = retrieval(tmp_path, triples(50) + triples(1, negatives), short=short)
+    with pytest.raises(plait.SpecError, match=f"fewer than 3 members in 1 of 51 records.*{words}"):
+        Sampler(Records(data), batch_size=2)
+
+
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_prompt_stays_out_of_the_pool_as_in_encode(tmp_path, new_model, workers):
+    model, rows, prompts = new_model().eval(), triples(3), ("represent this query: ", "passage: ")
+    model[1].include_prompt = False
+    data = retrieval(tmp_path, rows, query_template=prompts[0] + "{query}", passage_template=prompts[1] + "{text}")
+    [batch] = plait.Loader(data, batch_size=3, shuffle=False, num_workers=workers)
+    columns, _ = trainer_for(tmp_path, model, None).collect_features(Collator()(batch))
+    texts = [row["query"] for row in rows], [row["pos"][0] for row in rows]
+    for column, own, prompt in zip(columns, texts, prompts, strict=False):
+        torch.testing.assert_close(
+            model(column)["sentence_embedding"], model.encode(own, prompt=prompt, convert_to_tensor=True)
+        )
+
+
+@pytest.mark.parametrize("speed_up", [partial(skip_padding, parts=3), plait.compact])
+@pytest.mark.parametrize("attend", [False, True])
+def test_a_multi_vector_model_gives_the_same_vectors(speed_up, attend):
+    def vectors(model):
+        model[0].query_expansion = {"strategy": "fixed", "length": 24, "attend": attend}
+        texts = [row["pos"][0][:60] + ", ." for row in triples(6)]
+        return [*model.encode_query(texts), *model.encode_document(texts)]
+
+    torch.manual_seed(0)
+    model = st.MultiVectorEncoder("sentence-transformers/all-MiniLM-L6-v2")
+    expected = vectors(model)
+    torch.testing.assert_close(vectors(speed_up(model)), expected, atol=1e-4, rtol=0)
+
+
+def test_prepared_data_is_refused_for_a_model_that_expands_its_queries(tmp_path):
+    model = st.MultiVectorEncoder("sentence-transformers/all-MiniLM-L6-v2")
+    model[0].query_expansion = {"strategy": "fixed", "length": 24}
+    args = st.MultiVectorEncoderTrainingArguments(str(tmp_path), use_cpu=True, report_to=[], batch_sampler=Sampler)
+    records = Records(retrieval(tmp_path, triples(4)))
+    with pytest.raises(plait.SpecError, match="expands its queries"):
+        st.MultiVectorEncoderTrainer(model, args, records, data_collator=Collator()).train()
+
+
+def test_skipping_padding_serves_a_loss_that_reads_every_layer(new_model):
+    def loss(model):
+        columns = [model.preprocess([word * count for count in (1, 9, 3, 14)]) for word in ("a ", "b c ")]
+        return losses.AdaptiveLayerLoss(model, losses.MultipleNegativesRankingLoss(model))(columns, None)
+
+    torch.testing.assert_close(loss(skip_padding(new_model(), parts=3)), loss(new_model()))

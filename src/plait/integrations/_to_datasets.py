@@ -1,0 +1,114 @@
+"""A prepared dataset as a `datasets.Dataset`."""
+
+from __future__ import annotations
+
+import copy
+from typing import Any
+
+import datasets
+import numpy as np
+import pyarrow as pa
+
+from plait._core.errors import SpecError, require_count
+from plait._core.hashing import fingerprint
+from plait._core.options import suggests_options
+from plait._core.ragged import Array, Ragged, offsets_of
+from plait._dataset import Dataset, RecordSet, records_of
+from plait._fields.stream import StreamNode
+from plait._layouts import Layout
+from plait._loader import Loader
+from plait._loader.loader import schedule_of
+from plait._mix import Mix, mixture_of
+from plait._spec.assembling import Assembler
+from plait._spec.batch import Batch
+
+_CELLS = 2**22  # laid out at a time
+
+
+@suggests_options
+def to_datasets(data: Dataset | Mix, *, epoch: int = 0, seed: int = 0) -> datasets.Dataset:
+    """The rows of a spec with one stream, unpadded and in memory: `input_ids`, `labels` and the values beside them.
+
+        trl.SFTTrainer(model, trl.SFTConfig(max_length=None), train_dataset=to_datasets(chats)).train()
+
+    Skipped records are left out. A mix gives the rows of that `epoch`, with their repeats, in a loader's order.
+    """
+    require_count("epoch", epoch, least=0)
+    require_count("seed", seed, least=0)
+    if not isinstance(data, Mix):
+        records = records_of(data)
+        rows = np.arange(len(records.row_records))
+        return _dataset(_table(records, rows, np.full_like(rows, epoch), seed), records.fingerprints, epoch, seed)
+
+    mixture, loader = mixture_of(data), Loader(data, batch_size=1, seed=seed, world_size=1)
+    schedule = schedule_of(loader)
+    visits = schedule.steps(epoch, schedule.start).batches.values
+    rounds, rows = np.divmod(visits, mixture.row_count)
+    owners = mixture.datasets_of(visits)
+    tables = [
+        _table(
+            mixture.datasets[number],
+            rows[owners == number] - mixture.first_rows[number],
+            rounds[owners == number],
+            seed,
+        )
+        for number in np.unique(owners).tolist()
+    ]
+    if any(table.schema != tables[0].schema for table in tables):
+        raise SpecError("The mix's datasets have unlike columns. Convert each of them by itself.")
+    table = pa.concat_tables(tables).take(owners.argsort(kind="stable").argsort())
+    return _dataset(table, loader.state_dict(), epoch)
+
+
+def _dataset(table: pa.Table, *identity: Any) -> datasets.Dataset:
+    """Added values are no part of plait's fingerprints, so they go into this one."""
+    numbers = [datasets.fingerprint.Hasher.hash(column) for column in table.columns if not _has_tokens(column)]
+    return datasets.Dataset(table, fingerprint=fingerprint(*identity, numbers))
+
+
+def _has_tokens(column: pa.ChunkedArray) -> bool:
+    return pa.types.is_large_list(column.type) and pa.types.is_integer(column.type.value_type)
+
+
+def _table(records: RecordSet, rows: Array, epochs: Array, seed: int) -> pa.Table:
+    numbers = records.row_records.take(rows)
+    assembler, stream = _plainly_padded(records)
+    longest = records.footprints(numbers, epoch=None, seed=seed)[stream.path].longest.max()
+    blocks = Ragged(numbers, np.append(np.arange(0, len(rows), max(_CELLS // (int(longest) + 1), 1)), len(rows)))
+    batches = assembler.batches(blocks, epoch=epochs, seed=seed, return_tensors="np")
+    return pa.concat_tables(pa.table(_columns(batch, stream)) for batch in batches)
+
+
+def _plainly_padded(records: RecordSet) -> tuple[Assembler, StreamNode]:
+    """With the stream as the main one, on the right and not shifted, whatever the spec's own layout."""
+    compiled = copy.copy(records.compiled)
+    own = next(iter(compiled.streams.values()), None)
+    if own is None or len(compiled.streams) > 1 or compiled.groups or own.keys != (own.name,):
+        raise SpecError(
+            "to_datasets needs a spec with one stream, and no groups, chunks or choices. "
+            "Train on the others with plait's Trainer or a Loader."
+        )
+    stream = copy.copy(own)
+    stream.layout, stream.shift = Layout(), 0
+    compiled.nodes = [stream if node is own else node for node in compiled.nodes]
+    compiled.main = own.name
+    return Assembler(compiled, records.batch_columns, records.locate, records.added), stream
+
+
+def _columns(batch: Batch, stream: StreamNode) -> dict[str, pa.Array]:
+    if "attention_mask" not in batch:
+        raise SpecError("to_datasets needs the attention_mask among the spec's outputs. Leave outputs= out.")
+    real, columns = batch.pop("attention_mask").astype(np.bool_), {}
+    for key, values in batch.items():
+        if isinstance(values, dict):
+            raise SpecError(f"to_datasets cannot give {key!r}, which is no column of numbers. Leave that field out.")
+        if key in stream.inputs and values.ndim > 1:
+            flat = values[real].astype(np.int32) if values.dtype.kind == "i" else values[real]
+            columns[key.replace("shift_labels", "labels")] = pa.LargeListArray.from_arrays(
+                offsets_of(real.sum(1)), flat
+            )
+        elif values.ndim > 1:
+            columns[key] = pa.FixedSizeListArray.from_arrays(values.ravel(), values[0].size)
+        else:
+            columns[key] = pa.array(values)
+    return columns
