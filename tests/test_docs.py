@@ -1,31 +1,22 @@
 """The manual's code runs, and its links lead somewhere."""
 
-import json
 import re
-import shutil
 import subprocess
 import sys
-from importlib.resources import files
 from pathlib import Path
 
 import pytest
-from support import write_jsonl
+from stand_ins import write_stand_ins
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 CODE = {page: re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.M | re.S) for page in PAGES}
 
 
-def in_the_layout_of_natural_questions(sample):
-    for record in map(json.loads, sample.read_text(encoding="utf-8").splitlines()):
-        yield {"question": record["query"], "ctxs": [{"title": "", "text": record["pos"][0]}]}
-
-
 @pytest.mark.newest
 @pytest.mark.parametrize("page", [page for page in PAGES if CODE[page]], ids=lambda page: page.name)
 def test_a_pages_code_runs(page, tmp_path):
-    shutil.copy(files("plait") / "_sample" / "retrieval.jsonl", tmp_path / "train.jsonl")
-    write_jsonl(tmp_path / "nq_open_oracle.jsonl", in_the_layout_of_natural_questions(tmp_path / "train.jsonl"))
+    write_stand_ins(tmp_path)
     (tmp_path / "page.py").write_text("\n".join(CODE[page]), encoding="utf-8")
     run = subprocess.run([sys.executable, "page.py"], cwd=tmp_path, capture_output=True, text=True, check=False)
     assert run.returncode == 0, run.stderr[-3000:]

@@ -71,6 +71,8 @@ class StackForward(Forward):
         self.unchanged: Counter[str] = Counter()
         self._in_pair, self._survey = in_pair, Survey(module)
         self._serves_hidden_states: bool | None = None
+        if self._survey.is_sharded:
+            raise Error(f"{type(module).__name__} is sharded, so one rank cannot try it out. Compact it before that.")
         self.routes = prove(self.module, self.plain, in_pair=in_pair)
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:

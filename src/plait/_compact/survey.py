@@ -38,8 +38,9 @@ class Survey:
 
     @property
     def is_sharded(self) -> bool:
-        by_deepspeed = hasattr(next(self._modules[0].parameters()), "ds_id")
-        return by_deepspeed or any(kind.__name__.startswith(_SHARDED) for kind in self._classes)
+        weight = next(self._modules[0].parameters())
+        is_a_shard = hasattr(weight, "ds_id") or hasattr(weight, "device_mesh")  # DeepSpeed's, or a DTensor
+        return is_a_shard or any(kind.__name__.startswith(_SHARDED) for kind in self._classes)
 
     @property
     def has_hooks(self) -> bool:

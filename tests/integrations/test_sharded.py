@@ -1,0 +1,36 @@
+"""The Trainer under FSDP, on two CPU ranks."""
+
+import pytest
+
+torch = pytest.importorskip("torch")
+
+from tiny import after_one_step, language_model, language_spec, sequences, torchrun
+
+pytestmark = pytest.mark.newest
+
+
+@pytest.fixture(scope="module")
+def ranks(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sharded")
+    torchrun("sharded.py", folder)
+    return [torch.load(folder / f"{rank}.pt", weights_only=False) for rank in (0, 1)]
+
+
+@pytest.mark.parametrize("way", ["plain", "compact", "in parts", "at labels"])
+def test_a_step_is_that_of_one_process(ranks, way):
+    for rank in ranks:
+        torch.testing.assert_close(rank[way], after_one_step(sequences(5)))
+
+
+def test_compact_serves_a_sharded_model_but_must_come_first(ranks):
+    for rank in ranks:
+        assert rank["served"] > 0
+        assert "Compact it before" in rank["too late"]
+
+
+def test_every_rank_gets_all_predictions(ranks):
+    model, batch = language_model(), language_spec().collate(sequences(5))
+    torch.nn.utils.vector_to_parameters(ranks[0]["compact"], model.parameters())
+    real = batch["attention_mask"].bool()
+    for rank in ranks:
+        torch.testing.assert_close(torch.as_tensor(rank["predicted"])[real], model(**batch).logits[real])
