@@ -1,7 +1,9 @@
 """BRIO: teach a summariser to score better candidates higher, then pick the best of held-out candidates."""
 
+import copy
+
 import torch
-from common import DEVICE, flags, split, train
+from common import DEVICE, flags, print_control, split, train
 from transformers import AutoModelForSeq2SeqLM
 
 import plait
@@ -39,6 +41,13 @@ def loss_of(model, batch):
     return ranking_loss(candidate_scores(model, batch), batch["candidates"])
 
 
+def shuffled_loss_of(model, batch):
+    """The control's loss, which takes each record's candidates in a random order. The reference stays first."""
+    candidates, scores = batch["candidates"], candidate_scores(model, batch)
+    order = (candidates["owner"] + candidates["role"] * torch.rand_like(scores)).argsort(stable=True)
+    return ranking_loss(scores[order], candidates)
+
+
 def judge(model, batch):
     """For each record: the candidate that the model picks, and the share of pairs that it orders as the data does."""
     candidates = batch["candidates"]
@@ -59,20 +68,29 @@ def main():
     parser.add_argument("--source-length", type=int, default=256, help="the source's limit in tokens")
     args = parser.parse_args()
     torch.manual_seed(0)
-    model = plait.compact(AutoModelForSeq2SeqLM.from_pretrained(args.model).to(DEVICE))
+    pretrained = AutoModelForSeq2SeqLM.from_pretrained(args.model).to(DEVICE)
+    model, control = plait.compact(copy.deepcopy(pretrained)), plait.compact(pretrained)
 
     spec = plait.recipes.ranking(args.model, score=args.score, source_max_length=args.source_length)
-    seen, unseen = split(args)
+    seen, unseen = split(args, spec)
+    data = plait.prepare(seen, spec)
     held_out = plait.Loader(plait.prepare(unseen, spec.for_inference()), batch_size=2, shuffle=False)
 
+    def judge_all(model):
+        return plait.collect(held_out, lambda batch: judge(model, batch.to(DEVICE))).stack()
+
     def evaluate(when):
-        picked, agreement = plait.collect(held_out, lambda batch: judge(model, batch.to(DEVICE))).stack()
+        picked, agreement = judge_all(model)
         print(f"{when}: pairs in the right order {agreement.nanmean():.3f} on {len(picked)} articles")
-        return picked
+        return picked, agreement
 
     evaluate("before")
-    train(model, loss_of, plait.prepare(seen, spec), args)
-    print("prediction: the first articles' best candidates are numbers", evaluate("after")[:10].tolist())
+    train(model, loss_of, data, args)
+    picked, agreement = evaluate("after")
+    print("prediction: the first articles' best candidates are numbers", picked[:10].tolist())
+
+    train(control, shuffled_loss_of, data, args, "control step")
+    print_control("when trained on shuffled ranks", agreement, judge_all(control)[1])
 
 
 if __name__ == "__main__":

@@ -1,7 +1,7 @@
 """CoEncoder: pool a context into as many vectors as the model sees fit, put them first, then answer questions."""
 
 import torch
-from common import DEVICE, flags, questions, split, train
+from common import DEVICE, context_of, flags, print_control, questions, shuffled, split, train
 from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 
 import plait
@@ -54,27 +54,36 @@ def main():
     model_name = "distilbert/distilgpt2"
     parser = flags(__doc__, sample="context.jsonl", model=model_name, steps=40, batch_size=4, learning_rate=3e-4)
     parser.add_argument("--encoder", default="sentence-transformers/all-MiniLM-L6-v2", help="a hub name or a folder")
+    parser.add_argument("--freeze-encoder", action="store_true", help="train only the new layers: for little data")
     args = parser.parse_args()
     torch.manual_seed(0)
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     model = CoEncoder(AutoModel.from_pretrained(args.encoder), AutoModelForCausalLM.from_pretrained(args.model))
+    model.encoder.requires_grad_(not args.freeze_encoder)
     plait.compact(model.to(DEVICE).eval())
 
     spec = plait.recipes.context(tokenizer, context_tokenizer=args.encoder, context_max_length=512)
-    seen, unseen = split(args, by=lambda record: record.get("context") or str(record), unpack=questions)
-    held_out = plait.Loader(plait.prepare(unseen, spec), batch_size=16, shuffle=False)
+    seen, unseen = split(args, spec, by=context_of, unpack=questions)
+
+    def losses_on(records):
+        loader = plait.Loader(plait.prepare(records, spec), batch_size=16, shuffle=False)
+        return plait.collect(loader, lambda batch: model(batch.to(DEVICE))).stack()
 
     def evaluate(when):
-        losses = plait.collect(held_out, lambda batch: model(batch.to(DEVICE))).stack()
+        losses = losses_on(unseen)
         print(f"{when}: loss of an answer {losses.nanmean():.2f} on {len(losses)} questions")
+        return losses
 
     evaluate("before")
     train(model, loss_of, plait.prepare(seen, spec), args)
-    evaluate("after")
+    losses = evaluate("after")
 
-    prompts = plait.Loader(plait.prepare(unseen, spec.for_inference()), batch_size=32, shuffle=False)
+    prompts = plait.Loader(plait.prepare(unseen[:5], spec.for_inference()), batch_size=5, shuffle=False)
     answers = plait.collect(prompts, lambda batch: answer(model, tokenizer, batch.to(DEVICE)))
-    print("prediction: the first answers are", answers[:5])
+    print("prediction: the first answers are", list(answers))
+
+    contexts = [context_of(record) for record in unseen]
+    print_control("with shuffled contexts", losses, losses_on(shuffled(unseen, "context")), groups=contexts)
 
 
 if __name__ == "__main__":

@@ -1,7 +1,8 @@
-"""What the examples share and plait leaves to you: flags, a held-out split and a training loop."""
+"""What the examples share and plait leaves to you: flags, a held-out split, a training loop and a control."""
 
 import argparse
 import itertools
+import random
 import statistics
 import zlib
 from importlib.resources import files
@@ -24,20 +25,26 @@ def flags(description, *, sample, model, steps, batch_size, learning_rate):
     return parser
 
 
-def split(args, *, by=str, unpack=lambda record: [record], **reading):
-    """A source to train on and one to evaluate on. Records that agree in `by(record)` land on the same side."""
+def split(args, spec, *, by=str, unpack=lambda record: [record], **reading):
+    """Records to train on, and records to evaluate on. Those that agree in `by(record)` land on the same side."""
+    seen, unseen = [], []
 
-    def is_held_out(record):
-        return zlib.crc32(by(record).encode()) % args.hold_out == 0
+    def file_away(raw):
+        records = unpack(raw)
+        for record in records:
+            (seen if zlib.crc32(by(record).encode()) % args.hold_out else unseen).append(record)
+        return records
 
-    return (
-        plait.Source(args.data, map=lambda raw: [one for one in unpack(raw) if not is_held_out(one)], **reading),
-        plait.Source(args.data, map=lambda raw: [one for one in unpack(raw) if is_held_out(one)], **reading),
-    )
+    # A control rewires raw records, and `map` sees them in whatever format the file has.
+    plait.prepare(plait.Source(args.data, map=file_away, **reading), spec)
+    return seen, unseen
 
 
 def questions(record):
-    """One record for each question of a file in SQuAD's format. Other records pass through."""
+    """A record for each question of a file in SQuAD's format, or for an article's title. Others pass through."""
+    if "article" in record:
+        opening = " ".join(record["article"].split()[:80])
+        return [{"context": opening, "question": "What is the headline?", "answer": record["title"]}]
     if "data" not in record:
         return [record]
     return [
@@ -48,7 +55,12 @@ def questions(record):
     ]
 
 
-def train(model, loss_of, data, args):
+def context_of(record):
+    """What questions about the same context have in common."""
+    return str(record.get("context") or record)
+
+
+def train(model, loss_of, data, args, name="step"):
     """Take `args.steps` steps on `loss_of(model, batch)`, and leave the model ready to evaluate."""
     loader = plait.Loader(data, batch_size=args.batch_size, seed=0)
     batches = itertools.chain.from_iterable(itertools.repeat(loader))  # each pass is the next epoch
@@ -63,6 +75,34 @@ def train(model, loss_of, data, args):
         optimizer.zero_grad()
         losses.append(loss.item())
         if step % max(args.steps // 4, 1) == 0:
-            print(f"step {step}: loss {statistics.mean(losses):.4g}", flush=True)
+            print(f"{name} {step}: loss {statistics.mean(losses):.4g}", flush=True)
             losses.clear()
     model.eval()
+
+
+def shuffled(records, *columns):
+    """The records in their order, each with the `columns` of another. This is the wrong wiring of a control."""
+    ring = random.Random(0).sample(range(len(records)), len(records))
+    donors = {own: records[ring[place - 1]] for place, own in enumerate(ring)}  # a ring, so that none draws itself
+    return [
+        record | {column: donors[own][column] for column in columns if column in donors[own]}
+        for own, record in enumerate(records)
+    ]
+
+
+def print_control(how, right, wrong, groups=None):
+    """Compare each record's figure under the right and the wrong wiring. A record with NaN is left out.
+
+    Records that are equal in `groups` are not independent, so the standard error takes them together.
+    """
+    real = ~(right - wrong).isnan()
+    differences = (right - wrong)[real]
+    deviations = {}
+    groups = itertools.compress(groups or range(len(real)), real)
+    for group, deviation in zip(groups, (differences - differences.mean()).tolist(), strict=True):
+        deviations[group] = deviations.get(group, 0) + deviation
+    error = torch.tensor(list(deviations.values())).std() * len(deviations) ** 0.5 / len(differences)
+    print(
+        f"control: {right[real].mean():.3f} against {wrong[real].mean():.3f} {how}, "
+        f"difference {differences.mean():+.3f}, standard error {error:.3f}"
+    )

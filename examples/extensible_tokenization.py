@@ -1,7 +1,7 @@
 """Extensible Tokenization: squeeze a context into a frozen language model's placeholders, then answer questions."""
 
 import torch
-from common import DEVICE, flags, questions, split, train
+from common import DEVICE, context_of, flags, print_control, questions, shuffled, split, train
 from transformers import AutoModel, AutoModelForCausalLM, AutoTokenizer
 
 import plait
@@ -47,31 +47,40 @@ def main():
     model_name = "distilbert/distilgpt2"
     parser = flags(__doc__, sample="context.jsonl", model=model_name, steps=40, batch_size=4, learning_rate=3e-4)
     parser.add_argument("--encoder", default="sentence-transformers/all-MiniLM-L6-v2", help="a hub name or a folder")
+    parser.add_argument("--freeze-encoder", action="store_true", help="train only the new layers: for little data")
     args = parser.parse_args()
     torch.manual_seed(0)
     tokenizer = AutoTokenizer.from_pretrained(args.model)
     model = Extensible(AutoModel.from_pretrained(args.encoder), AutoModelForCausalLM.from_pretrained(args.model))
+    model.encoder.requires_grad_(not args.freeze_encoder)
     plait.compact(model.to(DEVICE).eval())
 
     def spec_with(ratio):
         return plait.recipes.compression(tokenizer, context_tokenizer=args.encoder, chunk_length=256, ratio=ratio)
 
     spec = spec_with(ratio=[1, 2, 4, 8])  # each record draws its own
-    seen, unseen = split(args, by=lambda record: record["context"], unpack=questions)
+    seen, unseen = split(args, spec, by=context_of, unpack=questions)
     fixed_ratio = spec_with(ratio=8)
-    held_out = plait.Loader(plait.prepare(unseen, fixed_ratio), batch_size=16, shuffle=False)
+
+    def losses_on(records):
+        loader = plait.Loader(plait.prepare(records, fixed_ratio), batch_size=16, shuffle=False)
+        return plait.collect(loader, lambda batch: model(batch.to(DEVICE))).stack()
 
     def evaluate(when):
-        losses = plait.collect(held_out, lambda batch: model(batch.to(DEVICE))).stack()
+        losses = losses_on(unseen)
         print(f"{when}: loss of an answer {losses.nanmean():.2f} on {len(losses)} questions")
+        return losses
 
     evaluate("before")
     train(model, loss_of, plait.prepare(seen, spec), args)
-    evaluate("after")
+    losses = evaluate("after")
 
-    prompts = plait.Loader(plait.prepare(unseen, fixed_ratio.for_inference()), batch_size=32, shuffle=False)
+    prompts = plait.Loader(plait.prepare(unseen[:5], fixed_ratio.for_inference()), batch_size=5, shuffle=False)
     answers = plait.collect(prompts, lambda batch: answer(model, tokenizer, batch.to(DEVICE)))
-    print("prediction: the first answers are", answers[:5])
+    print("prediction: the first answers are", list(answers))
+
+    contexts = [context_of(record) for record in unseen]
+    print_control("with shuffled contexts", losses, losses_on(shuffled(unseen, "context")), groups=contexts)
 
 
 if __name__ == "__main__":

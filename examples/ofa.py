@@ -1,7 +1,9 @@
 """OFA: classify with a prompt whose answer is constrained to a few words, then label held-out texts."""
 
+import copy
+
 import torch
-from common import DEVICE, flags, split, train
+from common import DEVICE, flags, print_control, shuffled, split, train
 from transformers import AutoModelForSeq2SeqLM
 
 import plait
@@ -27,20 +29,29 @@ def main():
     parser.add_argument("--decoder", default="none", help="what precedes the answer: none, src or prev_output")
     args = parser.parse_args()
     torch.manual_seed(0)
-    model = plait.compact(AutoModelForSeq2SeqLM.from_pretrained(args.model).to(DEVICE))
+    pretrained = AutoModelForSeq2SeqLM.from_pretrained(args.model).to(DEVICE)
+    model, control = plait.compact(copy.deepcopy(pretrained)), plait.compact(pretrained)
 
     spec = plait.recipes.constrained(args.model, task=args.task, decoder=args.decoder)
-    seen, unseen = split(args, columns=args.columns)
+    seen, unseen = split(args, spec, columns=args.columns)
     held_out = plait.Loader(plait.prepare(unseen, spec.for_inference()), max_tokens=2048, shuffle=False)
 
-    def evaluate(when):
+    def classify_all(model):
         predicted, gold = plait.collect(held_out, lambda batch: classify(model, batch.to(DEVICE))).stack()
-        print(f"{when}: accuracy {(predicted == gold).float().mean():.3f} on {len(gold)} texts")
-        return predicted
+        return predicted, (predicted == gold).float()
+
+    def evaluate(when):
+        predicted, right = classify_all(model)
+        print(f"{when}: accuracy {right.mean():.3f} on {len(right)} texts")
+        return predicted, right
 
     evaluate("before")
     train(model, loss_of, plait.prepare(seen, spec), args)
-    print("prediction: the first texts get answers number", evaluate("after")[:10].tolist())
+    predicted, right = evaluate("after")
+    print("prediction: the first texts get answers number", predicted[:10].tolist())
+
+    train(control, loss_of, plait.prepare(shuffled(seen, "label", "label_name"), spec), args, "control step")
+    print_control("when trained on shuffled labels", right, classify_all(control)[1])
 
 
 if __name__ == "__main__":

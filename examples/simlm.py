@@ -1,7 +1,9 @@
 """SimLM: train a retriever on a teacher's scores and in-batch negatives, then rank held-out passages."""
 
+import copy
+
 import torch
-from common import DEVICE, flags, split, train
+from common import DEVICE, flags, print_control, shuffled, split, train
 from torch.nn import functional as F
 from transformers import AutoModel
 
@@ -31,13 +33,22 @@ def loss_of(model, batch):
     return distillation + CONTRASTIVE_WEIGHT * contrastive
 
 
-def rank_of_positive(model, batch):
-    """Where each query's best positive ranks among all its passages, from 1."""
-    passages = batch["passages"]
-    scores = (embed(model, batch["query"])[passages["owner"]] * embed(model, passages["text"])).sum(1)
-    scores, _ = ops.regroup(scores, passages, fill=-torch.inf)
-    positive, _ = ops.regroup(passages["role"] == 0, passages)
-    best = scores.where(positive, -torch.inf).amax(1, keepdim=True)
+def with_positives(record):
+    """Natural Questions as in nq_open_oracle.jsonl has only positives, under `ctxs`. Other records pass through."""
+    return [{"query": record["question"], "pos": record["ctxs"]} if "ctxs" in record else record]
+
+
+def rank_of_positive(model, loader):
+    """Where each query's best positive ranks among the passages of all queries, from 1."""
+
+    def of_passages(batch):
+        passages = batch.to(DEVICE)["passages"]
+        return embed(model, passages["text"]), passages["role"] == 0
+
+    vectors, is_positive = zip(*plait.collect(loader, of_passages, group="passages"), strict=True)
+    queries = plait.collect(loader, lambda batch: embed(model, batch.to(DEVICE)["query"])).stack()
+    scores = queries @ torch.cat(vectors).T
+    best = scores.where(torch.block_diag(*is_positive), -torch.inf).amax(1, keepdim=True)
     return 1 + (scores > best).sum(1)
 
 
@@ -46,20 +57,25 @@ def main():
     parser = flags(__doc__, sample="retrieval.jsonl", model=model_name, steps=24, batch_size=4, learning_rate=2e-5)
     args = parser.parse_args()
     torch.manual_seed(0)
-    model = plait.compact(AutoModel.from_pretrained(args.model).to(DEVICE))
+    pretrained = AutoModel.from_pretrained(args.model).to(DEVICE)
+    model, control = plait.compact(copy.deepcopy(pretrained)), plait.compact(pretrained)
 
     spec = plait.recipes.retrieval(args.model, group_size=8)
-    seen, unseen = split(args)
+    seen, unseen = split(args, spec, unpack=with_positives)
     held_out = plait.Loader(plait.prepare(unseen, spec.for_inference()), batch_size=4, shuffle=False)
 
     def evaluate(when):
-        ranks = plait.collect(held_out, lambda batch: rank_of_positive(model, batch.to(DEVICE))).stack()
+        ranks = rank_of_positive(model, held_out)
         print(f"{when}: mean reciprocal rank {(1 / ranks).mean():.3f} on {len(ranks)} queries")
         return ranks
 
     evaluate("before")
     train(model, loss_of, plait.prepare(seen, spec), args)
-    print("prediction: the first queries' positives rank", evaluate("after")[:10].tolist())
+    ranks = evaluate("after")
+    print("prediction: the first queries' positives rank", ranks[:10].tolist())
+
+    train(control, loss_of, plait.prepare(shuffled(seen, "query", "question", "anchor"), spec), args, "control step")
+    print_control("when trained on shuffled queries", 1 / ranks, 1 / rank_of_positive(control, held_out))
 
 
 if __name__ == "__main__":
