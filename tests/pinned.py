@@ -10,7 +10,7 @@ import re
 from importlib.resources import files
 from pathlib import Path
 
-from support import plain
+from support import BERT, plain
 
 import plait
 
@@ -45,13 +45,25 @@ RECIPES = {
     "preference": ({}, [{"prompt": CHAT[:1], "chosen": "at night", "rejected": "no"}]),
     "seq2seq": ({}, [{"source": OWLS, "target": "night"}, {"source": "Owls", "target": OWLS}]),
     "text": ({}, [{"text": OWLS}, {"text": "Owls"}]),
+    "reranking": ({"group_size": 3}, [{"query": "when", "pos": [{"title": "Owl", "text": OWLS}], "neg": list("abcd")}]),
+    "multiple_choice": ({}, [{"prompt": "Owls hunt", "choices": ["at noon", "at night"], "label": 1}]),
+    "pretraining": ({"max_length": 8, "overlap": 1}, [{"text": OWLS * 2}, {"text": "Owls"}]),
+    "masked_lm": ({"tok": BERT, "rate": 0.5, "max_length": 12}, [{"text": OWLS * 4}]),
+    "tagging": (
+        {"classes": ["O", "B"], "max_length": 6, "overlap": 2},
+        [{"tokens": OWLS.split(), "tags": list("BOOB")}],
+    ),
+    "extraction": (
+        {"max_length": 12, "overlap": 3},
+        [{"question": "when", "context": OWLS * 2, "answers": [[13, 18]]}],
+    ),
 }
 
 
 def golden_batch(name):
     recipe, inference, _ = name.partition(" for inference")
     options, records = RECIPES[recipe]
-    spec = getattr(plait.recipes, recipe)(TOKENIZER, **options)
+    spec = getattr(plait.recipes, recipe)(**{"tok": TOKENIZER, **options})
     return plain((spec.for_inference() if inference else spec).collate(records, epoch=1, return_tensors="np"))
 
 

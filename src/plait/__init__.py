@@ -15,7 +15,7 @@ from plait._check_packing import PackingCheck, check_packing
 from plait._compact import Savings, compact, savings
 from plait._core.errors import Error, RecordError, SpecError, StoreError
 from plait._dataset import Dataset, Summary, concat, load, prepare
-from plait._fields import Chat, Group, Positions, Take, Text, Tokens, Value
+from plait._fields import Answer, Chat, Group, Masking, Positions, Tags, Take, Text, Tokens, Value
 from plait._layouts import Packed
 from plait._loader import Loader, Outputs, collect
 from plait._mix import Mix, mix
@@ -30,6 +30,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "Answer",
     "Batch",
     "Chat",
     "Chunks",
@@ -37,6 +38,7 @@ __all__ = [
     "Error",
     "Group",
     "Loader",
+    "Masking",
     "Mix",
     "Outputs",
     "Packed",
@@ -51,6 +53,7 @@ __all__ = [
     "SpecError",
     "StoreError",
     "Summary",
+    "Tags",
     "Take",
     "Text",
     "Tokens",

@@ -88,3 +88,18 @@ def test_a_batch_that_is_rebuilt_keeps_its_info_only_with_the_same_rows(tmp_path
     assert not hasattr(plait.Batch({key: value.flip(0) for key, value in batch.items()}), "info")
     total = torch.compile(lambda batch: sum(value.sum() for _, value in batch.items()), fullgraph=True, backend="eager")
     assert total(batch) == sum(value.sum() for value in batch.values())
+
+
+def test_lightning_validates_and_predicts_with_a_loader(tmp_path):
+    class Module(LanguageModule):
+        def validation_step(self, batch):
+            validated.extend(batch.info.records.tolist())
+
+        def predict_step(self, batch):
+            return batch.info.records.tolist()
+
+    data, validated = language_data(tmp_path, 5), []
+    trainer = lightning.Trainer(enable_checkpointing=False, **QUIET)
+    trainer.validate(Module(data), plait.Loader(data, batch_size=2, shuffle=False), verbose=False)
+    assert validated == [0, 1, 2, 3, 4]
+    assert trainer.predict(Module(data), plait.Loader(data, batch_size=2, shuffle=False)) == [[0, 1], [2, 3], [4]]

@@ -284,3 +284,19 @@ def test_skipping_padding_serves_a_loss_that_reads_every_layer(new_model):
         return losses.AdaptiveLayerLoss(model, losses.MultipleNegativesRankingLoss(model))(columns, None)
 
     torch.testing.assert_close(loss(skip_padding(new_model(), parts=3)), loss(new_model()))
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"max_seq_length": 8}, "cuts texts to 8 tokens"),
+        ({"prompts": {"query": "query: "}, "default_prompt_name": "query"}, "has a default prompt"),
+    ],
+)
+def test_what_the_model_would_do_to_a_text_and_the_spec_does_not_gets_a_warning(tmp_path, new_model, settings, message):
+    model = new_model()
+    for name, value in settings.items():
+        setattr(model, name, value)
+    trainer = trainer_for(tmp_path, model, Records(retrieval(tmp_path, triples(4))), Collator(), batch_sampler=Sampler)
+    with pytest.warns(UserWarning, match=message):
+        trainer.get_train_dataloader()

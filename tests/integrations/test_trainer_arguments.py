@@ -24,6 +24,7 @@ from tiny import (
     sequences,
     weights,
 )
+from tiny_models import tiny
 
 import plait
 from plait.integrations import Trainer
@@ -261,3 +262,55 @@ def test_a_transformers_whose_hooks_do_something_else_is_refused(tmp_path, monke
     args = arguments(tmp_path, per_device_train_batch_size=2, gradient_accumulation_steps=2)
     with pytest.raises(plait.Error, match="cannot run on transformers"):
         Trainer(language_model(), args, train_dataset=language_data(tmp_path, 12)).train()
+
+
+def classifier(labels=3):
+    config = encoder().config
+    config.num_labels = labels
+    return transformers.BertForSequenceClassification(config)
+
+
+def labelled(rows, dtype="int64", **options):
+    fields = {"text": plait.Tokens("ids", **options), "labels": plait.Value("y", dtype, optional=True)}
+    return plait.prepare(rows, plait.Spec(fields, main="text"))
+
+
+def test_the_default_loss_leaves_out_records_without_a_label(tmp_path):
+    rows = [row | {"y": 1 if number < 3 else None} for number, row in enumerate(sequences(8))]
+    trainer = Trainer(classifier(), arguments(tmp_path, per_device_eval_batch_size=2))
+    assert trainer.evaluate(labelled(rows))["eval_loss"] == pytest.approx(
+        trainer.evaluate(labelled(rows[:3]))["eval_loss"]
+    )
+    assert trainer.predict(labelled(rows)).label_ids.tolist() == [1] * 3 + [-100] * 5
+    with pytest.raises(plait.Error, match="Some records have no labels"):
+        Trainer(classifier(1), arguments(tmp_path), train_dataset=labelled(rows, "float32")).train()
+
+
+def test_a_weight_that_the_default_loss_ignores_gets_a_warning(tmp_path):
+    data = language_data(tmp_path, 4).with_values({"weight": [0.0, 1.0, 1.0, 1.0]})
+    with pytest.warns(UserWarning, match="'weight' has no effect on the model's own loss"):
+        Trainer(language_model(), arguments(tmp_path, max_steps=1), train_dataset=data).train()
+
+
+def test_packs_that_the_model_cannot_keep_apart_get_a_warning(tmp_path):
+    packed = language_data(tmp_path, 4, layout="packed")
+    with pytest.warns(UserWarning, match="does not pack safely"):
+        Trainer(tiny("bloom"), arguments(tmp_path), train_dataset=plait.mix({"a": packed}))
+    with pytest.warns(UserWarning, match="a pack would be one record"):
+        Trainer(classifier(), arguments(tmp_path), train_dataset=labelled(sequences(4), layout="packed"))
+    with warnings.catch_warnings(action="error", category=UserWarning):
+        Trainer(language_model(), arguments(tmp_path), train_dataset=packed)
+
+
+def test_an_evaluation_set_of_a_run_on_a_mix_has_its_name(tmp_path):
+    def loss_fn(model, batch):
+        names.extend(batch.info.datasets)
+        return model(**batch).loss
+
+    mixed, names = plait.mix({"a": language_data(tmp_path, 2), "b": language_data(tmp_path, 3)}), []
+    trainer = Trainer(
+        language_model(), arguments(tmp_path), train_dataset=mixed, eval_dataset=mixed.datasets, loss_fn=loss_fn
+    )
+    trainer.evaluate()
+    trainer.evaluate({"c": language_data(tmp_path, 1)})
+    assert "".join(names) == "aabbbc"

@@ -285,3 +285,10 @@ def test_check_packing_tries_no_mask_under_flash_attention():
     for layout in ("packed", Packed(mask="causal")):
         assert plait.check_packing(Leaky(100, 4), token_spec(layout=layout)).options == {"layout": "padded"}
     assert dimensions == {2}
+
+
+def test_in_half_precision_a_mask_must_still_repeat_the_sliding_window():
+    model = tiny("modernbert", initializer_range=0.02).to(torch.bfloat16)
+    check = plait.check_packing(model, token_spec(layout=Packed(mask="full", mask_dtype="bfloat16")))
+    assert not check
+    assert check.options == {"layout": Packed(mask="full", window=4, mask_dtype="bfloat16")}

@@ -11,10 +11,21 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any, NamedTuple
 
-from plait._adapters import conversations, labels, passages, preferences, summaries
+from plait._adapters import (
+    conversations,
+    extraction,
+    labels,
+    options,
+    passages,
+    preferences,
+    reranking,
+    summaries,
+    tagging,
+)
 from plait._core.errors import require_one_of
 from plait._fields.rows import Adapted, Record
 from plait._fields.table import ID_COLUMNS
+from plait._reading.wanted import FileLayout
 
 
 class BuiltIn(NamedTuple):
@@ -26,6 +37,8 @@ class BuiltIn(NamedTuple):
         common_names: Those of either kind that files often use for something else, and that may well stay unread.
         words: A column with such a word in its name looks as if it matters.
         hints: For a column that is known and left unread, how to use it.
+        layout: Files that it reads besides tables and JSON.
+        named_columns: From its options to more columns that it may read.
     """
 
     record: Callable[..., Adapted]
@@ -36,6 +49,8 @@ class BuiltIn(NamedTuple):
     hints: Mapping[str, str] = {}
     table_row: Callable[[Any], Record] = dict
     differs_in_inference: bool = False
+    layout: FileLayout | None = None
+    named_columns: Callable[..., tuple[str, ...]] | None = None
 
 
 def _adapt_table_row(record: Record, *, of: str | None = None) -> Adapted:
@@ -66,6 +81,18 @@ _BUILT_IN: dict[str, BuiltIn] = {
     "context": BuiltIn(conversations.adapt_context, conversations.COLUMNS, words=conversations.WORDS),
     "preference": BuiltIn(preferences.adapt, preferences.COLUMNS, preferences.LATER_COLUMNS, words=conversations.WORDS),
     "unpaired": BuiltIn(conversations.adapt_unpaired, conversations.UNPAIRED_COLUMNS, words=conversations.WORDS),
+    "reranking": BuiltIn(
+        reranking.adapt,
+        (*passages.COLUMNS, *passages.LATER_COLUMNS, *reranking.COLUMNS),
+        common_names=passages.COMMON_NAMES,
+        words=passages.WORDS,
+        table_row=passages.as_passage,
+        differs_in_inference=True,
+    ),
+    "options": BuiltIn(options.adapt, options.COLUMNS, common_names=options.COMMON_NAMES, named_columns=options.named),
+    "documents": BuiltIn(Adapted, (), layout="lines"),
+    "tagging": BuiltIn(tagging.adapt, tagging.COLUMNS, common_names=tagging.COLUMNS, layout="conll"),
+    "extraction": BuiltIn(extraction.adapt, extraction.COLUMNS, common_names=extraction.COLUMNS, layout="squad"),
 }
 
 
@@ -81,7 +108,8 @@ class Adapter:
 
     @property
     def built_in(self) -> BuiltIn:
-        return _BUILT_IN[self.name]
+        own = _BUILT_IN[self.name]
+        return own._replace(columns=(*own.columns, *own.named_columns(**self.options))) if own.named_columns else own
 
     def function(self, *, inference: bool) -> Callable[[Record], Adapted]:
         mode = {"inference": inference} if self.built_in.differs_in_inference else {}

@@ -15,8 +15,8 @@ from plait._core.revision import OTHER_RECORDS, OTHER_VERDICT
 from plait._core.unread import is_filled
 from plait._fields.rows import Adapted, Record
 
-_QUERY = ("query", "anchor", "question", "query_text")
-_POSITIVES = ("positives", "pos", "positive_passages", "positive", "positive_ctxs", "positive_document_ids")
+QUERY = ("query", "anchor", "question", "query_text")
+POSITIVES = ("positives", "pos", "positive_passages", "positive", "positive_ctxs", "positive_document_ids")
 _NEGATIVES = (
     *("negatives", "neg", "negative_passages", "negative", "hard_negatives"),
     *("hard_negative_ctxs", "negative_ctxs", "negative_document_ids"),
@@ -24,7 +24,7 @@ _NEGATIVES = (
 _ALL_SCORES = ("teacher_scores", "scores")
 _SCORES = ("pos_scores", "neg_scores", *_ALL_SCORES)
 _NUMBERED = re.compile(r"negative[ _]?(\d{1,6})", re.IGNORECASE)
-COLUMNS = (*_QUERY, *_POSITIVES, *_NEGATIVES, *_SCORES, "negative_1", "contents")
+COLUMNS = (*QUERY, *POSITIVES, *_NEGATIVES, *_SCORES, "negative_1", "contents")
 
 # sentence-transformers' miner keeps the name of the data set's second column, and may put negatives there too.
 _SECOND_COLUMNS = ("passage", "document", "context", "answer")
@@ -69,7 +69,7 @@ def adapt(record: Record, *, inference: bool) -> Adapted:
     """To `query`, `positives` and `negatives`, whose members have a `text` or an id, and maybe `title` and `score`."""
     adapted = Adapted(record)
     adapted.private = ("text", "score")
-    adapted.names["query"], adapted["query"] = _find_filled(adapted, _QUERY)
+    adapted.names["query"], adapted["query"] = _find_filled(adapted, QUERY)
     positives, negatives = _positives(adapted), _negatives(adapted)
     adapted.used.update((adapted.names["query"], positives.name, negatives.name))
     _add_scores(adapted, positives, negatives)
@@ -105,8 +105,8 @@ def _find_filled(adapted: Adapted, aliases: tuple[str, ...]) -> tuple[str, Any]:
 def _positives(adapted: Adapted) -> _Side:
     record = adapted.source
     is_judged = not record.keys().isdisjoint((*_LABELS, "scores"))
-    side = _Side(*_find_filled(adapted, (*_POSITIVES, *_LISTS * is_judged, *_SECOND_COLUMNS)))
-    if side.passages is not None and side.name not in _POSITIVES:
+    side = _Side(*_find_filled(adapted, (*POSITIVES, *_LISTS * is_judged, *_SECOND_COLUMNS)))
+    if side.passages is not None and side.name not in POSITIVES:
         adapted.notes.append(OTHER_RECORDS)
         if side.name == "answer" and not record.keys().isdisjoint((*_LISTS, "ctxs", "contexts")):
             adapted.notes.append(_ANSWER_AS_POSITIVE)
@@ -155,7 +155,7 @@ def _split_by_labels(adapted: Adapted, side: _Side, inference: bool) -> tuple[_S
     name, given = find(adapted.source, _LABELS)
     labels = [spelling(label) for label in as_list(given)] if is_filled(given) else []
     if not labels and side.score_name == "scores" and len(side.scores) == len(side) > 1:
-        if side.name in _POSITIVES and side.name != "positive":
+        if side.name in POSITIVES and side.name != "positive":
             adapted.notes.append(_ALL_POSITIVE)
             return None
         labels = ["1", *["0"] * (len(side) - 1)]

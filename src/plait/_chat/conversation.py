@@ -51,7 +51,10 @@ class Dialogue(NamedTuple):
 
 @dataclass
 class Conversation:
-    """Renders the column `name`. With `shares_cut`, a row has siblings with the same prompt."""
+    """Renders the column `name`. With `shares_cut`, a row has siblings with the same prompt.
+
+    If it `is_split`, each earlier answer has had a row of its own.
+    """
 
     name: str
     tokenizer: Tokenizer
@@ -61,6 +64,7 @@ class Conversation:
     slots: ChatSlots
     inference: bool
     shares_cut: bool
+    is_split: bool = False
 
     def __post_init__(self) -> None:
         self._learnt_about = lru_cache(maxsize=64)(self._learn_about)
@@ -82,7 +86,7 @@ class Conversation:
         tools, messages = tools and forms.fit_tools(tools, notes), forms.fit_messages(messages, notes)
 
         rendering, holes = self._render(forms, messages, tools, dialogue.values, focus)
-        notes += losses.lost_texts(messages, rendering)
+        notes += losses.lost_texts(messages, rendering, reasoning_from=focus.answer if self.is_split else 0)
         notes += losses.unread_keys(messages, forms.template)
         finder = TurnFinder(grammar, messages, rendering, forms.template.keywords)
         losses.check_tools(messages, tools, rendering.text, finder.turns, forms.template)

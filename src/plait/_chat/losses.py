@@ -22,7 +22,7 @@ from plait._core.unread import is_filled, seems_to_matter, unread
 _OTHER_TEMPLATE = "Pass a chat_template= that shows it"
 _REASONING = Note(
     "the chat template dropped reasoning",
-    f"Many keep only the last exchange's, so give each exchange a record of its own. Or {_OTHER_TEMPLATE.lower()}",
+    f"Many keep only the last exchange's, so give each answer a row with turns='split'. Or {_OTHER_TEMPLATE.lower()}",
 )
 _BESIDE_A_CALL = Note("the chat template dropped the text beside a tool call", _OTHER_TEMPLATE)
 _INSTRUCTION = Note(
@@ -32,12 +32,13 @@ _PART = Note("the chat template dropped part of a message", _OTHER_TEMPLATE)
 _KEY_WORDS = frozenset({"thought", "think", "reasoning", "rationale", "refusal", "plan", "train", "call", "content"})
 
 
-def lost_texts(messages: Sequence[Message], rendering: Rendering) -> Iterator[Note]:
+def lost_texts(messages: Sequence[Message], rendering: Rendering, *, reasoning_from: int) -> Iterator[Note]:
+    """Reasoning is missed only from that message on."""
     shown = {piece.passage for piece in rendering.shown} if rendering.lost else set()
     for passage in rendering.lost:
         message = messages[passage.message]
         if passage.kind == "reasoning":
-            yield _REASONING
+            yield from [_REASONING] * (passage.message >= reasoning_from)
         elif passage.column:
             raise _fault(passage.message, f"the {show(passage.column)} in this message")
         elif passage.kind != "text":

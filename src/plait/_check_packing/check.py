@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from plait._check_packing.sequences import find_stream, random_sequences, sequences_of
+from plait._check_packing.sequences import Sequence, find_stream, random_sequences, sequences_of
 from plait._layouts import Layout, Packed
 from plait._spec import Spec
 
@@ -75,12 +75,19 @@ def check_packing(
     sequences = random_sequences(node, config) if records is None else sequences_of(spec, node, records, tables)
     with evaluating(model):
         trial = Trial(model, sequences, tolerance)
-        if packed.mask and _has_flash_attention(
-            config
-        ):  # it would index out of bounds, which on a GPU ends the process
+
+        def compare(packed: Packed, first: int) -> Finding:
+            found = trial.compare(Layout(first_position=first, packed=packed))
+            # In half precision, rounding can hide that a sequence sees too far back into itself.
+            if found.matches and tolerance is None and trial.is_rough and _lacks_window(config, packed, sequences):
+                return Finding(False, found.difference, "the mask does not repeat the model's sliding window")
+            return found
+
+        # Flash attention would index such a mask out of bounds, which on a GPU ends the process.
+        if packed.mask and _has_flash_attention(config):
             found = Finding(False, float("inf"), "flash attention takes no such mask")
         else:
-            found = trial.compare(Layout(first_position=first, packed=packed))
+            found = compare(packed, first)
         if found.matches:
             message = (
                 f"{name} packs safely: its outputs are within {found.difference:.0e} of those of each sequence alone."
@@ -89,7 +96,7 @@ def check_packing(
         cures = (
             {"layout": other} | ({"first_position": position} if position != first else {})
             for other, position in _other_layouts(config, _mask_dtype(model), packed, first)
-            if trial.compare(Layout(first_position=position, packed=other)).matches
+            if compare(other, position).matches
         )
         options: dict[str, Any] = next(cures, {"layout": "padded"})
     message = f"{name} does not pack safely: {found.problem}. {_cure(options)}"
@@ -109,6 +116,14 @@ def _other_layouts(config: Any, dtype: Any, packed: Packed, first: int) -> Itera
     pad_id = getattr(config, "pad_token_id", None)
     positions = dict.fromkeys([first, 0, 2 if pad_id is None else pad_id + 1])
     return ((other, position) for other in layouts for position in positions if (other, position) != (packed, first))
+
+
+def _lacks_window(config: Any, packed: Packed, sequences: list[Sequence]) -> bool:
+    layers = getattr(config, "layer_types", None)
+    if not packed.mask or packed.window or (layers and "sliding_attention" not in layers):
+        return False
+    reach = (getattr(config, "local_attention", None) or 0) // 2 or getattr(config, "sliding_window", None)
+    return bool(reach) and max(len(sequence["input_ids"]) for sequence in sequences) > (reach or 0) + 1
 
 
 def _has_flash_attention(config: Any) -> bool:

@@ -39,6 +39,11 @@ class Trial:
         has_experts = any("expert" in name.lower() for name, _ in model.named_modules())
         self._neighbours_tolerance = self._tolerance if has_experts or tolerance is not None else _SAME
 
+    @property
+    def is_rough(self) -> bool:
+        """Whether rounding is large enough to hide a small fault."""
+        return self._tolerance > 10 * _SAME
+
     def compare(self, layout: Layout) -> Finding:
         structure = layout.canvas(np.array(self._lengths)).structure()
         try:

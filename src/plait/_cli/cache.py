@@ -9,8 +9,10 @@ from typing import Annotated
 import typer
 from rich.filesize import decimal
 
+from plait._core.cache_folder import cache_folder
 from plait._core.errors import StoreError, show
-from plait._store.cache import Entry, cache_folder, entries, hints_folder, remove
+from plait._store.cache import Entry, entries, hints_folder, remove
+from plait._text.remembering import tokenizers_folder
 
 KEY_LENGTH = 12
 
@@ -47,6 +49,7 @@ def clear(
             typer.echo(f"Kept {store.folder.name[:KEY_LENGTH]}, which is in use.")
     if not keys:
         shutil.rmtree(hints_folder(), ignore_errors=True)
+        shutil.rmtree(tokenizers_folder(), ignore_errors=True)
     typer.echo(f"Cleared {_total(removed)} from {cache_folder()}")
 
 

@@ -103,7 +103,14 @@ def _parsed(flag: str, text: str | None, hint: Any) -> Any:
             return json.loads(text)
         except ValueError:
             raise SpecError(f"{flag} takes JSON, such as '{{\"enable_thinking\": false}}', not {show(text)}.") from None
+    if float in kinds:
+        try:
+            return float(text)
+        except ValueError:
+            raise SpecError(f"{flag} takes a number, such as 0.15, not {show(text)}.") from None
     items = text.split(",")
+    if str in kinds and len(items) == 1:
+        return text
     if int in kinds:
         if not all(item.strip().isdecimal() for item in items) or (len(items) > 1 and Sequence not in kinds):
             raise SpecError(f"{flag} takes a whole number, not {show(text)}.")

@@ -29,9 +29,10 @@ from plait._dataset.summary import listing_of, read_listing, renumbered
 from plait._fields.table import index_table
 from plait._reading import Scan
 from plait._spec import Spec, keys
+from plait._spec.classes import Found, find_classes
 from plait._spec.encoders import SAMPLE, raw_columns, table_streams
 from plait._spec.one_stream import field_at
-from plait._spec.spec import compiled_of, declaration_of
+from plait._spec.spec import compiled_of, declaration_of, with_classes
 from plait._store.files import Bytes
 from plait._store.folder import StagedEdition
 from plait._store.joining import Streamed, join
@@ -60,10 +61,25 @@ class Build:
         return fingerprint(self._columns_key, self._fingerprints)
 
     @cached_property
+    def _with_names(self) -> list[str]:
+        """The fields whose classes must be found, going by the first records. Only a new store needs all of them."""
+        return sorted(self._find_classes(islice(self._chunks(), 1)))
+
+    def _find_classes(self, chunks: Iterator[Sequence[Any]]) -> Found:
+        return find_classes(self.spec.fields, compiled_of(self.spec), chunks)
+
+    def _chunks(self) -> Iterator[Sequence[Any]]:
+        """The first is small, since every call of `prepare` reads it."""
+        for piece in self.source.slices():
+            for chunk in piece.chunks():
+                yield from filter(None, [chunk.records[:SAMPLE], chunk.records[SAMPLE:]])
+
+    @cached_property
     def _columns_key(self) -> str:
         """Of all that decides its columns, which the options that draw or lay out do not."""
         stored = keys.as_stored(declaration_of(self.spec))
-        return fingerprint(VERSION, REVISION, self._date, self._data_fingerprint, stored, self.skip, self.part_records)
+        options = self.skip, self.part_records, *self._with_names
+        return fingerprint(VERSION, REVISION, self._date, self._data_fingerprint, stored, *options)
 
     @cached_property
     def _date(self) -> str | None:
@@ -82,18 +98,22 @@ class Build:
         return {name: _digest(table) for name, table in self.tables.items()}
 
     def write(self, staged: StagedEdition) -> None:
-        self.spec.save_pretrained(staged.staging / SPEC)
-        if other := find_store(self._columns_key, staged.folder, other_than=self.key):
+        other = find_store(self._columns_key, staged.folder, other_than=self.key)
+        classes = other.manifest.about.get("classes", {}) if other else self._find_classes(self._chunks())
+        spec = with_classes(self.spec, classes)
+        spec.save_pretrained(staged.staging / SPEC)
+        if other:
             columns = {name: Streamed.of(values) for name, values in other.columns.items()}
             about = other.manifest.about
             self._publish(staged, about, about["predecessor"]["change"], columns, [other.mapped(LISTING).data])
         else:
-            self._encode(staged)
+            self._encode(staged, spec, classes)
 
-    def _encode(self, staged: StagedEdition) -> None:
-        spec_key = self._fingerprints["spec"]
+    def _encode(self, staged: StagedEdition, spec: Spec, classes: Found) -> None:
+        """`spec` has the `classes` that were found."""
+        spec_key = keys.fingerprint_of(declaration_of(spec))
         key, saved_spec = fingerprint(VERSION, REVISION, self._date, spec_key), staged.staging / SPEC
-        job = Job(key, staged.parts, self.spec, saved_spec, spec_key, self.skip, self.fast, self.today)
+        job = Job(key, staged.parts, spec, saved_spec, spec_key, self.skip, self.fast, self.today)
         joined = {name: self._table(job, name, staged) for name in self.tables}
         job = replace(job, key=fingerprint(key, self._table_digests, self.part_records), tables=joined)
         parts, noted = self._parts(job, self.source, self.name)
@@ -112,6 +132,7 @@ class Build:
             "skipped_in_tables": sum(table.notes["skipped"] for table in rows),
             "holds": [self._columns_key, *(table.key for table in reusable)],
             "tables": {table.key: tables.entry_to_keep(table.rows) for table in reusable},
+            **({"classes": classes} if classes else {}),
         }
         columns = _joined_columns(rows, parts)
         for table in reusable:
@@ -181,7 +202,8 @@ class Build:
         listing: Iterator[Bytes] | list[Bytes],
     ) -> None:
         predecessor = self._predecessor(change)
-        about = about | {"fingerprints": self._fingerprints, "predecessor": predecessor}
+        spec_key = keys.fingerprint_of(declaration_of(with_classes(self.spec, about.get("classes", {}))))
+        about = about | {"fingerprints": self._fingerprints | {"spec": spec_key}, "predecessor": predecessor}
         keeps = partial(is_still_needed, predecessor=predecessor)
         with progress("Writing the store"):
             staged.publish(self.key, about, columns, {LISTING: listing}, keeps=keeps)

@@ -71,23 +71,27 @@ class Dataset:
         return len(self._records.usable)
 
     def __getitem__(self, number: int) -> Batch:
-        """A batch of that one record, with the members of epoch 0 and seed 0. It holds tensors if torch is there."""
-        alone = Ragged(np.array([self._records.require_usable(number)]), np.array([0, 1]))
+        """A batch of that record's rows, as drawn in epoch 0 under seed 0. It holds tensors if torch is there."""
+        rows = self._records.rows_of(np.array([self._records.require_usable(number)]))
         kind = "pt" if importlib.util.find_spec("torch") else "np"
-        return next(self._records.assembler().batches(alone, epoch=0, seed=0, return_tensors=kind))
+        return next(self._records.batches(Ragged.from_lengths(rows, [len(rows)]), epoch=0, seed=0, return_tensors=kind))
 
     def lengths(self, stream: str) -> Array:
-        """Each record's tokens in a stream, after its cut, and 0 for a skipped one.
+        """Each record's tokens in a stream, after its cut and over all its rows, and 0 for a skipped one.
 
         For a group's stream, such as "passages.text", it is the sum over the members that `data[n]` has.
         """
         records = self._records
-        streams = records.footprints(records.usable[:0], epoch=0, seed=0)
+        streams = records.footprints(slice(0), epoch=0, seed=0)
         paths = {path.replace("/", "."): path for path in streams}
         if not isinstance(stream, str) or stream not in paths:
             raise SpecError(f"The spec has no stream {show(stream)}. {suggest(stream, paths)}.")
         lengths = np.zeros(records.count, np.int64)
-        lengths[records.usable] = records.footprints(records.usable, epoch=0, seed=0)[paths[stream]].tokens
+        np.add.at(
+            lengths,
+            records.row_records,
+            records.footprints(slice(None), epoch=0, seed=0)[paths[stream]].tokens.astype(np.int64),
+        )
         return lengths
 
     def select(self, numbers_or_mask: Any) -> Dataset:

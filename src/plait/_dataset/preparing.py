@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Literal
 from urllib.parse import urlsplit
 
+from plait._core.cache_folder import cache_folder
 from plait._core.errors import RecordError, SpecError, StoreError, require_count, require_one_of, show
 from plait._core.options import suggests_options
 from plait._dataset.building import Build
@@ -23,8 +24,8 @@ from plait._dataset.stored import LISTING, SPEC, Stored
 from plait._dataset.summary import Summary, noted_in
 from plait._reading import Scan, Source, SourceLike, scan
 from plait._spec import Spec
-from plait._spec.spec import compiled_of
-from plait._store.cache import SOURCE, cache_folder
+from plait._spec.spec import compiled_of, with_classes
+from plait._store.cache import SOURCE
 from plait._store.folder import StagedEdition, claim, is_tidy, locked, tidy
 from plait._store.manifest import Damaged, read_manifest
 from plait._store.store import Store, open_store
@@ -93,7 +94,7 @@ def prepare(
         with suppress(OSError), locked(folder, wait=0) as alone:  # the folder may be read-only
             if alone and read_manifest(folder) == store.manifest:
                 tidy(folder)
-    data = Dataset(Stored(store, spec))
+    data = Dataset(Stored(store, with_classes(spec, store.manifest.about.get("classes", {}))))
     _warn_of_skips(data.summary, store)
     _warn_of_notes(data.summary)
     return data

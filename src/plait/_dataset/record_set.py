@@ -8,16 +8,19 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from plait._core.columns import IS_USABLE, RECORD_KEYS, Columns
 from plait._core.epochs import Epoch
 from plait._core.errors import Error, show
 from plait._core.footprint import Footprint
-from plait._core.ragged import Array, Ragged
+from plait._core.ragged import Array, Ragged, ranges
 from plait._dataset.summary import Summary
 from plait._spec import Batch, Spec, batching
 from plait._spec.added import Added
 from plait._spec.assembling import Assembler
 from plait._spec.compiled import Compiled
+from plait._spec.plan_rows import PlanRows, count_rows
 from plait._spec.spec import compiled_of
 from plait._store.store import Store
 
@@ -35,7 +38,8 @@ class RecordSet(ABC):
     Three things count from 0. Take a file of four records, of which the second was skipped:
 
     - A record's *number*, which users see: 0 to 3. `count` is 4, and `usable` is [0, 2, 3].
-    - A *row* of a plan, which is what goes into a batch whole: 0 to 2. `row_records` is [0, 2, 3].
+    - A *row* of a plan, which is what goes into a batch whole: 0 to 2. `row_records` is [0, 2, 3]. If the third
+      record has two windows, it is [0, 2, 2, 3].
     - A record's *stored row* in the `columns`. After `select([3, 0])`, `locate([0, 1])` is [3, 0].
 
     Attributes:
@@ -72,10 +76,29 @@ class RecordSet(ABC):
     @abstractmethod
     def summary(self) -> Summary: ...
 
-    @property
+    @cached_property
+    def row_counts(self) -> Array | None:
+        """The rows of each usable record, or None if each has one."""
+        bounds = self.compiled.row_bounds
+        return None if bounds is None else count_rows(bounds, self.columns, self.locate(self.usable))
+
+    @cached_property
     def row_records(self) -> Array:
-        """The record of each row. Every usable record is one row."""
-        return self.usable
+        """The record of each row."""
+        return self.usable if self.row_counts is None else self.usable.repeat(self.row_counts)
+
+    @cached_property
+    def _row_windows(self) -> Array | None:
+        return None if self.row_counts is None else ranges(0, self.row_counts)
+
+    def find(self, rows: Array | slice) -> PlanRows:
+        records, windows = self.row_records[rows].astype(np.int64, copy=False), self._row_windows
+        return PlanRows(records, self.locate(records), None if windows is None else windows[rows])
+
+    def rows_of(self, numbers: Array) -> Array:
+        """All rows of some usable records."""
+        firsts = self.row_records.searchsorted(numbers)
+        return ranges(firsts, self.row_records.searchsorted(numbers, "right") - firsts)
 
     @cached_property
     def compiled(self) -> Compiled:
@@ -90,17 +113,17 @@ class RecordSet(ABC):
         return columns
 
     def assembler(self) -> Assembler:
-        return Assembler(self.compiled, self.batch_columns, self.locate, self.added)
+        return Assembler(self.compiled, self.batch_columns, self.find, self.added)
 
     def batches(self, rows: Ragged, **options: Any) -> Iterator[Batch]:
-        """As the assembler's, from a plan's rows."""
-        return self.assembler().batches(Ragged(self.row_records.take(rows.values), rows.offsets), **options)
+        return self.assembler().batches(rows, **options)
 
-    def footprints(self, numbers: Array, *, epoch: Epoch | None, seed: int) -> dict[str, Footprint]:
-        return batching.footprints(self.compiled, self.columns, self.locate(numbers), epoch=epoch, seed=seed)
+    def footprints(self, rows: Array | slice, *, epoch: Epoch | None, seed: int) -> dict[str, Footprint]:
+        return batching.footprints(self.compiled, self.columns, self.find(rows), epoch=epoch, seed=seed)
 
-    def distinct_keys(self, numbers: Array, names: Sequence[str] | None) -> Ragged:
-        return batching.distinct_keys(self.compiled, self.columns, self.locate(numbers), names)
+    def distinct_keys(self, names: Sequence[str] | None) -> Ragged:
+        """Of every row."""
+        return batching.distinct_keys(self.compiled, self.columns, self.locate(self.row_records), names)
 
     def content_keys(self, numbers: Array) -> Array:
         """Equal for records with equal tokens."""

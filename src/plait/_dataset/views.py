@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,9 @@ from plait._dataset.summary import Summary
 from plait._dataset.values import check_added
 from plait._spec import Spec, keys
 from plait._spec.added import Added
-from plait._spec.spec import declaration_of
+from plait._spec.classes import classes_held
+from plait._spec.plan_rows import PlanRows
+from plait._spec.spec import declaration_of, with_classes
 
 
 class View(RecordSet):
@@ -103,9 +106,27 @@ class WithSpec(View):
         super().__init__(inner, spec)
         if not isinstance(spec, Spec):
             raise SpecError(f"spec must be a plait.Spec, not {show(spec)}.")
+        spec = with_classes(spec, classes_held(inner.spec.fields))
         declarations: list[Mapping[str, Any]] = [declaration_of(inner.spec), declaration_of(spec)]
         if difference := keys.difference(*map(keys.as_stored, declarations)):
             raise SpecError(f"The new spec needs new tokens: {difference}. Prepare the source with it.")
         self.spec = spec
         self.fingerprints = inner.fingerprints | {"spec": keys.fingerprint_of(declarations[1])}
         check_added(self)
+
+
+class Spread(View):
+    """A loader's own view, in which each member of the usable records marked in `is_spread` is a row."""
+
+    def __init__(self, inner: RecordSet, is_spread: Array) -> None:
+        super().__init__(inner, is_spread)
+        assert self.compiled.spread is not None
+        self.group = self.compiled.spread
+        _, members = self.group.candidates.of_records(self.columns, self.locate(self.usable))
+        self.row_counts = np.where(is_spread, np.maximum(members, 1), 1)
+        self._is_one_member = (is_spread & (members > 0)).repeat(self.row_counts)
+
+    def find(self, rows: Array | slice) -> PlanRows:
+        found = super().find(rows)
+        assert found.windows is not None
+        return replace(found, members=np.where(self._is_one_member[rows], found.windows, -1))

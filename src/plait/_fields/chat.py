@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import datetime
 import json
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property
 from typing import Any, Literal
@@ -20,9 +20,9 @@ from plait._core.errors import Fault, SpecError, require_one_of, show, suggest
 from plait._core.notes import Note
 from plait._core.options import suggests_options
 from plait._core.revision import OTHER_TOKENS
-from plait._fields.distinct_rows import Reading
+from plait._fields.annotation import Annotation
+from plait._fields.distinct_rows import Reading, short_identity
 from plait._fields.node import EncodeState, FieldPath, Node
-from plait._fields.positions import PositionsNode
 from plait._fields.rendered import Rendered, RenderedNode
 from plait._fields.rows import Rows, Subset, read_texts
 from plait._text.backend import backend_of
@@ -50,6 +50,8 @@ class Chat(Rendered):
         chat_template: A Jinja template to use in place of the tokenizer's, or the name of one of the tokenizer's.
         template_kwargs: Variables for the template. Those in a record's `chat_template_kwargs` come first.
         date: The day for a template that prints today's, such as "2026-01-31".
+        turns: The "whole" conversation is one row. "split" gives a row for each turn that is learnt, with the history
+            as the model saw it then, which suits a template that drops earlier reasoning.
     """
 
     column: str
@@ -61,10 +63,16 @@ class Chat(Rendered):
     chat_template: str | None = None
     template_kwargs: Mapping[str, Any] | None = None
     date: str | datetime.date | None = None
+    turns: Literal["whole", "split"] = "whole"
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require_one_of("supervise", self.supervise, ("assistant", "last", "all"))
+        require_one_of("turns", self.turns, ("whole", "split"))
+        if self.turns == "split" and self.supervise != "assistant":
+            raise SpecError(
+                f"turns='split' learns each assistant turn in its own row. Leave out supervise={self.supervise!r}."
+            )
         object.__setattr__(self, "tokenizer", Tokenizer.of(self.tokenizer))
         templates = templates_of(self.tokenizer, self.chat_template)
         if not (templates or self.plain):
@@ -72,6 +80,8 @@ class Chat(Rendered):
         object.__setattr__(self, "template_kwargs", checked_variables(self.template_kwargs, templates))
         object.__setattr__(self, "date", checked_date(self.date, templates))
         for name, slot in self.slots.items():
+            if slot.cut == "window" or slot.suffix:
+                raise SpecError(f"A chat's slots have no windows and no suffix, unlike {name!r}. Use a Text for those.")
             if (slot.supervise and name != "assistant") or (slot.chunks and name in ("user", "assistant")):
                 raise SpecError(
                     f"In a chat only 'assistant' is supervised and only a column has chunks, unlike {name!r}."
@@ -92,15 +102,20 @@ class ChatNode(RenderedNode):
             raise SpecError("The 'assistant' slot is an answer. Write Slot(supervise=True, ...).")
         self.slots = {name: slot for name, slot in field.slots.items() if name not in ("user", "assistant")}
         slots = ChatSlots(tokenizer, field.slots.get("user", Slot(cut="start")), answer, self.slots)
+        splits = field.turns == "split"
+        if splits and where.in_group:
+            raise SpecError(f"{self.name!r} is in a group, whose members have one row each. Leave out turns='split'.")
+        self.row_bounds = self.names.row_bounds if splits and not self.is_prompt else None
         self._conversation = Conversation(
             field.column,
             tokenizer,
             templates_of(tokenizer, field.chat_template),
             field.template_kwargs or {},
-            "last" if answer.choices else field.supervise,
+            "last" if answer.choices or splits else field.supervise,
             slots,
             inference=self.is_prompt,
             shares_cut=field.share_cut,
+            is_split=splits,
         )
         self._plain = None
         if field.plain:
@@ -121,7 +136,7 @@ class ChatNode(RenderedNode):
         return self.field.date is None and reads_the_date(conversation.templates, conversation.variables)
 
     def serve(self, sibling: Node) -> None:
-        if isinstance(sibling, PositionsNode):
+        if isinstance(sibling, Annotation):
             raise SpecError(
                 f"{sibling.name!r} needs a Text or Tokens stream, since a chat template may move characters."
             )
@@ -158,8 +173,8 @@ class ChatNode(RenderedNode):
                 rows.note(row, note)
         identities = [json.dumps(dialogue, ensure_ascii=False, default=_as_json) for dialogue in dialogues]
 
-        def render(row: int) -> RenderedText:
-            dialogue = dialogues[row]
+        def render(row: int, stop: int | None = None) -> RenderedText:
+            dialogue = dialogues[row]._replace(messages=dialogues[row].messages[:stop])
             if not dialogue.messages:
                 return self._plain.render(dialogue.values) if self._plain and row in plain_values else _nothing()
             if PREFIX in identities[row]:
@@ -167,6 +182,8 @@ class ChatNode(RenderedNode):
             own_notes = [OTHER_TOKENS] if self.reads_today or field.date else []  # on another day
             return self._conversation.render(dialogue, self._day(state.today), own_notes)
 
+        if self.row_bounds:
+            return _split(rows, dialogues, identities, render)
         answers = [_last_answer(dialogue.messages, self.is_prompt) for dialogue in dialogues] if self.choices else ()
         return Reading(identities, render, answers)
 
@@ -215,6 +232,28 @@ _NO_TEMPLATE = Note(
     "tools or chat_template_kwargs beside plain strings, which go through no chat template",
     "Write the prompt and the completion as messages",
 )
+
+
+_AFTER_THE_LAST_ANSWER = Note(
+    "messages after the last answer are in no row", "End the conversation with an answer to learn", warns=False
+)
+
+
+def _split(
+    rows: Rows, dialogues: list[Dialogue], identities: list[str], render: Callable[[int, int | None], RenderedText]
+) -> Reading:
+    """A row for each turn that is learnt, which ends with that turn. A record with none stays whole, for its fault."""
+    ends: list[tuple[int, int | None]] = []
+    answers, sizes = [], []
+    for row, (messages, *_) in enumerate(dialogues):
+        learnt = [number for number, message in enumerate(messages) if message.is_learnt]
+        if learnt and learnt[-1] < len(messages) - 1:
+            rows.note(row, _AFTER_THE_LAST_ANSWER)
+        ends += [(row, number + 1) for number in learnt] or [(row, None)]
+        answers += [messages[number].text for number in learnt] or [""]
+        sizes.append(max(len(learnt), 1))
+    digests = [short_identity(identity) for identity in identities]
+    return Reading([f"{digests[row]} {stop}" for row, stop in ends], lambda end: render(*ends[end]), answers, sizes)
 
 
 def _nothing() -> RenderedText:

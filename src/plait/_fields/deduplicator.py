@@ -8,7 +8,7 @@ import numpy as np
 
 from plait._core.errors import Fault
 from plait._core.notes import Note
-from plait._core.ragged import Array
+from plait._core.ragged import Array, Ragged, extents, offsets_of, ranges
 
 
 class Deduplicator:
@@ -20,6 +20,7 @@ class Deduplicator:
     def __init__(self) -> None:
         self._seen: dict[Hashable, int] = {}
         self.keys, self.cut = np.zeros(0, np.uint64), np.zeros(0, np.bool_)
+        self._window_bounds = np.zeros(1, np.int64)
         self.faults: dict[int, Fault] = {}
         self.notes: dict[int, Sequence[Note]] = {}
 
@@ -49,3 +50,9 @@ class Deduplicator:
         self.notes |= {len(self) + number: own for number, own in notes.items()}
         self.faults |= {len(self) + number: fault for number, fault in faults.items()}
         self.keys, self.cut = np.concatenate([self.keys, keys]), np.concatenate([self.cut, cut])
+
+    def windows_of(self, refs: Array, new_sizes: Sequence[int]) -> Ragged:
+        """Where each distinct row is stored as several windows: those of `refs`. The new rows have `new_sizes`."""
+        self._window_bounds = np.append(self._window_bounds, self._window_bounds[-1] + offsets_of(new_sizes)[1:])
+        starts, sizes = extents(self._window_bounds, refs)
+        return Ragged.from_lengths(ranges(starts, sizes).astype(np.int32), sizes)

@@ -25,11 +25,13 @@ class Reading(NamedTuple):
         identities: A text for each row. Rows with equal ones render alike.
         render: From a row's number to its text. It may raise a `Fault`.
         answers: For a slot with choices, each row's answer.
+        sizes: If a record is read as several rows, how many each has.
     """
 
     identities: list[str]
     render: Callable[[int], RenderedText]
     answers: Sequence[str] = ()
+    sizes: Sequence[int] | None = None
 
 
 @dataclass
@@ -90,6 +92,12 @@ class NewRows:
                 rows.fail(row, seen.faults[ref])
             for note in seen.notes.get(ref, ()):
                 rows.note(row, note)
+
+
+def short_identity(identity: str) -> str:
+    """For the many rows of one long record. A text that is not valid Unicode stays, to be refused."""
+    digest = _digest(identity)
+    return identity if digest is None else digest.hex()
 
 
 def _digest(text: str) -> bytes | None:

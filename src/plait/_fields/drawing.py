@@ -63,6 +63,14 @@ class Candidates:
         picks = [self._draw(columns, records, role, epoch, seed) for role in range(len(self._takes))]
         return side_by_side(picks, len(records), np.int64)
 
+    def one_or_all(self, columns: Columns, records: Array, only: Array) -> tuple[Ragged, Array]:
+        """As `draw`, in inference: each record's member at the place `only`, or for -1 all of them."""
+        starts, counts = self.of_records(columns, records)
+        counts = np.where(only < 0, counts, 1)
+        rows = ranges(starts + np.maximum(only, 0), counts)
+        roles = (columns[self.offsets].searchsorted(rows, "right") - 1) % len(self._takes)
+        return Ragged.from_lengths(rows, counts), roles
+
     def drawable(self, columns: Columns, records: Array, role: int) -> Ragged:
         """The stored rows that some epoch may give each record from one Take."""
         take = self._takes[role]

@@ -39,12 +39,15 @@ class Group(Field):
     Args:
         positives_of: The stream or value that holds a record's query. The group then has `positives`: the keys of
             all members of the first Take, drawn or not, in all the dataset's records with that query.
+        spread: In inference, a record that alone is over a loader's `max_tokens` becomes a row for each member. It
+            suits members that are scored one by one. `collect(..., group=)` puts them together again.
     """
 
     takes: Take | Sequence[Take]
     fields: Mapping[str, Field]
     _: KW_ONLY
     positives_of: str | None = None
+    spread: bool = False
 
     def __post_init__(self) -> None:
         if isinstance(self.takes, list):
@@ -81,6 +84,7 @@ class GroupNode(Node):
         if len(tables) > 1:
             raise SpecError(f"The group {self.name!r} names the tables {sorted(tables)}, but a group takes one.")
         self.takes, self.table = takes, next(iter(tables), None)
+        self.spreads = field.spread and where.inference
         self.list_names = [take._columns[0] for take in takes]
         self.candidates, self.ids = Candidates(self.path, takes), IdColumns(self.path)
         self._positives_of, self._known = field.positives_of, KnownPositives(self.path)
@@ -143,8 +147,7 @@ class GroupNode(Node):
         keys, cut = combine(encoded, by_record[-1])
         if not any(each.row_keys for each in encoded):  # a group without streams goes by its values
             keys = self.member_keys(columns, np.arange(by_record[-1]))
-        keys = mix(keys, ranges(0, np.diff(by_record)))
-        return RowKeys(Ragged(keys, by_record).reduce(np.add), Ragged(cut, by_record).reduce(np.logical_or))
+        return RowKeys(keys, cut).folded(by_record)
 
     def _order(self, members: Members) -> Array:
         sizes = np.diff(members.offsets)
@@ -158,8 +161,12 @@ class GroupNode(Node):
                     values[chosen[places[chosen] >= (take.count or 0)]] = np.inf
         return places[np.lexsort((values, block))].astype(np.int32)
 
-    def draw(self, columns: Columns, records: Array, epoch: Epoch, seed: int) -> Drawn:
-        rows, roles = self.candidates.draw(columns, records, epoch, seed)
+    def draw(self, columns: Columns, records: Array, epoch: Epoch, seed: int, only: Array | None = None) -> Drawn:
+        """`only` has, for each of the records, the place of the one member that it gets, or -1 for all."""
+        if only is None:
+            rows, roles = self.candidates.draw(columns, records, epoch, seed)
+        else:
+            rows, roles = self.candidates.one_or_all(columns, records, only)
         keys = self.member_keys(columns, rows.values).view(np.int64)
         return Drawn(rows.offsets, rows.lengths, rows.values, roles, keys)
 
@@ -200,6 +207,9 @@ class GroupNode(Node):
         if epoch is None and self.varies:
             return self._worst_footprints(columns, rows)
         members, _ = self.candidates.draw(columns, rows, 0 if epoch is None else epoch, seed)
+        return self.footprints_of(columns, members, epoch, seed)
+
+    def footprints_of(self, columns: Columns, members: Ragged, epoch: Epoch | None, seed: int) -> dict[str, Footprint]:
         epoch = None if epoch is None else of_members(epoch, members.lengths)
         return {
             path: replace(

@@ -16,7 +16,7 @@ from plait._text.rendered import Kind
 
 @dataclass(frozen=True)
 class Labels:
-    """The targets are the answers' tokens or, with `everything`, all but placeholders.
+    """The targets are the answers' tokens or, with `everything`, all but placeholders. A `REPEATED` token is none.
 
     Attributes:
         key: "labels" or "shift_labels".
@@ -42,4 +42,4 @@ class Labels:
         return labels
 
     def _are_ignored(self, kinds: Array) -> Array:
-        return kinds == Kind.PLACEHOLDER.value if self.everything else kinds != Kind.SUPERVISED.value
+        return kinds >= Kind.PLACEHOLDER.value if self.everything else kinds != Kind.SUPERVISED.value

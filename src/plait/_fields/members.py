@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from bisect import bisect_right
 from collections.abc import Collection, Mapping, Sequence
-from itertools import accumulate
+from itertools import accumulate, cycle
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,11 +15,10 @@ from plait._core.notes import Note
 from plait._core.ragged import Array
 from plait._core.revision import OTHER_VERDICT
 from plait._core.unread import is_filled, seems_to_matter, unread
-from plait._fields.rows import Record, RecordRows, Rows, lookup, missing, paths_in
+from plait._fields.rows import Record, RecordRows, Rows, lookup, missing, paths_in, refuse_list_as_text
 from plait._fields.table import ID_COLUMNS, Table, id_of, id_text
 from plait._fields.take import Take
 
-_LIST_AS_TEXT = re.compile(r"""\[\s*(\]|\{.*\}\s*\]|(["']).*["']\s*\])\Z""", re.DOTALL)
 _SEQUENCES = (list, tuple, np.ndarray)
 _ID_LIKE = re.compile(r"(?=.*\d)[\w#:./-]{1,64}", re.ASCII)
 _KNOWN_KEYS = frozenset({*ID_COLUMNS, "contents"})
@@ -51,9 +50,7 @@ def read_block(records: RecordRows, row: int, take: Take) -> Block:
         if not take.optional:
             records.fail_missing(row, name)
         return _EMPTY
-    if isinstance(value, str) and _LIST_AS_TEXT.match(value):
-        problem = f"{show(value)} looks like a list written as text"
-        raise Fault("wrong type", name, problem, "Parse it with map=, or wrap it in a list if it is one text")
+    refuse_list_as_text(value, name)
     if not isinstance(take.column, str):
         lists = {}
         for own, column in take.column.items():
@@ -151,9 +148,10 @@ class Members(Rows):
     def own_column(self, path: str) -> list[Any]:
         self._asked.add(path)
         values: list[Any] = []
-        for block in self._blocks:
-            own = block.column(path)
-            values.extend([None] * block.size if own is None else own)
+        constants = [(take.constants or {}).get(path) for take in self._takes]
+        for block, constant in zip(self._blocks, cycle(constants)):
+            own = block.column(path) if constant is None else None
+            values.extend([constant] * block.size if own is None else own)
         return values
 
     def has_own(self, paths: Collection[str]) -> Array:

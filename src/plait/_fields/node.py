@@ -13,12 +13,15 @@ import numpy as np
 from plait._core.columns import Columns
 from plait._core.epochs import Epoch
 from plait._core.footprint import Footprint
-from plait._core.ragged import Array, Ragged
+from plait._core.hashing import mix
+from plait._core.ragged import Array, Ragged, ranges
 from plait._core.revision import REVISION
+from plait._fields.classes import Survey
 from plait._fields.deduplicator import Deduplicator
 from plait._fields.rows import Rows
 from plait._fields.table import Table
 from plait._layouts import Canvas
+from plait._text.token_row import TokenRow
 
 FIELD_TYPES: dict[str, type[Field]] = {}
 """By the names that a saved spec gives them."""
@@ -62,6 +65,10 @@ class Field(ABC):
     @abstractmethod
     def _compile(self, where: FieldPath) -> Node: ...
 
+    def _with_classes(self, classes: Sequence[Any], several: bool) -> Field:
+        """For a field that `finds_classes`: the field once it knows them, and whether a record has `several`."""
+        raise NotImplementedError
+
     def _as_stored(self) -> Field:
         """The field without the options that only draw or lay out. Fields that agree in this store the same columns."""
         return self
@@ -72,12 +79,16 @@ class Sibling(NamedTuple):
 
     Attributes:
         ids: A row's tokens, after its cut.
-        locate: `locate(row, slot, start, end)` gives the first token of a span and the one after its last, or None if
-            the span was cut away.
+        locate: `locate(row, slot, start, end)` finds a span in each window that holds all of it. It gives the window's
+            number, the span's first token and the one after its last. A row that has no windows is its own window 0.
+        windows: How many each row has.
+        token_rows: For a stream of text, each row before it is stored; None for a faulty one.
     """
 
     ids: Callable[[int], Array]
-    locate: Callable[[int, str | None, int, int], tuple[int, int] | None]
+    locate: Callable[[int, str | None, int, int], list[tuple[int, int, int]]]
+    windows: Sequence[int]
+    token_rows: Sequence[TokenRow | None] = ()
 
 
 @dataclass
@@ -108,6 +119,11 @@ class RowKeys(NamedTuple):
 
     keys: Array
     cut: Array
+
+    def folded(self, bounds: Array) -> RowKeys:
+        """One for each run of rows, whose order counts."""
+        keys = mix(self.keys, ranges(0, np.diff(bounds)))
+        return RowKeys(Ragged(keys, bounds).reduce(np.add), Ragged(self.cut, bounds).reduce(np.logical_or))
 
 
 class FieldColumns(NamedTuple):
@@ -155,6 +171,10 @@ class Node(ABC):
         keys: What it adds to the batch.
         varies: Whether a record's entries differ from one epoch to the next.
         token_columns: Its stored columns with an entry for each token, which joining stores does not copy.
+        finds_classes: Whether it may yet have to learn its classes from the data, through `survey`.
+        model_keys: Those of its `keys` that go to the model with the main stream, if they have no usual name.
+        row_bounds: If it makes several rows of one record, the column that says which are each record's. `lay_out`,
+            `footprints` and `marked_tokens` are then given such rows. The other fields repeat the record's entries.
     """
 
     reads: Mapping[str, bool]
@@ -163,6 +183,9 @@ class Node(ABC):
     keys: tuple[str, ...]
     varies = False
     token_columns: tuple[str, ...] = ()
+    finds_classes = False
+    model_keys: tuple[str, ...] = ()
+    row_bounds: str | None = None
 
     def __init__(self, where: FieldPath) -> None:
         self.where, self.path, self.name = where, where.path, where.name
@@ -184,6 +207,9 @@ class Node(ABC):
     def meet(self, siblings: Sequence[Node]) -> None:  # noqa: B027
         """Called once all the spec's top-level nodes exist."""
 
+    def survey(self, rows: Rows, survey: Survey) -> None:  # noqa: B027
+        """Add the rows' labels."""
+
     def dataset_columns(self, columns: Columns, rows: Array) -> dict[str, Array]:
         """More columns for `lay_out`, which follow from all the dataset's records. They are not stored."""
         return {}
@@ -193,7 +219,7 @@ class Node(ABC):
         return {}
 
     def content_keys(self, columns: Columns, rows: Array) -> Array | None:
-        """Equal for rows that a model cannot tell apart."""
+        """Equal for records, or members, that a model cannot tell apart."""
         return None
 
     def distinct_keys(self, columns: Columns, rows: Array) -> Ragged | None:

@@ -10,19 +10,22 @@ import numpy as np
 
 from plait._core.columns import Columns
 from plait._core.errors import Fault, require_one_of, show
+from plait._core.notes import Note
 from plait._core.options import suggests_options
-from plait._core.ragged import Array, Ragged, owners, ranges
+from plait._core.ragged import Array, Ragged, offsets_of, owners, ranges
+from plait._fields.annotation import Annotation
 from plait._fields.node import (
     BatchContext,
     EncodeState,
     Field,
     FieldColumns,
     FieldPath,
-    Node,
     get_ragged,
     ragged_columns,
 )
 from plait._fields.rows import Rows
+
+_IN_NO_WINDOW = Note("a span lies in no window as a whole, and is lost", "Raise overlap to the longest span's tokens")
 
 
 @suggests_options
@@ -50,20 +53,20 @@ class Positions(Field):
         return PositionsNode(self, where)
 
 
-class PositionsNode(Node):
-    """`slot` is None for token indices; a stream of text sets it when it learns of this field."""
+class PositionsNode(Annotation):
+    """A place follows into every window that holds all of it."""
 
     def __init__(self, field: Positions, where: FieldPath) -> None:
-        super().__init__(where)
-        self.field, self.slot, self.needs = field, field.slot, (field.stream,)
+        super().__init__(where, field.stream, field.slot)
+        self.field = field
         self.reads = {field.column: field.optional or where.inference}
-        self._stream = self.path.removesuffix(self.name) + field.stream
         self._column = f"{self.path}.places"  # for each: its first token, its last, and its index
 
     def encode(self, rows: Rows, state: EncodeState) -> FieldColumns:
-        column, locate = self.field.column, state.siblings[self._stream].locate
+        column, stream = self.field.column, state.siblings[self.stream_path]
         texts = rows.column(self.slot) if self.slot else [None] * len(rows)
-        found, sizes = [], [0] * len(rows)
+        first_windows = offsets_of(stream.windows).tolist()
+        found: list[list[tuple[int, int, int]]] = [[] for _ in range(first_windows[-1])]
         for row, value in enumerate(rows.column(column)):
             if value is None and not self.reads[column]:
                 rows.fail_missing(row, column)
@@ -71,17 +74,25 @@ class PositionsNode(Node):
                 continue
             try:
                 for index, (start, end) in enumerate(self._places(value, texts[row])):
-                    if tokens := locate(row, self.slot, start, end):
-                        found.append((tokens[0], tokens[1] - 1, index))
-                        sizes[row] += 1
-                    elif self.field.cut == "error":
-                        raise Fault("position cut away", column, f"the cut takes place {index}", "Raise max_length")
+                    located = stream.locate(row, self.slot, start, end)
+                    for window, first, stop in located:
+                        found[first_windows[row] + window].append((first, stop - 1, index))
+                    if not located:
+                        self._lose(rows, row, index, has_windows=stream.windows[row] > 1)
             except IndexError as error:
                 rows.fail(row, Fault("bad position", column, f"{show(value)} is not within {error}", "Correct it"))
             except Fault as fault:
                 rows.fail(row, fault)
-        places = Ragged.from_lengths(np.array(found, np.int32).reshape(-1, 3), sizes)
-        return FieldColumns(ragged_columns(self._column, places))
+        places = np.array([place for own in found for place in own], np.int32).reshape(-1, 3)
+        return FieldColumns(ragged_columns(self._column, Ragged.from_lengths(places, [len(own) for own in found])))
+
+    def _lose(self, rows: Rows, row: int, index: int, *, has_windows: bool) -> None:
+        if self.field.cut == "error":
+            problem = f"no window holds all of place {index}" if has_windows else f"the cut takes place {index}"
+            cure = "Raise overlap" if has_windows else "Raise max_length"
+            raise Fault("position cut away", self.field.column, problem, cure)
+        if has_windows:
+            rows.note(row, _IN_NO_WINDOW)
 
     def _places(self, value: Any, text: Any) -> list[tuple[int, int]]:
         value = value.tolist() if hasattr(value, "tolist") else value
@@ -112,7 +123,7 @@ class PositionsNode(Node):
         )
 
     def lay_out(self, rows: Array, batch: BatchContext, out: dict[str, Any]) -> None:
-        places, canvas = get_ragged(batch.columns, self._column).take(rows), batch.canvases[self._stream]
+        places, canvas = get_ragged(batch.columns, self._column).take(rows), batch.canvases[self.stream_path]
         first, last, index = places.values.T.astype(np.int64, order="C")
         row, col = canvas.locate(owners(places.lengths), first)
         out[self.name] = {"row": row, "col": col, "sizes": places.lengths, "index": index}

@@ -14,7 +14,7 @@ from plait._core.columns import Columns
 from plait._core.errors import Fault, SpecError, show
 from plait._core.hashing import mix
 from plait._core.notes import Note
-from plait._core.ragged import Array, count_in_ranges, extents
+from plait._core.ragged import Array, Ragged, count_in_ranges, extents, offsets_of, owners
 from plait._core.revision import OTHER_TOKENS, OTHER_VERDICT
 from plait._core.trie import Sharing
 from plait._fields.choices import Choices, tails_of
@@ -22,13 +22,13 @@ from plait._fields.chunks import ChunkedContext
 from plait._fields.distinct_rows import NewRows, Reading
 from plait._fields.labels import Labels
 from plait._fields.node import BatchContext, EncodeState, FieldColumns, FieldPath, RowKeys
-from plait._fields.rows import Rows
+from plait._fields.rows import Rows, Subset
 from plait._fields.stream import Stream, StreamNode
-from plait._fields.token_rows import as_sibling, joined, token_columns
+from plait._fields.token_rows import as_sibling, joined, token_columns, windows_of
 from plait._fields.type_ids import TypeIds
 from plait._layouts import Canvas
 from plait._text.encoding import Rules, encode_texts
-from plait._text.rendered import Kind, RenderedText, plain_kinds
+from plait._text.rendered import REPEATED, Kind, RenderedText, plain_kinds
 from plait._text.slot import Slot
 from plait._text.token_row import TokenRow
 from plait._text.tokenizer import Frame, Tokenizer
@@ -107,7 +107,10 @@ class RenderedNode(StreamNode):
         self.layout = shaped._layout("right" if field.shift else traits.padding_side, traits.first_position)
 
         self.context = ChunkedContext(chunks, self.path, field.pad_to_multiple_of) if chunks else None
-        self._has_kinds, self._share_cut = answers or bool(chunks), field.share_cut
+        self._learns_windows = any(
+            slot.cut == "window" and (supervise_all or slot.supervise) for slot in field.slots.values()
+        )
+        self._has_kinds, self._share_cut = answers or bool(chunks) or self._learns_windows, field.share_cut
         self._type_ids = TypeIds.for_frames(frames) if traits.takes_types else None
         self._labels = None
         if (answers or supervise_all) and not self.is_prompt:
@@ -118,7 +121,9 @@ class RenderedNode(StreamNode):
         # A shifted row stores one token more than it lays out. Choices keep room for that one in inference too.
         extra = field.shift if has_choices else self.shift
         limit, may_cut = self.limit and self.limit + extra, field.too_long == "cut"
-        self._rules = Rules(tokenizer, limit, chunks=chunks, may_cut=may_cut, revision=where.revision)
+        self._rules = Rules(
+            tokenizer, limit, chunks=chunks, may_cut=may_cut, revision=where.revision, learns_all=supervise_all
+        )
         self._had_more_room = field.shift and self.is_prompt and not has_choices
 
     def _name_entries(self, has_choices: bool) -> None:
@@ -148,27 +153,42 @@ class RenderedNode(StreamNode):
 
     def encode(self, rows: Rows, state: EncodeState) -> FieldColumns:
         reading, seen = self._read(rows, state), state.deduplicator(self.path)
+        if reading.sizes is not None:
+            rows = Subset(rows, owners(np.array(reading.sizes, np.int64)).tolist())
         golds = self.choices.read(rows, reading.answers) if self.choices else [-1] * len(rows)
         if self.served:
             seen.forget()  # a sibling will ask about these rows' tokens, and those of earlier chunks are gone
         earlier = len(seen)
         new = NewRows.find(reading, seen, merge=not (self._share_cut or state.is_table))
         golds = [golds[row] for row in new.firsts]
+        rules, is_whole = self._rules, self._rules.whole or self.served or self._share_cut
         new.tokenize(
-            replace(self._rules, labelled=self._has_kinds or self.served, whole=self.served or self._share_cut),
+            replace(rules, labelled=rules.labelled or self._has_kinds or self.served, whole=is_whole),
             partial(self._fault_of, golds),
             self._notes_of,
             reserved=self._room_for_answers([golds[number] for number in new.rendered]),
             siblings=[rows.owner(new.firsts[number]) for number in new.rendered] if self._share_cut else None,
             fast=state.fast,
         )
-        columns = self._columns_of(new.token_rows, golds, state) | {self.names.ref: new.refs}
-        seen.extend(columns[self.names.key], np.diff(columns[f"{self.names.cuts}.offsets"]) > 0, new.faults, new.notes)
+        columns = self._columns_of(new.token_rows, golds, state)
+        new_keys = RowKeys(columns[self.names.key], np.diff(columns[f"{self.names.cuts}.offsets"]) > 0)
+        sizes = [len(windows_of(token_row)) for token_row in new.token_rows] if rules.windows else []
+        seen.extend(*(new_keys.folded(offsets_of(sizes)) if rules.windows else new_keys), new.faults, new.notes)
         new.report(seen, rows)
         if self.served:
             token_rows = [new.token_rows[ref - earlier] for ref in new.refs.tolist()]
             state.siblings[self.path] = as_sibling(token_rows, self.shift)
-        return FieldColumns(columns, RowKeys(seen.keys[new.refs], seen.cut[new.refs]))
+
+        keys = RowKeys(seen.keys[new.refs], seen.cut[new.refs])
+        if rules.windows:
+            refs = seen.windows_of(new.refs, sizes)
+        elif reading.sizes is not None:
+            refs = Ragged.from_lengths(new.refs, reading.sizes)
+            keys = keys.folded(refs.offsets)
+        else:
+            return FieldColumns(columns | {self.names.ref: new.refs}, keys)
+        by_record = {self.names.ref: refs.values, self.names.row_bounds: refs.offsets, self.names.record_key: keys.keys}
+        return FieldColumns(columns | by_record, keys)
 
     def _room_for_answers(self, golds: list[int]) -> list[int] | None:
         if self.choices:
@@ -176,8 +196,10 @@ class RenderedNode(StreamNode):
         return [self.where.new_tokens or 0] * len(golds) if self.is_prompt else None
 
     def _fault_of(self, golds: list[int], number: int, token_row: TokenRow) -> Fault | None:
-        if self.choices and (fault := self.choices.check(token_row, golds[number])):
-            return fault
+        if self.choices:
+            faults = (self.choices.check(window, golds[number]) for window in token_row.windows or [token_row])
+            if fault := next(filter(None, faults), None):
+                return fault
         if len(token_row) > self.shift or self.may_be_empty:
             return None
         column = next((span.name for span in reversed(token_row.source.rendered.spans)), None)
@@ -199,9 +221,14 @@ class RenderedNode(StreamNode):
 
     def _columns_of(self, token_rows: list[TokenRow | None], golds: list[int], state: EncodeState) -> dict[str, Array]:
         names = self.names
+        if self._rules.windows:
+            golds = [gold for gold, token_row in zip(golds, token_rows, strict=True) for _ in windows_of(token_row)]
+            token_rows = [window for token_row in token_rows for window in windows_of(token_row)]
         columns = token_columns(token_rows, names, self.tokenizer.dtype)
         if self._has_kinds:
-            columns[names.kinds] = joined(token_rows, TokenRow.edited_kinds, np.uint8)
+            columns[names.kinds] = joined(
+                token_rows, _learnt_once if self._learns_windows else TokenRow.edited_kinds, np.uint8
+            )
         if self._type_ids:
             columns |= self._type_ids.encode(token_rows, names)
         if self.context:
@@ -238,15 +265,22 @@ class RenderedNode(StreamNode):
     def token_kinds(self, columns: Columns, places: Array, texts: Sequence[str]) -> Array:
         if not self._has_kinds:
             return plain_kinds(self.tokenizer, columns[self.names.ids].take(places))
-        kinds = columns[self.names.kinds].take(places)
+        kinds = columns[self.names.kinds].take(places) % REPEATED
         return np.where(kinds == Kind.SUPERVISED, Kind.CONTENT, kinds)
 
     def are_blank(self, columns: Columns, stored: Array) -> Array:
         def are_content(places: Array) -> Array:
-            return np.isin(columns[self.names.kinds].take(places), (Kind.CONTENT, Kind.PLACEHOLDER))
+            return np.isin(columns[self.names.kinds].take(places) % REPEATED, (Kind.CONTENT, Kind.PLACEHOLDER))
 
         counts = count_in_ranges(are_content, *extents(columns[self.names.offsets], stored))
         return (counts == 0) & counts.any()  # if no row has any, the template has only an answer
+
+
+def _learnt_once(token_row: TokenRow) -> Array:
+    kinds = token_row.edited_kinds()
+    for places in token_row.not_owned():
+        kinds[places] += REPEATED
+    return kinds
 
 
 def _check(field: Rendered, where: FieldPath, *, has_labels: bool) -> None:

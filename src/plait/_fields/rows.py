@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from abc import ABC, abstractmethod
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -12,6 +13,7 @@ from plait._core.notes import Note
 
 Record = Mapping[str, Any]
 _OBJECTS = (dict, Mapping)  # the first is checked much faster
+_LIST_AS_TEXT = re.compile(r"""\[\s*(\]|\{.*\}\s*\]|(["']).*["']\s*\])\Z""", re.DOTALL)
 
 
 def lookup(value: Any, path: str) -> Any:
@@ -26,6 +28,13 @@ def lookup(value: Any, path: str) -> Any:
     if isinstance(value, list | tuple) and head.isdecimal() and int(head) < len(value):
         return lookup(value[int(head)], rest) if rest else value[int(head)]
     return None
+
+
+def refuse_list_as_text(value: Any, column: str) -> None:
+    """As a CSV file holds a list."""
+    if isinstance(value, str) and _LIST_AS_TEXT.match(value):
+        problem = f"{show(value)} looks like a list written as text"
+        raise Fault("wrong type", column, problem, "Parse it with map=, or wrap it in a list if it is one text")
 
 
 def paths_in(value: Any, depth: int = 2) -> list[str]:

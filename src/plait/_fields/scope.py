@@ -24,7 +24,7 @@ def compile_fields(fields: Mapping[str, Field], scope: FieldPath, *, main: str |
         if not isinstance(name, str) or not name or "." in name or "/" in name:
             raise SpecError(f"A field's name is text without '.' or '/', not {show(name)}.")
         if not isinstance(field, Field):
-            raise SpecError(f"{name!r} must be a Text, Chat, Tokens, Group, Value or Positions, not {show(field)}.")
+            raise SpecError(f"{name!r} must be a Text, Chat, Group, Value or another field, not {show(field)}.")
         waiting[name] = field._compile(replace(scope, path=scope.path + name, main=name == main))
 
     streams = {name: node for name, node in waiting.items() if isinstance(node, StreamNode)}

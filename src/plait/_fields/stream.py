@@ -86,7 +86,7 @@ class StreamNode(Node):
     """A field whose rows are tokens. It stores them end to end, and lays them out padded or packed.
 
     Attributes:
-        inputs: The keys of its dict in the batch.
+        inputs, extras: The keys of its dict in the batch that are for the model, and those that are not.
         shift: 1 if the last stored token is only a label.
         is_prompt: Whether this is inference, and the rows end before their answer.
         served: Whether a sibling field stands on this one.
@@ -97,6 +97,7 @@ class StreamNode(Node):
     limit: int | None
     pad_id: int
     inputs: tuple[str, ...]
+    extras: tuple[str, ...] = ()
     shift = 0
     served = False
     is_prompt = False
@@ -114,6 +115,8 @@ class StreamNode(Node):
         return []
 
     def serve(self, sibling: Node) -> None:
+        if self.row_bounds and isinstance(sibling, StreamNode):
+            raise SpecError(f"{sibling.name!r} cannot borrow the tokens of {self.name!r}, which has several rows.")
         self.served = True
 
     def stored_rows(self, columns: Columns, rows: Array) -> Array:
@@ -125,6 +128,8 @@ class StreamNode(Node):
         return starts, lengths - 1 if self.shift else lengths
 
     def content_keys(self, columns: Columns, rows: Array) -> Array:
+        if self.row_bounds:
+            return columns[self.names.record_key].take(rows)
         return columns[self.names.key].take(self.stored_rows(columns, rows))
 
     def footprints(self, columns: Columns, rows: Array, epoch: Epoch | None, seed: int) -> dict[str, Footprint]:

@@ -22,6 +22,9 @@ class StreamColumns:
         kinds: What made each token, as a `Kind`.
         types, split: A type id for each token, or for each row the place where they turn to 1.
         gold: For each row, its right choice and the place of its answer.
+        row_bounds, record_key: If a record has several rows: its entries in `ref`, and a hash of them all.
+        lots: For each token, the number by which masking draws it.
+        starts, ends, words: For each token, its characters and its word in its slot's text.
     """
 
     def __init__(self, path: str) -> None:
@@ -29,7 +32,9 @@ class StreamColumns:
         self.ids, self.offsets = f"{path}.ids", f"{path}.ids.offsets"
         self.key, self.ref, self.cuts = f"{path}.key", f"{path}.ref", f"{path}.cuts"
         self.kinds, self.types, self.split = f"{path}.kinds", f"{path}.types", f"{path}.split"
-        self.gold = f"{path}.gold"
+        self.gold, self.lots = f"{path}.gold", f"{path}.lots"
+        self.row_bounds, self.record_key = f"{path}.rows.offsets", f"{path}.rows.key"
+        self.starts, self.ends, self.words = f"{path}.starts", f"{path}.ends", f"{path}.words"
 
     def aligned(self, number: int) -> str:
         """One of the columns that `Tokens` keeps beside its ids."""

@@ -35,6 +35,7 @@ class Take:
         table: If `tables=` gives this table, a member is that row of it which its id, or its bare value, names.
         ranks: Pick only among these places of the list, after any sort: (10, 50) is the 11th to the 50th, and
             (10, None) all from the 11th on.
+        constants: Columns that all its members have, such as {"answer": "yes"} for a list of positives.
     """
 
     column: str | Mapping[str, str]
@@ -47,6 +48,7 @@ class Take:
     optional: bool = False
     table: str | None = None
     ranks: Sequence[int | None] | None = None
+    constants: Mapping[str, str | float] | None = None
 
     def __post_init__(self) -> None:
         if not self.column or not isinstance(self.column, str | Mapping):
@@ -56,6 +58,11 @@ class Take:
         require_count("count", self.count, least=0, optional=True)
         require_one_of("pick", self.pick, ("first", "rotate", "random"))
         require_one_of("short", self.short, ("keep", "repeat", "error"))
+        if self.constants is not None:
+            values = self.constants.values() if isinstance(self.constants, Mapping) else [None]
+            if not all(isinstance(value, str | int | float) for value in values):
+                raise SpecError(f"constants must map columns to texts or numbers, not {show(self.constants)}.")
+            object.__setattr__(self, "constants", dict(self.constants))
         if self.ranks is not None:
             object.__setattr__(self, "ranks", self._checked_ranks())
 

@@ -2,25 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
-from functools import cached_property
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import KW_ONLY, dataclass, replace
+from functools import cached_property, partial
 from itertools import pairwise
 from typing import Any, Literal
 
 import numpy as np
 
 from plait._core.columns import Columns
-from plait._core.errors import SpecError, require_one_of, suggest
+from plait._core.errors import SpecError, require_one_of, show, suggest
 from plait._core.hashing import row_keys
 from plait._core.notes import Note
 from plait._core.options import suggests_options
 from plait._core.ragged import Array, Ragged, offsets_of
+from plait._fields.annotation import Annotation
 from plait._fields.distinct_rows import Reading
-from plait._fields.node import EncodeState, FieldPath, Node
-from plait._fields.positions import PositionsNode
+from plait._fields.masking import Masker, Masking
+from plait._fields.node import BatchContext, EncodeState, FieldPath, Node
 from plait._fields.rendered import Rendered, RenderedNode
 from plait._fields.rows import Rows, read_texts
+from plait._fields.stream import Stream
+from plait._fields.token_offsets import TokenOffsets
+from plait._fields.word_lists import read_words
+from plait._layouts import Canvas
+from plait._text.backend import backend_of
 from plait._text.encoding import Rules, encode_texts
 from plait._text.rendered import Kind, RenderedText
 from plait._text.template import Column, Template
@@ -50,6 +56,9 @@ class Text(Rendered):
         special_tokens: Whether the tokenizer adds its special tokens; "target" for those of a translation's target.
         add_eos: End with the tokenizer's end token, if it adds none itself.
         supervise: Put every token into `labels`. A `Slot` supervises one column.
+        masking: Hide some of the columns' tokens afresh each epoch, and put those into `labels`. Not in inference.
+        offsets: Add `offsets` [rows, width, 2] and `word_ids`: each token's characters and word in its column's text.
+            They cover the column with this name, or with True the one that has windows, or else all.
     """
 
     template: str
@@ -59,6 +68,8 @@ class Text(Rendered):
     special_tokens: bool | Literal["target"] = True
     add_eos: bool = False
     supervise: bool = False
+    masking: Masking | None = None
+    offsets: bool | str = False
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -67,6 +78,18 @@ class Text(Rendered):
         columns = self._template().columns
         for name in self.slots.keys() - columns.keys():
             raise SpecError(f"slots= names {name!r}, which is not in the template. {suggest(name, columns)}.")
+        if not isinstance(self.offsets, bool) and self.offsets not in columns:
+            cure = suggest(self.offsets, columns)
+            raise SpecError(f"offsets is True or a column of the template, not {show(self.offsets)}. {cure}.")
+        if not isinstance(self.masking, Masking | None):
+            raise SpecError(f"masking must be a Masking, as in Masking(0.15), not {show(self.masking)}.")
+        if self.masking and (self.supervise or any(slot.supervise for slot in columns.values())):
+            raise SpecError("masking and supervise both make the labels. Leave one out.")
+
+    def _as_stored(self) -> Stream:
+        stored = super()._as_stored()
+        vars(stored)["masking"] = self.masking and Masking(1, whole_word=self.masking.whole_word)
+        return stored
 
     def _template(self) -> Template:
         texts = [self.template] if self.pair is None else [self.template, self.pair]
@@ -78,7 +101,15 @@ class Text(Rendered):
 
 
 class TextNode(RenderedNode):
-    """`template` is the field's own or, for a prompt, what comes before its answer."""
+    """`template` is the field's own or, for a prompt, what comes before its answer.
+
+    Attributes:
+        word_lists: The slots whose columns are lists of words, since a sibling field tags them.
+    """
+
+    word_lists: tuple[str, ...] = ()
+    _masker: Masker | None = None
+    _offsets: TokenOffsets | None = None
 
     def __init__(self, field: Text, where: FieldPath) -> None:
         whole = field._template()
@@ -111,6 +142,24 @@ class TextNode(RenderedNode):
             name: slot.optional or self.may_be_empty or name in self._title or name not in self.template.columns
             for name, slot in self.slots.items()
         }
+        if window := _window_column(self.template, self):
+            self.row_bounds, self._rules = self.names.row_bounds, replace(self._rules, windows=True, whole=True)
+        if field.masking and not where.inference:
+            self._mask(field.masking)
+        if field.offsets:
+            self.give_offsets([window] if window and field.offsets is True else _named(field.offsets, self.slots))
+
+    def _mask(self, masking: Masking) -> None:
+        self._masker, self.varies = Masker(masking, self.tokenizer, self.names), True
+        self._rules = replace(self._rules, labelled=True, whole=True, words=masking.whole_word)
+        self.inputs += ("labels",)
+        self.token_columns += (self.names.lots,)
+
+    def give_offsets(self, slots: Collection[str]) -> None:
+        if self._offsets is None:
+            self._offsets, self.extras = TokenOffsets(slots, self.names), ("offsets", "word_ids")
+            self._rules = replace(self._rules, labelled=True, whole=True, words=True)
+            self.token_columns += (self.names.starts, self.names.ends, self.names.words)
 
     @property
     def stands_alone(self) -> bool:
@@ -128,23 +177,32 @@ class TextNode(RenderedNode):
 
     def serve(self, sibling: Node) -> None:
         super().serve(sibling)
-        if isinstance(sibling, PositionsNode):
+        if isinstance(sibling, Annotation):
             slots = [name for name, slot in self.slots.items() if not slot.chunks]
             sibling.slot = sibling.slot or (slots[0] if len(slots) == 1 else None)
             if sibling.slot not in slots and not (self.is_prompt and sibling.slot):
                 raise SpecError(
                     f"{sibling.name!r} needs the slot= that its spans are in. {suggest(sibling.slot, slots)}."
                 )
+            sibling.row_bounds = self.row_bounds
+            if sibling.reads_words:
+                self.word_lists += (str(sibling.slot),)
+            if sibling.leads_back and self.where.inference:
+                self.give_offsets([str(sibling.slot)])
         elif isinstance(sibling, TextNode) and sibling.tokenizer.traits.digest != self.tokenizer.traits.digest:
             raise SpecError(f"{sibling.name!r} borrows the tokens of {self.name!r}, which has another tokenizer.")
 
     def _read(self, rows: Rows, state: EncodeState) -> Reading:
+        backend, inference = partial(backend_of, self.tokenizer), self.where.inference
+        lists = {name: read_words(rows, name, backend, inference=inference) for name in self.word_lists}
         texts = {
-            name: read_texts(rows, name, optional=self.reads[name], inherit=not slot.optional)
+            name: [words.text for words in lists[name]]
+            if name in lists
+            else read_texts(rows, name, optional=self.reads[name], inherit=not slot.optional)
             for name, slot in self.slots.items()
         }
         values: dict[str, Sequence[Any]] = dict(texts)
-        parts = list(texts.values())
+        parts = [*texts.values(), *([words.identity for words in column] for column in lists.values())]
         for name in self.needs:
             ids = values[f"@{name}"] = list(map(state.siblings[self._scope + name].ids, range(len(rows))))
             parts.append([row.tobytes().hex() for row in ids])
@@ -157,6 +215,10 @@ class TextNode(RenderedNode):
             rendered = self.template.render(own, first=int(untitled))
             if self._hides_a_prefix and not untitled:
                 rendered.notes = [_BEHIND_THE_TITLE]
+            if lists:
+                rendered.word_starts = {
+                    name: starts for name, column in lists.items() if (starts := column[row].starts) is not None
+                }
             return rendered
 
         return Reading(identities_of(parts, len(rows)), render, texts[self._answer] if self._answer else ())
@@ -164,6 +226,26 @@ class TextNode(RenderedNode):
     def _notes_of(self, token_row: TokenRow, is_faulty: bool) -> list[Note]:
         notes = super()._notes_of(token_row, is_faulty)
         return [*notes, _CUT_AT_THE_END] if self._cuts_the_other_side and token_row.cuts else notes
+
+    def _columns_of(self, token_rows: list[TokenRow | None], golds: list[int], state: EncodeState) -> dict[str, Array]:
+        columns = super()._columns_of(token_rows, golds, state)
+        if self._masker:
+            columns |= self._masker.encode(token_rows)
+        if self._offsets:
+            columns |= self._offsets.encode(token_rows)
+        return columns
+
+    def _lay_out_rest(
+        self, stored: Array, starts: Array, canvas: Canvas, batch: BatchContext, out: dict[str, Any]
+    ) -> None:
+        super()._lay_out_rest(stored, starts, canvas, batch, out)
+        if self._masker:
+            self._masker.lay_out(starts, canvas, batch, out[self.name])
+        if self._offsets:
+            out[self.name] |= self._offsets.lay_out(batch.columns, starts, canvas)
+
+    def label_finder(self, columns: Columns) -> Callable[[Array], Array] | None:
+        return partial(self._masker.at, columns) if self._masker else super().label_finder(columns)
 
     def token_kinds(self, columns: Columns, places: Array, texts: Sequence[str]) -> Array:
         kinds = super().token_kinds(columns, places, texts)
@@ -179,6 +261,31 @@ class TextNode(RenderedNode):
         token_rows, _ = encode_texts(blanks, Rules(self.tokenizer))
         keys = row_keys(Ragged.from_lists(token_row.edited_ids().tolist() for token_row in token_rows))
         return np.isin(columns[self.names.key].take(stored), keys)
+
+
+def _window_column(template: Template, node: TextNode) -> str | None:
+    """The one that has windows, if the stream can have them."""
+    columns = [piece for segment in template.segments for piece in segment if isinstance(piece, Column)]
+    windows = [column for column in columns if column.slot.cut == "window"]
+    if not windows:
+        return None
+    if len(windows) > 1 or node.context:
+        raise SpecError(f"{node.name!r} may have one slot with windows, once in its template, and none with chunks.")
+    if node.where.in_group:
+        raise SpecError(f"{node.name!r} is in a group, whose members have one row each. Give it no cut='window'.")
+    if node.limit is None:
+        raise SpecError(f"The windows of {node.name!r} need a size, and its tokenizer has no limit. Pass max_length.")
+    [(name, slot)] = windows
+    if slot.overlap + template.frames[len(template.segments) - 1].size >= node.limit:
+        raise SpecError(
+            f"overlap={slot.overlap} leaves a window of {node.limit} tokens no room to move on. "
+            "Lower it, or raise max_length."
+        )
+    return name
+
+
+def _named(offsets: bool | str, slots: Collection[str]) -> Collection[str]:
+    return [offsets] if isinstance(offsets, str) else slots
 
 
 def _title_columns(template: Template) -> list[str]:

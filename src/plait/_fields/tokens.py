@@ -104,15 +104,16 @@ class TokensNode(StreamNode):
         for number, (key, value) in enumerate(self.aligned.items()):
             columns[self.names.aligned(number)] = self._read_aligned(rows, key, value, lengths.tolist())[kept]
 
-        def locate(row: int, slot: str | None, start: int, end: int) -> tuple[int, int] | None:
+        def locate(row: int, slot: str | None, start: int, end: int) -> list[tuple[int, int, int]]:
             if not 0 <= start < end <= lengths[row]:
                 raise IndexError(f"its {lengths[row]} tokens")
             first, stop = lost.get(row, (0, 0))
             if start < stop and first < end:
-                return None
-            return (start, end) if end <= first else (start - (stop - first), end - (stop - first))
+                return []
+            moved = 0 if end <= first else stop - first
+            return [(0, start - moved, end - moved)]
 
-        state.siblings[self.path] = Sibling(ids.__getitem__, locate)
+        state.siblings[self.path] = Sibling(ids.__getitem__, locate, [1] * len(rows))
         return FieldColumns(columns, RowKeys(columns[self.names.key], over))
 
     def _lost(self, rows: Rows, row: int, length: int) -> tuple[int, int]:

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from plait._core.columns import Columns
-from plait._core.errors import Fault, require_count, require_one_of, show
+from plait._core.errors import Fault, SpecError, require_count, require_one_of, show
 from plait._core.hashing import row_keys
 from plait._core.options import suggests_options
 from plait._core.ragged import Array, Ragged
+from plait._fields.classes import Classes, Survey, checked_classes, class_name
 from plait._fields.node import BatchContext, EncodeState, Field, FieldColumns, FieldPath, Node, Numbers
-from plait._fields.rows import Rows
+from plait._fields.rows import Rows, refuse_list_as_text
 
 DTYPES = ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64")
 _WORDS = {"true": 1, "false": 0}
@@ -28,6 +29,11 @@ class Value(Field):
 
     An `optional` value is 0 where it is missing, and comes with `<name>_mask`, which is False there. In inference
     every value is optional.
+
+    Args:
+        classes: The column holds names, and the value is a name's place in this list.
+        multi_label: It holds a list of them, and the value has a 1 for each of those classes and a 0 for the others.
+        find_classes: Let `prepare` fill in those two from the data, if it has only names. `data.spec` holds them.
     """
 
     column: str
@@ -35,10 +41,30 @@ class Value(Field):
     _: KW_ONLY
     size: int | None = None
     optional: bool = False
+    classes: Sequence[str | int] | None = None
+    multi_label: bool = False
+    find_classes: bool = False
 
     def __post_init__(self) -> None:
         require_one_of("dtype", self.dtype, DTYPES)
         require_count("size", self.size, optional=True)
+        object.__setattr__(self, "classes", checked_classes(self.classes))
+        if self.multi_label and not (self.classes or self.find_classes):
+            raise SpecError("multi_label needs classes. For a ready vector of zeros and ones, pass size instead.")
+        if self.size and (self.classes or self.find_classes):
+            raise SpecError("size is for vectors of numbers. For several classes a record, pass multi_label=True.")
+        if (
+            self.classes
+            and not self.multi_label
+            and exact_array([len(self.classes) - 1], self.dtype) != len(self.classes) - 1
+        ):
+            raise SpecError(f"{self.dtype} cannot number {len(self.classes)} classes. Use 'int64'.")
+
+    def _with_classes(self, classes: Sequence[Any], several: bool) -> Value:
+        """Losses over several classes take floats."""
+        several = several or self.multi_label
+        dtype = "float32" if several and not self.dtype.startswith("float") else self.dtype
+        return replace(self, dtype=dtype, classes=classes, multi_label=several, find_classes=False)
 
     def _compile(self, where: FieldPath) -> ValueNode:
         return ValueNode(self, where)
@@ -51,17 +77,56 @@ class ValueNode(Node):
         self.reads = {field.column: self.optional}
         self.keys = (self.name, f"{self.name}_mask") if self.optional else (self.name,)
         self._values, self._mask = f"{self.path}.values", f"{self.path}.mask"
+        self.finds_classes = field.find_classes
+        if field.find_classes and where.in_group:
+            raise SpecError(f"{self.name!r} is in a group, where classes are not sought. Pass classes= instead.")
+        if field.classes:
+            self.also_reads = (f"{field.column}_name",)
+
+    def survey(self, rows: Rows, survey: Survey) -> None:
+        for label in rows.column(self.field.column):
+            survey.add(label)
 
     def encode(self, rows: Rows, state: EncodeState) -> FieldColumns:
         field = self.field
-        values, present = read_numbers(
-            rows, field.column, field.dtype, size=field.size, optional=self.optional, inherit=not field.optional
-        )
+        if field.classes:
+            values, present = self._read_classes(rows, Classes(field.classes))
+        else:
+            values, present = read_numbers(
+                rows, field.column, field.dtype, size=field.size, optional=self.optional, inherit=not field.optional
+            )
         return FieldColumns({self._values: values} | ({self._mask: present} if self.optional else {}))
+
+    def _read_classes(self, rows: Rows, classes: Classes) -> tuple[Array, Array]:
+        """A name beside a number comes first, since copies of a dataset number their classes differently."""
+        field, present = self.field, np.zeros(len(rows), np.bool_)
+        values = np.zeros((len(rows), len(classes)) if field.multi_label else len(rows), field.dtype)
+        labels, names = (rows.column(name, inherit=not field.optional) for name in (field.column, *self.also_reads))
+        for row, (label, name) in enumerate(zip(labels, names, strict=True)):
+            label = label.tolist() if hasattr(label, "tolist") else label
+            label = name if name in (field.classes or ()) or (name and not isinstance(label, str)) else label
+            if (
+                not isinstance(label, list | tuple)
+                and class_name(label) in ("", "-1")
+                and label not in (field.classes or ())
+            ):
+                if not self.optional:
+                    rows.fail_missing(row, field.column)
+                continue
+            try:
+                refuse_list_as_text(label, field.column)
+                if field.multi_label:
+                    values[row, _several(label, classes, field.column)] = 1
+                else:
+                    values[row] = classes.number_of(label, field.column)
+                present[row] = True
+            except Fault as fault:
+                rows.fail(row, fault)
+        return values, present
 
     def content_keys(self, columns: Columns, rows: Array) -> Array:
         values = columns[self._values][rows]
-        return row_keys(Ragged(values.ravel(), np.arange(len(rows) + 1) * (self.field.size or 1)))
+        return row_keys(Ragged(values.ravel(), np.arange(len(rows) + 1) * math.prod(values.shape[1:])))
 
     def lay_out(self, rows: Array, batch: BatchContext, out: dict[str, Any]) -> None:
         out[self.name] = batch.columns[self._values].take(rows, axis=0)
@@ -72,6 +137,15 @@ class ValueNode(Node):
     def numbers(self, columns: Columns, rows: Array) -> Numbers:
         present = columns[self._mask][rows] if self.optional else np.ones(len(rows), np.bool_)
         return Numbers(columns[self._values][rows], present)
+
+
+def _several(label: Any, classes: Classes, column: str) -> list[int]:
+    labels = label if isinstance(label, list | tuple) else [label]
+    numbers = [classes.number_of(each, column) for each in labels]
+    if len(set(numbers)) < len(numbers) and not isinstance(labels[0], str):
+        cure = "List each class once. For a ready vector of zeros and ones, declare a Value with size="
+        raise Fault("unknown class", column, f"{show(label)} has a class's number twice", cure)
+    return numbers
 
 
 def read_numbers(

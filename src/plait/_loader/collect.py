@@ -15,8 +15,9 @@ from plait._core.errors import Error, show, suggest
 from plait._core.options import suggests_options
 from plait._core.ragged import offsets_of
 from plait._dataset.values import remember_source
+from plait._dataset.views import Spread
 from plait._loader.loader import Loader, schedule_of
-from plait._loader.outputs import Outputs, is_tensor, map_leaves
+from plait._loader.outputs import Outputs, concatenated, is_tensor, map_leaves
 from plait._loader.world import process_group
 from plait._mix import Mixture
 from plait._spec.batch import Batch
@@ -29,8 +30,11 @@ def collect(loader: Loader, fn: Callable[[Batch], Any], *, group: str | None = N
         vectors = plait.collect(loader, lambda batch: embed(**batch.to(device))).stack()
 
     `fn` takes a batch, and runs without gradients. It returns a tensor, an array or a list with one entry for each
-    record, or tuples and mappings of those. With `group`, it returns one entry for each member of that group, and
+    row, or tuples and mappings of those. With `group`, it returns one entry for each member of that group, and
     each record gets those of its own members. Tensors are moved to the CPU.
+
+    Under a spec with windows or split turns, each record gets its rows' entries along a first dimension, even if it
+    has one row. Short ones are filled up as `Outputs.stack` does.
 
     The whole current epoch is run, whatever the loader's position or `drop_last`, and the loader does not move.
     Under torch.distributed every rank must make the call, and every rank gets all the outputs.
@@ -55,7 +59,12 @@ class Collector:
             raise Error("A mix repeats some records and leaves others out. Run each of its datasets by itself.")
         self._records, self._group = schedule.delivery.data, group
         self._epoch, self._seed = loader.epoch, schedule.settings.seed
-        self._results: list[tuple[list[int], list[int] | None, Any]] = []
+        self._results: list[tuple[list[tuple[int, int]], list[int] | None, Any]] = []
+        if isinstance(self._records, Spread) and group != (name := self._records.group.name):
+            raise Error(
+                f"Some records are over max_tokens, so their members are spread over batches. Return an entry for each "
+                f"member and pass group={name!r}, which puts them together again, or raise max_tokens."
+            )
         self._ranks = process_group() if schedule.world_size > 1 else None
         if schedule.world_size != (self._ranks.get_world_size() if self._ranks else 1):
             raise Error(
@@ -67,20 +76,36 @@ class Collector:
         if not batch.info.filler:
             sizes = None if self._group is None else _sizes(batch, self._group)
             count = len(batch.info.records) if sizes is None else sum(sizes)
-            self._results.append((batch.info.records.tolist(), sizes, _checked(output, count, self._group)))
+            rows = list(zip(batch.info.records.tolist(), batch.info.windows.tolist(), strict=True))
+            self._results.append((rows, sizes, _checked(output, count, self._group)))
 
     def finish(self) -> Outputs:
+        """An output for each record."""
+        if self._records.row_counts is None:
+            outputs = self.finish_by_row()
+        else:
+            outputs = Outputs(concatenated(own) if own else None for own in self._entries(as_slices=True))
+        remember_source(outputs, self._records, self._group, self._epoch, self._seed)
+        return outputs
+
+    def finish_by_row(self) -> Outputs:
+        """An output for each row, and None for each skipped record."""
+        return Outputs(entry for own in self._entries(as_slices=False) for entry in own or [None])
+
+    def _entries(self, *, as_slices: bool) -> list[list[Any]]:
+        """Those of each record's rows, in order."""
         shares = [self._results]
         if self._ranks:
             shares *= self._ranks.get_world_size()
             self._ranks.all_gather_object(shares, self._results)
-        outputs = Outputs([None] * self._records.count)
-        for records, sizes, output in chain.from_iterable(shares):
-            places = range(len(records)) if sizes is None else starmap(slice, pairwise(offsets_of(sizes)))
-            for record, place in zip(records, places, strict=True):
-                outputs[record] = map_leaves(itemgetter(place), output)
-        remember_source(outputs, self._records, self._group, self._epoch, self._seed)
-        return outputs
+        counts = np.bincount(self._records.row_records, minlength=self._records.count)
+        entries: list[list[Any]] = [[None] * count for count in counts.tolist()]
+        for rows, sizes, output in chain.from_iterable(shares):
+            sizes = [1] * len(rows) if sizes is None and as_slices else sizes
+            places = range(len(rows)) if sizes is None else starmap(slice, pairwise(offsets_of(sizes)))
+            for (record, window), place in zip(rows, places, strict=True):
+                entries[record][window] = map_leaves(itemgetter(place), output)
+        return entries
 
 
 def _sizes(batch: Batch, group: str) -> list[int]:

@@ -15,7 +15,7 @@ from plait._dataset import Dataset, records_of
 from plait._loader.delivery import Delivery
 from plait._loader.mix_plans import plans_of_mix
 from plait._loader.mix_state import read_mix_state, write_mix_state
-from plait._loader.plans import Plans
+from plait._loader.plans import Plans, within_budget
 from plait._loader.schedule import Schedule
 from plait._loader.state import read_state, write_state
 from plait._loader.world import find_rank
@@ -35,7 +35,7 @@ class Loader:
 
     Args:
         data: A prepared dataset, or a mix. For a mix in separate batches, the next two may map its names to numbers.
-        batch_size: Records in a batch, on each rank. Give this or `max_tokens`.
+        batch_size: Records in a batch, on each rank, or rows if a record has several. Give this or `max_tokens`.
         max_tokens: The most tokens in a batch, over all its streams and with their padding.
         shuffle: If False, every epoch has the same order, which under `batch_size` is the source's.
         seed: Decides the order and the members drawn. It must be the same on all ranks.
@@ -49,6 +49,8 @@ class Loader:
         num_workers: Processes that build the batches, started by multiprocessing's `start_method`.
         pin_memory: Put tensors in page-locked memory, if there is a GPU to copy them to.
     """
+
+    batch_sampler = None  # Lightning asks for it wherever it finds a `sampler`
 
     _epoch: int
     _restored: Position  # what a loaded state had delivered of this epoch: every pass starts there
@@ -101,6 +103,8 @@ class Loader:
             group_by_length=max_tokens is not None if group_by_length is None else bool(group_by_length),
             largest_first=bool(largest_first),
         )
+        if not isinstance(source, Mixture):
+            source = within_budget(source, settings.max_tokens)
         ranks = find_rank(rank, world_size)
         delivery = Delivery(source, seed, return_tensors, prefetch, num_workers, start_method, pin_memory)
         if isinstance(source, Mixture):
@@ -164,8 +168,9 @@ class Loader:
 
     def __repr__(self) -> str:
         schedule, [(argument, size)] = self._schedule, self._sizes.items()
+        unit = "records" if all(plans.records.row_counts is None for plans in schedule.plans) else "rows"
         return (
-            f"<plait.Loader of {schedule.rows_in(self._epoch):,} records, {argument}={size}, "
+            f"<plait.Loader of {schedule.rows_in(self._epoch):,} {unit}, {argument}={size}, "
             f"epoch {self._epoch}, rank {schedule.rank} of {schedule.world_size}>"
         )
 

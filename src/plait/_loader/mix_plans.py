@@ -117,7 +117,7 @@ class MixPlans(Plans):
 
     def _footprints_of(self, rows: Array, rounds: Array) -> Footprints:
         if self.records.compiled.varies:
-            return self.records.footprints(self.records.row_records.take(rows), epoch=rounds, seed=self.settings.seed)
+            return self.records.footprints(rows, epoch=rounds, seed=self.settings.seed)
         self._fixed = self._fixed or self._footprints(0)
         return {name: stream.take(rows) for name, stream in self._fixed.items()}
 

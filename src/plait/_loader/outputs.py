@@ -40,6 +40,23 @@ def map_leaves(fn: Callable[[Any], Any], tree: Any) -> Any:
     return None if tree is None else fn(tree)
 
 
+def concatenated(pieces: Sequence[Any]) -> Any:
+    """Outputs of one shape as one, whose leaves have the entries of them all."""
+    first = pieces[0]
+    if first is None or len(pieces) == 1:
+        return first
+    if isinstance(first, Mapping):
+        return {name: concatenated([piece[name] for piece in pieces]) for name in first}
+    if isinstance(first, tuple):
+        return _tuple_like(first, [concatenated(column) for column in zip(*pieces, strict=True)])
+    entries = [entry for piece in pieces for entry in piece]
+    if isinstance(first, list):
+        return entries
+    if len({tuple(piece.shape[1:]) for piece in pieces}) == 1:
+        return sys.modules["torch"].cat(list(pieces)) if is_tensor(first) else np.concatenate(pieces)
+    return _stack(entries, list(range(len(entries))), len(entries), None)
+
+
 def _tuple_like(model: tuple[Any, ...], values: list[Any]) -> tuple[Any, ...]:
     return getattr(model, "_make", tuple)(values)
 

@@ -9,7 +9,8 @@ from plait._core.errors import SpecError, show
 from plait._core.hashing import array_fingerprint
 from plait._core.ragged import Array, Ragged
 from plait._dataset import RecordSet
-from plait._plan import NEWEST_PLANNER, Footprints, Planner, Settings, check_limits, shared_keys
+from plait._dataset.views import Spread
+from plait._plan import NEWEST_PLANNER, Footprints, Planner, Settings, check_limits, record_costs, shared_keys
 
 
 class Plans:
@@ -31,7 +32,7 @@ class Plans:
         self._fingerprinted: tuple[int, str] | None = None
         if self.distinct:
             names = None if isinstance(self.distinct, bool) else self.distinct
-            self._keys = self._index_keys(records.distinct_keys(records.row_records, names))
+            self._keys = self._index_keys(records.distinct_keys(names))
         self._check()
 
     @property
@@ -76,7 +77,7 @@ class Plans:
         return shared_keys(keys)
 
     def _footprints(self, epoch: int | None, count: int | None = None) -> Footprints:
-        return self.records.footprints(self.records.row_records[:count], epoch=epoch, seed=self.settings.seed)
+        return self.records.footprints(slice(count), epoch=epoch, seed=self.settings.seed)
 
     def _check(self) -> None:
         settings, streams = self.settings, self._footprints(0, count=1).values()
@@ -93,6 +94,14 @@ class Plans:
     def _check_limits(self, worst: Footprints) -> None:
         in_order = not (self.settings.shuffle or self.settings.group_by_length or self.distinct)
         check_limits(worst, self.records.row_records, self.settings, "neighbours" if in_order else "others")
+
+
+def within_budget(records: RecordSet, max_tokens: int | None) -> RecordSet:
+    """With the members of each record that is over the budget in rows of their own, if the spec allows that."""
+    if records.compiled.spread is None or max_tokens is None:
+        return records
+    is_over = record_costs(records.footprints(slice(None), epoch=0, seed=0)) > max_tokens
+    return Spread(records, is_over) if is_over.any() else records
 
 
 def field_names(distinct: bool | str | Sequence[str]) -> bool | list[str]:

@@ -28,7 +28,7 @@ class Stretch(NamedTuple):
 
 def count_tokens(records: RecordSet, rows: Array, epoch: Epoch, seed: int) -> Array:
     """Each row's tokens in all streams, without padding."""
-    streams = records.footprints(records.row_records.take(rows), epoch=epoch, seed=seed).values()
+    streams = records.footprints(rows, epoch=epoch, seed=seed).values()
     return sum((stream.tokens for stream in streams), np.zeros(len(rows), np.int64))
 
 

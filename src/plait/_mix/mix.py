@@ -15,6 +15,7 @@ from plait._dataset.concatenation import why_unlike
 from plait._mix.cycle import count_tokens
 from plait._mix.mixture import Mixture
 from plait._mix.quotas import Quotas, apportion, read_weights, tempered
+from plait._spec.classes import classes_held
 
 
 class Mix:
@@ -81,6 +82,9 @@ def mix(
     if unlike and separate is not None:
         raise SpecError(f"{unlike}, or leave separate out: they cannot share a batch.")
 
+    if unlike:  # which `separate=True` would have ruled out
+        _warn_of_unlike_classes(named)
+
     sizes = [_size(name, records, by) for name, records in named.items()]
     if weights is None and temperature is None and size is None:
         quotas = Quotas("records", [[len(records.row_records) for records in named.values()]])
@@ -106,6 +110,17 @@ def _size(name: str, records: RecordSet, by: str) -> int:
     if not size:
         raise SpecError(f"The dataset {show(name)} has no {by}. Leave it out of the mix.")
     return size
+
+
+def _warn_of_unlike_classes(datasets: Mapping[str, RecordSet]) -> None:
+    held = [classes_held(records.spec.fields) for records in datasets.values()]
+    for name in sorted({name for own in held for name in own}):
+        if len({tuple(own[name][0]) for own in held if name in own}) > 1:
+            warnings.warn(
+                f"The datasets number the classes of {name!r} differently. If one head learns them all, prepare them "
+                "with the same classes=. If not, pass separate=True.",
+                stacklevel=4,
+            )
 
 
 def _warn_of_absent(names: Sequence[str], epochs: Sequence[Sequence[float]], quotas: Quotas) -> None:

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Iterator
 from typing import IO
 
 from plait._core.errors import RecordError
 from plait._core.revision import OTHER_VERDICT
-from plait._reading import delimited, json_lines, json_values
+from plait._reading import conll, delimited, json_lines, json_values, lines
 from plait._reading.files import File
 from plait._reading.finding import FORMATS
 from plait._reading.partitions import with_partition
 from plait._reading.slices import Piece
 from plait._reading.source import Request
 
+Reader = Callable[[File, IO[bytes], Request], Iterator[Piece]]
+
 _BINARY_SUFFIXES = {"arrow", "feather", "npy", "npz", "ods", "pickle", "pkl", "pt", "tar", "xls", "xlsx", "zip", "zst"}
+_OPENS_JSON = re.compile(r'(\[\s*)?\{\s*"')
 
 
 def file_pieces(file: File, size: int, request: Request) -> Iterator[Piece]:
@@ -36,7 +40,7 @@ def file_pieces(file: File, size: int, request: Request) -> Iterator[Piece]:
             yield held._replace(size=size - given)
 
 
-def _reader(file: File, request: Request) -> Callable[[File, IO[bytes], Request], Iterator[Piece]]:
+def _reader(file: File, request: Request) -> Reader:
     kind = FORMATS.get(file.suffix)
     if file.suffix in _BINARY_SUFFIXES:
         cure = "Save it as JSON Lines, CSV or Parquet, or load it yourself and pass the records"
@@ -48,9 +52,27 @@ def _reader(file: File, request: Request) -> Callable[[File, IO[bytes], Request]
         from plait._reading import parquet  # pyarrow takes long to import
 
         return parquet.pieces
+    if kind != "json" and (plain := _plain_reader(file, request)):
+        return plain
     if kind == "delimited" or request.source.columns is not None:
         return delimited.pieces
     head = file.head(request.source.encoding)
     if kind is None and not head.lstrip().startswith(("{", "[")):
         return delimited.pieces
     return json_lines.pieces if json_values.is_one_a_line(head) else json_values.pieces
+
+
+def _plain_reader(file: File, request: Request) -> Reader | None:
+    """For the files without a header that the recipe reads. Any other with such a name is a table, or JSON."""
+    wanted, has_names = request.by_spec, request.source.columns is not None
+    if file.suffix in conll.SUFFIXES and (wanted.layout == "conll" or not has_names):
+        return conll.pieces
+    if wanted.layout not in ("lines", "conll") or file.suffix == "csv":
+        return None
+    head = file.head(request.source.encoding).lstrip()
+    if _OPENS_JSON.match(head):
+        return None
+    if wanted.layout == "lines":
+        return None if has_names or file.suffix in FORMATS else lines.pieces
+    has_header = wanted.words in head.partition("\n")[0].replace('"', "").split()
+    return None if has_header and not has_names else conll.pieces

@@ -8,7 +8,7 @@ import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
@@ -26,6 +26,7 @@ from plait._reading.objects import given_records, is_dataset, mapped, serialized
 from plait._reading.records import Entry, NotARecord, carry, describe
 from plait._reading.slices import Piece, Record, Slice, slices_of
 from plait._reading.source import Request, Source, SourceLike
+from plait._reading.squad import by_question
 from plait._reading.wanted import Wanted
 
 _PART_RECORDS = 32_768
@@ -52,7 +53,8 @@ class Scan:
 def scan(source: SourceLike, wanted: Wanted, *, part_records: int = _PART_RECORDS) -> Iterator[Scan]:
     with tempfile.TemporaryDirectory(prefix="plait-") as scratch:
         scans = [reading.scan() for reading in _readings(source, wanted, part_records, Path(scratch))]
-        yield scans[0] if len(scans) == 1 else _one_after_another(scans, part_records)
+        whole = scans[0] if len(scans) == 1 else _one_after_another(scans, part_records)
+        yield replace(whole, _pieces=partial(by_question, whole._pieces)) if wanted.layout == "squad" else whole
 
 
 def read_records(source: SourceLike, wanted: Wanted) -> Iterator[tuple[Origin, dict[str, Any]]]:

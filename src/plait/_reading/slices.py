@@ -106,6 +106,6 @@ def _with_sizes(piece: Piece) -> Iterator[Chunk]:
     records = given = 0
     for chunk in piece.read():
         records += len(chunk.records)
-        size = piece.size * records // max(piece.records, 1) - given
+        size = min(piece.size * records // max(piece.records, 1), piece.size) - given
         given += size
         yield replace(chunk, size=size)

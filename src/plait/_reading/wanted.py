@@ -5,6 +5,9 @@ from __future__ import annotations
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import Literal
+
+FileLayout = Literal["lines", "conll", "squad"]
 
 _NUMBERED = re.compile(r"(.*?)[ _]?\d+")
 
@@ -20,6 +23,8 @@ class Wanted:
         as_text: Those that a template reads, and that stay text where Arrow says that they hold JSON.
         as_given: Those that are only kept, and stay as Arrow gives them.
         has_chats: Whether the nulls that Arrow adds to objects would show.
+        layout: A way of keeping records that only some recipes read, and that no file's name or start gives away.
+        words: For "conll", the column that has the words.
     """
 
     names: frozenset[str]
@@ -28,6 +33,8 @@ class Wanted:
     as_text: frozenset[str]
     as_given: frozenset[str]
     has_chats: bool
+    layout: FileLayout | None = None
+    words: str = ""
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.names)

@@ -33,9 +33,10 @@ def gather(
     summary, measured = data.summary(), measuring.sample(data)
     numbers = _typical(data, summary, measured) if records is None else list(map(data.require_usable, records))
     scopes = list(candidates(data, measured))
-    ways, advice = compare_ways(data, measured, batch_size)
-    batches = plan_epoch(len(measured), {}, Settings(batch_size=batch_size), 0)
-    work = measure_work(data, measured, batches)
+    rows = data.rows_of(measured)
+    ways, advice = compare_ways(data, rows, batch_size)
+    batches = plan_epoch(len(rows), {}, Settings(batch_size=batch_size), 0)
+    work = measure_work(data, rows, batches)
     is_packed = any(node.layout.packed for scope in scopes for node in scope.streams)
     members = (found for scope in scopes for found in measuring.repeated_members(scope, measured))
     contents = Contents(
@@ -58,7 +59,7 @@ def gather(
         work=work,
         work_advice=advise(work, packed=is_packed),
         records=[record_view(data, number, full=full) for number in numbers],
-        batch=batch_view(data, measured[batches[0]], full=full) if len(batches) else None,
+        batch=batch_view(data, rows[batches[0]], full=full) if len(batches) else None,
     )
     return replace(contents, findings=list(_findings(contents)))
 

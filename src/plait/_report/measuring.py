@@ -13,6 +13,7 @@ from plait._dataset import RecordSet
 from plait._fields.stream import StreamNode
 from plait._report.model import Count, Distribution, Duplicates, GroupStats, StreamStats, ValueStats
 from plait._report.scopes import Scope, beside, candidates, name_of
+from plait._spec.plan_rows import count_rows
 
 _EXAMPLES = 3
 _FEWEST, _MOST = 2_000, 100_000  # records in a sample
@@ -27,7 +28,7 @@ def sample(data: RecordSet) -> Array:
         int(footprint.tokens.sum())
         for scope in candidates(data, pilot)
         for node in scope.streams
-        for footprint in node.footprints(data.columns, scope.rows, 0, 0).values()
+        for footprint in node.footprints(data.columns, scope.rows_of(node), 0, 0).values()
     )
     return _spread(data.usable, min(max(_BUDGET * len(pilot) // max(tokens, 1), _FEWEST), _MOST))
 
@@ -43,7 +44,7 @@ def _spread(rows: Array, count: int) -> Array:
 def stream_stats(scope: Scope) -> Iterator[StreamStats]:
     columns = scope.columns
     for node in scope.streams:
-        stored = node.stored_rows(columns, scope.rows)
+        stored = scope.stored_rows(node)
         starts, lengths = node.spans(columns, stored)
         lost, is_label = node.lost_tokens(columns, stored), node.label_finder(columns)
         labels = count_in_ranges(is_label, starts + node.shift, lengths) if is_label else None
@@ -76,8 +77,11 @@ def group_stats(data: RecordSet, records: Array) -> Iterator[GroupStats]:
             yield GroupStats(name, take.count, Distribution.of(sizes), _count(sizes < (take.count or 1), records))
     for node in data.compiled.streams.values():
         if node.context:
-            sizes = node.context.footprint(columns, node.stored_rows(columns, stored)).rows
-            yield GroupStats("chunks", None, Distribution.of(sizes), _count(sizes == 0, records))
+            rows = data.find(data.rows_of(records))
+            sizes = node.context.footprint(columns, node.stored_rows(columns, rows.of(node, columns))).rows
+            yield GroupStats("chunks", None, Distribution.of(sizes), _count(sizes == 0, rows.records))
+    if (counts := count_rows(data.compiled.row_bounds, columns, stored)) is not None:
+        yield GroupStats("rows of a record", None, Distribution.of(counts), _count(counts == 0, records))
 
 
 def value_stats(scope: Scope) -> Iterator[ValueStats]:

@@ -20,10 +20,10 @@ _LITTLE = 0.1  # padding that is not worth a change
 _APPLIED_BATCHES = 200
 
 
-def compare_ways(data: RecordSet, records: Array, batch_size: int) -> tuple[list[Batching], str]:
+def compare_ways(data: RecordSet, rows: Array, batch_size: int) -> tuple[list[Batching], str]:
     """The ways, and a sentence or two of advice."""
-    streams = data.footprints(records, epoch=0, seed=0)
-    tokens = _tokens(streams, np.arange(len(records)))
+    streams = data.footprints(rows, epoch=0, seed=0)
+    tokens = _tokens(streams, np.arange(len(rows)))
     if not tokens:
         return [], ""
 
@@ -31,10 +31,10 @@ def compare_ways(data: RecordSet, records: Array, batch_size: int) -> tuple[list
         return 1 - tokens / int(batch_costs(streams, batches).sum())
 
     def plan(settings: Settings, streams: Footprints = streams) -> Ragged:
-        return plan_epoch(len(records), streams, settings, 0)
+        return plan_epoch(len(rows), streams, settings, 0)
 
     shuffled, sized = plan(Settings(batch_size=batch_size)), f"batch_size={batch_size}"
-    budget = _budget(data.footprints(records, epoch=None, seed=0), batch_costs(streams, shuffled))
+    budget = _budget(data.footprints(rows, epoch=None, seed=0), batch_costs(streams, shuffled))
     by_tokens, budgeted = Settings(max_tokens=budget, group_by_length=True), f"max_tokens={budget}"
     ways = {}
     if not any(stream.packed and (stream.width or stream.max_rows) for stream in streams.values()):
@@ -43,7 +43,7 @@ def compare_ways(data: RecordSet, records: Array, batch_size: int) -> tuple[list
         ways["grouped by length"] = f"{sized}, group_by_length=True", padding(grouped)
     ways["token budget"] = budgeted, padding(plan(by_tokens))
     if not any(stream.packed for stream in streams.values()):
-        ways["in parts"] = f"{sized}, then plait.compact or ops.apply", _applied(data, records, streams, shuffled)
+        ways["in parts"] = f"{sized}, then plait.compact or ops.apply", _applied(data, rows, streams, shuffled)
         if not data.compiled.inference:  # generation needs a row for each prompt
             packed = {
                 path: replace(stream, packed=not path.endswith("/chunks"), width=None)
@@ -80,15 +80,15 @@ def _budget(worst: Footprints, costs: Array) -> int:
     return 2 ** max(round(math.log2(max(costs.mean(), 1))), math.ceil(math.log2(alone)))
 
 
-def _applied(data: RecordSet, records: Array, streams: Footprints, batches: Ragged) -> float:
+def _applied(data: RecordSet, rows: Array, streams: Footprints, batches: Ragged) -> float:
     batches, cells = batches.between(0, min(len(batches), _APPLIED_BATCHES)), 0
     for batch in range(len(batches)):
-        for scope in drawn(data, records[batches[batch]]):
+        for scope in drawn(data, rows[batches[batch]]):
             for stream in streams_of(scope):
                 widths = np.array(cheapest_widths(stream.lengths, call_cost("cpu")), np.int64)
                 cells += int(widths[widths.searchsorted(stream.lengths)].sum())
     return 1 - _tokens(streams, batches.flat) / cells if cells else 0.0
 
 
-def _tokens(streams: Footprints, records: Array) -> int:
-    return sum(int(stream.tokens[records].sum(dtype=np.int64)) for stream in streams.values())
+def _tokens(streams: Footprints, rows: Array) -> int:
+    return sum(int(stream.tokens[rows].sum(dtype=np.int64)) for stream in streams.values())

@@ -100,7 +100,9 @@ def print_batch(data: Dataset, batch: Batch, *, epoch: int = 0, seed: int = 0) -
     """Show a batch that a loader with this seed gave in this epoch."""
     from plait._report.terminal import Terminal
 
-    print(Terminal().batch(batch_view(records_of(data), batch.info.records, epoch=epoch, seed=seed)))
+    records = records_of(data)
+    rows = records.row_records.searchsorted(batch.info.records) + batch.info.windows
+    print(Terminal().batch(batch_view(records, rows, epoch=epoch, seed=seed)))
 
 
 def _open(data: Dataset | SourceLike, spec: Spec | None, tables: Mapping[str, SourceLike | Dataset] | None) -> Dataset:

@@ -13,12 +13,14 @@ from plait._dataset import RecordSet
 from plait._fields.group import GroupNode
 from plait._fields.node import Node, Numbers
 from plait._fields.stream import StreamNode
+from plait._spec.plan_rows import PlanRows
 
 
 class Scope(NamedTuple):
-    """The top-level fields, with a row a record, or those of a `group`, with a row a member.
+    """The top-level fields, with a plan's rows, or those of a `group`, with a row a member.
 
-    Each of the stored `rows` has its record's number in `records`, and in a group its Take's in `roles`.
+    Each of the stored `rows` has its record's number in `records`, and in a group its Take's in `roles`. If a record
+    has several rows, `windows` numbers them.
     """
 
     data: RecordSet
@@ -27,6 +29,14 @@ class Scope(NamedTuple):
     records: Array
     group: GroupNode | None = None
     roles: Array | None = None
+    windows: Array | None = None
+
+    def rows_of(self, node: Node) -> Array:
+        """As that field numbers them."""
+        return PlanRows(self.records, self.rows, self.windows).of(node, self.columns)
+
+    def stored_rows(self, node: StreamNode) -> Array:
+        return node.stored_rows(self.columns, self.rows_of(node))
 
     @property
     def columns(self) -> Columns:
@@ -48,10 +58,15 @@ class Scope(NamedTuple):
         return found
 
 
-def drawn(data: RecordSet, records: Array, epoch: int = 0, seed: int = 0) -> Iterator[Scope]:
-    """With the members that a loader would give these records."""
-    stored = data.locate(records)
-    yield Scope(data, data.compiled.nodes, stored, records)
+def _top_level(data: RecordSet, rows: PlanRows) -> Scope:
+    return Scope(data, data.compiled.nodes, rows.stored, rows.records, windows=rows.windows)
+
+
+def drawn(data: RecordSet, rows: Array, epoch: int = 0, seed: int = 0) -> Iterator[Scope]:
+    """With the members that a loader would give these rows of a plan."""
+    scope = _top_level(data, data.find(rows))
+    stored, records = scope.rows, scope.records
+    yield scope
     for group in data.compiled.groups:
         members, roles = group.candidates.draw(data.columns, stored, epoch, seed)
         yield Scope(data, group.nodes, members.values, records.repeat(members.lengths), group, roles)
@@ -60,7 +75,7 @@ def drawn(data: RecordSet, records: Array, epoch: int = 0, seed: int = 0) -> Ite
 def candidates(data: RecordSet, records: Array) -> Iterator[Scope]:
     """With every member that these records have."""
     stored = data.locate(records)
-    yield Scope(data, data.compiled.nodes, stored, records)
+    yield _top_level(data, data.find(data.rows_of(records)))
     for group in data.compiled.groups:
         roles = range(len(group.takes))
         counts = np.stack([group.candidates.of_role(data.columns, stored, role)[1] for role in roles], axis=1)

@@ -33,7 +33,7 @@ class StreamRows(NamedTuple):
 
 
 def record_view(data: RecordSet, number: int, *, full: bool) -> RecordView:
-    scopes = list(drawn(data, np.array([number])))
+    scopes = list(drawn(data, data.rows_of(np.array([number]))))
     lines, more = [], {}
     for stream in (stream for scope in scopes for stream in streams_of(scope)):
         shown = list(islice(stream.lines, None if full else _RECORD_ROWS))
@@ -43,14 +43,14 @@ def record_view(data: RecordSet, number: int, *, full: bool) -> RecordView:
     return RecordView(number, lines, more, _values(scopes[0], 0))
 
 
-def batch_view(data: RecordSet, records: Array, *, epoch: int = 0, seed: int = 0, full: bool = False) -> BatchView:
-    streams = (stream for scope in drawn(data, records, epoch, seed) for stream in streams_of(scope))
-    return BatchView(records.tolist(), [_padded(stream, full) for stream in streams])
+def batch_view(data: RecordSet, rows: Array, *, epoch: int = 0, seed: int = 0, full: bool = False) -> BatchView:
+    streams = (stream for scope in drawn(data, rows, epoch, seed) for stream in streams_of(scope))
+    return BatchView(data.row_records[rows].tolist(), [_padded(stream, full) for stream in streams])
 
 
 def streams_of(scope: Scope) -> Iterator[StreamRows]:
     for node in scope.streams:
-        stored = node.stored_rows(scope.columns, scope.rows)
+        stored = scope.stored_rows(node)
         _, lengths = node.spans(scope.columns, stored)
         yield StreamRows(name_of(node), node.layout, lengths, _lines(node, scope, stored))
         if node.context:
@@ -70,9 +70,9 @@ def _padded(stream: StreamRows, full: bool) -> StreamView:
 
 
 def _lines(node: StreamNode, scope: Scope, stored: Array) -> Iterator[Line]:
-    columns = scope.columns
+    columns, others = scope.columns, [(other, scope.rows_of(other)) for other in scope.nodes]
     for place, row in enumerate(stored.tolist()):
-        marks = (each for other in scope.nodes for each in other.marked_tokens(columns, scope.rows[place]))
+        marks = (each for other, rows in others for each in other.marked_tokens(columns, rows[place]))
         selected = np.concatenate([np.zeros(0, np.int64), *(tokens for name, tokens in marks if name == node.name)])
         choices = []
         if node.choices:
@@ -105,7 +105,7 @@ def _chunks(name: str, context: ChunkedContext, scope: Scope, stored: Array) -> 
 
 def _member(scope: Scope, place: int) -> str | None:
     if scope.group is None or scope.roles is None:
-        return None
+        return None if scope.windows is None else f"row {scope.windows[place]}"
     role, record = int(scope.roles[place]), scope.data.locate(scope.records[place : place + 1])
     starts, _ = scope.group.candidates.of_role(scope.columns, record, role)
     return f"{scope.group.list_names[role]}[{scope.rows[place] - starts[0]}]"

@@ -20,13 +20,13 @@ _MOST_BATCHES, _MOST_CELLS = 200, 20_000_000
 _LITTLE = 0.1  # of the tokens, which is not worth a change
 
 
-def measure_work(data: RecordSet, records: Array, batches: Ragged) -> list[Work]:
+def measure_work(data: RecordSet, rows: Array, batches: Ragged) -> list[Work]:
     """Each stream's figures, summed over the first batches."""
     totals: dict[str, Counter[str]] = defaultdict(Counter)
     for batch in range(min(len(batches), _MOST_BATCHES)):
-        for scope in drawn(data, records[batches[batch]]):
+        for scope in drawn(data, rows[batches[batch]]):
             for node in scope.streams:
-                for name, counts in _counts(node, data.columns, node.stored_rows(data.columns, scope.rows)):
+                for name, counts in _counts(node, data.columns, scope.stored_rows(node)):
                     totals[name].update(counts)
         if sum(counts["cells"] for counts in totals.values()) > _MOST_CELLS:
             break

@@ -17,54 +17,58 @@ from plait._core.errors import require_one_of
 from plait._core.ragged import Array, Ragged
 from plait._fields.drawing import Drawn
 from plait._fields.node import BatchContext, get_ragged
-from plait._fields.scope import lay_out_all
 from plait._spec.added import Added, put
 from plait._spec.batch import Batch, Details, Info, as_tensors, new_batch
 from plait._spec.compiled import Compiled
+from plait._spec.plan_rows import PlanRows
 
 _RECORDS_PER_DRAW = 2048
 
 
 @dataclass(frozen=True)
 class Assembler:
-    """`locate` leads from records' numbers to their rows in `columns`."""
+    """`find` leads from the numbers of a plan's rows to their records, and to their rows in `columns`."""
 
     compiled: Compiled
     columns: Columns
-    locate: Callable[[Array], Array] = np.asarray
+    find: Callable[[Array], PlanRows]
     added: Added = field(default_factory=dict)
 
     def batches(
-        self, records: Ragged, *, epoch: Epoch, seed: int, return_tensors: str, filler: bool = False
+        self, plan: Ragged, *, epoch: Epoch, seed: int, return_tensors: str, filler: bool = False
     ) -> Iterator[Batch]:
-        """A batch for each row of `records`. Members are drawn for many batches at once, so the draw is nearly free."""
+        """A batch for each list in `plan`. Members are drawn for many batches at once, so the draw is nearly free."""
         require_one_of("return_tensors", return_tensors, ("pt", "np"))
-        for block in _blocks(records):
-            numbers = block.flat.astype(np.int64)
-            stored, epochs = self.locate(numbers), of_rows(epoch, slice(block.offsets[0], block.offsets[-1]))
-            draws = {group.name: group.draw(self.columns, stored, epochs, seed) for group in self.compiled.groups}
+        for block in _blocks(plan):
+            rows, epochs = self.find(block.flat), of_rows(epoch, slice(block.offsets[0], block.offsets[-1]))
+            draws = {
+                group.name: group.draw(self.columns, rows.stored, epochs, seed, rows.only(group))
+                for group in self.compiled.groups
+            }
             for start, stop in pairwise((block.offsets - block.offsets[0]).tolist()):
                 members = {name: drawn.between(start, stop) for name, drawn in draws.items()}
                 context = BatchContext(self.columns, members, of_rows(epochs, slice(start, stop)), seed, filler)
-                batch = self._batch(numbers[start:stop], stored[start:stop], context)
+                batch = self._batch(rows[start:stop], context)
                 yield as_tensors(batch) if return_tensors == "pt" else batch
 
-    def _batch(self, numbers: Array, stored: Array, context: BatchContext) -> Batch:
-        batch = new_batch(self.compiled.arrange(lay_out_all(self.compiled.nodes, stored, context, {})))
+    def _batch(self, rows: PlanRows, context: BatchContext) -> Batch:
+        out: dict[str, Any] = {}
+        for node in self.compiled.nodes:
+            node.lay_out(rows.of(node, self.columns), context, out)
+        batch = new_batch(self.compiled.arrange(out))
         for (group, name), added in self.added.items():
             if group is None:
-                rows = added.rows_of(numbers)
+                places = added.rows_of(rows.records)
             else:
                 drawn = context.members[group]
-                starts, _ = self.compiled.group(group).candidates.of_records(self.columns, stored)
-                rows = added.rows_of(numbers.repeat(drawn.sizes), drawn.rows - starts.repeat(drawn.sizes))
+                starts, _ = self.compiled.group(group).candidates.of_records(self.columns, rows.stored)
+                places = added.rows_of(rows.records.repeat(drawn.sizes), drawn.rows - starts.repeat(drawn.sizes))
             entries = batch if group is None or self.compiled.outputs is not None else batch[group]
-            put(entries, name, added.values[rows], filler=context.filler)
+            put(entries, name, added.values[places], filler=context.filler)
         batch._main = self.compiled.main_keys
-        records = np.full_like(numbers, -1) if context.filler else numbers.copy()
-        batch._info = Info(
-            records, context.filler, partial(_details, self.compiled, self.columns, stored, context.members)
-        )
+        records = np.full_like(rows.records, -1) if context.filler else rows.records.copy()
+        details = partial(_details, self.compiled, self.columns, rows.stored, context.members)
+        batch._info = Info(records, context.filler, details, rows.windows)
         return batch
 
 

@@ -39,15 +39,21 @@ class Info:
     """What a batch is made of. It follows `to`, and a rebuilding that keeps the batch's tensors.
 
     Attributes:
-        records: Each row's number in the dataset, from 0; -1 in a filler.
+        records: The number of each row's record in the dataset, from 0; -1 in a filler.
         filler: Whether the batch only evens out the ranks. Its labels are all -100 and its masks False.
         datasets: In a mix, the name of each row's dataset, within which `records` counts. Otherwise None.
     """
 
     datasets: list[str] | None = None
+    _windows: Array | None = None
 
-    def __init__(self, records: Array, filler: bool, details: Callable[[], Details]):
-        self.records, self.filler, self._find_details = records, filler, details
+    def __init__(self, records: Array, filler: bool, details: Callable[[], Details], windows: Array | None = None):
+        self.records, self.filler, self._find_details, self._windows = records, filler, details, windows
+
+    @property
+    def windows(self) -> Array:
+        """Each row's number within its record, from 0. A record has several rows if it has windows or split turns."""
+        return np.zeros_like(self.records) if self._windows is None else self._windows.copy()
 
     @property
     def members(self) -> dict[str, Array]:
@@ -71,7 +77,8 @@ class Info:
         return self._find_details()
 
     def __getstate__(self) -> dict[str, Any]:
-        return {"records": self.records, "filler": self.filler, "datasets": self.datasets, "_details": self._details}
+        names = ("records", "filler", "datasets", "_details", "_windows")
+        return {name: getattr(self, name) for name in names}
 
     def __repr__(self) -> str:
         datasets = f", datasets={self.datasets}" if self.datasets else ""

@@ -12,28 +12,37 @@ from plait._core.epochs import Epoch, of_rows
 from plait._core.errors import SpecError, show, suggest
 from plait._core.footprint import Footprint
 from plait._core.ragged import Array, Ragged, side_by_side
+from plait._fields.group import GroupNode
+from plait._fields.node import Node
 from plait._spec.compiled import Compiled
+from plait._spec.plan_rows import PlanRows
 
 _BLOCK = 8192  # records at a time, so that their members never all stand in memory
 
 
 def footprints(
-    compiled: Compiled, columns: Columns, stored: Array, *, epoch: Epoch | None, seed: int
+    compiled: Compiled, columns: Columns, rows: PlanRows, *, epoch: Epoch | None, seed: int
 ) -> dict[str, Footprint]:
     """By stream, for that epoch's members; with no epoch, the most that any epoch's can take."""
     found: dict[str, Footprint] = {}
-    for start in range(0, len(stored) or 1, _BLOCK):
+    for start in range(0, len(rows) or 1, _BLOCK):
         block = slice(start, start + _BLOCK)
         own_epoch = None if epoch is None else of_rows(epoch, block)
         for node in compiled.nodes:
-            for path, own in node.footprints(columns, stored[block], own_epoch, seed).items():
+            for path, own in _of_node(node, columns, rows[block], own_epoch, seed).items():
                 has_one_row_each = "/" not in path
                 if path not in found:
-                    found[path] = _unfilled(own, len(stored), has_one_row_each)
+                    found[path] = _unfilled(own, len(rows), has_one_row_each)
                 found[path].longest[block] = own.longest
                 if not has_one_row_each:
                     found[path].rows[block], found[path].tokens[block] = own.rows, own.tokens
     return found
+
+
+def _of_node(node: Node, columns: Columns, rows: PlanRows, epoch: Epoch | None, seed: int) -> dict[str, Footprint]:
+    if isinstance(node, GroupNode) and (only := rows.only(node)) is not None:
+        return node.footprints_of(columns, node.candidates.one_or_all(columns, rows.stored, only)[0], epoch, seed)
+    return node.footprints(columns, rows.of(node, columns), epoch, seed)
 
 
 def distinct_keys(compiled: Compiled, columns: Columns, stored: Array, names: Sequence[str] | None) -> Ragged:

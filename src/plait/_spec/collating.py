@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from plait._core.errors import Fault, Origin, SpecError, require_count, show
-from plait._core.ragged import Ragged
+from plait._core.ragged import Ragged, owners, ranges
 from plait._fields.rows import Record
 from plait._fields.table import MemoryTable, id_of
 from plait._reading import read_records
@@ -19,6 +19,7 @@ from plait._spec.assembling import Assembler
 from plait._spec.batch import Batch
 from plait._spec.compiled import Compiled
 from plait._spec.encoders import SAMPLE, Encoder, no_id, table_streams
+from plait._spec.plan_rows import PlanRows, count_rows
 
 
 def collate(
@@ -45,13 +46,14 @@ def collate(
     for note in notes:
         if note.warns:  # with no count, so that Python shows it once and not for every batch
             warnings.warn(f"In some records, plait went on past this: {note.kind}. {note.cure}.", stacklevel=3)
-    everything = Ragged(np.arange(len(records)), np.array([0, len(records)]))
+    numbers = np.arange(len(records))
     for node in compiled.nodes:
-        columns |= node.dataset_columns(columns, everything.values)
-    batches = Assembler(compiled, columns).batches(
-        everything, epoch=epoch or 0, seed=seed, return_tensors=return_tensors
-    )
-    return next(batches)
+        columns |= node.dataset_columns(columns, numbers)
+    sizes = count_rows(compiled.row_bounds, columns, numbers)
+    rows = PlanRows(numbers, numbers) if sizes is None else PlanRows(owners(sizes), owners(sizes), ranges(0, sizes))
+    plan = Ragged(np.arange(len(rows)), np.array([0, len(rows)]))
+    assembler = Assembler(compiled, columns, lambda _: rows)
+    return next(assembler.batches(plan, epoch=epoch or 0, seed=seed, return_tensors=return_tensors))
 
 
 def _in_memory(compiled: Compiled, name: str, table: Any) -> MemoryTable:

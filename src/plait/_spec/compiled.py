@@ -25,7 +25,8 @@ from plait._spec.batch import MODEL_INPUTS
 class Compiled:
     """`nodes` are the top-level fields, in the order in which they are encoded and laid out.
 
-    `entries` are the keys of a batch, unless `outputs` chooses others.
+    `entries` are the keys of a batch, unless `outputs` chooses others. If a record has several rows, the column
+    `row_bounds` says how many.
     """
 
     def __init__(
@@ -48,13 +49,20 @@ class Compiled:
         if main is not None and main not in self.streams:
             raise SpecError(f"main= must name a stream, which {show(main)} is not. {suggest(main, self.streams)}.")
         inputs = self.streams[main].inputs if main else ()
-        self.entries = [*inputs, *(key for node in self.nodes for key in node.keys if key != main)]
+        extras = self.streams[main].extras if main else ()
+        self.entries = [*inputs, *extras, *(key for node in self.nodes for key in node.keys if key != main)]
         require_distinct(self.entries, "The batch")
         self.outputs = None if outputs is None else {key: tuple(path.split(".")) for key, path in outputs.items()}
         renamed = [
             key for key, path in (self.outputs or {}).items() if path[-1] in inputs and path[:-1] in ((), (main,))
         ]
-        self.main_keys = MODEL_INPUTS.union(renamed if self.outputs else inputs)
+        self.main_keys = MODEL_INPUTS.union(
+            renamed if self.outputs else inputs, *(node.model_keys for node in self.nodes if main in node.needs)
+        )
+        self.row_bounds = next((node.row_bounds for node in self.nodes if node.row_bounds), None)
+        self.spread = next((group for group in self.groups if group.spreads), None)
+        if sum(group.spreads for group in self.groups) + bool(self.row_bounds) > 1:
+            raise SpecError("A group with spread=True must be all that makes several rows of a record. Leave it out.")
 
     @cached_property
     def all_streams(self) -> dict[str, StreamNode]:
@@ -115,6 +123,8 @@ class Compiled:
             as_text=frozenset(slots),
             as_given=kept.difference(read, later),
             has_chats=any(isinstance(node, ChatNode) for node in (*self.nodes, *members)),
+            layout=adapter.layout if adapter else None,
+            words=str(self.adapter.options.get("words", "")) if self.adapter else "",
         )
 
     def table_columns(self) -> Wanted:

@@ -5,11 +5,12 @@ from __future__ import annotations
 import datetime
 import json
 from collections.abc import Collection, Mapping, Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from plait._core.columns import IS_CUT, IS_USABLE, KEPT_COLUMNS, RECORD_KEYS
+from plait._core.columns import IS_CUT, IS_USABLE, KEPT_COLUMNS, RECORD_KEYS, Columns
 from plait._core.errors import Fault, show
 from plait._core.notes import Note
 from plait._core.ragged import Array, Ragged
@@ -51,9 +52,10 @@ class Encoder:
     def encode(self, records: Sequence[Record | Fault]) -> Encoded:
         compiled, state = self._compiled, self._state
         state.siblings = {}
-        rows = _rows_of(records, compiled.adapter and compiled.adapter.function(inference=compiled.inference))
+        rows = rows_of(records, compiled.adapter and compiled.adapter.function(inference=compiled.inference))
         fields = [node.encode(rows, state) for node in compiled.nodes]
         columns = {name: values for field in fields for name, values in field.columns.items()}
+        _require_equal_rows(compiled, columns, rows)
         compiled.watch.note_unread(rows, compiled.keep, can_be_kept=True)
         if compiled.keep:
             columns |= ragged_columns(KEPT_COLUMNS, self._kept(records, rows))
@@ -66,7 +68,7 @@ class Encoder:
 
     def _kept(self, records: Sequence[Record | Fault], rows: RecordRows) -> Ragged:
         """As the source has them, before any adapter."""
-        keep, raw = self._compiled.keep, _rows_of(records, None)
+        keep, raw = self._compiled.keep, rows_of(records, None)
         for column in () if self._compiled.inference else keep:  # a label may be among them
             for row, record in enumerate(raw.records):
                 if lookup(record, column) is None and column not in paths_in(record):
@@ -85,7 +87,7 @@ class TableEncoder:
         self._state, self._watch = EncodeState(fast=fast, is_table=True), compiled.watch
 
     def encode(self, records: Sequence[Record | Fault]) -> Encoded:
-        rows = _rows_of(records, self._adapt)
+        rows = rows_of(records, self._adapt)
         ids = [id_of(record) for record in rows.records]
         for row in [row for row, id in enumerate(ids) if id is None]:
             rows.fail(row, no_id(rows.records[row]))
@@ -103,6 +105,15 @@ class TableEncoder:
         columns |= {"/table.id": id_keys, "/table.usable": _usable(rows), "/table.overlong": overlong}
         self._watch.note_unread(rows, [*self._others, *ID_COLUMNS, "contents"], can_be_kept=False)
         return _encoded(columns, rows)
+
+
+def _require_equal_rows(compiled: Compiled, columns: Columns, rows: RecordRows) -> None:
+    """Window `n` of one stream goes with window `n` of another."""
+    sizes = {node.name: np.diff(columns[node.row_bounds]) for node in compiled.streams.values() if node.row_bounds}
+    for one, other in pairwise(sizes):
+        for row in np.flatnonzero(sizes[one] != sizes[other]).tolist():
+            problem = f"it gives {sizes[one][row]} rows in {one!r} and {sizes[other][row]} in {other!r}"
+            rows.fail(row, Fault("unequal rows", None, problem, "Give both the same windows, or one of them none"))
 
 
 def raw_columns(compiled: Compiled, table: str, streams: Collection[str]) -> list[str]:
@@ -132,7 +143,7 @@ def _member_nodes(compiled: Compiled, table: str) -> list[Node]:
 
 def table_streams(compiled: Compiled, table: str, sample: Sequence[Record | Fault]) -> tuple[str, ...]:
     """The streams that read nothing but the table, going by its first rows."""
-    rows = _rows_of(sample, compiled.adapter.table_row if compiled.adapter else None)
+    rows = rows_of(sample, compiled.adapter.table_row if compiled.adapter else None)
 
     def is_in_table(column: str) -> bool:
         return any(value is not None for value in rows.column(column))
@@ -147,7 +158,7 @@ def table_streams(compiled: Compiled, table: str, sample: Sequence[Record | Faul
     )
 
 
-def _rows_of(records: Sequence[Any], adapt: Any) -> RecordRows:
+def rows_of(records: Sequence[Any], adapt: Any) -> RecordRows:
     ready: list[Record] = []
     faults = {}
     for row, record in enumerate(records):

@@ -18,28 +18,31 @@ Declaration = Mapping[str, Any]
 """The arguments of a `Spec`, and its `new_tokens`."""
 
 _OF_THE_LAYOUT = ("padding_side",)  # among a tokenizer's traits
+_BEFORE_PREPARING = ("find_classes",)  # what it finds is an option of its own, and where it finds none it has no effect
 _NAMES = {"new_tokens": "for_inference(max_new_tokens)"}
 _DEFAULT = object()
 
 
 def fingerprint_of(declaration: Declaration) -> str:
-    return fingerprint(saving.as_json(declaration))
+    return fingerprint(saving.as_json(declaration, _BEFORE_PREPARING))
 
 
 def fingerprint_in_revision_1(declaration: Declaration) -> str:
     """Without a pinned date and a truncation side, of which that revision knew nothing."""
-    return fingerprint(saving.as_json(declaration, without=("date", "truncation_side")))
+    return fingerprint(saving.as_json(declaration, without=("date", "truncation_side", *_BEFORE_PREPARING)))
 
 
 def as_declared(declaration: Declaration) -> Any:
-    return saving.plain_options(declaration)
+    return saving.plain_options(declaration, _BEFORE_PREPARING)
 
 
 def as_stored(declaration: Declaration) -> Any:
     """The options that decide a store's columns. Only in inference does it matter which stream is the main one."""
     fields = {name: field._as_stored() for name, field in declaration["fields"].items()}
     main = None if declaration["new_tokens"] is None else declaration["main"]
-    return saving.plain_options({**declaration, "fields": fields, "main": main, "outputs": None}, _OF_THE_LAYOUT)
+    return saving.plain_options(
+        {**declaration, "fields": fields, "main": main, "outputs": None}, _OF_THE_LAYOUT + _BEFORE_PREPARING
+    )
 
 
 def field_as_stored(field: Field) -> Any:

@@ -12,14 +12,14 @@ from typing import Any
 
 from plait._adapters import Adapter
 from plait._core.errors import SpecError, show
-from plait._fields import Take
+from plait._fields import Masking, Take
 from plait._fields.node import FIELD_TYPES
 from plait._layouts import Packed
 from plait._text.slot import Chunks, Slot
 from plait._text.tokenizer import Tokenizer, Traits
 
 VERSION = 1
-_OPTION_TYPES: dict[str, Any] = {kind.__name__: kind for kind in (Adapter, Chunks, Packed, Slot, Take)}
+_OPTION_TYPES: dict[str, Any] = {kind.__name__: kind for kind in (Adapter, Chunks, Masking, Packed, Slot, Take)}
 _TYPES = ChainMap(_OPTION_TYPES, FIELD_TYPES)
 
 

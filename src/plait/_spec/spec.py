@@ -11,12 +11,12 @@ from typing import Any, Literal
 import numpy as np
 
 from plait._adapters import Adapter
-from plait._core.errors import require_count
+from plait._core.errors import SpecError, require_count
 from plait._core.options import suggests_options
 from plait._core.revision import REVISION
 from plait._fields.node import Field
 from plait._fields.stream import Stream
-from plait._spec import keys, one_stream, saving
+from plait._spec import classes, keys, one_stream, saving
 from plait._spec.batch import Batch
 from plait._spec.collating import collate
 from plait._spec.compiled import Compiled
@@ -73,7 +73,14 @@ class Spec:
         A table is a mapping from ids to rows, or else any source, which is then read on each call.
         """
         epoch, seed = (int(number) if isinstance(number, np.integer) else number for number in (epoch, seed))  # type: ignore[assignment]
-        return collate(self._compiled, list(records), epoch, seed, tables or {}, return_tensors)
+        records = list(records)
+        found = classes.find_classes(self.fields, self._compiled, [records])
+        for name in found.keys() - classes.classes_held(self.fields).keys():
+            raise SpecError(
+                f"{name!r} has names for labels, and one batch cannot tell which classes there are. "
+                "Pass classes=, or use the spec of a prepared dataset: data.spec."
+            )
+        return collate(with_classes(self, found)._compiled, records, epoch, seed, tables or {}, return_tensors)
 
     def for_inference(self, *, max_new_tokens: int = 0) -> Spec:
         """The same prompts without their answers.
@@ -134,6 +141,12 @@ def declaration_of(spec: Spec) -> keys.Declaration:
 def compiled_of(spec: Spec, revision: int = REVISION) -> Compiled:
     """An earlier `revision` lays out a store that was made with it."""
     return spec._compiled if revision == REVISION else Compiled(**declaration_of(spec), revision=revision)
+
+
+def with_classes(spec: Spec, found: classes.Found) -> Spec:
+    if not found:
+        return spec
+    return spec._from_state(spec._state | {"fields": classes.settled(spec.fields, spec._compiled, found)})
 
 
 def hold_tokenizers(spec: Spec) -> None:

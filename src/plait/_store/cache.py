@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import os
 import re
 import shutil
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import NamedTuple
 
+from plait._core.cache_folder import cache_folder
 from plait._core.errors import StoreError
 from plait._store.folder import LOCK, editions, locked
 from plait._store.leases import without_readers
@@ -24,12 +24,6 @@ class Entry(NamedTuple):
     size: int  # 0 where a build failed and left only its lock
     modified: float
     manifest: Manifest | None
-
-
-def cache_folder() -> Path:
-    import platformdirs
-
-    return Path(os.environ.get("PLAIT_CACHE") or platformdirs.user_cache_dir("plait")).expanduser().absolute()
 
 
 def hints_folder() -> Path:

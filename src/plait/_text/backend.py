@@ -51,10 +51,15 @@ class Backend:
             for encoding in self._plain.encode_batch_fast(batch, add_special_tokens=False)
         )
 
-    def encode_with_offsets(self, texts: list[str], *, escaping: bool = False) -> tuple[Ragged, list[Offsets]]:
-        """With `escaping`, control tokens answer only to their `aliases`, and their usual names are plain text."""
+    def encode_with_offsets(
+        self, texts: list[str], *, escaping: bool = False, words: bool = False
+    ) -> tuple[Ragged, list[Offsets]]:
+        """With `escaping`, control tokens answer only to their `aliases`, and their usual names are plain text.
+
+        Only with `words` are the offsets sure to know each token's word.
+        """
         backend = self._escaping if escaping and texts else self._plain
-        if len(texts) >= _WORTH_COUNTING and not escaping and self._counts:
+        if len(texts) >= _WORTH_COUNTING and not (escaping or words) and self._counts:
             ids = self.encode(texts)
             return ids, [
                 counted or EncodedOffsets(backend.encode(text, add_special_tokens=False))
@@ -65,6 +70,9 @@ class Backend:
 
     def count_controls(self, ids: Ragged) -> Array:
         return np.diff(self.is_control.take(ids.values).nonzero()[0].searchsorted(ids.offsets))
+
+    def id_of(self, token: str) -> int | None:
+        return self._plain.token_to_id(token)
 
     def decode(self, ids: list[int]) -> str:
         return self._plain.decode(ids, skip_special_tokens=False)

@@ -58,6 +58,11 @@ def cut(token_row: TokenRow, excess: int, shared_excess: int | None = None, allo
     return max(0, excess - deleted)
 
 
+def spare_tokens(token_row: TokenRow) -> int:
+    """The most that `cut` can delete from a row that is no chat."""
+    return sum(stretch.size - 1 for stretch in _stretches(token_row))
+
+
 def drop_ending(token_row: TokenRow) -> int:
     """Delete what follows a chat's last answer, which teaches nothing, and return how many tokens that was."""
     return _drop_exchanges(token_row, [token_row.source.rendered.ending], 1) if token_row.source.rendered.ending else 0
@@ -104,7 +109,7 @@ def lost_range(size: int, keep: int, cut: str | None) -> tuple[int, int]:
 def _stretches(token_row: TokenRow) -> list[_Stretch]:
     stretches = []
     for number, span in enumerate(token_row.source.rendered.spans):
-        if span.slot.cut != "never":
+        if span.slot.cut not in ("never", "window"):
             start, stop = token_row.within(span)
             stretches.append(_Stretch(start, stop - start, span.slot, number))
     if (squeezed := token_row.squeezed) and squeezed.context.slot.cut != "never":

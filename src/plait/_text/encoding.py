@@ -19,6 +19,7 @@ from plait._text.slot import Chunks, Slot
 from plait._text.token_row import Edit, TokenRow
 from plait._text.tokenizer import BARE, Tokenizer
 from plait._text.tokenizing import tokenize
+from plait._text.windows import split_into_windows
 
 _UNESCAPE = "If they are meant as those tokens, pass escape=False to the chat recipe or to the Slot"
 _MENTIONED = Note("the name of a control token in a text was spelt out", _UNESCAPE, warns=False)
@@ -29,7 +30,8 @@ _TEMPLATED = Note("a text looks templated already, and its control tokens were s
 class Rules:
     """`labelled` rows know what made each token. `whole` rows are tokenized to the end, even past the limit.
 
-    A row over the limit is a fault unless it `may_cut`. A chat's cut `spares_question`.
+    A row over the limit is a fault unless it `may_cut`, or has `windows`. A chat's cut `spares_question`. With
+    `learns_all` every token is a target, and with `words` the offsets know each token's word.
     """
 
     tokenizer: Tokenizer
@@ -40,6 +42,9 @@ class Rules:
     may_cut: bool = True
     spares_question: bool = False
     revision: int = REVISION
+    windows: bool = False
+    learns_all: bool = False
+    words: bool = False
 
 
 def encode_texts(
@@ -53,7 +58,9 @@ def encode_texts(
     """`reserved` tokens of each row stay free. Rows with equal `siblings` share one cut of their prompt."""
     backend = backend_of(rules.tokenizer)
     offsets = rules.labelled or reserved is not None or siblings is not None
-    rows = tokenize(rendered_texts, backend, limit=rules.limit, offsets=offsets, whole=rules.whole, fast=fast)
+    rows = tokenize(
+        rendered_texts, backend, limit=rules.limit, offsets=offsets, whole=rules.whole, fast=fast, words=rules.words
+    )
     faults = {number: row.fault for number, row in enumerate(rows) if row.fault}
     for number in faults:
         rows[number].rendered = RenderedText(rows[number].rendered.segments, [], rows[number].rendered.frame)
@@ -117,6 +124,9 @@ def _cut_all(
         for token_row, room in zip(token_rows, reserved, strict=True)
     ]
     overlong = [number for number, excess in enumerate(excesses) if excess > 0]
+    if rules.windows:
+        found = {number: _window(token_rows[number], excesses[number], rules, limit) for number in overlong}
+        return {number: fault for number, fault in found.items() if fault}
     if not rules.may_cut:
         return {number: Overlong.of(None, limit) for number in overlong}
     for number in overlong:
@@ -142,6 +152,19 @@ def _cut_all(
             problem = f"the cut to {limit} tokens leaves no difference between its members"
             faults.setdefault(numbers[0], Fault("equal after the cut", None, problem, "Raise max_length"))
     return faults
+
+
+def _window(token_row: TokenRow, excess: int, rules: Rules, limit: int) -> Fault | None:
+    over = split_into_windows(token_row, excess, learns_all=rules.learns_all, may_cut=rules.may_cut)
+    if not over:
+        return None
+    if not rules.may_cut:
+        return Overlong.of(None, limit)
+    others = [span for span in token_row.source.rendered.spans if span.slot.cut != "window"]
+    longest = max(others, key=lambda span: span.end - span.start, default=None)
+    problem = f"it leaves a window no room to move on, which takes {limit + over} tokens where the limit is {limit}"
+    cure = "Raise max_length, lower overlap, or skip such records with too_long='skip'"
+    return Fault("too long", longest.name if longest else None, problem, cure)
 
 
 def _became_equal(token_rows: list[TokenRow]) -> bool:

@@ -6,12 +6,12 @@ import unicodedata
 from abc import ABC, abstractmethod
 from bisect import bisect_left, bisect_right
 from collections.abc import Mapping, Sequence
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
 
-from plait._core.ragged import Ragged
+from plait._core.ragged import Array, Ragged
 from plait._text.tokenizer import steps_of
 
 # A byte-level vocabulary spells a printable byte as itself, and the others by letters from U+0100 on. These are the
@@ -32,12 +32,27 @@ class Offsets(ABC):
     def starting_from(self, character: int) -> int:
         """The first token that does."""
 
+    @abstractmethod
+    def of_all(self) -> tuple[Array, Array]:
+        """Every token's first character, and the one after its last."""
+
+    def words(self) -> Array:
+        """Every token's word, as the tokenizer splits the text."""
+        raise NotImplementedError
+
 
 class EncodedOffsets(Offsets):
-    """Each question is a bisection of the tokenizer's encoding, so no list of offsets is ever built."""
+    """A question about one token is a bisection of the tokenizer's encoding, which builds no list of offsets."""
 
     def __init__(self, encoding: Any) -> None:
-        self._characters, self._tokens = encoding.token_to_chars, range(len(encoding))
+        self._encoding, self._characters, self._tokens = encoding, encoding.token_to_chars, range(len(encoding))
+
+    def of_all(self) -> tuple[Array, Array]:
+        bounds = np.fromiter(chain.from_iterable(self._encoding.offsets), np.int64, 2 * len(self._tokens))
+        return bounds[::2], bounds[1::2]
+
+    def words(self) -> Array:
+        return np.array(self._encoding.word_ids, np.int64)
 
     def start_of(self, token: int) -> int:
         return self._characters(token)[0]
@@ -52,6 +67,9 @@ class EncodedOffsets(Offsets):
 class CountedOffsets(Offsets):
     def __init__(self, starts: Sequence[int], ends: Sequence[int]) -> None:
         self._starts, self._ends = starts, ends
+
+    def of_all(self) -> tuple[Array, Array]:
+        return np.asarray(self._starts), np.asarray(self._ends)
 
     def start_of(self, token: int) -> int:
         return self._starts[token]

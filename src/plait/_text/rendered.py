@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from enum import IntEnum
 from typing import NamedTuple
@@ -27,6 +27,10 @@ class Kind(IntEnum):
     CONTENT = 1
     SUPERVISED = 2
     PLACEHOLDER = 3
+
+
+REPEATED = 8
+"""Added to the kind of a token that is a target in another window of its record, and so is none in this one."""
 
 
 def plain_kinds(tokenizer: Tokenizer, ids: Array) -> Array:
@@ -67,6 +71,7 @@ class RenderedText:
         exchanges: What a chat's cut may drop, oldest first. Each is some places that go together.
         ending: What follows a chat's last answer, and is dropped before all else.
         stop: A prompt for inference ends before the first token that reaches past this character.
+        word_starts: For a slot that holds a list of words, by its name: the character of its text where each starts.
         notes, notes_if_cut: For the record; the second only if the row is over its limit.
     """
 
@@ -78,6 +83,7 @@ class RenderedText:
     exchanges: Sequence[Sequence[Place]] = ()
     ending: Sequence[Place] = ()
     stop: int | None = None
+    word_starts: Mapping[str, Array] | None = None
     notes: Sequence[Note] = ()
     notes_if_cut: Sequence[Note] = ()
 

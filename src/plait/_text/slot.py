@@ -91,21 +91,27 @@ class Slot:
 
     Args:
         cut: Where the text loses tokens when the stream is too long. By default "end", or "never" for an answer.
+            With "window" it loses none: the record becomes several rows, each with the rest of the template.
         order: Lower orders are cut first; within one order the longest goes first. By default 0, or 1 for an answer.
         supervise: The text is an answer: it and an end token right after it go into `labels`.
         choices: The only answers allowed. Implies `supervise`, and adds `choices` to the batch.
         chunks: The text goes to a second encoder, which adds `placeholders` and `chunks` to the batch.
         optional: A missing column counts as empty text.
         escape: Whether the name of a control token in the text stays text.
+        overlap: The tokens that a window shares with the one before. Supervised windows share one more, since a row's
+            first token is no target.
+        suffix: What follows the text unless that is empty, such as a line break after an optional title.
     """
 
-    cut: Literal["end", "start", "middle", "never"] | None = None
+    cut: Literal["end", "start", "middle", "never", "window"] | None = None
     order: int | None = None
     supervise: bool = False
     choices: Sequence[str] | None = None
     chunks: Chunks | None = None
     optional: bool = False
     escape: bool = True
+    overlap: int = 0
+    suffix: str = ""
 
     def __post_init__(self) -> None:
         if self.choices is not None:
@@ -118,7 +124,14 @@ class Slot:
             object.__setattr__(self, "cut", "never" if self.supervise else "end")
         if self.order is None:
             object.__setattr__(self, "order", int(self.supervise))
-        require_one_of("cut", self.cut, ("end", "start", "middle", "never"))
+        require_one_of("cut", self.cut, ("end", "start", "middle", "never", "window"))
+        require_count("overlap", self.overlap, least=0)
+        if self.overlap and self.cut != "window":
+            raise SpecError("overlap is what windows share, so it needs cut='window'.")
+        if not isinstance(self.suffix, str) or (self.suffix and (self.supervise or self.chunks)):
+            raise SpecError(
+                f"suffix is text after a slot that is no answer and has no chunks, not {show(self.suffix)}."
+            )
         if self.choices is not None and self.cut != "never":
             raise SpecError("A slot with choices cannot be cut. Leave out cut=.")
         if self.chunks is not None and self.supervise:

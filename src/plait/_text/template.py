@@ -126,6 +126,7 @@ class Template:
                     start = len(text)
                     text += values[piece.name]
                     spans.append(Span(number, start, len(text), *piece))
+                    text += piece.slot.suffix if values[piece.name].strip() else ""
             texts.append(text)
         rendered = RenderedText(texts, spans, self.frames[len(texts) - 1], holes)
         if self.stops:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_right
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache
 from typing import NamedTuple
@@ -58,9 +59,13 @@ class TokenRow:
         ids, kinds: The tokens before any edit, and what made each.
         bases: The position of each segment's first token.
         cuts: For each cut, its position, the number of tokens lost, and their ids.
+        windows: The rows that take this one's place, if it is too long and has a slot with windows.
+        owned: For one of those, the positions whose targets it holds. Each position is owned by one window.
     """
 
-    __slots__ = ("answer_takes_text", "bases", "cuts", "edits", "ids", "kinds", "notes", "source", "squeezed")
+    __slots__ = (
+        "answer_takes_text", "bases", "cuts", "edits", "ids", "kinds", "notes", "owned", "source", "squeezed", "windows"
+    )  # fmt: skip
 
     def __init__(self, source: Tokenized, backend: Backend) -> None:
         rendered, frame = source.rendered, source.rendered.frame.arrays
@@ -76,6 +81,8 @@ class TokenRow:
         self.answer_takes_text = False  # whether its first token holds more of the prompt than white space
         self.edits: list[Edit] = []
         self.cuts: list[tuple[int, int, Array]] = []
+        self.windows: Sequence[TokenRow] = ()
+        self.owned: tuple[int, int] | None = None
         if rendered.holes:
             places = (self.ids == backend.hole_id).nonzero()[0].tolist()
             for at, hole in zip(places, rendered.holes, strict=True):
@@ -173,6 +180,14 @@ class TokenRow:
             for edit, end in zip(self.edits, ends, strict=True)
         ]
         return self._edited(kinds, inserted) if inserted else kinds
+
+    def edited(self, values: Array, fill: int) -> Array:
+        """A copy of what `values` has for each position, with `fill` for the tokens that an edit brings."""
+        return self._edited(values, [np.full(len(edit.ids), fill, values.dtype) for edit in self.edits])
+
+    def not_owned(self) -> list[slice]:
+        """The places, after the edits, whose targets another window holds."""
+        return [slice(self.moved(self.owned[0])), slice(self.moved(self.owned[1]), None)] if self.owned else []
 
     def edited_types(self) -> Array:
         frame = self.source.rendered.frame

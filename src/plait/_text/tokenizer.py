@@ -16,6 +16,7 @@ import xxhash
 
 from plait._core.errors import SpecError, show
 from plait._core.ragged import Array
+from plait._text.remembering import key_of, recall, remember
 
 TokenizerLike: TypeAlias = Any
 """A hub name, a folder or a transformers tokenizer."""
@@ -82,7 +83,7 @@ class Tokenizer:
     def of(cls, tokenizer: TokenizerLike) -> Tokenizer:
         if isinstance(tokenizer, Tokenizer):
             return tokenizer
-        return _capture(_load(os.fspath(tokenizer)) if isinstance(tokenizer, str | os.PathLike) else tokenizer)
+        return _named(os.fspath(tokenizer)) if isinstance(tokenizer, str | os.PathLike) else _capture(tokenizer)
 
     def __repr__(self) -> str:
         return f"<tokenizer of {self.traits.size:,} tokens>"
@@ -107,6 +108,16 @@ class Tokenizer:
     @property
     def dtype(self) -> Any:
         return np.uint16 if self.traits.size <= 1 << 16 else np.uint32
+
+
+def _named(name: str) -> Tokenizer:
+    key = key_of(name)
+    if found := key and recall(key):
+        return Tokenizer(Traits(**found[0]), found[1])
+    tokenizer = _capture(_load(name))
+    if key and key == key_of(name):  # or it has changed meanwhile
+        remember(key, asdict(tokenizer.traits), tokenizer.definition)
+    return tokenizer
 
 
 def _load(name: str) -> Any:

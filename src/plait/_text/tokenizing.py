@@ -52,8 +52,9 @@ def tokenize(
     offsets: bool,
     whole: bool,
     fast: bool,
+    words: bool = False,
 ) -> list[Tokenized]:
-    """`offsets` finds the slots of every text, not only of those over `limit`.
+    """`offsets` finds the slots of every text, not only of those over `limit`, and `words` the tokenizer's words too.
 
     With `whole`, no text is left out, and the offsets reach every character, even in a text that is one bare slot.
     """
@@ -73,7 +74,7 @@ def tokenize(
         escaping = [row for row in pending if row.escaping]
         pending = []
         for batch in filter(None, (plain, located, escaping)):
-            for row, controls in zip(batch, _encode(batch, backend, fast), strict=True):
+            for row, controls in zip(batch, _encode(batch, backend, fast, words), strict=True):
                 if controls and controls > sum(map(len, _trusted_controls(row.rendered, backend))):
                     if row.escaping:
                         row.fault = _inescapable(row.rendered)
@@ -94,7 +95,7 @@ def tokenize(
     return rows
 
 
-def _encode(rows: list[Tokenized], backend: Backend, fast: bool) -> list[int]:
+def _encode(rows: list[Tokenized], backend: Backend, fast: bool, words: bool) -> list[int]:
     """Fill in rows that all need the same treatment, and count the control tokens of each."""
     offsets: list[Offsets] = []
     if rows[0].escaping:
@@ -102,7 +103,7 @@ def _encode(rows: list[Tokenized], backend: Backend, fast: bool) -> list[int]:
     else:
         texts = [text for row in rows for text in row.rendered.segments]
     if rows[0].wants_offsets:
-        ids, offsets = backend.encode_with_offsets(texts, escaping=rows[0].escaping)
+        ids, offsets = backend.encode_with_offsets(texts, escaping=rows[0].escaping, words=words)
     else:
         ids = backend.encode(texts, fast=fast)
     values, bounds, counts = ids.values, ids.offsets.tolist(), backend.count_controls(ids).tolist()

@@ -12,7 +12,6 @@ from transformers.trainer_utils import EvalPrediction, denumpify_detensorize
 
 from plait._loader import Loader, Outputs
 from plait._loader.collect import Collector
-from plait._loader.loader import schedule_of
 from plait._loader.outputs import map_leaves
 from plait._spec.batch import Batch
 from plait.integrations._figures import Figures
@@ -21,16 +20,16 @@ from plait.integrations._figures import Figures
 class Evaluation:
     """`fill` follows the end of a short prediction. By default it is what `Outputs.stack` puts there."""
 
-    def __init__(self, loader: Loader, fill: int | None) -> None:
-        self._collector, self._usable = Collector(loader), schedule_of(loader).plans[0].records.usable
+    def __init__(self, loader: Loader, fill: float | None) -> None:
+        self._collector = Collector(loader)
         self.figures, self._fill = Figures(), fill
 
     def add_predictions(self, batch: Batch, predictions: Any, labels: Any) -> None:
         self._collector.add(batch, map_leaves(lambda leaf: _by_record(leaf, batch), (predictions, labels)))
 
     def finish(self, compute_metrics: Callable[[Any], Any] | None) -> tuple[Any, Any, dict[str, Any]]:
-        """Predictions and labels with a row for every record of the source, and metrics over those not skipped."""
-        metrics, outputs = self.figures.take(), self._collector.finish()
+        """Predictions and labels for every row and skipped record of the source, and metrics over the rows."""
+        metrics, outputs = self.figures.take(), self._collector.finish_by_row()
         if all(output is None for output in outputs):
             return None, None, metrics
         stacked = tuple(
@@ -38,7 +37,8 @@ class Evaluation:
             for part, fill in enumerate([self._fill, None])
         )
         if compute_metrics is not None:
-            usable = stacked if len(self._usable) == len(outputs) else map_leaves(lambda x: x[self._usable], stacked)
+            rows = [row for row, output in enumerate(outputs) if output is not None]
+            usable = stacked if len(rows) == len(outputs) else map_leaves(lambda leaf: leaf[rows], stacked)
             metrics |= denumpify_detensorize(compute_metrics(EvalPrediction(*usable)))
         return stacked[0], stacked[1], metrics
 

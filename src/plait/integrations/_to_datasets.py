@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from collections.abc import Collection
 from typing import Any
 
 import datasets
@@ -15,6 +16,7 @@ from plait._core.options import suggests_options
 from plait._core.ragged import Array, Ragged, offsets_of
 from plait._dataset import Dataset, RecordSet, records_of
 from plait._fields.stream import StreamNode
+from plait._fields.tags import TagsNode
 from plait._layouts import Layout
 from plait._loader import Loader
 from plait._loader.loader import schedule_of
@@ -71,12 +73,12 @@ def _has_tokens(column: pa.ChunkedArray) -> bool:
 
 
 def _table(records: RecordSet, rows: Array, epochs: Array, seed: int) -> pa.Table:
-    numbers = records.row_records.take(rows)
     assembler, stream = _plainly_padded(records)
-    longest = records.footprints(numbers, epoch=None, seed=seed)[stream.path].longest.max()
-    blocks = Ragged(numbers, np.append(np.arange(0, len(rows), max(_CELLS // (int(longest) + 1), 1)), len(rows)))
+    longest = records.footprints(rows, epoch=None, seed=seed)[stream.path].longest.max()
+    blocks = Ragged(rows, np.append(np.arange(0, len(rows), max(_CELLS // (int(longest) + 1), 1)), len(rows)))
     batches = assembler.batches(blocks, epoch=epochs, seed=seed, return_tensors="np")
-    return pa.concat_tables(pa.table(_columns(batch, stream)) for batch in batches)
+    tags = [node.name for node in records.compiled.nodes if isinstance(node, TagsNode)]
+    return pa.concat_tables(pa.table(_columns(batch, [*stream.inputs, *stream.extras, *tags])) for batch in batches)
 
 
 def _plainly_padded(records: RecordSet) -> tuple[Assembler, StreamNode]:
@@ -92,17 +94,21 @@ def _plainly_padded(records: RecordSet) -> tuple[Assembler, StreamNode]:
     stream.layout, stream.shift = Layout(), 0
     compiled.nodes = [stream if node is own else node for node in compiled.nodes]
     compiled.main = own.name
-    return Assembler(compiled, records.batch_columns, records.locate, records.added), stream
+    return Assembler(compiled, records.batch_columns, records.find, records.added), stream
 
 
-def _columns(batch: Batch, stream: StreamNode) -> dict[str, pa.Array]:
+def _columns(batch: Batch, per_token: Collection[str]) -> dict[str, pa.Array]:
     if "attention_mask" not in batch:
         raise SpecError("to_datasets needs the attention_mask among the spec's outputs. Leave outputs= out.")
     real, columns = batch.pop("attention_mask").astype(np.bool_), {}
     for key, values in batch.items():
         if isinstance(values, dict):
             raise SpecError(f"to_datasets cannot give {key!r}, which is no column of numbers. Leave that field out.")
-        if key in stream.inputs and values.ndim > 1:
+        if values.ndim == 3:
+            columns[key] = pa.LargeListArray.from_arrays(
+                offsets_of(real.sum(1)), pa.FixedSizeListArray.from_arrays(values[real].ravel(), values.shape[2])
+            )
+        elif key in per_token and values.ndim > 1:
             flat = values[real].astype(np.int32) if values.dtype.kind == "i" else values[real]
             columns[key.replace("shift_labels", "labels")] = pa.LargeListArray.from_arrays(
                 offsets_of(real.sum(1)), flat

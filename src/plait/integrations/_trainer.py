@@ -16,13 +16,13 @@ from torch import Tensor
 
 from plait._core.errors import Error
 from plait._core.padding import IGNORED
-from plait._dataset import Dataset
+from plait._dataset import Dataset, records_of
 from plait._loader import Loader
 from plait._loader.loader import schedule_of
 from plait._mix import Mix
 from plait._models.anatomy import predicts_next
 from plait._spec.batch import Batch
-from plait.integrations import _arguments, _generating, _hooks
+from plait.integrations import _arguments, _generating, _hooks, _inputs, _multiple_choice
 from plait.integrations._epochs import ExactEpochs
 from plait.integrations._evaluation import Evaluation
 from plait.integrations._figures import Figures, loss_and_figures
@@ -70,6 +70,11 @@ class Trainer(ExactEpochs):
         if isinstance(self.eval_dataset, Mapping):
             self.eval_dataset = dict(self.eval_dataset)
         _refuse_mix(self.eval_dataset)
+        self._evaluated: Mapping[str, Dataset] = self.eval_dataset if isinstance(self.eval_dataset, dict) else {}
+        self._evaluated_name: str | None = None
+        self._inputs_are_checked = False
+        if loss_fn is None and not (self.is_fsdp_enabled or self.is_deepspeed_enabled):
+            _inputs.warn_of_unsafe_packs(self.model, self.train_dataset)
         if config := getattr(self.args, "generation_config", None):
             self.model.generation_config = transformers.Seq2SeqTrainer.load_generation_config(config)
 
@@ -78,13 +83,15 @@ class Trainer(ExactEpochs):
         if "shift_labels" in batch:
             return int((batch["shift_labels"] != IGNORED).sum())
         if "labels" in batch:
-            labels = batch["labels"]
+            labels = batch["labels"] if self._loss_fn else _inputs.known_labels(batch)
+            if labels.is_floating_point():
+                return labels.numel()
             return int(((labels[:, 1:] if labels.ndim > 1 and self._is_causal else labels) != IGNORED).sum())
         return len(batch.info.records)
 
     def get_train_dataloader(self) -> Loader:
         """The loader. It never goes through `accelerator.prepare`, which would shard it a second time."""
-        args = self.args
+        args, self._figures = self.args, Figures()  # auto_find_batch_size starts again in the middle of an update
         defaults = {"batch_size": self._train_batch_size, "drop_last": args.dataloader_drop_last}
         return self._make_loader(
             self.train_dataset, defaults | {"shuffle": args.train_sampling_strategy != "sequential"}
@@ -96,6 +103,10 @@ class Trainer(ExactEpochs):
 
     def get_test_dataloader(self, test_dataset: Dataset) -> Loader:
         _refuse_mix(test_dataset)
+        if isinstance(self.train_dataset, Mix):
+            named = [*self._evaluated.items(), *self.train_dataset.datasets.items()]
+            own = (name for name, data in named if records_of(data) is records_of(test_dataset))
+            self._evaluated_name = next(own, None)
         fixed = {"batch_size": self.args.eval_batch_size, "shuffle": False, "drop_last": False}
         if isinstance(budgets := self._loader_options.get("max_tokens"), Mapping):
             fixed["max_tokens"] = max(budgets.values())
@@ -134,7 +145,13 @@ class Trainer(ExactEpochs):
             loss, figures = loss_and_figures(self._loss_fn(model, inputs))
             (self._evaluation.figures if self._evaluation else self._figures).add(figures, self._targets)
             return (loss, None) if return_outputs else loss
+        if _multiple_choice.takes_options(self._bare_model, inputs):
+            loss, outputs = self._loss_over_options(model, inputs)
+            return (loss, outputs) if return_outputs else loss
         model_inputs = self._model_inputs(inputs)
+        if self.is_in_train and not self._inputs_are_checked and type(self).compute_loss is Trainer.compute_loss:
+            _inputs.warn_of_unused(inputs, [*model_inputs, *self.label_names])
+            self._inputs_are_checked = True
         if self.compute_loss_func is not None or (self.label_smoother is not None and "labels" in model_inputs):
             loss, outputs = self._loss_from_outputs(model, inputs, model_inputs)
             return (loss, outputs) if return_outputs else loss
@@ -156,7 +173,9 @@ class Trainer(ExactEpochs):
         **generation: Any,
     ) -> dict[str, float]:
         """Further keywords go to `generate`, under `predict_with_generate`."""
-        eval_dataset = dict(eval_dataset) if isinstance(eval_dataset, Mapping) else eval_dataset
+        if isinstance(eval_dataset, Mapping):
+            eval_dataset = dict(eval_dataset)
+            self._evaluated = {**self._evaluated, **eval_dataset}
         with self._generating_with(generation):
             return super().evaluate(eval_dataset, ignore_keys, metric_key_prefix)
 
@@ -180,7 +199,9 @@ class Trainer(ExactEpochs):
     ) -> Any:
         """Trainer's loop prepares the model and calls `prediction_step`; what that finds is kept in `_evaluation`."""
         loss_only = self.args.prediction_loss_only if prediction_loss_only is None else prediction_loss_only
-        fill = _generating.padding_id(self._bare_model, self._generation) if self._generates else None
+        fill: float | None = _generating.padding_id(self._bare_model, self._generation) if self._generates else None
+        if _multiple_choice.is_head(self._bare_model) and self._predict_fn is None:
+            fill = None if self.preprocess_logits_for_metrics else -math.inf  # NaN would win an argmax
         self._evaluation, self._predicting = Evaluation(dataloader, fill), description == "Prediction"
         try:
             output = super().evaluation_loop(dataloader, description, loss_only, ignore_keys, metric_key_prefix)
@@ -199,6 +220,8 @@ class Trainer(ExactEpochs):
         self, model: Any, inputs: Batch, prediction_loss_only: bool, ignore_keys: list[str] | None = None
     ) -> tuple[None, None, None]:
         assert self._evaluation is not None
+        if self._evaluated_name is not None:
+            inputs.info.datasets = [self._evaluated_name] * len(inputs.info.records)
         self._targets, batch, outputs = self._weight(inputs), self._prepare_inputs(inputs), None
         labels, wants_logits = self._labels(batch), not (prediction_loss_only or self._predict_fn or self._generates)
         with torch.no_grad(), self.compute_loss_context_manager():
@@ -233,9 +256,19 @@ class Trainer(ExactEpochs):
         targets = torch.tensor(max(self.count_targets(batch), 1), device=self.args.device)
         return self.compute_loss_func(outputs, labels, num_items_in_batch=targets), outputs
 
+    def _loss_over_options(self, model: Any, batch: Batch) -> tuple[Tensor, Any]:
+        (outputs, is_real), labels = _multiple_choice.run(model, batch), batch["label"]
+        if self.compute_loss_func is not None:
+            return self.compute_loss_func(outputs, labels, num_items_in_batch=labels.new_tensor(len(labels))), outputs
+        return _multiple_choice.loss_of(outputs["logits"], is_real, labels, self.args.label_smoothing_factor), outputs
+
     def _labels(self, batch: Batch) -> Any:
         """Those that `label_names` names, or by default the model."""
+        if _multiple_choice.takes_options(self._bare_model, batch):
+            return None if "label_mask" in batch else batch["label"]
         names = self.label_names
+        if "labels" in batch and names in ([], ["labels"]):
+            return _inputs.known_labels(batch)
         if names and all(name in batch for name in names):
             return batch[names[0]] if len(names) == 1 else tuple(batch[name] for name in names)
         if self.args.label_names and not self._predicting and "shift_labels" not in batch:
@@ -245,6 +278,8 @@ class Trainer(ExactEpochs):
     def _predictions(self, model: Any, batch: Batch, outputs: Any, ignore_keys: list[str] | None) -> Any:
         if self._predict_fn is not None:
             return self._predict_fn(model, batch)
+        if _multiple_choice.takes_options(self._bare_model, batch):
+            return (outputs or _multiple_choice.run(model, batch)[0])["logits"]
         if self._loss_fn is not None and "input_ids" not in batch:
             raise Error(
                 "The batch has no main stream to take logits from. Pass predict_fn(model, batch) to the Trainer."
@@ -257,14 +292,7 @@ class Trainer(ExactEpochs):
         return outputs
 
     def _model_inputs(self, batch: Batch) -> dict[str, Any]:
-        """The main stream, and whatever else the model's `forward` names; with no main stream, everything."""
-        if "input_ids" not in batch:
-            return dict(batch)
-        named = inspect.signature(self._bare_model.forward).parameters
-        inputs = {**batch.main, **{key: value for key, value in batch.items() if key in named}}
-        if "shift_labels" in inputs:  # transformers prefers them, but computes no loss at all without labels
-            inputs.setdefault("labels", inputs["shift_labels"])
-        return inputs
+        return _inputs.model_inputs(self._bare_model, batch, needs_loss=not (self._evaluation and self._predicting))
 
     @property
     def _bare_model(self) -> Any:

@@ -9,12 +9,15 @@ from plait.ops._prefix import prepend
 from plait.ops._ranks import gather_ranks
 from plait.ops._repeats import repeat_rows
 from plait.ops._sequences import pool, sequence_scores
+from plait.ops._spans import best_span, entities, word_tags
 
 __all__ = [
     "allowed_log_probs",
     "answer_log_probs",
     "apply",
+    "best_span",
     "choice_scores",
+    "entities",
     "gather_at",
     "gather_ranks",
     "in_batch_targets",
@@ -26,4 +29,5 @@ __all__ = [
     "repeat_rows",
     "scatter_at",
     "sequence_scores",
+    "word_tags",
 ]

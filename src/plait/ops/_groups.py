@@ -11,16 +11,24 @@ from torch import Tensor
 from plait._core.errors import Error
 from plait._core.padding import IGNORED
 from plait.ops._ranks import gather_ranks, gather_sizes, this_rank
-from plait.ops._streams import size_mask, starts_of, sum_into
+from plait.ops._streams import is_packed, size_mask, starts_of, sum_into
 
 
-def regroup(values: Tensor, group: Mapping[str, Any], *, fill: float = 0) -> tuple[Tensor, Tensor]:
+def regroup(values: Any, group: Mapping[str, Any], *, fill: float = 0) -> tuple[Any, Tensor]:
     """Flat values [N, ...] as [B, G, ...], with G the largest size, and a mask [B, G] of the real ones.
 
     Values [1, 2, 3] and sizes [2, 0, 1] give [[1, 2], [0, 0], [3, 0]]. Only `group["sizes"]` is read, so positions
     can be regrouped too.
+
+    A padded stream gives its entries as [B, G, width], which transformers' multiple-choice heads take. A record with
+    fewer members is filled up with real rows, so that no score is NaN: mask those scores.
     """
     sizes = group["sizes"]
+    if isinstance(values, Mapping):
+        if is_packed(values):
+            raise Error("A packed stream has no rows to regroup. Leave it padded.")
+        rows, mask = regroup(torch.arange(len(values["input_ids"]), device=sizes.device), group)
+        return {key: entry[rows] for key, entry in values.items()}, mask
     if len(values) != (members := int(sizes.sum())):
         raise Error(f"values must have one entry for each of the group's {members} members, not {len(values)}.")
     mask = size_mask(sizes)

@@ -5,8 +5,28 @@ Every recipe takes `keep`, the columns to hand on in `batch.info.raw`, and the l
 
 from plait.recipes._constrained import constrained
 from plait.recipes._context import compression, context
+from plait.recipes._documents import masked_lm, pretraining
 from plait.recipes._generation import chat, preference, seq2seq
+from plait.recipes._multiple_choice import multiple_choice
 from plait.recipes._ranking import ranking, retrieval
+from plait.recipes._reranking import reranking
+from plait.recipes._spans import extraction, tagging
 from plait.recipes._text import text
 
-__all__ = ["chat", "compression", "constrained", "context", "preference", "ranking", "retrieval", "seq2seq", "text"]
+__all__ = [
+    "chat",
+    "compression",
+    "constrained",
+    "context",
+    "extraction",
+    "masked_lm",
+    "multiple_choice",
+    "preference",
+    "pretraining",
+    "ranking",
+    "reranking",
+    "retrieval",
+    "seq2seq",
+    "tagging",
+    "text",
+]

@@ -29,6 +29,7 @@ def chat(
     template_kwargs: Mapping[str, Any] | None = None,
     date: str | None = None,
     escape: bool = True,
+    turns: Literal["whole", "split"] = "whole",
     **options: Unpack[PaddingOptions],
 ) -> Spec:
     """The main stream with `labels`, from `messages`, `conversations`, `prompt` and `completion`, or Alpaca's columns.
@@ -36,6 +37,7 @@ def chat(
     Messages go through the chat template. Plain strings are joined as they are, and followed by the end token.
     With `cut_answer`, a last answer that cannot fit loses its end, where it would otherwise be an error.
     `escape=False` is for text that is already templated: the names of control tokens in it are those tokens.
+    `turns="split"` gives each assistant turn a row, with the history as the model saw it then.
     """
     stream = Chat(
         "messages",
@@ -43,6 +45,7 @@ def chat(
         max_length=max_length,
         layout=layout,
         supervise=supervise,
+        turns=turns,
         plain=_PLAIN,
         chat_template=chat_template,
         template_kwargs=template_kwargs,

@@ -7,6 +7,7 @@ from typing import Any, Literal, TypedDict
 
 from plait._core.errors import SpecError
 from plait._layouts import Packed
+from plait._text.tokenizer import Tokenizer
 
 Layout = Literal["padded", "packed"] | Packed
 
@@ -37,3 +38,13 @@ def refuse_packing(options: LayoutOptions) -> None:
 def literal(text: str) -> str:
     """Text for a template, with its braces escaped."""
     return text.replace("{", "{{").replace("}", "}}")
+
+
+def is_causal(tok: Tokenizer) -> bool:
+    """An encoder's tokenizer ends each text with a special token."""
+    return not tok.frames["single"].ids[-1]
+
+
+def before_answer(prompt: str) -> str:
+    """The template of a prompt, with a space at its end unless it has one."""
+    return prompt if prompt[-1:].isspace() else f"{prompt} "

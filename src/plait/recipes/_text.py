@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Unpack
 
+from plait._core.errors import SpecError
 from plait._core.options import suggests_options
 from plait._fields import Text, Value
 from plait._fields.node import Field
@@ -23,10 +24,17 @@ def text(
     label: str | None = None,
     label_dtype: str = "int64",
     keep: Sequence[str] = (),
+    classes: Sequence[str] | None = None,
     **options: Unpack[LayoutOptions],
 ) -> Spec:
-    """For embedding a corpus, or classifying: the main stream, and `labels` from the column `label` if one is named."""
+    """For embedding a corpus, or classifying: the main stream, and `labels` from the column `label` if one is named.
+
+    A label is a number, a class's name, or a list of names, which gives a vector of zeros and ones. Without `classes`,
+    `prepare` finds the names and sorts them. Prepare the other splits with that dataset's `spec`.
+    """
+    if classes is not None and label is None:
+        raise SpecError("classes are those of a label. Name its column with label=.")
     fields: dict[str, Field] = {"text": Text(template, tok, pair=pair, max_length=max_length, **options)}
     if label is not None:
-        fields["labels"] = Value(label, label_dtype)
+        fields["labels"] = Value(label, label_dtype, classes=classes, find_classes=True)
     return Spec(fields, main="text", keep=keep)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 from sentence_transformers.base.modules import Router
@@ -11,6 +12,7 @@ from sentence_transformers.base.trainer import BaseTrainer
 
 from plait._core.errors import SpecError, show
 from plait._dataset import RecordSet
+from plait._fields.stream import StreamNode
 from plait._mix import Mixture
 
 _IDLE = {
@@ -47,8 +49,26 @@ def check_trainer(trainer: Any, data: RecordSet | Mixture) -> None:
         )
     if any(isinstance(module, Router) for module in trainer.model.modules()):
         warnings.warn("Prepared data names no route, so all columns take the Router's default one.", stacklevel=3)
+    for records in data.datasets if isinstance(data, Mixture) else [data]:
+        for difference in _unlike_encode(trainer.model, list(records.compiled.all_streams.values())):
+            warnings.warn(f"Training will differ from encode: {difference}.", stacklevel=3)
     if isinstance(trainer.loss, dict):
         _check_losses(list(trainer.loss), data)
+
+
+def _unlike_encode(model: Any, streams: list[StreamNode]) -> Iterator[str]:
+    """What the model does to texts as it tokenizes them, and the spec does not."""
+    has_prompt = any(node.prompt for node in streams)
+    if not has_prompt and (getattr(model, "prompts", None) or {}).get(getattr(model, "default_prompt_name", None)):
+        yield "the model has a default prompt, and no template opens with one. Put it there"
+    pools_without_prompt = any(getattr(module, "include_prompt", True) is False for module in model.modules())
+    if pools_without_prompt and any("prompt" in node.reads and not node.prompt for node in streams):
+        yield "the model pools without its prompt, but one from a column is pooled. Write it into the template"
+    limit = getattr(model, "max_seq_length", None)
+    if limit and any((node.limit or limit) > limit for node in streams):
+        yield f"the model cuts texts to {limit} tokens, and the spec allows more. Give both one limit"
+    if any(getattr(module, "processing_kwargs", None) for module in model.modules()):
+        yield "the model's processing_kwargs have no effect on prepared data. Give the spec the same options"
 
 
 def _check_losses(names: list[str], data: RecordSet | Mixture) -> None:

@@ -1,0 +1,53 @@
+"""Documents of any length, to learn a language from."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Unpack
+
+from plait._adapters import Adapter
+from plait._core.options import suggests_options
+from plait._fields import Masking, Text
+from plait._spec import Spec
+from plait._text.slot import Slot
+from plait._text.tokenizer import TokenizerLike
+from plait.recipes._options import Layout, LayoutOptions, PaddingOptions
+
+
+@suggests_options
+def pretraining(
+    tok: TokenizerLike,
+    *,
+    max_length: int,
+    overlap: int = 0,
+    add_eos: bool = True,
+    layout: Layout = "packed",
+    keep: Sequence[str] = (),
+    **options: Unpack[PaddingOptions],
+) -> Spec:
+    """A packed main stream with `labels`, from `text` or a text file's lines, in windows of `max_length`.
+
+    Every token after a document's first is a target once, and so is the end token that `add_eos` puts after it.
+    """
+    slots = {"text": Slot(cut="window", overlap=overlap)}
+    stream = Text(
+        "{text}", tok, max_length=max_length, slots=slots, supervise=True, add_eos=add_eos, layout=layout, **options
+    )
+    return Spec({"text": stream}, keep=keep, adapter=Adapter("documents"))
+
+
+@suggests_options
+def masked_lm(
+    tok: TokenizerLike,
+    *,
+    rate: float = 0.15,
+    whole_word: bool = False,
+    max_length: int | None = None,
+    overlap: int = 0,
+    keep: Sequence[str] = (),
+    **options: Unpack[LayoutOptions],
+) -> Spec:
+    """The main stream with `labels`, from `text` or a text file's lines, in windows. It is masked afresh each epoch."""
+    slots, masking = {"text": Slot(cut="window", overlap=overlap)}, Masking(rate, whole_word=whole_word)
+    stream = Text("{text}", tok, max_length=max_length, slots=slots, masking=masking, **options)
+    return Spec({"text": stream}, keep=keep, adapter=Adapter("documents"))

@@ -1,0 +1,26 @@
+import gzip
+
+import pytest
+from support import BERT, GPT2, tokenizer
+
+import plait
+
+LINES = ['"Owls" hunt,\tat night ' * 9, "[1] text", " {not json}"]
+
+
+@pytest.mark.parametrize("name", ["a.txt", "a.txt.gz", "corpus"])
+@pytest.mark.parametrize("end", ["\n", "\r\n", "\n \n"])
+def test_each_line_of_a_text_file_is_a_document_and_loses_no_token(tmp_path, name, end):
+    content = end.join(LINES).encode("utf-8-sig")
+    (tmp_path / name).write_bytes(gzip.compress(content) if name.endswith("gz") else content)
+    data, tok = plait.prepare(tmp_path / name, plait.recipes.pretraining(GPT2, max_length=16)), tokenizer(GPT2)
+    for number, line in enumerate(LINES):
+        labels = data[number]["labels"]
+        assert labels[labels != -100].tolist() == [*tok(line).input_ids[1:], tok.eos_token_id]
+    assert (len(data), data.summary.cut) == (3, 0)
+
+
+def test_json_lines_under_another_name_are_still_records(tmp_path):
+    (tmp_path / "a.txt").write_text('{"text": "owls"}\n')
+    data = plait.prepare(tmp_path / "a.txt", plait.recipes.masked_lm(BERT).for_inference())
+    assert data[0]["input_ids"].tolist() == [tokenizer(BERT)("owls").input_ids]
