@@ -55,6 +55,11 @@ def questions(record):
     ]
 
 
+def with_positives(record):
+    """Natural Questions as in nq_open_oracle.jsonl has only positives, under `ctxs`. Other records pass through."""
+    return [{"query": record["question"], "pos": record["ctxs"]} if "ctxs" in record else record]
+
+
 def context_of(record):
     """What questions about the same context have in common."""
     return str(record.get("context") or record)

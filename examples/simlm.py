@@ -3,7 +3,7 @@
 import copy
 
 import torch
-from common import DEVICE, flags, print_control, shuffled, split, train
+from common import DEVICE, flags, print_control, shuffled, split, train, with_positives
 from torch.nn import functional as F
 from transformers import AutoModel
 
@@ -31,11 +31,6 @@ def loss_of(model, batch):
     student = over_own_passages((queries[passages["owner"]] * vectors).sum(1) / TEMPERATURE)
     distillation = F.kl_div(student, over_own_passages(passages["score"]), reduction="batchmean", log_target=True)
     return distillation + CONTRASTIVE_WEIGHT * contrastive
-
-
-def with_positives(record):
-    """Natural Questions as in nq_open_oracle.jsonl has only positives, under `ctxs`. Other records pass through."""
-    return [{"query": record["question"], "pos": record["ctxs"]} if "ctxs" in record else record]
 
 
 def rank_of_positive(model, loader):

@@ -14,11 +14,14 @@ from tiny_models import tiny
 EXAMPLES = Path(__file__).parents[1] / "examples"
 MODELS = {
     "simlm": {"--model": "bert"},
+    "simlm_pretraining": {"--model": "bert"},
+    "simlm_reranker": {"--model": "bert"},
     "extensible_tokenization": {"--model": "gpt2", "--encoder": "bert"},
     "brio": {"--model": "t5"},
     "ofa": {"--model": "t5"},
     "coencoder": {"--model": "gpt2", "--encoder": "bert"},
 }
+CONTROL = r"^control: (\S+) against (\S+) .+, difference (\S+), standard error (\d+\.\d+)$"
 
 
 @pytest.fixture(scope="module")
@@ -32,12 +35,34 @@ def models(tmp_path_factory):
 
 
 @pytest.mark.parametrize("example", MODELS)
-def test_an_examples_loss_falls_and_it_predicts(example, models, monkeypatch, capsys):
+def test_an_example_learns_predicts_and_prints_its_control(example, models, monkeypatch, capsys):
     flags = [str(word) for flag, kind in MODELS[example].items() for word in (flag, models / kind)]
-    monkeypatch.setattr(sys, "argv", [example, *flags, "--steps", "40", "--learning-rate", "0.01"])
+    steps = "40" if "--encoder" in flags else "20"  # the others train twice, once for the control
+    monkeypatch.setattr(sys, "argv", [example, *flags, "--steps", steps, "--learning-rate", "0.01"])
     monkeypatch.syspath_prepend(EXAMPLES)
     runpy.run_path(str(EXAMPLES / f"{example}.py"), run_name="__main__")
     printed = capsys.readouterr().out
     losses = [float(loss) for loss in re.findall(r"^step \d+: loss (\S+)$", printed, re.MULTILINE)]
     assert losses[-1] < losses[0]
     assert re.findall(r"^(before|after|prediction):", printed, re.MULTILINE) == ["before", "after", "prediction"]
+    (control,) = re.findall(CONTROL, printed, re.MULTILINE)
+    right, wrong, difference, _ = map(float, control)
+    assert difference == pytest.approx(right - wrong, abs=0.002)
+
+
+@pytest.fixture
+def common():
+    return runpy.run_path(str(EXAMPLES / "common.py"))
+
+
+def test_shuffling_moves_every_records_column_and_nothing_else(common):
+    records = common["shuffled"]([{"text": number, "label": number} for number in range(9)], "label", "absent")
+    assert [record["text"] for record in records] == sorted(record["label"] for record in records) == list(range(9))
+    assert all(record["text"] != record["label"] for record in records)
+
+
+@pytest.mark.parametrize(("groups", "error"), [(None, "0.577"), ("aabbc", "1.000")])
+def test_a_controls_error_is_paired_and_takes_a_group_as_one(common, groups, error, capsys):
+    wrong = torch.tensor([10.0, 20, 30, 40, 50])
+    common["print_control"]("shuffled", wrong + torch.tensor([1, 1, 3, 3, torch.nan]), wrong, groups)
+    assert re.findall(CONTROL, capsys.readouterr().out) == [("27.000", "25.000", "+2.000", error)]
