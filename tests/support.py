@@ -1,6 +1,8 @@
 """What the tests share: real tokenizers, seeded text and small files."""
 
 import json
+import subprocess
+import sys
 from functools import cache
 
 import numpy as np
@@ -31,6 +33,17 @@ def sentence(rng, least=1, most=12):
 def write_jsonl(path, records):
     path.write_text("".join(json.dumps(record) + "\n" for record in records), encoding="utf-8")
     return path
+
+
+def peak_megabytes(path, spec):
+    """Of a new process that prepares the file."""
+    spec.save_pretrained(folder := path.with_name("spec"))
+    code = """
+import sys, plait
+plait.prepare(sys.argv[1], plait.Spec.from_pretrained(sys.argv[2]), out=sys.argv[1] + ".store")
+print(next(line.split()[1] for line in open("/proc/self/status") if line.startswith("VmHWM")))
+"""
+    return int(subprocess.check_output([sys.executable, "-c", code, path, folder])) >> 10
 
 
 def unpadded(stream, key="input_ids"):

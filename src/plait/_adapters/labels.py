@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping, Sequence
 
-from plait._core.errors import Fault, show, suggest
+from plait._core.errors import Fault, not_among, show
 from plait._fields.rows import Adapted, Record
 
 COLUMNS = ("label", "label_name")
@@ -22,10 +22,11 @@ def adapt(record: Record, *, answers: Mapping[str, str], lower: Sequence[str]) -
     label, name = spelling(record.get("label")), spelling(record.get("label_name"))
     answer = answers.get(name) or answers.get(label) or answers.get(label.lower())
     if answer is None and label not in _UNLABELLED:
-        cure = suggest(label, answers)
+        problem = f"the label {show(record.get('label'))} has no answer"
         if label.isdecimal() and not any(known.isdecimal() for known in answers):
             cure = "Copies of a task number their labels differently, so say which is which with answers={0: ...}"
-        raise Fault("answer not allowed", "label", f"the label {show(record.get('label'))} has no answer", cure)
+            raise Fault("answer not allowed", "label", problem, cure)
+        raise not_among("answer not allowed", "label", problem, label, answers)
     columns["label"] = answer
     columns.used.add("label_name")
     return columns

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+from functools import lru_cache
 from itertools import takewhile
 from os.path import commonprefix
 from typing import Any
@@ -113,11 +114,16 @@ def _conversations(adapted: Adapted, prompt: list[Any] | None, answers: dict[str
     return conversations
 
 
+@lru_cache(maxsize=1024)
+def _may_be_a_prompt(column: str) -> bool:
+    return column in _OTHER_PROMPTS or bool(nearest(column, ["prompt"]))
+
+
 def _split_off_prompt(adapted: Adapted, sides: dict[str, Any]) -> tuple[str, dict[str, str]]:
     """Two whole strings have their common start as the prompt, up to a word's end, so that no token lies across."""
     record, texts = adapted.source, [text for text in sides.values() if isinstance(text, str)]
     # Two bare answers may start alike by chance, so a column that could be their prompt rules this out.
-    has_other = any(name in _OTHER_PROMPTS or nearest(name, ["prompt"]) for name in map(str.lower, map(str, record)))
+    has_other = any(_may_be_a_prompt(str(name).lower()) for name in record)
     common = commonprefix(texts) if len(texts) == 2 and not has_other else ""
     if not common.strip():
         raise missing("prompt", paths_in(record))

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import json
 import re
 from contextlib import suppress
 from typing import Any
 
 from plait._chat.messages import IN_PROMPT, role_of
 from plait._core.errors import Fault, show
+from plait._core.limits import parse_cell
 from plait._core.revision import OTHER_RECORDS, OTHER_VERDICT
 from plait._core.unread import is_filled
 from plait._fields.rows import Adapted
@@ -27,8 +27,8 @@ def as_turns(value: Any) -> list[Any] | None:
 
 
 def _parsed_turns(text: str) -> list[Any] | None:
-    with suppress(ValueError, RecursionError):
-        turns = as_turns(json.loads(text))
+    with suppress(ValueError):
+        turns = as_turns(parse_cell(text))
         if turns and all(role_of(turn) and turn.keys() & {"content", "value", "tool_calls"} for turn in turns):
             return turns
     return None
@@ -103,8 +103,8 @@ def _alpaca_text(value: Any, column: str) -> str:
 def _history(value: Any) -> list[Any]:
     pairs = value if is_filled(value) else []
     if isinstance(pairs, str):
-        with suppress(ValueError, RecursionError):
-            pairs = json.loads(pairs)
+        with suppress(ValueError):
+            pairs = parse_cell(pairs, "history")
     if not isinstance(pairs, list | tuple) or not all(
         isinstance(pair, list | tuple) and len(pair) == 2 for pair in pairs
     ):

@@ -13,6 +13,7 @@ from plait._chat.messages import Message
 from plait._chat.template import ChatTemplate
 from plait._chat.tools import Call, function_of, wrapped
 from plait._core.errors import Fault
+from plait._core.limits import parse_cell
 from plait._core.notes import Note
 from plait._core.revision import OTHER_VERDICT
 
@@ -94,8 +95,8 @@ class Forms:
     def _fit_call(self, call: Call, notes: list[Note]) -> Call:
         given = arguments = call["function"]["arguments"]
         if isinstance(given, str):
-            with suppress(ValueError, RecursionError):
-                arguments = json.loads(given) if given.strip() else {}
+            with suppress(ValueError):
+                arguments = parse_cell(given) if given.strip() else {}
         if not isinstance(arguments, dict):
             notes.append(_NOT_JSON)
             return call

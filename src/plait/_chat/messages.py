@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from plait._chat.tools import FILLER_NULLS, Call, from_json_text, has_null, read_calls
-from plait._core.errors import Fault, show, suggest
+from plait._core.errors import Fault, not_among, show
 from plait._core.notes import Note
 from plait._core.revision import OTHER_RECORDS, OTHER_VERDICT
 from plait._core.unread import is_filled, seems_to_matter, unread
@@ -90,7 +90,7 @@ def _message(turn: object, field: str, notes: list[Note]) -> Message:
         raise Fault("wrong type", field, problem, "Give it 'role' and 'content', or 'from' and 'value'")
     spelling = _spelling(turn)
     if spelling not in _ROLES:
-        raise Fault("unknown role", field, f"the role {show(spelling)} is unknown", suggest(spelling, _ROLES))
+        raise not_among("unknown role", field, f"the role {show(spelling)} is unknown", spelling, _ROLES)
     role = _ROLES[spelling]
     # Columnar formats give every message each key that any message has.
     rest = {key: value for key, value in turn.items() if value is not None and key not in ("role", "from")}

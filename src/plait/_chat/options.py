@@ -5,7 +5,6 @@ from __future__ import annotations
 import datetime
 import json
 from collections.abc import Mapping
-from contextlib import suppress
 from functools import lru_cache
 from typing import Any
 
@@ -94,6 +93,8 @@ def reads_the_date(templates: Templates, variables: Mapping[str, Any]) -> bool:
 
 
 def _variables_of(templates: Templates) -> frozenset[str]:
-    with suppress(Fault):
+    try:
         return frozenset().union(*(template.variables for template in templates.values()))
-    raise SpecError("The chat template is not valid Jinja. Pass another with chat_template=.")
+    except Fault as fault:
+        cause = fault.problem.partition(": ")[2]
+        raise SpecError(f"The chat template is not valid Jinja: {cause}. Pass another with chat_template=.") from None

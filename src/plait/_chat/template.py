@@ -59,7 +59,13 @@ class ChatTemplate:
         from jinja2 import meta
 
         asks_the_date = "strftime_now" in self.source  # which Jinja does not list, being one of its globals
-        return frozenset(meta.find_undeclared_variables(self._tree)).union(["strftime_now"] * asks_the_date)
+        try:
+            names = meta.find_undeclared_variables(self._tree)
+        except Fault:
+            raise
+        except Exception as error:  # Jinja works out constant expressions on the way
+            raise _refusal(error) from None
+        return frozenset(names).union(["strftime_now"] * asks_the_date)
 
     @cached_property
     def keys(self) -> frozenset[str]:

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import json
 from typing import Any
 
 from plait._core.errors import Fault, show
+from plait._core.limits import parse_cell
 from plait._core.notes import Note
 from plait._core.revision import OTHER_RECORDS, OTHER_VERDICT
 
@@ -61,8 +61,8 @@ def from_json_text(value: Any, field: str) -> Any:
     if not isinstance(value, str):
         return value
     try:
-        return json.loads(value) if value.strip() else None
-    except (ValueError, RecursionError):
+        return parse_cell(value, field) if value.strip() else None
+    except ValueError:
         raise Fault("wrong type", field, f"{show(value)} is not JSON", "Correct the record") from None
 
 

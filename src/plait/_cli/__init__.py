@@ -9,8 +9,7 @@ import typer
 
 from plait._cli import cache, demo, inspect, prepare
 from plait._cli.options import RECIPE_FLAGS
-from plait._core.errors import Error
-from plait._report.wording import visible
+from plait._core.errors import Error, visible
 
 app = typer.Typer(
     help="Raw text records in, exact and reproducible batches out.",

@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import tempfile
 from collections.abc import Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 import typer
 
 from plait import _sample, recipes
+from plait._core.scratch import scratch_folder
 from plait._dataset import prepare
 from plait._loader import Loader
 from plait._report import print_batch
@@ -25,8 +24,8 @@ def demo() -> None:
     """Prepare a small retrieval sample and show a batch."""
     typer.echo(f"On a model-written sample, with a small tokenizer of its own:\n\n{_CODE}")
     spec = recipes.retrieval(_sample.path("tokenizer"), group_size=3, passage_max_length=32)
-    with tempfile.TemporaryDirectory() as folder:
-        data = prepare(_sample.path("retrieval.jsonl"), spec, out=Path(folder, "store"))
+    with scratch_folder() as folder:
+        data = prepare(_sample.path("retrieval.jsonl"), spec, out=folder / "store")
         batch = next(iter(Loader(data, batch_size=2, return_tensors="np")))
         typer.echo(f"{data.summary}\n")
         for path, array in _arrays(batch, "batch"):

@@ -6,6 +6,7 @@ import copy
 import difflib
 import reprlib
 from collections.abc import Collection, Iterable
+from itertools import islice
 from typing import NamedTuple
 
 from plait._core.notes import Note
@@ -13,6 +14,9 @@ from plait._core.notes import Note
 
 class Error(ValueError):
     """The base of plait's errors."""
+
+    def __str__(self) -> str:
+        return "\n".join(map(visible, super().__str__().split("\n")))
 
 
 class SpecError(Error):
@@ -32,7 +36,7 @@ class RecordError(Error):
 
     def __str__(self) -> str:
         field = f", field {self.field!r}" if self.field else ""
-        return f"{self.where}{field}: {self.problem}. {self.cure}."
+        return visible(f"{self.where}{field}: {self.problem}. {self.cure}.")
 
 
 class Absent(Error, AttributeError):
@@ -61,6 +65,7 @@ class Fault(Exception):
 
     expected = False
     notes: tuple[Note, ...] = ()
+    _misspelling: tuple[object, Collection[object], str] | None = None
 
     def __init__(self, reason: str, field: str | None, problem: str, cure: str) -> None:
         super().__init__(reason, field, problem, cure)
@@ -75,7 +80,15 @@ class Fault(Exception):
         self.notes += notes
         return self
 
-    def at(self, where: Origin | str) -> RecordError:
+    def suggesting(self, name: object, known: Collection[object], cure: str = "The nearest is {}") -> Fault:
+        """A better cure, if `name` turns out to be near one of the `known`."""
+        self._misspelling = name, known, cure
+        return self
+
+    def at(self, where: Origin | str, *, search: bool = True) -> RecordError:
+        """The `search` for a near miss is too slow for each of many skipped records."""
+        if search and self._misspelling and (close := nearest(*self._misspelling[:2])):
+            return RecordError(str(where), self.field, self.problem, self._misspelling[2].format(show(close)))
         return RecordError(str(where), self.field, self.problem, self.cure)
 
 
@@ -90,6 +103,7 @@ class Overlong(Fault):
         return cls("too long", field, problem, "Raise max_length, or pass too_long='cut'")
 
 
+_LONGEST_NAME = 200
 _SHORT = reprlib.Repr()
 _SHORT.maxstring = _SHORT.maxother = 60
 _SHORT.maxlevel = 2
@@ -101,10 +115,23 @@ def show(value: object) -> str:
     return _SHORT.repr(value)
 
 
+def visible(text: str) -> str:
+    r"""Spell out whatever a terminal or a browser would obey or hide: an escape becomes `\x1b`."""
+    if text.isprintable():
+        return text
+    return "".join(letter if letter.isprintable() else letter.encode("unicode_escape").decode() for letter in text)
+
+
+def not_among(reason: str, field: str | None, problem: str, name: object, known: Collection[object]) -> Fault:
+    """A record's value that is none of the `known`."""
+    some = list(islice(known, _SHORT.maxlist + 1))
+    return Fault(reason, field, problem, f"Choose from {show(some)}").suggesting(name, known)
+
+
 def nearest(name: object, known: Iterable[object]) -> str | None:
     """The known name that `name` most likely misspells."""
     by_lower = {str(other).lower(): str(other) for other in known}
-    close = difflib.get_close_matches(str(name).lower(), by_lower, n=1)
+    close = difflib.get_close_matches(str(name)[:_LONGEST_NAME].lower(), by_lower, n=1)
     return by_lower[close[0]] if close else None
 
 

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import tempfile
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,6 +14,7 @@ from plait._core.errors import SpecError, show
 from plait._core.hashing import fingerprint
 from plait._core.notes import Tally
 from plait._core.ragged import Array, offsets_of
+from plait._core.scratch import scratch_folder
 from plait._dataset.record_set import RecordSet
 from plait._dataset.stored import ROWS
 from plait._dataset.summary import Skipped, Summary, listing_of, noted_in, renumbered
@@ -105,8 +104,8 @@ def _joined_columns(stores: Sequence[Store], compiled: Compiled) -> Columns:
     of_tokens = (name for node in compiled.nodes for name in node.token_columns)
     chained = names.intersection([KEPT_COLUMNS, RECORD_IDS.text, *of_tokens])
     chains: dict[str, Any] = {name: Chain([piece[name] for piece in pieces]) for name in chained}
-    with tempfile.TemporaryDirectory(prefix="plait-", ignore_cleanup_errors=True) as folder:
-        return {**write_part(Path(folder, "index"), join(pieces, names - chained)), **chains}  # maps outlive the file
+    with scratch_folder() as folder:
+        return {**write_part(folder / "index", join(pieces, names - chained)), **chains}  # maps outlive the file
 
 
 def _stored_rows(piece: RecordSet, stores: Sequence[Store]) -> Array:

@@ -76,14 +76,14 @@ class Job:
 
     def _encode(self, piece: Slice, path: Path, advance: Callable[[int], None]) -> PartFile:
         encoder = self._encoder()
-        chunks, skipped, tally = [], [], Tally()
+        chunks, skipped, tally = [], list[Skipped](), Tally()
         records, start = 0, None
         for chunk in piece.chunks():
             encoded = encoder.encode(chunk.records)
             for index, fault in encoded.faults.items():
-                error = fault.at(chunk.origin(index))
                 if not (self.skip or fault.expected):
-                    raise error
+                    raise fault.at(chunk.origin(index))
+                error = fault.at(chunk.origin(index), search=not skipped)  # once a part, for a misspelt column
                 skipped.append(Skipped(records + index, error.where, fault.field, fault.reason, str(error)))
             for index, note in chunk.notes:
                 tally.add(note, 1, [index] if chunk.records else [], records)

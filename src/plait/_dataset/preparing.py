@@ -14,8 +14,9 @@ from typing import Literal
 from urllib.parse import urlsplit
 
 from plait._core.cache_folder import cache_folder
-from plait._core.errors import RecordError, SpecError, StoreError, require_count, require_one_of, show
+from plait._core.errors import RecordError, SpecError, StoreError, require_count, require_one_of, show, visible
 from plait._core.options import suggests_options
+from plait._core.scratch import NO_ROOM
 from plait._dataset.building import Build
 from plait._dataset.dataset import Dataset, load, records_of
 from plait._dataset.progress import progress
@@ -151,7 +152,7 @@ def _build_once(build: Build, folder: Path, *, cached: bool) -> Store:
                 stack.enter_context(locked(folder, wait=-1))
             return _current(folder, build.key) or _build(build, folder, cached=cached)
     except OSError as error:
-        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+        if error.errno in NO_ROOM:
             cure = "Free some space and run prepare again: finished parts are kept"
         elif error.errno in (errno.EACCES, errno.EROFS) and Path(error.filename or "").is_relative_to(folder.parent):
             cure = "Set out, or PLAIT_CACHE, to a folder that you may write"
@@ -176,8 +177,9 @@ def _warn_of_skips(summary: Summary, store: Store) -> None:
     if summary.skipped or in_tables:
         counts = f"{summary.skipped:,} of {summary.kept + summary.cut + summary.skipped:,} records"
         counts += f", and {in_tables:,} of the tables' rows" if in_tables else ""
+        listing = visible(str(store.edition / LISTING))
         warnings.warn(
-            f"Skipped {counts}. summary.skipped_records() lists them, as does {store.edition / LISTING}.",
+            f"Skipped {counts}. summary.skipped_records() lists them, as does {listing}.",
             stacklevel=4,
         )
 
@@ -191,4 +193,4 @@ def _warn_of_notes(summary: Summary) -> None:
     if lines:
         lines[_MOST_NOTES:] = [f"  and {len(lines) - _MOST_NOTES:,} more kinds."] * (len(lines) > _MOST_NOTES)
         opening = "Noted what may harm training. summary.notes counts it, and plait.inspect shows the records."
-        warnings.warn("\n".join([opening, *lines]), stacklevel=4)
+        warnings.warn("\n".join([opening, *map(visible, lines)]), stacklevel=4)

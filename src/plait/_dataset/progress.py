@@ -7,6 +7,8 @@ import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
+from plait._core.errors import visible
+
 PATIENCE = 1.0  # seconds
 
 
@@ -29,7 +31,7 @@ def progress(label: str, total: int | None = None) -> Iterator[Callable[[int], N
         transient=True,
         redirect_stdout=False,
     )
-    task = bar.add_task(label, total=total)
+    task = bar.add_task(visible(label), total=total)
     timer = threading.Timer(PATIENCE, bar.start)
     timer.start()
     try:

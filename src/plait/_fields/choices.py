@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from plait._core.errors import Fault, SpecError, show, suggest
+from plait._core.errors import Fault, SpecError, not_among, show
 from plait._core.padding import IGNORED, pad_rows, padded_width
 from plait._core.ragged import Array, Ragged, extents, owners, ranges
 from plait._core.revision import OTHER_VERDICT
@@ -48,7 +48,7 @@ class Choices:
         for row, (gold, answer) in enumerate(zip(golds, answers, strict=True)):
             if gold < 0 and (answer or not self._prompt_only):
                 problem = f"the answer {show(answer)} is not among the choices"
-                rows.fail(row, Fault("answer not allowed", self._column, problem, suggest(answer, self.answers)))
+                rows.fail(row, not_among("answer not allowed", self._column, problem, answer, self.answers))
         return golds
 
     def room(self, gold: int) -> int:

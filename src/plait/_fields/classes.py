@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from plait._core.errors import Fault, SpecError, show, suggest
+from plait._core.errors import SpecError, not_among, show
 
 _TRUTH = {"true": "1", "false": "0"}
 
@@ -53,7 +53,7 @@ class Classes:
         number = self._numbers.get(class_name(label)) if isinstance(label, str | int | float) else None
         if number is None:
             problem = f"{show(label)} is not among the {len(self)} classes"
-            raise Fault("unknown class", column, problem, suggest(str(label), self._names))
+            raise not_among("unknown class", column, problem, str(label), self._names)
         return number
 
 

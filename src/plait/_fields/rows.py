@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
-from plait._core.errors import Fault, nearest, show
+from plait._core.errors import Fault, show
 from plait._core.notes import Note
 
 Record = Mapping[str, Any]
@@ -47,9 +47,9 @@ def missing(column: str, present: Iterable[str]) -> Fault:
     present = list(present)
     if column in present:
         return Fault("missing column", column, "it is empty", "Fill it in, or skip such records with on_error='skip'")
-    close = nearest(column, present)
-    hint = f"The nearest column is {show(close)}" if close else f"The columns are {show(present)}"
-    return Fault("missing column", column, "it is missing", f"{hint}; name the right one, or rename it with map=")
+    cure = "; name the right one, or rename it with map="
+    fault = Fault("missing column", column, "it is missing", f"The columns are {show(present)}{cure}")
+    return fault.suggesting(column, present, "The nearest column is {}" + cure)
 
 
 class Rows(ABC):

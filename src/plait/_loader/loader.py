@@ -17,7 +17,7 @@ from plait._loader.mix_plans import plans_of_mix
 from plait._loader.mix_state import read_mix_state, write_mix_state
 from plait._loader.plans import Plans, within_budget
 from plait._loader.schedule import Schedule
-from plait._loader.state import read_state, write_state
+from plait._loader.state import as_saved, read_state, write_state
 from plait._loader.world import find_rank
 from plait._mix import Mix, Mixture, mixture_of
 from plait._plan import Position, Settings, Steps, count_steps
@@ -141,10 +141,11 @@ class Loader:
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next pass the rest of the saved epoch, on any number of ranks and workers."""
         data = self._schedule.delivery.data
-        if isinstance(data, Mixture):
-            self._move_to(*read_mix_state(state_dict, data, self._schedule.plans))
-            return
-        plans, epoch, delivered = read_state(state_dict, self._schedule.plans[0])
+        with as_saved():
+            if isinstance(data, Mixture):
+                self._move_to(*read_mix_state(state_dict, data, self._schedule.plans))
+                return
+            plans, epoch, delivered = read_state(state_dict, self._schedule.plans[0])
         self._schedule = replace(self._schedule, plans=[plans])
         self._move_to(epoch, (delivered,))
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +41,17 @@ def read_state(state: Mapping[str, Any], plans: Plans) -> tuple[Plans, int, int]
     if state["delivered"] > (rows := plans.rows_in(state["epoch"])):
         raise Error(f"The state has delivered {state['delivered']} records of {rows}. Pass it as it was saved.")
     return plans, state["epoch"], state["delivered"]
+
+
+@contextmanager
+def as_saved() -> Iterator[None]:
+    """Around the reading of a state, any part of which may have another type by now."""
+    try:
+        yield
+    except Error:
+        raise
+    except (TypeError, ValueError, LookupError, OverflowError) as error:
+        raise Error(f"The state is damaged ({error!r}). Pass it as it was saved, or {AFRESH}.") from error
 
 
 def planner_of(state: Mapping[str, Any]) -> Planner:

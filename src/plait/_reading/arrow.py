@@ -8,9 +8,9 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Collection, Mapping
-from contextlib import suppress
 from typing import Any, TypeAlias
 
+from plait._core.limits import MAX_NESTING
 from plait._core.notes import Note
 from plait._core.revision import OTHER_VERDICT
 
@@ -92,9 +92,13 @@ def _typing(field: Any, structs: bool, json_text: bool) -> Typing | None:
 def _restored(value: Any, depth: int, changes: list[int]) -> Any:
     """`changes` gets the depth of each null that goes, and -1 for JSON text."""
     if isinstance(value, _JsonText):
-        with suppress(ValueError, RecursionError):
+        try:
             value = json.loads(value)
-            changes.append(-1)
+        except ValueError:
+            return value
+        except RecursionError:  # no parser reads it, so it gives way to a value that the limit on nesting refuses
+            value = json.loads("[" * MAX_NESTING + "]" * MAX_NESTING)
+        changes.append(-1)
         return value
     if isinstance(value, list):
         return [_restored(inner, depth + 1, changes) for inner in value]

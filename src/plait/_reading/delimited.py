@@ -10,10 +10,11 @@ from itertools import islice
 from typing import IO
 
 from plait._core.errors import Fault, RecordError, show
+from plait._core.limits import MAX_RECORD_BYTES, too_large
 from plait._core.notes import Note
 from plait._reading.files import File
 from plait._reading.headers import Header, find_header, without_empty_end
-from plait._reading.records import MAX_RECORD_BYTES, Entry, carry, too_large
+from plait._reading.records import Entry, carry
 from plait._reading.slices import Piece
 from plait._reading.source import Request
 

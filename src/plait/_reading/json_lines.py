@@ -10,8 +10,9 @@ from typing import IO
 import xxhash
 
 from plait._core.errors import Fault, Origin
+from plait._core.limits import MAX_RECORD_BYTES, is_too_large, too_large
 from plait._reading.files import File, is_utf8
-from plait._reading.records import MAX_RECORD_BYTES, parse_all, too_large, wrong_encoding
+from plait._reading.records import parse_all, wrong_encoding
 from plait._reading.slices import CHUNK_BYTES, CHUNK_RECORDS, Chunk, Piece, runs
 from plait._reading.source import Request
 
@@ -45,9 +46,9 @@ def _pieces(file: File, read: Callable[[int], bytes], request: Request, *, carri
 def _lines(file: File, read: Callable[[int], bytes]) -> Iterator[bytes]:
     """Unlike a string, bytes split at LF, CRLF and CR alone, and never at a U+2028 inside a record."""
     rest, done = b"", 0
-    while block := read(max(1 << 16, min(len(rest), MAX_RECORD_BYTES + 1 - len(rest)))):
+    while block := read(max(1 << 16, min(len(rest), MAX_RECORD_BYTES // 4))):
         lines = (rest + block).splitlines(keepends=True)
-        if len(lines[0]) > MAX_RECORD_BYTES:
+        if is_too_large(lines[0]):
             raise too_large().at(file.line(done + 1))
         rest = lines.pop()
         done += len(lines)

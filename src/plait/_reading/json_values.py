@@ -8,8 +8,9 @@ from collections.abc import Iterator
 from typing import IO
 
 from plait._core.errors import Origin, RecordError, show
+from plait._core.limits import MAX_RECORD_BYTES, is_too_large, too_deep, too_large
 from plait._reading.files import HEAD_CHARACTERS, File
-from plait._reading.records import MAX_RECORD_BYTES, Entry, carry, invalid_json, raw_decode, too_deep, too_large
+from plait._reading.records import Entry, carry, invalid_json, raw_decode
 from plait._reading.slices import Piece
 from plait._reading.source import Request
 
@@ -85,9 +86,9 @@ class _Cursor:
             origin = Origin(origin.file, f"line {self._line}, item", self._values)
         self._last_value_line = self._line
         end = self._end_of_value(origin)
-        if end - self._position > MAX_RECORD_BYTES:
-            raise too_large().at(origin)
         text = self._buffer[self._position : end]
+        if is_too_large(text):
+            raise too_large().at(origin)
         self._advance(end)
         return origin, text
 
@@ -104,7 +105,7 @@ class _Cursor:
                     return end
             except json.JSONDecodeError as error:
                 cut_short = self._near_end(error.pos) or error.msg.startswith("Unterminated")
-                if cut_short and len(self._buffer) - self._position > MAX_RECORD_BYTES:
+                if cut_short and is_too_large(self._buffer[self._position :]):
                     raise too_large().at(origin) from None
                 if not cut_short or not self._read_more():
                     self._advance(error.pos)
@@ -124,7 +125,7 @@ class _Cursor:
     def _read_more(self) -> bool:
         """Doubles what is held, so that parsing a long value again and again takes linear time."""
         held = len(self._buffer) - self._position
-        more = self._text.read(max(HEAD_CHARACTERS, min(held, MAX_RECORD_BYTES + 1 - held)))
+        more = self._text.read(max(HEAD_CHARACTERS, min(held, MAX_RECORD_BYTES // 4)))
         if more:
             self._buffer, self._position = self._buffer[self._position :] + more, 0
         return bool(more)

@@ -7,8 +7,9 @@ from collections.abc import Iterator
 from functools import partial
 from typing import IO
 
+from plait._core.limits import MAX_RECORD_BYTES, too_large
 from plait._reading.files import File
-from plait._reading.records import MAX_RECORD_BYTES, carry, too_large
+from plait._reading.records import carry
 from plait._reading.slices import Piece
 from plait._reading.source import Request
 

@@ -15,11 +15,12 @@ from itertools import chain, repeat
 from typing import Any, NamedTuple
 
 from plait._core.errors import Fault, Origin, show, suggest
+from plait._core.limits import is_too_large, too_deep, too_large
 from plait._core.notes import Note
 from plait._core.unread import is_filled
 from plait._reading.arrow import filled, restored, typed, typings
 from plait._reading.labels import label_names, with_label_names
-from plait._reading.records import MAX_RECORD_BYTES, not_a_record, too_deep, too_large
+from plait._reading.records import not_a_record
 from plait._reading.slices import Record
 from plait._reading.source import Request
 from plait._reading.wanted import Wanted
@@ -91,7 +92,7 @@ def _as_json(columns: dict[str, Any]) -> str | Fault:
         return too_deep()
     except (TypeError, ValueError):
         return next(filter(None, map(_unstorable, columns.items())))
-    return text if len(text) <= MAX_RECORD_BYTES else too_large()
+    return too_large() if is_too_large(text) else text
 
 
 def _dataset_rows(dataset: Any, request: Request) -> Iterator[dict[str, Any]]:

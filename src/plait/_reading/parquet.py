@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
+from itertools import chain
 from typing import IO, Any
 
 import pyarrow as pa
@@ -15,11 +16,14 @@ import xxhash
 
 from plait._core.errors import Origin, RecordError
 from plait._core.hashing import fingerprint
+from plait._core.limits import MAX_RECORD_BYTES, too_large
 from plait._core.notes import Note
 from plait._reading.arrow import filled, restored, typed, typings
+from plait._reading.decoded import size_of, tables_of
 from plait._reading.files import File
 from plait._reading.labels import LabelNames, label_names, with_label_names
-from plait._reading.slices import CHUNK_BYTES, CHUNK_RECORDS, SLICE_BYTES, Chunk, Piece, Record
+from plait._reading.records import within_nesting
+from plait._reading.slices import CHUNK_BYTES, SLICE_BYTES, Chunk, Piece, Record
 from plait._reading.source import Request
 
 
@@ -36,6 +40,7 @@ class _RowGroup:
     columns: list[str]
     labels: LabelNames
     batch_rows: int
+    most_records: int
     watched: list[str]
     typed: list[str]
     as_text: frozenset[str]
@@ -52,11 +57,18 @@ class _RowGroup:
 
     def batches(self, table: Any) -> Iterator[tuple[int, Any]]:
         row = self.first_row
-        for batch in table.iter_batches(self.batch_rows, [self.index], self.columns, use_threads=False):
+        batches = table.iter_batches(self.batch_rows, [self.index], self.columns, use_threads=False)
+        for batch in tables_of(batches, self.most_records):
             yield row, batch
             row += batch.num_rows
 
     def chunk(self, first_row: int, batch: Any, names: list[str]) -> list[Chunk]:
+        origins = [Origin(self.file.name, "row", first_row + row) for row in range(batch.num_rows)]
+        if batch.nbytes > MAX_RECORD_BYTES:
+            if batch.num_rows == 1:
+                return [Chunk([too_large()], origins)]
+            alone = (self.chunk(first_row + row, batch.slice(row, 1), names) for row in range(batch.num_rows))
+            return list(chain.from_iterable(alone))
         unread = dict.fromkeys(names)  # so that a misspelt column can be told the nearest real one
         with _explained(self.file):
             read = batch.select([name for name in batch.schema.names if name not in self.watched])
@@ -71,8 +83,7 @@ class _RowGroup:
                 typed(row, types)
                 row |= {} if self.for_map else restored({name: row[name] for name in types}, self.as_text, notes)
         records: list[Record] = [with_label_names(unread | row, self.labels) for row in rows]
-        origins = [Origin(self.file.name, "row", first_row + row) for row in range(len(records))]
-        return [Chunk(records, origins).noting(*set(notes))]
+        return [Chunk(within_nesting(records), origins, weight=batch.nbytes).noting(*set(notes))]
 
     def read(self, digest: str) -> Iterator[Chunk]:
         with self.file.open() as stream, _explained(self.file):
@@ -97,15 +108,15 @@ def pieces(file: File, stored: IO[bytes], request: Request) -> Iterator[Piece]:
             rows = table.metadata.row_group(index).num_rows
             if not rows:
                 continue
-            weight = sum(column.total_uncompressed_size for column in _stored_columns(table, index, columns))
-            batch_rows = max(1, min(request.most_records, CHUNK_RECORDS, rows * CHUNK_BYTES // max(weight, 1)))
+            weight, batch_rows = size_of(stream, table.metadata, index, _stored_columns(table, index, columns))
             group = _RowGroup(
                 file,
                 index,
                 first_row,
                 columns,
                 labels,
-                batch_rows,
+                min(batch_rows, request.most_records),
+                request.most_records,
                 watched,
                 with_types,
                 request.by_spec.as_text,

@@ -1,21 +1,18 @@
-"""One record as JSON text: how it is parsed, its limits, and how the driver carries it to a worker."""
+"""One record as JSON text: how it is parsed, and how the driver carries it to a worker."""
 
 from __future__ import annotations
 
-import gc
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from functools import partial
-from typing import Any, TypeAlias
+from typing import TypeAlias
 
 import xxhash
 
 from plait._core.errors import Fault, Origin, show
+from plait._core.limits import is_too_large, nest_too_deeply, too_deep, too_large
 from plait._core.notes import Note
 from plait._reading.slices import CHUNK_BYTES, CHUNK_RECORDS, Chunk, Piece, Record, runs
-
-MAX_RECORD_BYTES = 256 << 20
-MAX_NESTING = 100
 
 Entry: TypeAlias = tuple[Origin, str | Fault | Note]
 """A record, or a note on what stood between two records."""
@@ -24,15 +21,20 @@ raw_decode = json.JSONDecoder().raw_decode
 
 
 def parse_all(texts: Sequence[str | Fault]) -> list[Record]:
-    records = [text if isinstance(text, Fault) else _parse(text) for text in texts]
-    if _nest_too_deeply(records):
-        return [too_deep() if _nest_too_deeply([record]) else record for record in records]
+    return within_nesting([text if isinstance(text, Fault) else _parse(text) for text in texts])
+
+
+def within_nesting(records: list[Record]) -> list[Record]:
+    if nest_too_deeply(records):
+        return [too_deep() if nest_too_deeply([record]) else record for record in records]
     return records
 
 
 def carry(entries: Iterable[Entry], most_records: int) -> Iterator[Piece]:
     """Pieces that hold records as JSON text, which is several times smaller than the objects it stands for."""
     for run in runs(entries, _measure, min(most_records, CHUNK_RECORDS), CHUNK_BYTES):
+        if len(run) == 1 and isinstance(run[0][1], str) and is_too_large(run[0][1]):
+            run = [(run[0][0], too_large())]
         data = "\0".join([describe(entry) for entry in run]).encode(errors="surrogatepass")
         records = sum(not isinstance(text, Note) for _, text in run)
         yield Piece(partial(_unpack, run), xxhash.xxh3_128_hexdigest(data), records, len(data), len(data), True)
@@ -65,16 +67,6 @@ def not_a_record(value: object) -> Fault:
     return fault
 
 
-def too_large() -> Fault:
-    problem = f"the record is over the limit of {MAX_RECORD_BYTES >> 20} MB"
-    return Fault("too large", None, problem, "Split it, and save one record a line or an array of records")
-
-
-def too_deep() -> Fault:
-    problem = f"the record nests lists and objects over the limit of {MAX_NESTING} levels"
-    return Fault("nested too deeply", None, problem, "Flatten it")
-
-
 def wrong_encoding(encoding: str | None) -> Fault:
     cure = "Name the file's encoding with encoding= (--encoding), such as 'cp1252' or 'utf-16', or save it as UTF-8"
     return Fault("wrong encoding", None, f"this is not {encoding or 'UTF-8'} text", cure)
@@ -90,15 +82,6 @@ def _parse(text: str) -> Record:
     except RecursionError:
         return too_deep()
     return value if isinstance(value, dict) else not_a_record(value)
-
-
-def _nest_too_deeply(records: list[Record]) -> bool:
-    level: list[Any] = [record for record in records if isinstance(record, dict)]
-    for _ in range(MAX_NESTING):
-        level = gc.get_referents(*level)  # the contents of all those lists and dicts, with no loop in Python
-        if not level:
-            return False
-    return any(isinstance(value, list | dict) for value in level)
 
 
 def _measure(entry: Entry) -> tuple[int, int]:

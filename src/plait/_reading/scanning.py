@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import pickle
-import tempfile
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -19,6 +18,7 @@ import xxhash
 from plait._core.errors import Fault, Origin
 from plait._core.hashing import fingerprint
 from plait._core.notes import Note
+from plait._core.scratch import scratch_folder
 from plait._reading.files import File
 from plait._reading.finding import FORMATS, find_files
 from plait._reading.formats import file_pieces
@@ -51,16 +51,16 @@ class Scan:
 
 @contextmanager
 def scan(source: SourceLike, wanted: Wanted, *, part_records: int = _PART_RECORDS) -> Iterator[Scan]:
-    with tempfile.TemporaryDirectory(prefix="plait-") as scratch:
-        scans = [reading.scan() for reading in _readings(source, wanted, part_records, Path(scratch))]
+    with scratch_folder() as scratch:
+        scans = [reading.scan() for reading in _readings(source, wanted, part_records, scratch)]
         whole = scans[0] if len(scans) == 1 else _one_after_another(scans, part_records)
         yield replace(whole, _pieces=partial(by_question, whole._pieces)) if wanted.layout == "squad" else whole
 
 
 def read_records(source: SourceLike, wanted: Wanted) -> Iterator[tuple[Origin, dict[str, Any]]]:
     """The records that `scan` gives, one by one. The first that cannot be read raises RecordError."""
-    with tempfile.TemporaryDirectory(prefix="plait-") as scratch:
-        for reading in _readings(source, wanted, _PART_RECORDS, Path(scratch)):
+    with scratch_folder() as scratch:
+        for reading in _readings(source, wanted, _PART_RECORDS, scratch):
             for origin, record in _records(reading.pieces()):
                 if isinstance(record, Fault):
                     raise record.at(origin)

@@ -30,6 +30,7 @@ class Chunk:
     origins: list[Origin]
     size: int = 0  # its share of `Scan.size`
     notes: Sequence[tuple[int, Note]] = ()
+    weight: int = 0  # its bytes, where its piece could only estimate them
 
     def noting(self, *notes: Note) -> Chunk:
         return replace(self, notes=[*self.notes, *((0, note) for note in notes)])
@@ -68,14 +69,8 @@ class Slice:
             if len(pieces) == 1:
                 yield from _with_sizes(pieces[0])
                 continue
-            small = [chunk for piece in pieces for chunk in piece.read()]
-            firsts = accumulate((len(chunk.records) for chunk in small), initial=0)
-            yield Chunk(
-                [record for chunk in small for record in chunk.records],
-                [origin for chunk in small for origin in chunk.origins],
-                sum(piece.size for piece in pieces),
-                [(first + at, note) for first, chunk in zip(firsts, small, strict=False) for at, note in chunk.notes],
-            )
+            small = (chunk for piece in pieces for chunk in _with_sizes(piece))
+            yield from map(_joined, runs(small, lambda chunk: (0, chunk.weight), CHUNK_RECORDS, CHUNK_BYTES))
 
 
 def slices_of(pieces: Iterable[Piece], most_records: int) -> Iterator[Slice]:
@@ -100,6 +95,16 @@ def runs(
         run.append(item)
     if run:
         yield run
+
+
+def _joined(chunks: list[Chunk]) -> Chunk:
+    firsts = accumulate((len(chunk.records) for chunk in chunks), initial=0)
+    return Chunk(
+        [record for chunk in chunks for record in chunk.records],
+        [origin for chunk in chunks for origin in chunk.origins],
+        sum(chunk.size for chunk in chunks),
+        [(first + at, note) for first, chunk in zip(firsts, chunks, strict=False) for at, note in chunk.notes],
+    )
 
 
 def _with_sizes(piece: Piece) -> Iterator[Chunk]:

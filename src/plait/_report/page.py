@@ -8,6 +8,7 @@ from typing import NamedTuple
 import jinja2
 from markupsafe import Markup
 
+from plait._core.errors import visible
 from plait._report import wording
 from plait._report.model import Contents, Distribution, MixContents, Run
 
@@ -43,7 +44,7 @@ def fragment(contents: Contents | MixContents, *, full: bool) -> str:
 
 
 def document(contents: Contents | MixContents, *, full: bool) -> str:
-    title = "a mix" if isinstance(contents, MixContents) else wording.visible(contents.source)
+    title = "a mix" if isinstance(contents, MixContents) else visible(contents.source)
     return str(_DOCUMENT.format(title=title, body=Markup(fragment(contents, full=full))))
 
 
@@ -62,7 +63,7 @@ def _template(name: str) -> jinja2.Template:
 
 
 def _visible(value: object) -> object:
-    return wording.visible(value) if isinstance(value, str) and not isinstance(value, Markup) else value
+    return visible(value) if isinstance(value, str) and not isinstance(value, Markup) else value
 
 
 def _position(numbers: Distribution, value: float) -> float:

@@ -11,6 +11,7 @@ from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 
+from plait._core.errors import visible
 from plait._report.model import BatchView, Contents, Distribution, Line, MixContents, RecordView, Run
 from plait._report.wording import (
     KINDS,
@@ -28,7 +29,6 @@ from plait._report.wording import (
     shares,
     unread,
     unshown,
-    visible,
 )
 
 # For each kind: its style, the brackets that stand in for that where there is no colour, and its cell in a bar.

@@ -36,13 +36,6 @@ class Excerpt(NamedTuple):
     tail: list[str]
 
 
-def visible(text: str) -> str:
-    r"""Spell out whatever a terminal or a browser would obey or hide: an escape becomes `\x1b`."""
-    if text.isprintable():
-        return text
-    return "".join(letter if letter.isprintable() else letter.encode("unicode_escape").decode() for letter in text)
-
-
 def number(value: object) -> str:
     if isinstance(value, list):
         return f"[{', '.join(map(number, value[:4]))}{', …' * (len(value) > 4)}]"

@@ -5,20 +5,24 @@ from __future__ import annotations
 import json
 import re
 from collections import ChainMap
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import MISSING, fields, is_dataclass
+from inspect import signature
+from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from plait._adapters import Adapter
+from plait._core.conforming import require_types
 from plait._core.errors import SpecError, show
 from plait._fields import Masking, Take
 from plait._fields.node import FIELD_TYPES
 from plait._layouts import Packed
 from plait._text.slot import Chunks, Slot
-from plait._text.tokenizer import Tokenizer, Traits
+from plait._text.tokenizer import Frame, Tokenizer, Traits
 
 VERSION = 1
+T = TypeVar("T")
 _OPTION_TYPES: dict[str, Any] = {kind.__name__: kind for kind in (Adapter, Chunks, Masking, Packed, Slot, Take)}
 _TYPES = ChainMap(_OPTION_TYPES, FIELD_TYPES)
 
@@ -54,7 +58,8 @@ def save(state: Mapping[str, Any], directory: Path) -> None:
     (directory / "spec.json").write_text(json.dumps(description, indent=1) + "\n", encoding="utf-8")
 
 
-def load(directory: Path) -> dict[str, Any]:
+def load(directory: Path, build: Callable[[dict[str, Any]], T]) -> T:
+    """`build` makes a spec of the state, and so shows whether its parts fit together."""
     path = directory / "spec.json"
     if not path.is_file():
         raise SpecError(f"{directory} holds no spec.json. Give a folder that spec.save_pretrained() wrote.")
@@ -64,16 +69,36 @@ def load(directory: Path) -> dict[str, Any]:
             raise SpecError(
                 f"{path} has format version {saved['version']}, and this plait reads {VERSION}. Upgrade plait."
             )
-        traits = [Traits(**entry) for entry in saved["tokenizers"]]
+        traits = list(map(_traits, saved["tokenizers"]))
         tokenizers = [Tokenizer(entry, _definition_path(directory, entry).absolute()) for entry in traits]
         state = {
             key: _revived(saved[key], tokenizers) for key in ("fields", "main", "outputs", "adapter", "new_tokens")
         }
-        return state | {"keep": tuple(saved["keep"])}
+        state["keep"] = tuple(saved["keep"])
+        if adapter := state["adapter"]:
+            require_types(adapter.built_in.record, adapter.options)
+            signature(adapter.function(inference=False)).bind({})
+        return build(state)
     except SpecError:
         raise
-    except (LookupError, TypeError, ValueError, RecursionError) as error:
+    except Exception as error:  # any part may be missing, or be of any type
         raise SpecError(f"{path} is damaged ({error!r}). Save the spec again.") from error
+
+
+def _traits(entry: dict[str, Any]) -> Traits:
+    require_types(Traits, entry)
+    traits = Traits(**entry)
+    ids = [traits.pad_id, traits.bos_id or 0, traits.eos_id or 0, traits.first_position, *traits.controls.values()]
+    for name, segments in {"single": 1, "pair": 2, "target": 1}.items():
+        require_types(Frame, traits.frames[name])
+        frame = Frame(**traits.frames[name])
+        ids += chain(*frame.ids, *frame.types)
+        sizes = [size for own in frame.ids for size in (len(own), 1)][:-1]
+        if len(frame.ids) != segments + 1 or list(map(len, frame.types)) != sizes:
+            raise ValueError(f"the special tokens of a {name} do not fit together")
+    if not 0 <= min(ids) <= max(ids) <= traits.size < 1 << 32:
+        raise ValueError("an id is outside the vocabulary")
+    return traits
 
 
 def _described(state: Mapping[str, Any], without: Collection[str] = ()) -> tuple[dict[str, Any], list[Tokenizer]]:

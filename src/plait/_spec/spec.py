@@ -108,7 +108,7 @@ class Spec:
 
     @classmethod
     def from_pretrained(cls, directory: str | os.PathLike[str]) -> Spec:
-        return cls._from_state(saving.load(Path(directory)))
+        return saving.load(Path(directory), cls._from_state)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Spec) and keys.fingerprint_of(self._state) == keys.fingerprint_of(other._state)

@@ -1,4 +1,4 @@
-"""The one module that runs the `tokenizers` library, so that a new major version changes only this file."""
+"""Runs the `tokenizers` library: ids, offsets, and control tokens that a record cannot name."""
 
 from __future__ import annotations
 
@@ -12,7 +12,9 @@ from typing import Any
 import numpy as np
 
 from plait._core.ragged import Array, Ragged
+from plait._text.gaps import Gaps
 from plait._text.offsets import CharacterCounts, EncodedOffsets, Offsets
+from plait._text.portions import LONG, count_in_portions, ids_in_portions, offsets_in_portions
 from plait._text.tokenizer import Tokenizer
 
 HOLE = "\ufdd0"
@@ -22,6 +24,7 @@ _BATCH_CHARACTERS = 1 << 20  # an encoding takes about 100 bytes a token
 _WORTH_COUNTING = 64  # texts: fewer would not repay reading the vocabulary
 _ALIASES = 0xF0000  # a private plane of Unicode
 _BPE_OPTIONS = ("dropout", "unk_token", "continuing_subword_prefix", "end_of_word_suffix", "byte_fallback")
+_WHOLE_WORD_OPTIONS = ("continuing_subword_prefix", "end_of_word_suffix", "ignore_merges")
 
 
 class Backend:
@@ -43,6 +46,9 @@ class Backend:
         self.aliases = {text: chr(_ALIASES + number) + text[1:] for number, text in enumerate(controls)}
 
     def encode(self, texts: list[str], *, fast: bool = False) -> Ragged:
+        if max(map(len, texts), default=0) > LONG:
+            short = self.encode([text if len(text) <= LONG else "" for text in texts], fast=fast)
+            return _with_long(short, {n: ids_in_portions(self._plain, self.gaps, texts[n]) for n in _long(texts)})
         if fast and texts:
             return self._fast.encode(texts)
         return Ragged.from_lists(
@@ -59,6 +65,13 @@ class Backend:
         Only with `words` are the offsets sure to know each token's word.
         """
         backend = self._escaping if escaping and texts else self._plain
+        if max(map(len, texts), default=0) > LONG:
+            short = [text if len(text) <= LONG else "" for text in texts]
+            ids, offsets = self.encode_with_offsets(short, escaping=escaping, words=words)
+            long = {}
+            for number in _long(texts):
+                long[number], offsets[number] = offsets_in_portions(backend, self.gaps, texts[number])
+            return _with_long(ids, long), offsets
         if len(texts) >= _WORTH_COUNTING and not (escaping or words) and self._counts:
             ids = self.encode(texts)
             return ids, [
@@ -67,6 +80,10 @@ class Backend:
             ]
         encodings = backend.encode_batch(texts, add_special_tokens=False) if texts else []
         return Ragged.from_lists(encoding.ids for encoding in encodings), list(map(EncodedOffsets, encodings))
+
+    def count(self, text: str, start: int, stop: int, *, escaping: bool) -> Iterator[int]:
+        """The tokens between two gaps, some at a time."""
+        return count_in_portions(self._escaping if escaping else self._plain, self.gaps, text, start, stop)
 
     def count_controls(self, ids: Ragged) -> Array:
         return np.diff(self.is_control.take(ids.values).nonzero()[0].searchsorted(ids.offsets))
@@ -83,7 +100,13 @@ class Backend:
         parts = json.loads(self._definition)
         model = parts["model"]
         is_plain_bpe = model.get("type") == "BPE" and not any(map(model.get, _BPE_OPTIONS))
-        return parts | {"model": {"dropout": model.get("dropout"), "is_plain_bpe": is_plain_bpe}}
+        joins_pieces = model.get("type") in ("BPE", "Unigram") and not any(map(model.get, _WHOLE_WORD_OPTIONS))
+        facts = {"dropout": model.get("dropout"), "is_plain_bpe": is_plain_bpe, "joins_pieces": joins_pieces}
+        return parts | {"model": facts}
+
+    @cached_property
+    def gaps(self) -> Gaps:
+        return Gaps(self._plain, self.parts)
 
     @cached_property
     def _counts(self) -> CharacterCounts | None:
@@ -133,6 +156,15 @@ def backend_of(tokenizer: Tokenizer) -> Backend:
         if len(_backends) > 16:
             del _backends[next(iter(_backends))]
     return backend
+
+
+def _long(texts: list[str]) -> list[int]:
+    return [number for number, text in enumerate(texts) if len(text) > LONG]
+
+
+def _with_long(short: Ragged, long: dict[int, Array]) -> Ragged:
+    rows = [long.get(number, short[number]) for number in range(len(short))]
+    return Ragged.from_lengths(np.concatenate(rows), np.array(list(map(len, rows))))
 
 
 def _batches(texts: list[str]) -> Iterator[list[str]]:

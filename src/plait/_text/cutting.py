@@ -51,8 +51,9 @@ def cut(token_row: TokenRow, excess: int, shared_excess: int | None = None, allo
         if allowance is not None and not any(stretch.slot.supervise for stretch in stretches):
             still = min(still, allowance - deleted)
         if still > 0 and stretches:
-            sizes = [stretch.size for stretch in stretches]
-            for stretch, keep in zip(stretches, share(sizes, sum(sizes) - still), strict=True):
+            room = sum(stretch.size for stretch in stretches) - still
+            sizes = [_whole_size(token_row, stretch) for stretch in stretches]
+            for stretch, keep in zip(stretches, share(sizes, room), strict=True):
                 if keep < stretch.size:
                     deleted += _shrink(token_row, stretch, keep)
     return max(0, excess - deleted)
@@ -117,6 +118,11 @@ def _stretches(token_row: TokenRow) -> list[_Stretch]:
     return [stretch for stretch in stretches if stretch.size]
 
 
+def _whole_size(token_row: TokenRow, stretch: _Stretch) -> int:
+    omissions = token_row.source.omissions
+    return stretch.size + (omissions[stretch.span].tokens if stretch.span in omissions else 0)
+
+
 def _tokens_of(token_row: TokenRow, exchange: Sequence[Place]) -> list[Place]:
     base, offsets = token_row.bases[0], token_row.source.offsets[0]
     return [(base + offsets.ending_after(start), base + offsets.ending_after(end)) for start, end in exchange]
@@ -142,10 +148,10 @@ def _drop_exchanges(token_row: TokenRow, exchanges: Sequence[Sequence[Place]], w
 def _shrink(token_row: TokenRow, stretch: _Stretch, keep: int) -> int:
     if stretch.span is None:
         return _shrink_context(token_row, token_row.squeezed, keep) if token_row.squeezed else 0
-    unseen, omission = 0, token_row.source.omission
-    if omission and omission.span == stretch.span:
+    unseen = 0
+    if omission := token_row.source.omissions.get(stretch.span):
         span = token_row.source.rendered.spans[stretch.span]
-        unseen = omission.characters * stretch.size // (span.end - span.start)
+        unseen = (omission.stop - omission.start) * stretch.size // (span.end - span.start)
     start, stop = lost_range(stretch.size, keep, stretch.slot.cut)
     token_row.delete(stretch.start + start, stretch.start + stop, unseen)
     return stop - start

@@ -15,18 +15,17 @@ from __future__ import annotations
 import json
 import re
 import string
-import tempfile
 import threading
 import unicodedata
 import warnings
 from collections.abc import Callable, Iterable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from plait._core.errors import Error, show
 from plait._core.ragged import Array, Ragged, offsets_of
+from plait._core.scratch import scratch_folder
 from plait._text.tokenizer import steps_of
 
 _MOST_BYTES = 10_000
@@ -84,8 +83,8 @@ class FastEncoder:
         self._ascii_only = _has_ignored_options(parsed["normalizer"])
         self._trusted, self._distrusted = set(_ASCII), set[str]()
         self._doubtful_ids = _doubtful_ids(parsed["model"])
-        with tempfile.TemporaryDirectory(prefix="plait-") as folder:
-            path = Path(folder, "tokenizer.json")
+        with scratch_folder() as folder:
+            path = folder / "tokenizer.json"
             path.write_text(definition, encoding="utf-8")
             try:
                 self._tokie: Any = tokie.Tokenizer.from_json(str(path))

@@ -65,8 +65,11 @@ class EncodedOffsets(Offsets):
 
 
 class CountedOffsets(Offsets):
-    def __init__(self, starts: Sequence[int], ends: Sequence[int]) -> None:
-        self._starts, self._ends = starts, ends
+    def __init__(self, starts: Sequence[int], ends: Sequence[int], words: Array | None = None) -> None:
+        self._starts, self._ends, self._words = starts, ends, words
+
+    def words(self) -> Array:
+        return super().words() if self._words is None else self._words
 
     def of_all(self) -> tuple[Array, Array]:
         return np.asarray(self._starts), np.asarray(self._ends)

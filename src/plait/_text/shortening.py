@@ -1,93 +1,65 @@
-"""Leave out text that a cut would delete anyway, where that provably changes no other token.
-
-A pre-tokenizer splits a text into words, and the model encodes each alone. So if it always splits before a space
-between two letters, whole words can go from between two such spaces, and the tokens on both sides stay the same.
-"""
+"""Leave out text that a cut would delete anyway. It goes from gap to gap, so no other token changes."""
 
 from __future__ import annotations
 
-import re
-from dataclasses import replace
-from functools import lru_cache
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
 
-from plait._text.backend import Backend
-from plait._text.rendered import RenderedText
-from plait._text.tokenizer import steps_of
-
-_GAP = re.compile(r"(?<=[^\W\d_]) (?=[^\W\d_])")
-_LAST_GAP = re.compile(r"(?s:.*)(?<=[^\W\d_])( )(?=[^\W\d_])")
-_LOCAL_NORMALIZERS = {"BertNormalizer", "Lowercase", "NFC", "NFD", "NFKC", "NFKD", "Nmt", "Precompiled", "Strip"}
-_SPLIT_AT_SPACES = {"BertPreTokenizer", "Whitespace", "WhitespaceSplit"}
-# The word patterns of Llama 3 and Qwen 2, in which no match runs from a letter into a space.
-_WORD_PATTERNS = {
-    rf"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{{L}}\p{{N}}]?\p{{L}}+|\p{{N}}{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n]*"
-    r"|\s*[\r\n]+|\s+(?!\S)|\s+"
-    for digits in ("", "{1,3}")
-}
+from plait._text.gaps import Gaps
+from plait._text.rendered import Place, RenderedText, Span
 
 
-class Omission(NamedTuple):
-    """`characters` were left out of the span numbered `span`, at the character `at` of its segment."""
+@dataclass(slots=True)
+class Omission:
+    """The characters from `start` to `stop` of a whole segment, which had their place `at` one of the shortened.
 
-    span: int
-    at: int
-    characters: int
+    `tokens` is their number of tokens, or enough of it to tell which of two slots is longer.
+    """
 
-
-@lru_cache(maxsize=16)
-def splits_into_words(backend: Backend) -> bool:
-    parts = backend.parts
-    if parts["model"]["dropout"] or any(" " in token["content"].strip() for token in parts["added_tokens"]):
-        return False
-    for step in steps_of(parts["normalizer"], "normalizers"):
-        squeezes_spaces = step["type"] == "Replace" and step["pattern"] == {"Regex": " {2,}"}
-        if step["type"] not in _LOCAL_NORMALIZERS | {"StripAccents"} and not squeezes_spaces:
-            return False
-    steps = [step for step in steps_of(parts["pre_tokenizer"], "pretokenizers") if step["type"] != "Digits"]
-    first: dict[str, Any] = steps[0] if steps else {"type": None}
-    if first["type"] == "Split":
-        return first["pattern"].get("Regex") in _WORD_PATTERNS and first["behavior"] == "Isolated"
-    if first["type"] in ("ByteLevel", "Metaspace"):
-        return bool(first.get("use_regex") or first.get("split"))
-    return first["type"] in _SPLIT_AT_SPACES
+    start: int
+    stop: int
+    at: int = 0
+    tokens: int = 0
 
 
-def shorten(rendered: RenderedText, characters: int) -> tuple[RenderedText, Omission] | None:
-    """Keep about `characters` of the longest slot, at the end or ends that its cut keeps."""
-    if not rendered.spans:
+def shorten(whole: RenderedText, kept: Mapping[int, int], gaps: Gaps) -> tuple[RenderedText, dict[int, Omission]]:
+    """Keep about so many characters of the spans with these numbers, at the end or ends that their cuts keep."""
+    omissions = {}
+    for number, characters in kept.items():
+        span = whole.spans[number]
+        if place := _needless(whole.segments[span.segment], span, characters, gaps):
+            omissions[number] = Omission(*place)
+    shorter = whole
+    for number in sorted(omissions, key=lambda number: -omissions[number].start):
+        shorter = _without(shorter, whole.spans[number].segment, omissions[number].start, omissions[number].stop)
+    for number, omission in omissions.items():
+        omission.at = shorter.spans[number].start + omission.start - whole.spans[number].start
+    return shorter, omissions
+
+
+def _needless(text: str, span: Span, characters: int, gaps: Gaps) -> Place | None:
+    if span.end - span.start <= characters:
         return None
-    number, span = max(enumerate(rendered.spans), key=lambda item: item[1].end - item[1].start)
-    if span.slot.cut == "never" or span.end - span.start <= characters:
+    head = {"end": characters, "middle": characters // 2}.get(span.slot.cut or "", 1)
+    start = gaps.first(text, span.start + head, span.end)
+    if start is None:
         return None
-    text = rendered.segments[span.segment]
-    head = {"end": characters, "middle": characters // 2}.get(span.slot.cut or "", 0)
-    first = _GAP.search(text, span.start + head, span.end)
-    if first is None:
-        return None
-    if span.slot.cut == "end" and span.end == len(text):
-        stop = span.end
-    elif last := _LAST_GAP.match(text, first.start(), span.end - (characters - head)):
-        stop = last.start(1)
-    else:
-        return None
-    start, gone = first.start(), stop - first.start()
-    if not gone:
-        return None
+    reaches_the_end = span.slot.cut == "end" and span.end == len(text)
+    stop = span.end if reaches_the_end else gaps.last(text, start, span.end - (characters - head))
+    return (start, stop) if stop and stop > start else None
 
+
+def _without(rendered: RenderedText, segment: int, start: int, stop: int) -> RenderedText:
     def moved(place: int) -> int:
-        return place - gone if place >= stop else place
+        return place - (stop - start) if place >= stop else place
 
     segments = list(rendered.segments)
-    segments[span.segment] = text[:start] + text[stop:]
+    segments[segment] = segments[segment][:start] + segments[segment][stop:]
     spans = [
-        other._replace(start=moved(other.start), end=moved(other.end)) if other.segment == span.segment else other
-        for other in rendered.spans
+        span._replace(start=moved(span.start), end=moved(span.end)) if span.segment == segment else span
+        for span in rendered.spans
     ]
-    end = moved(rendered.stop) if rendered.stop is not None and span.segment == len(segments) - 1 else rendered.stop
+    end = moved(rendered.stop) if rendered.stop is not None and segment == len(segments) - 1 else rendered.stop
     places = (rendered.turns, rendered.ending, *rendered.exchanges)
     turns, ending, *exchanges = ([(moved(a), moved(b)) for a, b in each] for each in places)
-    shorter = replace(
-        rendered, segments=segments, spans=spans, stop=end, turns=turns, exchanges=exchanges, ending=ending
-    )
-    return shorter, Omission(number, start, gone)
+    return replace(rendered, segments=segments, spans=spans, stop=end, turns=turns, exchanges=exchanges, ending=ending)

@@ -94,7 +94,10 @@ class Tokenizer:
     @property
     def definition(self) -> str:
         if isinstance(self.source, Path):
-            text = self.source.read_text(encoding="utf-8")
+            try:
+                text = self.source.read_text(encoding="utf-8", errors="replace")
+            except OSError as error:
+                raise SpecError(f"{self.source} cannot be read ({error.strerror}). Save the spec again.") from error
             if _digest(text) != self.traits.digest:
                 raise SpecError(f"{self.source} has changed since it was saved. Save the spec again.")
             self.source = text

@@ -3,26 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from plait._core.errors import Fault, show
 from plait._core.ragged import Array
 from plait._text.backend import Backend
 from plait._text.offsets import Offsets
 from plait._text.rendered import RenderedText, Span
-from plait._text.shortening import Omission, shorten, splits_into_words
+from plait._text.shortening import Omission, shorten
 
 _CHARACTERS_PER_TOKEN = 6  # a little over English's, so that a shortened text seldom needs a second try
 
 
 @dataclass(slots=True)
 class Tokenized:
-    """The ids of each segment of `rendered`, which is `whole` less an `omission`, if there is one."""
+    """The ids of each segment of `rendered`, which is `whole` less the `omissions`.
+
+    Those go by their span's number, as do the characters that are to be `kept` of each long span.
+    """
 
     whole: RenderedText
     rendered: RenderedText
     wants_offsets: bool
-    omission: Omission | None = None
+    kept: dict[int, int] = field(default_factory=dict)
+    omissions: dict[int, Omission] = field(default_factory=dict)
     escaping: bool = False
     ids: Sequence[Array] = ()
     offsets: Sequence[Offsets] = ()
@@ -59,16 +63,14 @@ def tokenize(
     With `whole`, no text is left out, and the offsets reach every character, even in a text that is one bare slot.
     """
     rows = [Tokenized(rendered, rendered, offsets and (whole or not rendered.is_bare)) for rendered in rendered_texts]
-    characters = 0
     if limit is not None:
-        characters = 0 if whole or not splits_into_words(backend) else _CHARACTERS_PER_TOKEN * limit + 16
         for row in rows:
             if sum(map(len, row.rendered.segments)) > 4 * limit:  # likely to be cut
                 row.wants_offsets |= not row.rendered.is_bare
-                _shorten(row, characters)
+                row.kept = {} if whole else _long_spans(row.whole, _CHARACTERS_PER_TOKEN * limit + 16)
+                _shorten(row, backend)
     pending = rows
     while pending:
-        characters *= 3
         plain = [row for row in pending if not row.wants_offsets]
         located = [row for row in pending if row.wants_offsets and not row.escaping]
         escaping = [row for row in pending if row.escaping]
@@ -85,11 +87,13 @@ def tokenize(
                     continue
                 elif limit is None:
                     continue
-                elif row.omission and not _kept_enough(row, row.omission, limit):
-                    _shorten(row, characters)
+                elif scant := [number for number in row.omissions if not _kept_enough(row, number, limit)]:
+                    row.kept |= {number: 3 * row.kept[number] for number in scant}
+                    _shorten(row, backend)
                 elif not row.wants_offsets and _may_overflow(row, limit) and not row.rendered.is_bare:
                     row.wants_offsets = True
                 else:
+                    _count_omissions(row, backend, limit)
                     continue
                 pending.append(row)
     return rows
@@ -122,23 +126,46 @@ def _may_overflow(row: Tokenized, limit: int) -> bool:
     return rendered.frame.size + sum(map(len, row.ids)) > limit or max(map(len, rendered.holes), default=0) > 1
 
 
-def _shorten(row: Tokenized, characters: int) -> None:
-    row.rendered, row.omission = (characters and shorten(row.whole, characters)) or (row.whole, None)
-    if row.omission and row.rendered.spans[row.omission.span].slot.cut != "end":
-        row.wants_offsets = True
+def _long_spans(rendered: RenderedText, characters: int) -> dict[int, int]:
+    spans = enumerate(rendered.spans)
+    return {n: characters for n, span in spans if span.slot.cut != "never" and span.end - span.start > characters}
 
 
-def _kept_enough(row: Tokenized, omission: Omission, limit: int) -> bool:
-    """Whether the cut will take the place of the omission, and share out the room as it would for the whole text."""
-    sizes = [stop - start for start, stop in map(row.within, row.rendered.spans)]
-    if sizes.pop(omission.span) <= limit or any(size > limit for size in sizes):
-        return False
-    span = row.rendered.spans[omission.span]
+def _shorten(row: Tokenized, backend: Backend) -> None:
+    if row.kept:
+        row.rendered, row.omissions = shorten(row.whole, row.kept, backend.gaps)
+        row.wants_offsets |= any(row.whole.spans[number].slot.cut != "end" for number in row.omissions)
+
+
+def _kept_enough(row: Tokenized, number: int, limit: int) -> bool:
+    """Whether the cut of the span with this number is sure to take the place of its omission."""
+    span = row.rendered.spans[number]
     start, stop = row.within(span)
-    seam = row.offsets[span.segment].starting_from(omission.at) if row.offsets else stop
+    seam = row.offsets[span.segment].starting_from(row.omissions[number].at) if row.offsets else stop
+    if stop - start <= limit:
+        return False
     if span.slot.cut == "middle":
         return min(seam - start, stop - seam) > limit // 2
     return (seam - start if span.slot.cut == "end" else stop - seam) >= limit
+
+
+def _count_omissions(row: Tokenized, backend: Backend, limit: int) -> None:
+    """Where several slots are over the limit, an odd token goes to the longest. So count until their order is known."""
+    if not row.omissions:
+        return
+    sizes = [stop - start for start, stop in map(row.within, row.rendered.spans)]
+    if sum(size > limit for size in sizes) < 2:
+        return
+    in_order = sorted(row.omissions, key=lambda number: row.omissions[number].stop - row.omissions[number].start)
+    for number in in_order:
+        omission, span = row.omissions[number], row.whole.spans[number]
+        text = row.whole.segments[span.segment]
+        escaping = span.slot.escape and bool(backend.control_pattern.search(text, omission.start, omission.stop))
+        for count in backend.count(text, omission.start, omission.stop, escaping=escaping):
+            omission.tokens += count
+            if number == in_order[-1] and sizes[number] + omission.tokens > max(sizes):
+                break
+        sizes[number] += omission.tokens
 
 
 def _trusted_controls(rendered: RenderedText, backend: Backend) -> list[list[tuple[int, int]]]:
