@@ -40,6 +40,8 @@ def masked_batches(tokenizer, records, width, whole_word, rounds):
     encoded = tokenizer([record["text"] for record in records], truncation=True, max_length=width, **options)
     del encoded["overflow_to_sample_mapping"]
     rows = [dict(zip(encoded, values, strict=True)) for values in zip(*encoded.values(), strict=True)]
+    for row in rows if whole_word else ():  # the collator cannot pad these
+        row["offset_mapping"] += [(0, 0)] * (width - len(row["input_ids"]))
     collator = DataCollatorForLanguageModeling(tokenizer, whole_word_mask=whole_word)
     loader = plait.Loader(data, batch_size=32, shuffle=False)
 

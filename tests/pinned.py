@@ -60,15 +60,18 @@ RECIPES = {
 }
 
 
+def recipe(name, **options):
+    return getattr(plait.recipes, name)(**{"tok": TOKENIZER, **RECIPES[name][0], **options})
+
+
 def golden_batch(name):
-    recipe, inference, _ = name.partition(" for inference")
-    options, records = RECIPES[recipe]
-    spec = getattr(plait.recipes, recipe)(**{"tok": TOKENIZER, **options})
+    name, inference, _ = name.partition(" for inference")
+    spec, records = recipe(name), RECIPES[name][1]
     return plain((spec.for_inference() if inference else spec).collate(records, epoch=1, return_tensors="np"))
 
 
 def golden_names():
-    return [recipe + mode for recipe in RECIPES for mode in ("", " for inference")]
+    return [name + mode for name in RECIPES for mode in ("", " for inference")]
 
 
 def public_api():

@@ -1,3 +1,4 @@
+import copy
 import re
 import runpy
 import sys
@@ -27,7 +28,8 @@ CONTROL = r"^control: (\S+) against (\S+) .+, difference (\S+), standard error (
 @pytest.fixture(scope="module")
 def models(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
-    small = tokenizer(str(files("plait") / "_sample" / "tokenizer"))
+    small = copy.deepcopy(tokenizer(str(files("plait") / "_sample" / "tokenizer")))
+    small.add_special_tokens({"mask_token": "<mask>"})
     for kind in ("bert", "gpt2", "t5"):
         tiny(kind, len(small)).save_pretrained(folder / kind)
         small.save_pretrained(folder / kind)

@@ -1,7 +1,7 @@
 """What an over-long chat loses, and `too_long="skip"`."""
 
 import pytest
-from pinned import RECIPES, TOKENIZER
+from pinned import RECIPES, recipe
 from support import BERT, SMOL, tokenizer
 from templates import all_of, assistant, call, chat_tokenizer, quietly, result, rows_of, system, tool, user
 
@@ -125,11 +125,11 @@ def lengthened(value):
     return f"{value} " * 3000 if isinstance(value, str) else value
 
 
-@pytest.mark.parametrize("name", RECIPES)
-def test_every_recipe_can_skip_what_is_too_long(name):
-    options, records = RECIPES[name]
+@pytest.mark.parametrize("name", [name for name in RECIPES if name not in ("pretraining", "masked_lm", "tagging")])
+def test_every_recipe_that_may_cut_can_skip_what_is_too_long(name):
+    _, records = RECIPES[name]
     limit = {"retrieval": "passage_max_length", "ranking": "source_max_length", "seq2seq": "source_max_length"}
-    spec = getattr(plait.recipes, name)(TOKENIZER, too_long="skip", **options, **{limit.get(name, "max_length"): 200})
+    spec = recipe(name, too_long="skip", **{limit.get(name, "max_length"): 200})
     data, _ = quietly(plait.prepare, [lengthened(records[0]), records[0]], spec)
     assert (data.summary.kept, data.summary.cut, data.summary.reasons) == (1, 0, {"too long": 1})
     with pytest.raises(plait.RecordError, match="too_long='skip'"):

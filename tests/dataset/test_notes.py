@@ -8,7 +8,7 @@ from concurrent.futures import ProcessPoolExecutor
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from pinned import RECIPES, TOKENIZER
+from pinned import RECIPES, recipe
 from support import BERT, GPT2, tokenizer, write_jsonl
 from templates import all_of, quietly
 
@@ -94,8 +94,8 @@ def test_a_label_does_not_matter_in_inference_nor_does_a_copy_of_a_text():
 
 @pytest.mark.parametrize("name", RECIPES)
 def test_clean_records_give_no_warning(name):
-    options, records = RECIPES[name]
-    spec = getattr(recipes, name)(TOKENIZER, **options)
+    _, records = RECIPES[name]
+    spec = recipe(name)
     assert [quietly(plait.prepare, records, each)[1] for each in (spec, spec.for_inference())] == ["", ""]
 
 

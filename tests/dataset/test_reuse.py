@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from lengths import loader
-from pinned import RECIPES, TOKENIZER
+from pinned import RECIPES, TOKENIZER, recipe
 from stores import contents, retrieval_job, save
 from support import plain
 
@@ -103,14 +103,17 @@ LAYOUTS = [{"padding_side": "left"}, {"pad_to_multiple_of": 8}, {"layout": "pack
 @pytest.mark.parametrize("layout", LAYOUTS, ids=json.dumps)
 @pytest.mark.parametrize("name", RECIPES)
 def test_with_spec_gives_what_collate_gives_or_asks_for_new_tokens(name, layout):
-    options, rows = RECIPES[name]
-    data = plait.load(plait.prepare(rows, getattr(recipes, name)(TOKENIZER, **options)).path)
+    _, rows = RECIPES[name]
+    data = plait.load(plait.prepare(rows, recipe(name)).path)
     try:
-        spec = getattr(recipes, name)(TOKENIZER, **options | layout)
+        spec = recipe(name, **layout)
         view = data.with_spec(spec)
     except plait.SpecError as error:
         refusal = str(error)
-        assert "max_length" in refusal if "width" in layout else "layout" in layout and "packed" in refusal
+        if name == "extraction":
+            assert "padded on the right" in refusal
+        else:
+            assert "max_length" in refusal if "width" in layout else "layout" in layout and "packed" in refusal
         return
     [batch] = loader(view, batch_size=9, shuffle=False)
     assert plain(batch) == plain(spec.collate(rows, epoch=0, return_tensors="np"))

@@ -9,7 +9,7 @@ from collections import Counter
 import numpy as np
 import pytest
 from lengths import SPECS, flat, loader, records
-from pinned import RECIPES, TOKENIZER
+from pinned import RECIPES, TOKENIZER, recipe
 from support import plain
 
 import plait
@@ -63,8 +63,8 @@ def test_stacked_views_are_their_records_prepared_afresh(kind, seed):
 @pytest.mark.parametrize("inference", [False, True])
 @pytest.mark.parametrize("name", RECIPES)
 def test_every_recipe_is_joined_and_inspected_as_one_source_would_be(name, inference):
-    options, rows = RECIPES[name]
-    spec = getattr(recipes, name)(TOKENIZER, keep="note", **options)
+    _, rows = RECIPES[name]
+    spec = recipe(name, keep="note")
     spec = spec.for_inference() if inference else spec
     first, second = [row | {"note": "a"} for row in rows], [row | {"note": ["b"]} for row in reversed(rows)]
     joined = plait.concat([prepared(first, spec), prepared(second, spec)]).select(range(1, 2 * len(rows)))

@@ -58,7 +58,7 @@ class Classes:
 
 
 @dataclass
-class Survey:
+class LabelsSeen:
     """What a column's labels are like."""
 
     names: set[str] = field(default_factory=set)

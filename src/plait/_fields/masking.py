@@ -14,7 +14,7 @@ import xxhash
 from plait._core.columns import Columns
 from plait._core.epochs import Epoch, epoch_salt
 from plait._core.errors import SpecError, show
-from plait._core.hashing import below, mix
+from plait._core.hashing import mix
 from plait._core.options import suggests_options
 from plait._core.padding import IGNORED
 from plait._core.ragged import Array, offsets_of
@@ -27,7 +27,8 @@ from plait._text.token_row import TokenRow
 from plait._text.tokenizer import Tokenizer
 from plait._text.words import slot_tokens
 
-_ACTIONS = 1 << 16  # the low bits of a draw say what becomes of a token, and the high bits whether it is chosen
+_DRAWS = 1 << 32
+_ODD = [np.uint32(factor) for factor in (0x9E3779B1, 0x85EBCA6B, 0xC2B2AE35)]
 
 
 @suggests_options
@@ -70,7 +71,7 @@ class Masker:
         self._mask_id = traits.controls.get(traits.named_tokens.get("mask_token", ""), -1)
         if masking.masked and self._mask_id < 0:
             raise SpecError("Masking needs a tokenizer with a mask token. Use an encoder's, or set its mask_token.")
-        self._highest_draw = np.uint64(min(int(masking.rate * 2**64), 2**64 - 1))
+        self._highest_draw = np.uint32(min(int(masking.rate * _DRAWS), _DRAWS - 1))
 
     @cached_property
     def _is_special(self) -> Array:
@@ -109,22 +110,36 @@ class Masker:
     def at(self, columns: Columns, places: Array) -> Array:
         """Which of these places in the store are chosen in epoch 0, under seed 0."""
         lots = columns[self._names.lots].take(places)
-        return (mix(lots, epoch_salt(0, 0, "masking")) <= self._highest_draw) & (lots != 0)
+        return (_draws(lots, epoch_salt(0, 0, "masking")) <= self._highest_draw) & (lots != 0)
 
     def lay_out(self, starts: Array, canvas: Canvas, batch: BatchContext, stream: dict[str, Any]) -> None:
         lots = canvas.fill(batch.columns[self._names.lots], starts, 0, np.uint32).reshape(-1)
-        draws = mix(lots, _salts(batch.seed, batch.epoch, canvas))
-        chosen = np.flatnonzero((draws <= self._highest_draw) & (lots != 0))
-        ids, draws = stream["input_ids"], draws.take(chosen)
-        own = ids.take(chosen)
-        stream["labels"] = np.full_like(ids, IGNORED)
+        draws = _draws(lots, _salts(batch.seed, batch.epoch, canvas))
+        chosen = ((draws <= self._highest_draw) & (lots != 0)).nonzero()[0]
+        shape, ids = stream["input_ids"].shape, stream["input_ids"].reshape(-1)
+        own, labels = ids[chosen], np.full(len(ids), IGNORED)
         if not batch.filler:
-            stream["labels"].put(chosen, own)
+            labels[chosen] = own
 
-        masking, action = self._masking, draws.astype(np.uint16)
-        random = self.ordinary_ids.take(below(mix(draws, own), len(self.ordinary_ids)))
-        others = np.where(action < (masking.masked + masking.random) * _ACTIONS, random, own)
-        ids.put(chosen, np.where(action < masking.masked * _ACTIONS, self._mask_id, others))
+        # A word's tokens share their draw, and so their action, but each gets a random token of its own.
+        masking, actions = self._masking, draws[chosen] * _ODD[2]
+        changed = (actions < (masking.masked + masking.random) * _DRAWS).nonzero()[0]
+        swapped = changed[actions[changed] >= masking.masked * _DRAWS]
+        picks = (actions[swapped] ^ own[swapped].astype(np.uint32)) * _ODD[0]
+        own[changed] = self._mask_id
+        own[swapped] = self.ordinary_ids[picks.astype(np.int64) * len(self.ordinary_ids) >> 32]
+        ids[chosen] = own
+        stream["input_ids"], stream["labels"] = ids.reshape(shape), labels.reshape(shape)
+
+
+def _draws(lots: Array, salts: np.uint64 | Array) -> Array:
+    """Lots are hashes already, so two rounds on 32 bits do, which take a fraction of the time of `mix`."""
+    draws = lots ^ salts.astype(np.uint32)
+    draws *= _ODD[0]
+    draws ^= draws >> np.uint32(15)
+    draws += (salts >> np.uint64(32)).astype(np.uint32)
+    draws *= _ODD[1]
+    return draws
 
 
 def _salts(seed: int, epoch: Epoch, canvas: Canvas) -> np.uint64 | Array:

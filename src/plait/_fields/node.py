@@ -16,7 +16,7 @@ from plait._core.footprint import Footprint
 from plait._core.hashing import mix
 from plait._core.ragged import Array, Ragged, ranges
 from plait._core.revision import REVISION
-from plait._fields.classes import Survey
+from plait._fields.classes import LabelsSeen
 from plait._fields.deduplicator import Deduplicator
 from plait._fields.rows import Rows
 from plait._fields.table import Table
@@ -207,7 +207,7 @@ class Node(ABC):
     def meet(self, siblings: Sequence[Node]) -> None:  # noqa: B027
         """Called once all the spec's top-level nodes exist."""
 
-    def survey(self, rows: Rows, survey: Survey) -> None:  # noqa: B027
+    def survey(self, rows: Rows, survey: LabelsSeen) -> None:  # noqa: B027
         """Add the rows' labels."""
 
     def dataset_columns(self, columns: Columns, rows: Array) -> dict[str, Array]:

@@ -15,7 +15,7 @@ from plait._core.options import suggests_options
 from plait._core.padding import IGNORED
 from plait._core.ragged import Array, Ragged
 from plait._fields.annotation import Annotation
-from plait._fields.classes import Classes, Survey, checked_classes, class_name
+from plait._fields.classes import Classes, LabelsSeen, checked_classes, class_name
 from plait._fields.node import BatchContext, EncodeState, Field, FieldColumns, FieldPath, ragged_columns
 from plait._fields.rows import Rows
 from plait._fields.token_rows import for_each, joined_windows, span_of, windows_of
@@ -64,7 +64,7 @@ class TagsNode(Annotation):
         self._column = f"{self.path}.tags"
         self.token_columns = (self._column,)
 
-    def survey(self, rows: Rows, survey: Survey) -> None:
+    def survey(self, rows: Rows, survey: LabelsSeen) -> None:
         for tags in rows.column(self.field.column):
             with suppress(Fault):  # `encode` reports it
                 survey.add(as_words(tags, self.field.column))

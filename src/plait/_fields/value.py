@@ -14,7 +14,7 @@ from plait._core.errors import Fault, SpecError, require_count, require_one_of, 
 from plait._core.hashing import row_keys
 from plait._core.options import suggests_options
 from plait._core.ragged import Array, Ragged
-from plait._fields.classes import Classes, Survey, checked_classes, class_name
+from plait._fields.classes import Classes, LabelsSeen, checked_classes, class_name
 from plait._fields.node import BatchContext, EncodeState, Field, FieldColumns, FieldPath, Node, Numbers
 from plait._fields.rows import Rows, refuse_list_as_text
 
@@ -83,7 +83,7 @@ class ValueNode(Node):
         if field.classes:
             self.also_reads = (f"{field.column}_name",)
 
-    def survey(self, rows: Rows, survey: Survey) -> None:
+    def survey(self, rows: Rows, survey: LabelsSeen) -> None:
         for label in rows.column(self.field.column):
             survey.add(label)
 

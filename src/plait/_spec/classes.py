@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from plait._fields.classes import Survey
+from plait._fields.classes import LabelsSeen
 from plait._fields.node import Field
 from plait._spec.compiled import Compiled
 from plait._spec.encoders import rows_of
@@ -18,7 +18,7 @@ def find_classes(fields: Mapping[str, Field], compiled: Compiled, chunks: Iterab
     """For the fields whose labels are not plain numbers, which the first chunk of records decides."""
     nodes = [node for node in compiled.nodes if node.finds_classes]
     surveys, given = (
-        {node.name: Survey() for node in nodes},
+        {node.name: LabelsSeen() for node in nodes},
         {name: _own_classes(each) for name, each in fields.items()},
     )
     for number, records in enumerate(chunks if nodes else ()):
