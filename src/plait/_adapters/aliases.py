@@ -22,7 +22,7 @@ def find(record: Record, aliases: Sequence[str]) -> tuple[str, Any]:
     return empty or aliases[0], None
 
 
-def refuse_misspelt(record: Record, aliases: tuple[str, ...], known: tuple[str, ...]) -> None:
+def refuse_misspelt(record: Record, aliases: tuple[str, ...], known: frozenset[str] | tuple[str, ...]) -> None:
     """For an optional column that is absent: a near miss would otherwise be ignored without a word."""
     if found := _misspelt(tuple(record), aliases, known):
         column, meant = found
@@ -31,7 +31,9 @@ def refuse_misspelt(record: Record, aliases: tuple[str, ...], known: tuple[str, 
 
 
 @lru_cache(maxsize=256)
-def _misspelt(columns: tuple[str, ...], aliases: tuple[str, ...], known: tuple[str, ...]) -> tuple[str, str] | None:
+def _misspelt(
+    columns: tuple[str, ...], aliases: tuple[str, ...], known: frozenset[str] | tuple[str, ...]
+) -> tuple[str, str] | None:
     for column in columns:
         if column not in known and column not in aliases:
             for close in difflib.get_close_matches(str(column).strip().lower(), aliases, n=1, cutoff=0.85):

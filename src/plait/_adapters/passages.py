@@ -34,6 +34,8 @@ _OTHER_SCORES = ("score", *_LABELS)
 _POSITIVE_SCORES = ("pos_scores", "pos_score", "positive_scores", "positive_score")
 _NEGATIVE_SCORES = ("neg_scores", "neg_score", "negative_scores", "negative_score")
 LATER_COLUMNS = (*_SECOND_COLUMNS, *_LISTS, *_OTHER_SCORES, *_POSITIVE_SCORES, *_NEGATIVE_SCORES)
+_KNOWN = frozenset({*COLUMNS, *LATER_COLUMNS})
+_ANY_SCORES = frozenset({*_ALL_SCORES, *_OTHER_SCORES, *_POSITIVE_SCORES, *_NEGATIVE_SCORES})
 COMMON_NAMES = (*_SECOND_COLUMNS, *_LISTS, "contents")
 WORDS = frozenset({"neg", "negative", "pos", "positive", "rel", "relevance", "relevant", "selected"})
 HINTS = {"prompt": "It is FlagEmbedding's instruction for the query. To use it, pass query_template='{prompt} {query}'"}
@@ -58,7 +60,7 @@ class _Side:
     score_name: str = ""
 
     def __len__(self) -> int:
-        return len(as_list(self.passages))
+        return 1 if type(self.passages) is dict else len(as_list(self.passages))
 
     def part(self, chosen: list[int]) -> _Side:
         passages, scores = as_list(self.passages), self.scores and [self.scores[number] for number in chosen]
@@ -80,7 +82,7 @@ def adapt(record: Record, *, inference: bool) -> Adapted:
         adapted[role], adapted.names[role] = _members(side), side.name
         if side.scores:
             adapted.names[f"{role}.score"] = side.score_name
-        if not isinstance(next(iter(as_list(side.passages)), None), dict):
+        if not (type(side.passages) is dict or isinstance(next(iter(as_list(side.passages)), None), dict)):
             adapted.names[f"{role}.text"] = side.name
     return adapted
 
@@ -124,12 +126,15 @@ def _negatives(adapted: Adapted) -> _Side:
         texts = [text for name in numbered for text in as_list(record[name])]
         return _Side(side.name if len(side) else "negative_*", [*as_list(side.passages), *texts])
     if side.passages is None:
-        refuse_misspelt(record, _NEGATIVES, (*COLUMNS, *LATER_COLUMNS))
+        refuse_misspelt(record, _NEGATIVES, _KNOWN)
     return side
 
 
 def _add_scores(adapted: Adapted, positives: _Side, negatives: _Side) -> None:
     record = adapted.source
+    if _ANY_SCORES.isdisjoint(record):
+        refuse_misspelt(record, _SCORES, _KNOWN)
+        return
     for side, aliases in ((positives, _POSITIVE_SCORES), (negatives, _NEGATIVE_SCORES)):
         side.score_name, scores = find(record, aliases)
         side.scores = as_list(scores)
@@ -147,7 +152,7 @@ def _add_scores(adapted: Adapted, positives: _Side, negatives: _Side) -> None:
         positives.score_name = negatives.score_name = name
         positives.scores, negatives.scores = as_list(scores)[: len(positives)], as_list(scores)[len(positives) :]
     else:
-        refuse_misspelt(record, _SCORES, (*COLUMNS, *LATER_COLUMNS))
+        refuse_misspelt(record, _SCORES, _KNOWN)
 
 
 def _split_by_labels(adapted: Adapted, side: _Side, inference: bool) -> tuple[_Side, _Side] | None:

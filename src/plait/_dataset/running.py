@@ -53,7 +53,7 @@ def _on_threads(job: Job, slices: Iterable[Slice], advance: Callable[[int], None
             raise CancelledError
         advance(size)
 
-    with _older_objects_frozen(), ThreadPoolExecutor(THREADS, "plait") as threads:
+    with _rare_collections(), ThreadPoolExecutor(THREADS, "plait") as threads:
         try:
             tasks = (_Task(threads.submit(job.run, number, piece, after_chunk)) for number, piece in enumerate(slices))
             return _in_order(tasks, THREADS + 1, advance)
@@ -62,15 +62,18 @@ def _on_threads(job: Job, slices: Iterable[Slice], advance: Callable[[int], None
 
 
 @contextmanager
-def _older_objects_frozen() -> Iterator[None]:
-    """Parsed records set off the garbage collector, which would spend a quarter of the time on torch's objects."""
-    if gc.get_freeze_count():  # the program froze some itself, and thawing would undo that
+def _rare_collections() -> Iterator[None]:
+    """Parsed records set off the garbage collector, which would walk them and torch's objects again and again."""
+    if gc.get_freeze_count():  # the program tunes it itself, and thawing would undo that
         yield
         return
+    youngest, *others = gc.get_threshold()
     gc.freeze()
+    gc.set_threshold(youngest and max(youngest, 200_000), *others)
     try:
         yield
     finally:
+        gc.set_threshold(youngest, *others)
         gc.unfreeze()
 
 

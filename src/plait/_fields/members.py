@@ -21,6 +21,7 @@ from plait._fields.take import Take
 
 _SEQUENCES = (list, tuple, np.ndarray)
 _ID_LIKE = re.compile(r"(?=.*\d)[\w#:./-]{1,64}", re.ASCII)
+_ID_LISTS = (*ID_COLUMNS, "text")
 _KNOWN_KEYS = frozenset({*ID_COLUMNS, "contents"})
 
 
@@ -28,7 +29,7 @@ class Block(NamedTuple):
     """The members of one Take in one record: parallel `lists`, or else `objects`."""
 
     size: int
-    lists: Mapping[str, Any]
+    lists: dict[str, Any]
     objects: Sequence[Record] = ()
 
     def column(self, path: str) -> Sequence[Any] | None:
@@ -46,6 +47,8 @@ _EMPTY = Block(0, {})
 def read_block(records: RecordRows, row: int, take: Take) -> Block:
     record, name = records.records[row], take._columns[0]
     value = lookup(record, name)
+    if type(value) is dict and isinstance(take.column, str) and set(map(type, value.values())) == {list}:
+        return _parallel(value.copy(), name)  # as ids with scores come, by the million
     if value is None:
         if not take.optional:
             records.fail_missing(row, name)
@@ -69,6 +72,10 @@ def read_block(records: RecordRows, row: int, take: Take) -> Block:
                 return Block(1, {}, [value])
     else:
         return _EMPTY if take.optional and isinstance(value, str) and not value.strip() else Block(1, {"text": [value]})
+    return _parallel(lists, name)
+
+
+def _parallel(lists: dict[str, Any], name: str) -> Block:
     sizes = set(map(len, lists.values()))
     if len(sizes) > 1:
         problem = f"its parallel lists differ in length: {show({key: len(found) for key, found in lists.items()})}"
@@ -96,15 +103,13 @@ class Members(Rows):
 
     def link(self, name: str, table: Table, table_columns: Collection[str]) -> None:
         """Find the members' rows in the table. A member with a row never inherits `table_columns` from its record."""
-        ids: list[str | None] = []
-        named = np.zeros(len(self), np.bool_)
-        for number, block in enumerate(self._blocks):
-            if self._takes[number % len(self._takes)].table == name:
-                named[self._bounds[number] : self._bounds[number + 1]] = True
-                self._blocks[number], block_ids = _split_ids(block)
-                ids += block_ids
-            else:
-                ids += [None] * block.size
+        is_named = [take.table == name for take in self._takes] * len(self._records)
+        named = np.array(is_named, np.bool_).repeat(np.diff(self.offsets))
+        ids: list[Any] = []
+        for block, has_ids in zip(self._blocks, is_named, strict=True):
+            ids.extend(_pop_ids(block) if has_ids else [None] * block.size)
+        if (kinds := set(map(type, ids))) - {str}:
+            ids = list(map(str if kinds <= {str, int} else id_text, ids))
         self.table_rows, self._table_columns = table.find(ids), table_columns
         self._linked, self._linked_ids = table.rows(ids, self.table_rows), ids
         for row in (named & (self.table_rows < 0)).nonzero()[0].tolist():
@@ -157,7 +162,10 @@ class Members(Rows):
     def has_own(self, paths: Collection[str]) -> Array:
         """Whether each member brings any of these columns itself."""
         found = np.zeros(len(self), np.bool_)
+        heads = {*paths, *(path.partition(".")[0] for path in paths)}
         for number, block in enumerate(self._blocks):
+            if not block.objects and heads.isdisjoint(block.lists):
+                continue
             for own in filter(None, map(block.column, paths)):
                 found[self._bounds[number] : self._bounds[number + 1]] |= [value is not None for value in own]
         return found
@@ -234,12 +242,11 @@ def _own_ids(block: Block) -> list[str | None]:
     return [None] * block.size if column is None else list(map(id_text, block.lists[column]))
 
 
-def _split_ids(block: Block) -> tuple[Block, list[str | None]]:
-    """The members' ids, and the members without a bare value that served as one."""
+def _pop_ids(block: Block) -> Sequence[Any]:
+    """The members' ids. A list of them leaves the block, so that a bare value which served as one is no text."""
     if block.objects:
-        return block, [id_of(member) for member in block.objects]
-    column = next((name for name in (*ID_COLUMNS, "text") if name in block.lists), None)
-    if column is None:
-        return block, [None] * block.size
-    ids = [id if type(id) is str else id_text(id) for id in block.lists[column]]
-    return block._replace(lists={key: inner for key, inner in block.lists.items() if key != column}), ids
+        return list(map(id_of, block.objects))
+    for column in _ID_LISTS:
+        if column in block.lists:
+            return block.lists.pop(column)
+    return [None] * block.size

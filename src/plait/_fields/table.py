@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -31,6 +32,9 @@ def id_text(value: object) -> str | None:
 
 def id_keys(ids: Sequence[str | None]) -> Array:
     """0 for a missing id."""
+    if all(ids):
+        with suppress(UnicodeEncodeError):
+            return np.fromiter(map(xxhash.xxh3_64_intdigest, map(str.encode, ids)), np.uint64, len(ids))  # type: ignore[arg-type]
     digest, nothing = xxhash.xxh3_64_digest, bytes(8)
     digests = b"".join([digest(id.encode("utf-8", "surrogatepass")) if id else nothing for id in ids])
     return np.frombuffer(digests, ">u8").astype(np.uint64)
