@@ -13,15 +13,16 @@ test: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest -n 2 --dist loadfile --durations 5
+	$(BIN)/python -m compileall -q src  # for the tests' many processes, even where Python writes no bytecode itself
+	$(BIN)/pytest -n 2 --dist worksteal --durations 5
 
-# The core tests on the oldest transformers, tokenizers, NumPy and pyarrow that plait supports.
+# The core tests on the lowest version of each dependency that pyproject.toml allows. constraints.txt decides torch.
 test-oldest: $(OLDEST)/.ready
-	$(OLDEST)/bin/pytest -n 2 --dist loadfile -m "not newest"
+	$(OLDEST)/bin/pytest -n 2 --dist worksteal -m "not newest"
 
 # The core tests where torch is not installed.
 test-bare: $(BARE)/.ready
-	$(BARE)/bin/pytest -n 2 --dist loadfile -m "not newest"
+	$(BARE)/bin/pytest -n 2 --dist worksteal -m "not newest"
 
 .venv/.core: pyproject.toml
 	$(PYTHON) -m venv .venv
@@ -34,8 +35,9 @@ test-bare: $(BARE)/.ready
 
 $(OLDEST)/.ready: pyproject.toml constraints.txt Makefile
 	$(PYTHON) -m venv $(OLDEST)
-	$(OLDEST)/bin/pip install --quiet --constraint constraints.txt --editable '.[torch]' \
-		'transformers==4.46.*' 'numpy==1.26.*' 'pyarrow==14.*' accelerate pytest pytest-xdist
+	grep -oE '"[a-z0-9]+(\[[a-z]+\])?>=[0-9.]+' pyproject.toml | grep -v torch | sed -E 's/"|\[.*\]//g; s/>=/==/' > $(OLDEST)/lowest.txt
+	$(OLDEST)/bin/pip install --quiet --constraint constraints.txt --constraint $(OLDEST)/lowest.txt \
+		--editable '.[torch,dask]' accelerate pytest pytest-xdist
 	touch $@
 
 $(BARE)/.ready: pyproject.toml

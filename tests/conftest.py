@@ -1,3 +1,4 @@
+import gc
 import os
 import shutil
 from pathlib import Path
@@ -6,6 +7,11 @@ import pytest
 
 if "PYTEST_XDIST_WORKER" in os.environ:  # with a thread a core in each worker, torch spends its time waiting
     os.environ.setdefault("OMP_NUM_THREADS", "1")
+
+
+def pytest_collection_finish():
+    """By now torch and transformers have made a million objects, which each full collection would walk."""
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture(autouse=True, scope="session")

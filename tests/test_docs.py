@@ -1,9 +1,10 @@
 """The manual's code runs, and its links lead somewhere."""
 
+import os
 import re
-import subprocess
-import sys
+import runpy
 from pathlib import Path
+from unittest.mock import patch
 
 import pytest
 from stand_ins import write_stand_ins
@@ -15,11 +16,18 @@ CODE = {page: re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-
 
 @pytest.mark.newest
 @pytest.mark.parametrize("page", [page for page in PAGES if CODE[page]], ids=lambda page: page.name)
-def test_a_pages_code_runs(page, tmp_path):
+@pytest.mark.filterwarnings("ignore")
+def test_a_pages_code_runs(page, tmp_path, monkeypatch):
     write_stand_ins(tmp_path)
     (tmp_path / "page.py").write_text("\n".join(CODE[page]), encoding="utf-8")
-    run = subprocess.run([sys.executable, "page.py"], cwd=tmp_path, capture_output=True, text=True, check=False)
-    assert run.returncode == 0, run.stderr[-3000:]
+    monkeypatch.chdir(tmp_path)
+    with patch.dict(os.environ):  # trainers leave their settings there
+        runpy.run_path("page.py", run_name="__main__")
+
+
+def test_the_chart_shows_the_current_figures():
+    chart = runpy.run_path(str(ROOT / "benchmarks" / "chart.py"))["chart"]
+    assert (ROOT / "docs" / "steps.svg").read_text(encoding="utf-8").strip() == "".join(chart())
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -112,7 +112,12 @@ def check_words(tok, chat, ids, labels, may_be_missing):
             assert word not in text or (word in learnt) == chat.is_learnt(number), f"{word} in {learnt!r}"
 
 
-@pytest.mark.parametrize("name", NAMES)
+@pytest.fixture(scope="module", params=NAMES)
+def name(request):
+    """As a fixture, it has each template's tests run in a row, while the template is still compiled."""
+    return request.param
+
+
 def test_turns_run_from_the_generation_prompt_through_the_stop_token(name):
     tok, accepted = chat_tokenizer(name), 0
     spec = plait.recipes.chat(tok)
@@ -153,11 +158,11 @@ def test_the_turns_found_without_a_templates_tags_are_those_that_they_mark(name)
         assert without in (with_tags, None)
 
 
-@pytest.mark.parametrize("name", NAMES)
 def test_a_cut_deletes_whole_messages_or_shortens_the_last_exchange(name):
     tok = chat_tokenizer(name)
+    uncut = plait.recipes.chat(tok)
     for chat in list(chats_for(name))[: CHATS // 2]:
-        if not (whole := ours(plait.recipes.chat(tok), chat)):
+        if not (whole := ours(uncut, chat)):
             continue
         limit = len(whole[0]) - chat.rng.randint(1, min(120, len(whole[0]) // 2))
         spec = plait.recipes.chat(tok, max_length=limit, cut_answer=chat.rng.random() < 0.5)
@@ -181,4 +186,4 @@ def test_a_cut_deletes_whole_messages_or_shortens_the_last_exchange(name):
         remembers_calls = name.startswith("deepseek") and "tool" in roles  # it writes only a chat's first call in full
         if 1 < first < len(roles) and not (is_shortened or remembers_calls or "system" in roles[1:]):
             chat.messages = [chat.messages[n] for n in kept]
-            assert tok.decode(ours(plait.recipes.chat(tok), chat)[0]).split() == text.split()
+            assert tok.decode(ours(uncut, chat)[0]).split() == text.split()
