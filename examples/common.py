@@ -109,5 +109,5 @@ def print_control(how, right, wrong, groups=None):
     error = torch.tensor(list(deviations.values())).std() * len(deviations) ** 0.5 / len(differences)
     print(
         f"control: {right[real].mean():.3f} against {wrong[real].mean():.3f} {how}, "
-        f"difference {differences.mean():+.3f}, standard error {error:.3f}"
+        f"difference {differences.mean():+.4f}, standard error {error:.4f}"
     )

@@ -63,8 +63,8 @@ def test_shuffling_moves_every_records_column_and_nothing_else(common):
     assert all(record["text"] != record["label"] for record in records)
 
 
-@pytest.mark.parametrize(("groups", "error"), [(None, "0.577"), ("aabbc", "1.000")])
+@pytest.mark.parametrize(("groups", "error"), [(None, "0.5774"), ("aabbc", "1.0000")])
 def test_a_controls_error_is_paired_and_takes_a_group_as_one(common, groups, error, capsys):
     wrong = torch.tensor([10.0, 20, 30, 40, 50])
     common["print_control"]("shuffled", wrong + torch.tensor([1, 1, 3, 3, torch.nan]), wrong, groups)
-    assert re.findall(CONTROL, capsys.readouterr().out) == [("27.000", "25.000", "+2.000", error)]
+    assert re.findall(CONTROL, capsys.readouterr().out) == [("27.000", "25.000", "+2.0000", error)]

@@ -62,6 +62,8 @@ def test_tags_stand_where_the_tokenizers_own_words_start(name):
 
 
 CONLL = {
+    "comments.conll": "# sent_id=1\n# text=a b\na B-X\nb O\n\n# sent_id=2\nc O\n",
+    "header.conll": "words\tlabels\na\tB-X\nb\tO\n\nc\tO\n",
     "two.conll": "Owls\tB-X\n#\tO\n\t\nhunt\tO\n",
     "2003.txt": "-DOCSTART- -X- -X- O\r\n\r\nOwls NN B-NP B-X\r\n# SYM O O\r\n\r\n\r\nhunt VB B-VP O",
     "marked.tsv": "\ufeff# id = 1\nOwls\tB-X\n#\tO\n\nhunt\tO\n\n",
@@ -84,7 +86,11 @@ def test_conll_files_run_as_they_are(tmp_path, name):
 
 @pytest.mark.parametrize(
     ("text", "message"),
-    [("a O\nb\n", "line 2: the line must have a cell for each"), ("1 a O\n2 b O\n3 c O\n", "numbers the words")],
+    [
+        ("a O\nb\n", "line 2: the line must have a cell for each"),
+        ("1 a O\n2 b O\n3 c O\n", "numbers the words"),
+        ("1\ta\tO\t-\n2\tb\tO\t-\n", "numbers the words"),
+    ],
 )
 def test_a_conll_file_that_would_be_misread_is_refused(tmp_path, text, message):
     (path := tmp_path / "train.conll").write_text(text)
@@ -113,6 +119,15 @@ def test_a_conll_files_columns_can_be_named(tmp_path):
 def test_bad_tags_are_refused(record, message):
     with pytest.raises(plait.RecordError, match=message):
         collate(recipes.tagging(BERT, classes=["O"]), [record])
+
+
+def test_labels_give_back_the_tags_of_words_in_an_overlap():
+    pytest.importorskip("torch")
+    records = tagged(10, seed=2)
+    data = plait.prepare(records, recipes.tagging(BERT, max_length=12, overlap=6, offsets=True))
+    for number, record in enumerate(records):
+        rows = data[number]
+        assert plait.ops.word_tags(rows["labels"], rows["offsets"], rows["word_ids"]).tolist() == record["tags"]
 
 
 @pytest.mark.parametrize("name", FAMILIES)

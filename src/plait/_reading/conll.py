@@ -18,7 +18,8 @@ from plait._reading.source import Request
 SUFFIXES = ("conll", "conllu")
 
 _CONLL_U = ("id", "tokens", "lemmas", "tags", "xpos", "feats", "head", "deprel", "deps", "misc")
-_COMMENT = re.compile(r"# [^\t]* =|# newdoc|# newpar|# id ")
+_COMMENT = re.compile(r"# [^\t]* =|# [a-z_]+=[^\t]*$|# newdoc|# newpar|# id ")
+_HEADER = re.compile(r"(word|token)s?[ \t](.*[ \t])?((ner|pos)([_-]?tags?)?|tags?|labels?)\s*", re.IGNORECASE)
 _NO_WORD = re.compile(r"\d+[-.]\d+")  # in CoNLL-U, a contraction of the words below it, or a word that is left unsaid
 
 
@@ -29,20 +30,22 @@ def pieces(file: File, stored: IO[bytes], request: Request) -> Iterator[Piece]:
 
 def _entries(file: File, text: IO[str], names: Sequence[str] | None) -> Iterator[Entry]:
     """The first sentence says how many columns there are."""
-    are_named = names is not None
-    for is_sentence, lines in groupby(numbered_lines(file, text), lambda line: _is_in_sentence(line[1])):
+    are_named, is_numbered = names is not None, False
+    for is_sentence, lines in groupby(numbered_lines(file, text), lambda line: _is_in_sentence(*line)):
         rows = [(number, _cells(line)) for number, line in lines if is_sentence and not _is_comment(file, line)]
         if not rows:
             continue
-        names = names or _names([cells for _, cells in rows])
+        is_first, names = names is None, names or _names([cells for _, cells in rows])
         if names == _CONLL_U:
             rows = [(number, cells) for number, cells in rows if not _NO_WORD.fullmatch(cells[0])] or rows
         wrong = next(((number, cells) for number, cells in rows if len(cells) != len(names)), None)
         columns = dict(zip(names, zip(*(cells for _, cells in rows), strict=False), strict=False))
+        has_numbers = not are_named and len(names) > 2 and _counts(columns.get("tokens", ()))
+        is_numbered |= has_numbers and (is_first or len(rows) > 2)  # a later sentence may well be "1" or "1 2"
         if wrong:
             problem = f"the line must have a cell for each of {show(names)}, but has {show(wrong[1])}"
             yield file.line(wrong[0]), Fault("wrong number of cells", None, problem, "Mend the line")
-        elif not are_named and len(names) > 2 and len(rows) > 2 and _counts(columns["tokens"]):
+        elif has_numbers and is_numbered:
             cure = "Name the columns, as in columns=['number', 'tokens', 'tags']"
             yield file.line(rows[0][0]), Fault("wrong column", None, "the first column numbers the words", cure)
         elif any(" " in tag for tag in columns.get("tags", ())):
@@ -52,8 +55,9 @@ def _entries(file: File, text: IO[str], names: Sequence[str] | None) -> Iterator
             yield file.line(rows[0][0]), json.dumps(columns)
 
 
-def _is_in_sentence(line: str) -> bool:
-    return bool(line.strip(" \t\x1a")) and not line.startswith("-DOCSTART-")
+def _is_in_sentence(number: int, line: str) -> bool:
+    is_header = number == 1 and _HEADER.fullmatch(line)
+    return bool(line.strip(" \t\x1a")) and not line.startswith("-DOCSTART-") and not is_header
 
 
 def _is_comment(file: File, line: str) -> bool:

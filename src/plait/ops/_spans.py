@@ -62,8 +62,8 @@ def best_span(start_scores: Any, end_scores: Any, offsets: Any, *, max_length: i
 def word_tags(tags: Any, offsets: Any, word_ids: Any) -> Tensor:
     """Each word's tag, from those of one record's tokens [windows, width], or their scores [windows, width, classes].
 
-    A word has its first token's tag, from the window in which that token is farthest from an edge. A word that was cut
-    away has -100, or no entry if no later word is left.
+    A word has its first token's tag, from the window in which that token is farthest from an edge and is not -100.
+    A word that was cut away has -100, or no entry if no later word is left.
     """
     return _words(tags, offsets, word_ids)[0]
 
@@ -114,6 +114,7 @@ def _words(tags: Any, offsets: Any, word_ids: Any) -> tuple[Tensor, Tensor, Tens
     # A window may open within a word, whose first token there starts later than the word does.
     is_first = ~follows_own_word[is_word] & (starts == by_word(starts, "amin")[words])
     margins = torch.minimum(place, is_word.sum(1, keepdim=True) - place)[is_word]
+    margins = margins.masked_fill(tags[is_word] == IGNORED, -1)  # labels tag a word in one of its windows only
     order = torch.arange(len(words), device=words.device)
     ranks = margins * len(words) - order  # the earlier window wins a tie
     best = is_first & (ranks == by_word(ranks, "amax", is_first)[words])
