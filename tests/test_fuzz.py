@@ -164,14 +164,17 @@ def test_odd_chat_templates(tok):
         recipes.chat(tok, chat_template="{{ 1 // 0 }}").collate(sample("chat"))
 
 
-@pytest.mark.parametrize("recipe", ["retrieval", "chat", "compression", "constrained", "extraction"])
+@pytest.mark.parametrize("recipe", RECORDS)
 def test_a_damaged_saved_spec(recipe, tok, tmp_path):
     spec, records = job(recipe, tok)
+    spec = plait.prepare(records, spec).spec
     spec.save_pretrained(tmp_path)
     saved = json.loads((tmp_path / "spec.json").read_text("utf-8"))
 
     def collate():
-        plait.Spec.from_pretrained(tmp_path).collate(records, return_tensors="np")
+        plait.Spec.from_pretrained(tmp_path).collate(records, epoch=0, return_tensors="np")
+
+    collate()
 
     def attempt(rng):
         (tmp_path / "spec.json").write_text(json.dumps(damaged_value(rng, saved)))

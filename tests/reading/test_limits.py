@@ -14,7 +14,7 @@ from support import BERT, GPT2, SMOL, peak_megabytes, tokenizer
 import plait
 from plait import recipes
 
-LIMIT = 8 << 20
+LIMIT = 5 << 20
 
 
 @pytest.fixture
@@ -45,7 +45,7 @@ def as_source(form, text, folder):
 def test_a_records_size_is_that_of_its_text_as_utf_8(form, word, low_limit, tmp_path):
     spec, fitting = recipes.text(tokenizer(GPT2), max_length=8), LIMIT // len(word.encode())
     assert plait.prepare(as_source(form, word * (fitting - 20), tmp_path), spec).summary.cut == 1
-    with pytest.raises(plait.RecordError, match="over the limit of 8 MB"):
+    with pytest.raises(plait.RecordError, match="over the limit of 5 MB"):
         plait.prepare(as_source(form, word * (fitting + 20), tmp_path), spec)
 
 

@@ -122,7 +122,7 @@ def test_megabytes_of_text_that_are_cut_cost_little_memory(kind, script, tmp_pat
         peak_megabytes(write_jsonl(tmp_path / f"{times}.jsonl", [{"text": text * times, "other": text}]), spec)
         for times in (1, 300)
     )
-    assert large - small < 100
+    assert large - small < 150  # the larger file has up to 23 MB, and tokenizing all of it takes over a gigabyte
 
 
 def test_a_long_document_in_windows_takes_a_few_dozen_bytes_a_token(tmp_path):

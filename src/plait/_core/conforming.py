@@ -27,4 +27,6 @@ def _conforms(value: Any, hint: Any) -> bool:
         return isinstance(value, list | tuple) and all(_conforms(each, inner[0]) for each in value)
     if origin is Mapping:
         return isinstance(value, dict) and all(_conforms(each, inner[1]) for each in value.values())
+    if hint is float:
+        return isinstance(value, int | float)
     return hint in (Any, bool) or isinstance(value, hint)  # any value has a truth

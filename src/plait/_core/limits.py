@@ -32,12 +32,12 @@ def is_too_large(text: str | bytes) -> bool:
 
 
 def nest_too_deeply(values: Iterable[object]) -> bool:
-    level: list[Any] = [value for value in values if isinstance(value, dict | list)]
-    for _ in range(MAX_NESTING):
-        level = gc.get_referents(*level)  # the contents of all those lists and dicts, with no loop in Python
-        if not level:
+    for _ in range(MAX_NESTING + 1):
+        containers = [value for value in values if isinstance(value, (dict, list))]
+        if not containers:
             return False
-    return any(isinstance(value, list | dict) for value in level)
+        values = gc.get_referents(*containers)  # their contents, and for a subclass the class too
+    return True
 
 
 def parse_cell(text: str, field: str | None = None) -> Any:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property
@@ -56,6 +57,8 @@ class Take:
         if isinstance(self.column, Mapping):
             object.__setattr__(self, "column", dict(self.column))
         require_count("count", self.count, least=0, optional=True)
+        if (self.count or 0) > sys.maxsize:
+            raise SpecError(f"count is too large: {self.count}. None takes all.")
         require_one_of("pick", self.pick, ("first", "rotate", "random"))
         require_one_of("short", self.short, ("keep", "repeat", "error"))
         if self.constants is not None:

@@ -5,12 +5,12 @@ from __future__ import annotations
 import json
 import re
 from collections import ChainMap
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import MISSING, fields, is_dataclass
 from inspect import signature
 from itertools import chain
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, TypedDict, TypeVar
 
 from plait._adapters import Adapter
 from plait._core.conforming import require_types
@@ -25,6 +25,11 @@ VERSION = 1
 T = TypeVar("T")
 _OPTION_TYPES: dict[str, Any] = {kind.__name__: kind for kind in (Adapter, Chunks, Masking, Packed, Slot, Take)}
 _TYPES = ChainMap(_OPTION_TYPES, FIELD_TYPES)
+
+
+class _Options(TypedDict):
+    keep: Sequence[str]
+    new_tokens: int | None
 
 
 def as_json(state: Mapping[str, Any], without: Collection[str] = ()) -> dict[str, Any]:
@@ -71,11 +76,14 @@ def load(directory: Path, build: Callable[[dict[str, Any]], T]) -> T:
             )
         traits = list(map(_traits, saved["tokenizers"]))
         tokenizers = [Tokenizer(entry, _definition_path(directory, entry).absolute()) for entry in traits]
+        if lost := [each.source for each in tokenizers if not Path(each.source).is_file()]:
+            raise FileNotFoundError(lost[0])
         state = {
             key: _revived(saved[key], tokenizers) for key in ("fields", "main", "outputs", "adapter", "new_tokens")
         }
         state["keep"] = tuple(saved["keep"])
-        if adapter := state["adapter"]:
+        require_types(_Options, {key: state[key] for key in _Options.__annotations__})
+        if (adapter := state["adapter"]) is not None:
             require_types(adapter.built_in.record, adapter.options)
             signature(adapter.function(inference=False)).bind({})
         return build(state)
@@ -142,7 +150,15 @@ def _revived(value: Any, tokenizers: list[Tokenizer]) -> Any:
     if kind == "tokenizer":
         return tokenizers[content]
     items = {key: _revived(inner, tokenizers) for key, inner in dict(content).items()}
-    return items if kind == "mapping" else _TYPES[kind](**items)
+    if kind == "mapping":
+        return items
+    require_types(_TYPES[kind], {name: item for name, item in items.items() if not _is_loose(name, item)})
+    return _TYPES[kind](**items)
+
+
+def _is_loose(name: str, value: Any) -> bool:
+    """What works though its annotation does not say so, and may therefore have been saved."""
+    return value is False or (name == "order" and isinstance(value, float))
 
 
 def _definition_path(directory: Path, traits: Traits) -> Path:

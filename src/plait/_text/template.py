@@ -39,6 +39,8 @@ def parse(template: str, slots: Mapping[str, Slot], tokenizer: Tokenizer) -> lis
     """Split at `{column}`, `{#id}` and `{@stream[a:b]}`. Nothing in a template is evaluated."""
     if not isinstance(template, str):
         raise SpecError(f"A template is a string such as 'query: {{question}}', not {show(template)}.")
+    if re.search("[\ud800-\udfff]", template):
+        raise SpecError(f"The template {show(template)} holds half of a surrogate pair. Remove that escape.")
     pieces: list[Piece] = []
     for match in _PIECE.finditer(template):
         text, name = match[0], match[1]
