@@ -62,9 +62,40 @@ def test_several_classes_give_a_vector_of_floats():
     assert labels_of(data) == plain(given["labels"]) == expected
     assert given["labels"].dtype == "float32"
     assert labels_of(plait.prepare(rows("a"), data.spec)) == [[1.0, 0.0, 0.0]]
-    for wrong, message in (([0, 1, 0], "twice"), ("['a', 'b']", "list written as text")):
+    for wrong, message in (([0, 1, 0], "ready vector"), ("['a', 'b']", "list written as text")):
         with pytest.raises(plait.RecordError, match=message):
             plait.prepare(rows(wrong), data.spec)
+
+
+def test_two_classes_by_their_numbers_could_be_a_ready_vector():
+    with pytest.raises(plait.RecordError, match="ready vector"):
+        plait.prepare(rows([1, 0]), recipes.text(BERT, label="label", classes=["a", "b"]))
+
+
+def test_a_truth_value_finds_its_class():
+    assert labels_of(plait.prepare(rows(True, False), recipes.text(BERT, label="label", classes=["yes", "no"]))) == [
+        0,
+        1,
+    ]
+
+
+def test_the_spec_of_numbered_labels_lets_no_other_split_number_its_own_names(tmp_path):
+    jobs = [
+        (recipes.text(BERT, label="label"), rows(0), rows("pos")),
+        (recipes.tagging(BERT), [{"tokens": ["a"], "tags": [0]}], [{"tokens": ["a"], "tags": ["O"]}]),
+    ]
+    for spec, numbered, named in jobs:
+        for data in (plait.prepare(numbered, spec, out=tmp_path), plait.load(tmp_path)):
+            with pytest.raises(plait.RecordError, match=r"'pos'|'O'"):
+                plait.prepare(named, data.spec)
+
+
+def test_numbers_that_follow_many_names_become_no_classes():
+    spec, names = recipes.text(BERT, label="label"), ["neg", "pos"] * 500
+    with pytest.raises(plait.SpecError, match="later numbers too, such as 0"):
+        plait.prepare(rows(*names, 0), spec)
+    with pytest.warns(UserWarning, match="Skipped 1 of"):
+        assert plait.prepare(rows(*names, -1), spec, on_error="skip").spec.fields["labels"].classes == ("neg", "pos")
 
 
 def test_one_batch_never_decides_the_classes():

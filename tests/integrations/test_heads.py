@@ -107,3 +107,16 @@ def test_apply_and_compact_pass_over_offsets():
         ops.apply(lambda **part: model(**part).pooler_output, stream, parts=2), expected, atol=1e-5, rtol=1e-4
     )
     torch.testing.assert_close(plait.compact(model)(**stream).pooler_output, expected, atol=1e-5, rtol=1e-4)
+
+
+def test_an_evaluation_set_must_number_its_classes_as_the_training_set_does(tmp_path):
+    spec = recipes.text(BERT, label="label")
+    train, other = (plait.prepare([{"text": "a", "label": name} for name in names], spec) for names in ("ab", "bc"))
+    with pytest.raises(plait.Error, match="training set's spec"):
+        Trainer(head("SequenceClassification"), arguments(tmp_path), train_dataset=train).evaluate(other)
+
+
+def test_a_model_that_cannot_take_a_group_asks_for_a_loss_fn(tmp_path):
+    data = plait.prepare([{"query": "a", "pos": ["b"]}], recipes.reranking(BERT))
+    with pytest.raises(plait.Error, match="loss_fn"):
+        trained(tmp_path, head("SequenceClassification"), data, 1)

@@ -24,3 +24,9 @@ def test_json_lines_under_another_name_are_still_records(tmp_path):
     (tmp_path / "a.txt").write_text('{"text": "owls"}\n')
     data = plait.prepare(tmp_path / "a.txt", plait.recipes.masked_lm(BERT).for_inference())
     assert data[0]["input_ids"].tolist() == [tokenizer(BERT)("owls").input_ids]
+
+
+def test_a_mask_can_be_written_for_a_model_to_fill_in():
+    spec = plait.recipes.masked_lm(BERT, escape=False).for_inference()
+    batch = spec.collate([{"text": "Owls [MASK]."}], return_tensors="np")
+    assert batch["input_ids"].tolist() == [tokenizer(BERT)("Owls [MASK].").input_ids]

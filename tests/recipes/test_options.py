@@ -75,6 +75,7 @@ def test_choices_come_in_the_layouts_of_the_benchmarks(columns, choices):
         ({"choices": OPTIONS, "label": 3}, "names none of its 3 choices"),
         ({"option1": "a", "option2": "b", "answer": "1"}, "may mean the choice at place 0 or at 1"),
         ({"choices": ["B", "A"], "answer": "A"}, "may mean"),
+        ({"choices": [1, 2, 3], "answer": 2}, "may mean"),
         ({"choices": ["a", ""], "label": 0}, "blank"),
         ({"choices": "['a', 'b']", "label": 0}, "list written as text"),
         ({"choices": OPTIONS}, "field 'label': it is missing"),
@@ -84,6 +85,15 @@ def test_choices_come_in_the_layouts_of_the_benchmarks(columns, choices):
 def test_choices_that_could_be_misread_are_refused(columns, message):
     with pytest.raises(plait.RecordError, match=message):
         collate(recipes.multiple_choice(BERT), [{"prompt": "When?", **columns}])
+
+
+@pytest.mark.parametrize(
+    ("choices", "answer", "place"),
+    [(["True", "False"], True, 0), (["Yes.", "No."], False, 1), ([10, 20, 30], 20, 1), (["1", "2", "0"], 2, 2)],
+)
+def test_a_truth_value_or_a_number_finds_its_option(choices, answer, place):
+    batch = collate(recipes.multiple_choice(BERT), [{"prompt": "So?", "choices": choices, "answer": answer}])
+    assert batch["label"].tolist() == [place]
 
 
 QUERY = {"query": "when", "pos": [{"title": "Owl", "text": "at night"}], "neg": ["at noon", "never"]}
@@ -102,6 +112,33 @@ def test_a_cross_encoder_gets_the_pair_of_the_query_and_each_passage():
     assert plain(by_id[0]["passages"]["text"]) == expected
     with pytest.raises(plait.RecordError, match="field 'query': it is missing"):
         collate(spec, [{"pos": ["a"]}])
+
+
+def passages_of(records, spec, **options):
+    text = plait.prepare(records, spec, **options)[0]["passages"]["text"]
+    return tokenizer(BERT).batch_decode(unpadded(text), skip_special_tokens=True)
+
+
+@pytest.mark.parametrize("column", ["candidates", "passages", "documents"])
+def test_a_list_of_candidates_is_never_dropped_without_a_word(column):
+    spec, records = recipes.reranking(BERT), [{"query": "q", column: ["a", "b", "c"], "positive": ["b"]}]
+    with pytest.warns(UserWarning, match="'positive'"):
+        assert passages_of(records, spec.for_inference()) == ["q a", "q b", "q c"]
+    with pytest.warns(UserWarning, match="candidates is left out"):
+        assert passages_of(records, spec) == ["q b"]
+
+
+def test_a_passages_own_query_is_not_its_records():
+    spec, passage = recipes.reranking(BERT), {"id": "1", "text": "a", "query": "stale"}
+    assert passages_of([{"query": "q", "hits": [passage]}], spec.for_inference()) == ["q a"]
+    assert passages_of([{"query": "q", "pos": [passage]}], spec) == ["q a"]
+    assert passages_of([{"query": "q", "pos": ["1"]}], spec, tables={"corpus": [passage]}) == ["q a"]
+
+
+@pytest.mark.parametrize("answers", [["Yes.", "No."], ["Y", "N"], ["good", "bad"]])
+def test_a_well_known_pair_of_answers_may_have_its_yes_first(answers):
+    group = collate(recipes.reranking(SMOL, answers=answers), [QUERY])["passages"]
+    assert group["choices"]["gold"].tolist() == [0, 1, 1]
 
 
 @pytest.mark.parametrize("answers", [["no", "yes"], ("yes", "no")])

@@ -63,6 +63,7 @@ def test_tags_stand_where_the_tokenizers_own_words_start(name):
 
 CONLL = {
     "comments.conll": "# sent_id=1\n# text=a b\na B-X\nb O\n\n# sent_id=2\nc O\n",
+    "header.tsv": "tokens\ttags\r\na\tB-X\r\nb\tO\r\n\r\nc\tO\r\n",
     "header.conll": "words\tlabels\na\tB-X\nb\tO\n\nc\tO\n",
     "two.conll": "Owls\tB-X\n#\tO\n\t\nhunt\tO\n",
     "2003.txt": "-DOCSTART- -X- -X- O\r\n\r\nOwls NN B-NP B-X\r\n# SYM O O\r\n\r\n\r\nhunt VB B-VP O",
@@ -266,3 +267,15 @@ def test_an_answer_that_no_window_holds_is_noted():
         assert not collate(recipes.extraction(BERT, max_length=16, overlap=2), [record])["end_positions"].any()
     with pytest.raises(plait.SpecError, match="padded on the right"):
         recipes.extraction(BERT, padding_side="left")
+
+
+@pytest.mark.parametrize(
+    ("columns", "message"),
+    [
+        ({"answers": [{"start": 0, "end": 4, "text": "hunt"}]}, "'hunt' does not stand from character 0 to 4"),
+        ({"answers": [], "is_impossible": False}, "not impossible, yet has no answer"),
+    ],
+)
+def test_an_answer_that_contradicts_its_record_is_refused(columns, message):
+    with pytest.raises(plait.RecordError, match=message):
+        collate(recipes.extraction(BERT), [{"question": "What?", "context": "Owls hunt", **columns}])

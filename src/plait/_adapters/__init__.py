@@ -86,13 +86,15 @@ _BUILT_IN: dict[str, BuiltIn] = {
         (*passages.COLUMNS, *passages.LATER_COLUMNS, *reranking.COLUMNS),
         common_names=passages.COMMON_NAMES,
         words=passages.WORDS,
-        table_row=passages.as_passage,
+        table_row=reranking.as_passage,
         differs_in_inference=True,
     ),
     "options": BuiltIn(options.adapt, options.COLUMNS, common_names=options.COMMON_NAMES, named_columns=options.named),
     "documents": BuiltIn(Adapted, (), layout="lines"),
     "tagging": BuiltIn(tagging.adapt, tagging.COLUMNS, common_names=tagging.COLUMNS, layout="conll"),
-    "extraction": BuiltIn(extraction.adapt, extraction.COLUMNS, common_names=extraction.COLUMNS, layout="squad"),
+    "extraction": BuiltIn(
+        extraction.adapt, extraction.COLUMNS, common_names=extraction.COLUMNS, layout="squad", differs_in_inference=True
+    ),
 }
 
 

@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 from plait._core.errors import Fault
+from plait._core.unread import is_filled
 from plait._fields.rows import Adapted, Record
 from plait._reading.squad import LEVELS
 
 COLUMNS = (*LEVELS, "is_impossible", "plausible_answers")
 
 
-def adapt(record: Record) -> Adapted:
+def adapt(record: Record, *, inference: bool) -> Adapted:
     """A question that `is_impossible` has no answer. Its `plausible_answers` are wrong ones."""
     adapted = Adapted(record)
     adapted.used.update(COLUMNS)
+    answers = record.get("answers")
+    has_answer = any(answers.values()) if isinstance(answers, dict) else is_filled(answers)
+    if record.get("is_impossible") is False and not (has_answer or inference):
+        raise Fault("bad position", "answers", "the question is not impossible, yet has no answer", "Correct one")
     if record.get("is_impossible") is True:
-        answers = record.get("answers")
-        if answers and not (isinstance(answers, dict) and not any(answers.values())):
+        if has_answer:
             raise Fault("bad position", "answers", "the question is impossible, yet has an answer", "Correct one")
         adapted["answers"] = []
     return adapted

@@ -11,6 +11,7 @@ from typing import Any
 from plait._adapters.aliases import as_list, find
 from plait._adapters.labels import spelling
 from plait._core.errors import Fault, show
+from plait._fields.classes import truth_places
 from plait._fields.rows import Adapted, Record, lookup, missing, paths_in, refuse_list_as_text
 
 _LISTS = ("choices", "options", "endings")
@@ -106,6 +107,8 @@ def _place(label: Any, column: str, texts: Sequence[Any], keys: Sequence[str]) -
     given = spelling(label)
     if given in ("", "-1", "nan"):
         return None
+    if isinstance(label, bool) and label in (truths := truth_places(texts)):
+        return truths[label]
     readings = set()
     if given.isdecimal() and column != "answerKey":
         readings.add(int(given))
@@ -114,9 +117,11 @@ def _place(label: Any, column: str, texts: Sequence[Any], keys: Sequence[str]) -
         readings.update([known.index(given.upper())] if given.upper() in known else [])
         if given.isdecimal() and not readings:  # an answerKey with no keys beside it counts from 1
             readings.add(int(given) - 1)
-        if isinstance(label, str) and column != "answerKey":
+        # MMLU's answers are numbers that mean places, among texts that may spell numbers too.
+        alike = [place for place, text in enumerate(texts) if isinstance(label, str) or not isinstance(text, str)]
+        if alike and column != "answerKey":
             readings = {place for place in readings if place < len(texts) or keys}
-            readings.update([place for place, text in enumerate(texts) if spelling(text) == given][:1])
+            readings.update([place for place in alike if spelling(texts[place]) == given][:1])
     if len(readings) > 1:
         problem = f"{show(label)} may mean the choice at place {min(readings)} or at {max(readings)}, counting from 0"
         raise Fault("wrong label", column, problem, "Give the record a 'label' that counts from 0, with map=")

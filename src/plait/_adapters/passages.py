@@ -93,6 +93,10 @@ def as_passage(passage: Any) -> Any:
     return passage
 
 
+def has_negatives(record: Record) -> bool:
+    return any(is_filled(record.get(name)) for name in (*_NEGATIVES, *_numbered(tuple(record))))
+
+
 def _find_filled(adapted: Adapted, aliases: tuple[str, ...]) -> tuple[str, Any]:
     """An empty text or list, as a table's cell or DPR's hard negatives may be, gives way to a later spelling."""
     name, value = find(adapted.source, aliases)

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from plait._adapters import passages
 from plait._adapters.aliases import find
 from plait._core.errors import Fault
@@ -10,28 +12,38 @@ from plait._fields.rows import Adapted, Record, missing
 
 COLUMNS = ("candidates", "passages", "documents", "docs", "ctxs", "hits", "passage", "document")
 _UNJUDGED = Note(
-    "'candidates' are left out, since they are read only in inference and without positives", "Name them 'negatives'"
+    "a list of candidates is left out, since it is read only in inference and without negatives", "Name it 'negatives'"
 )
+
+
+def as_passage(passage: Any) -> Any:
+    """A passage's own `query` would take the place of its record's."""
+    passage = passages.as_passage(passage)
+    if isinstance(passage, dict) and "query" in passage:
+        return {key: value for key, value in passage.items() if key != "query"}
+    return passage
 
 
 def adapt(record: Record, *, inference: bool) -> Adapted:
     """Candidates keep their order, even if they have labels, so that scores come back in the file's order."""
     name, candidates = find(record, COLUMNS)
-    if inference and candidates is not None and find(record, passages.POSITIVES)[1] is None:
+    is_list = isinstance(candidates, list | tuple)
+    has_positives = find(record, passages.POSITIVES)[1] is not None
+    if inference and candidates is not None and (not has_positives or (is_list and not passages.has_negatives(record))):
         adapted = Adapted(record)
         adapted.private = ("text", "score")
         adapted.names["query"], adapted["query"] = find(record, passages.QUERY)
-        is_list = isinstance(candidates, list | tuple)
-        adapted["candidates"] = (
-            list(map(passages.as_passage, candidates)) if is_list else passages.as_passage(candidates)
-        )
-        adapted.names["candidates"] = name
+        adapted["candidates"], adapted.names["candidates"] = candidates, name
+        adapted["positives"] = None
         adapted.used.update((name, adapted.names["query"]))
     else:
         adapted = passages.adapt(record, inference=inference)
-        if adapted.get("candidates") is not None:
+        if is_list and name not in adapted.used:
             adapted.notes.append(_UNJUDGED)
         adapted["candidates"] = None
+    for role in ("positives", "negatives", "candidates"):
+        members = adapted.get(role)
+        adapted[role] = list(map(as_passage, members)) if isinstance(members, list | tuple) else as_passage(members)
     # A member may lack the first segment of a pair, as it may a title. A query is not optional.
     if adapted["query"] is None:
         raise missing(adapted.names["query"], record)

@@ -10,7 +10,7 @@ import uuid
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import BrokenExecutor, CancelledError, Executor, Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
 from plait._core.errors import StoreError
@@ -25,6 +25,7 @@ THREADS = min(4, (os.cpu_count() or 1) + 1)
 # An executor does not tell how many workers it has. Slices that are byte ranges weigh nothing, so enough are sent for
 # a large cluster; slices that carry their records are bounded by their weight.
 MOST_SENT, MOST_BYTES_SENT = 1024, 256 << 20
+_RARELY = 200_000  # new objects between two collections
 
 
 class _Task(NamedTuple):
@@ -64,17 +65,15 @@ def _on_threads(job: Job, slices: Iterable[Slice], advance: Callable[[int], None
 @contextmanager
 def _rare_collections() -> Iterator[None]:
     """Parsed records set off the garbage collector, which would walk them and torch's objects again and again."""
-    if gc.get_freeze_count():  # the program tunes it itself, and thawing would undo that
-        yield
-        return
     youngest, *others = gc.get_threshold()
-    gc.freeze()
-    gc.set_threshold(youngest and max(youngest, 200_000), *others)
-    try:
+    with ExitStack() as undo:
+        if not gc.get_freeze_count():  # or thawing would undo what the program froze
+            gc.freeze()
+            undo.callback(gc.unfreeze)
+        if 0 < youngest < _RARELY:
+            gc.set_threshold(_RARELY, *others)
+            undo.callback(gc.set_threshold, youngest, *others)
         yield
-    finally:
-        gc.set_threshold(youngest, *others)
-        gc.unfreeze()
 
 
 def _sent(job: Job, slices: Iterable[Slice], executor: Executor) -> Iterator[_Task]:

@@ -9,6 +9,7 @@ from typing import Any
 from plait._core.errors import SpecError, not_among, show
 
 _TRUTH = {"true": "1", "false": "0"}
+_NO_LABEL = {"", "-1", "-100"}
 
 
 def class_name(label: object) -> str:
@@ -17,6 +18,14 @@ def class_name(label: object) -> str:
         return ""
     text = str(label).strip()
     return _TRUTH.get(text.lower()) or (text[:-2] if text.endswith(".0") and _is_number(text) else text)
+
+
+def truth_places(texts: Sequence[Any]) -> dict[bool, int]:
+    """Where True and False stand among such texts as "Yes" and "No"."""
+    words = (str(text).strip(" .").lower() for text in texts)
+    return {
+        word in ("yes", "true"): place for place, word in enumerate(words) if word in ("yes", "true", "no", "false")
+    }
 
 
 def _is_number(name: str) -> bool:
@@ -46,10 +55,14 @@ class Classes:
         if not any(map(_is_number, self._names)):
             self._numbers |= {str(number): number for number in range(len(classes))}
 
+        self._truths = truth_places(self._names)
+
     def __len__(self) -> int:
         return len(self._names)
 
     def number_of(self, label: object, column: str) -> int:
+        if isinstance(label, bool) and label in self._truths:
+            return self._truths[label]
         number = self._numbers.get(class_name(label)) if isinstance(label, str | int | float) else None
         if number is None:
             problem = f"{show(label)} is not among the {len(self)} classes"
@@ -71,9 +84,17 @@ class LabelsSeen:
         self.names.update(
             class_name(each) for each in (label if is_list else [label]) if isinstance(each, str | int | float)
         )
-        self.names.discard("")
+        self.names -= _NO_LABEL
 
     @property
     def has_only_names(self) -> bool:
         """Names among numbers are more likely faults, such as "N/A"."""
         return bool(self.names) and not any(map(_is_number, self.names))
+
+    def classes(self, field: str) -> list[str]:
+        if numbers := sorted(filter(_is_number, self.names)):
+            raise SpecError(
+                f"The labels of {field!r} are names, and later numbers too, such as {numbers[0]}. "
+                "Say which class each number is with classes=."
+            )
+        return sorted(self.names)

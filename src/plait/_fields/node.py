@@ -65,7 +65,7 @@ class Field(ABC):
     @abstractmethod
     def _compile(self, where: FieldPath) -> Node: ...
 
-    def _with_classes(self, classes: Sequence[Any], several: bool) -> Field:
+    def _with_classes(self, classes: Sequence[Any] | None, several: bool) -> Field:
         """For a field that `finds_classes`: the field once it knows them, and whether a record has `several`."""
         raise NotImplementedError
 

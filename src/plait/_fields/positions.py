@@ -107,6 +107,11 @@ class PositionsNode(Annotation):
         match place:
             case int(index) if not self.slot:
                 return index, index + 1
+            case {"start": int(start), "end": int(end), "text": str(own)} if self.slot and str(text)[start:end] != own:
+                problem = f"{show(own)} does not stand from character {start} to {end} of {self.slot!r}"
+                raise Fault(
+                    "bad position", self.field.column, problem, "Correct them: the end is the first one after it"
+                )
             case [int(start), int(end)] | {"start": int(start), "end": int(end)} if self.slot:
                 return start, end
             case {"answer_start": int(start), "text": str(answer)} if self.slot:

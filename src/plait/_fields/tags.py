@@ -33,7 +33,8 @@ class Tags(Field):
     window, and all else is -100. In inference there are no tags, and the stream has `offsets`.
 
     Args:
-        classes: The tags' names. By default `prepare` finds them, and `data.spec` holds them, unless tags are numbers.
+        classes: The tags' names. Without them, tags are numbers.
+        find_classes: Let `prepare` fill those in from the data, if it has only names. `data.spec` holds them.
     """
 
     column: str
@@ -41,12 +42,13 @@ class Tags(Field):
     _: KW_ONLY
     slot: str | None = None
     classes: Sequence[str | int] | None = None
+    find_classes: bool = True
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "classes", checked_classes(self.classes))
 
-    def _with_classes(self, classes: Sequence[Any], several: bool) -> Tags:
-        return replace(self, classes=classes)
+    def _with_classes(self, classes: Sequence[Any] | None, several: bool) -> Tags:
+        return replace(self, classes=classes, find_classes=False)
 
     def _compile(self, where: FieldPath) -> TagsNode:
         return TagsNode(self, where)
@@ -59,7 +61,7 @@ class TagsNode(Annotation):
         super().__init__(where, field.stream, field.slot)
         self.field, self.reads = field, {field.column: where.inference}
         self.keys = () if where.inference else (self.name,)
-        self.finds_classes = field.classes is None and not (where.inference or where.in_group)
+        self.finds_classes = field.find_classes and not field.classes and not (where.inference or where.in_group)
         self._classes = Classes(field.classes) if field.classes else None
         self._column = f"{self.path}.tags"
         self.token_columns = (self._column,)

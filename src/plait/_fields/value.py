@@ -60,7 +60,7 @@ class Value(Field):
         ):
             raise SpecError(f"{self.dtype} cannot number {len(self.classes)} classes. Use 'int64'.")
 
-    def _with_classes(self, classes: Sequence[Any], several: bool) -> Value:
+    def _with_classes(self, classes: Sequence[Any] | None, several: bool) -> Value:
         """Losses over several classes take floats."""
         several = several or self.multi_label
         dtype = "float32" if several and not self.dtype.startswith("float") else self.dtype
@@ -142,9 +142,10 @@ class ValueNode(Node):
 def _several(label: Any, classes: Classes, column: str) -> list[int]:
     labels = label if isinstance(label, list | tuple) else [label]
     numbers = [classes.number_of(each, column) for each in labels]
-    if len(set(numbers)) < len(numbers) and not isinstance(labels[0], str):
-        cure = "List each class once. For a ready vector of zeros and ones, declare a Value with size="
-        raise Fault("unknown class", column, f"{show(label)} has a class's number twice", cure)
+    are_places = bool(labels) and not isinstance(labels[0], str)
+    if are_places and (len(set(numbers)) < len(numbers) or len(numbers) == len(classes) == 2):
+        cure = "List each class once, by its name. For such a vector, declare a Value with size="
+        raise Fault("unknown class", column, f"{show(label)} may be a ready vector of zeros and ones", cure)
     return numbers
 
 

@@ -28,6 +28,13 @@ def pieces(file: File, stored: IO[bytes], request: Request) -> Iterator[Piece]:
         yield from carry(_entries(file, text, request.source.columns), request.most_records)
 
 
+def has_header_and_sentences(head: str) -> bool:
+    """Unlike a table with the same header, it has blank lines between rows that hold one word each."""
+    header, _, rest = head.partition("\n")
+    rows = [line.strip() for line in rest.strip().splitlines()]
+    return bool(_HEADER.fullmatch(header)) and "" in rows and not any(" " in row and "\t" in row for row in rows)
+
+
 def _entries(file: File, text: IO[str], names: Sequence[str] | None) -> Iterator[Entry]:
     """The first sentence says how many columns there are."""
     are_named, is_numbered = names is not None, False

@@ -75,4 +75,4 @@ def _plain_reader(file: File, request: Request) -> Reader | None:
     if wanted.layout == "lines":
         return None if has_names or file.suffix in FORMATS else lines.pieces
     has_header = wanted.words in head.partition("\n")[0].replace('"', "").split()
-    return None if has_header and not has_names else conll.pieces
+    return None if has_header and not has_names and not conll.has_header_and_sentences(head) else conll.pieces

@@ -17,26 +17,22 @@ Found = Mapping[str, Sequence[Any]]
 def find_classes(fields: Mapping[str, Field], compiled: Compiled, chunks: Iterable[Sequence[Any]]) -> Found:
     """For the fields whose labels are not plain numbers, which the first chunk of records decides."""
     nodes = [node for node in compiled.nodes if node.finds_classes]
-    surveys, given = (
-        {node.name: LabelsSeen() for node in nodes},
-        {name: _own_classes(each) for name, each in fields.items()},
-    )
+    seen = {node.name: LabelsSeen() for node in nodes}
+    given = {name: _own_classes(each) for name, each in fields.items()}
+
+    def is_open(name: str) -> bool:
+        return seen[name].has_lists if given[name] else seen[name].has_only_names
+
     for number, records in enumerate(chunks if nodes else ()):
         rows = rows_of(records, compiled.adapter and compiled.adapter.function(inference=compiled.inference))
         for node in nodes:
-            node.survey(rows, surveys[node.name])
+            node.survey(rows, seen[node.name])
         if number == 0:
-            nodes = [
-                node
-                for node in nodes
-                if (surveys[node.name].has_lists if given[node.name] else surveys[node.name].has_only_names)
-            ]
+            nodes = [node for node in nodes if is_open(node.name)]
         if all(given[node.name] for node in nodes):
             break
-    return {
-        node.name: (given[node.name] or sorted(surveys[node.name].names), surveys[node.name].has_lists)
-        for node in nodes
-    }
+    names = [node.name for node in nodes]
+    return {name: (given[name] or seen[name].classes(name), seen[name].has_lists) for name in names}
 
 
 def classes_held(fields: Mapping[str, Field]) -> Found:
@@ -46,11 +42,15 @@ def classes_held(fields: Mapping[str, Field]) -> Found:
 
 
 def settled(fields: Mapping[str, Field], compiled: Compiled, found: Found) -> dict[str, Field]:
-    seeking = {node.name for node in compiled.nodes if node.finds_classes} & found.keys()
-    return {
-        name: field._with_classes(_own_classes(field) or found[name][0], found[name][1]) if name in seeking else field
-        for name, field in fields.items()
-    }
+    """A field for which none were found seeks no further, or another split could number its own."""
+    done = dict(fields)
+    for name in (node.name for node in compiled.nodes if node.finds_classes):
+        if name in found:
+            classes, several = found[name]
+            done[name] = fields[name]._with_classes(_own_classes(fields[name]) or classes, several)
+        elif not compiled.inference:
+            done[name] = fields[name]._with_classes(_own_classes(fields[name]), False)
+    return done
 
 
 def _own_classes(field: Field) -> Any:

@@ -80,7 +80,9 @@ class Spec:
                 f"{name!r} has names for labels, and one batch cannot tell which classes there are. "
                 "Pass classes=, or use the spec of a prepared dataset: data.spec."
             )
-        return collate(with_classes(self, found)._compiled, records, epoch, seed, tables or {}, return_tensors)
+        return collate(
+            (with_classes(self, found) if found else self)._compiled, records, epoch, seed, tables or {}, return_tensors
+        )
 
     def for_inference(self, *, max_new_tokens: int = 0) -> Spec:
         """The same prompts without their answers.
@@ -144,7 +146,7 @@ def compiled_of(spec: Spec, revision: int = REVISION) -> Compiled:
 
 
 def with_classes(spec: Spec, found: classes.Found) -> Spec:
-    if not found:
+    if not any(node.finds_classes for node in spec._compiled.nodes):
         return spec
     return spec._from_state(spec._state | {"fields": classes.settled(spec.fields, spec._compiled, found)})
 

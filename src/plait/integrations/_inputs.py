@@ -11,12 +11,13 @@ import torch
 from torch import Tensor
 
 from plait._check_packing import check_packing
-from plait._core.errors import Error
+from plait._core.errors import Error, show
 from plait._core.padding import IGNORED
 from plait._core.unread import seems_to_matter
 from plait._dataset import Dataset, records_of
 from plait._mix import Mix
 from plait._spec.batch import Batch
+from plait._spec.classes import classes_held
 
 
 def known_labels(batch: Batch) -> Tensor:
@@ -30,9 +31,14 @@ def known_labels(batch: Batch) -> Tensor:
 
 def model_inputs(model: Any, batch: Batch, *, needs_loss: bool) -> dict[str, Any]:
     """The main stream, and whatever else the model's `forward` names; with no main stream, everything."""
-    if "input_ids" not in batch:
-        return dict(batch)
     named = inspect.signature(model.forward).parameters
+    if "input_ids" not in batch:
+        if "input_ids" in named and named.keys().isdisjoint(batch):
+            raise Error(
+                f"The model takes input_ids, but the batch has {show(list(batch))} and no main stream. "
+                "Say how to run it with loss_fn(model, batch), and with predict_fn for predictions."
+            )
+        return dict(batch)
     inputs = {**batch.main, **{key: value for key, value in batch.items() if key in named}}
     if "shift_labels" in inputs:  # transformers prefers them, but computes no loss at all without labels
         inputs.setdefault("labels", inputs["shift_labels"])
@@ -44,6 +50,17 @@ def model_inputs(model: Any, batch: Batch, *, needs_loss: bool) -> dict[str, Any
                 "them, or pass a loss_fn that reads labels_mask."
             )
     return inputs
+
+
+def require_same_classes(trained: Dataset | Mix | None, evaluated: Dataset) -> None:
+    if isinstance(trained, Dataset) and isinstance(evaluated, Dataset):
+        learnt, own = (classes_held(data.spec.fields) for data in (trained, evaluated))
+        for name in learnt.keys() & own.keys():
+            if tuple(own[name][0]) != tuple(learnt[name][0])[: len(own[name][0])]:
+                raise Error(
+                    f"This dataset numbers the classes of {name!r} as {show(own[name][0])}, and the training set as "
+                    f"{show(learnt[name][0])}. Prepare it with the training set's spec."
+                )
 
 
 def warn_of_unused(batch: Batch, used: Collection[str]) -> None:

@@ -103,6 +103,7 @@ class Trainer(ExactEpochs):
 
     def get_test_dataloader(self, test_dataset: Dataset) -> Loader:
         _refuse_mix(test_dataset)
+        _inputs.require_same_classes(self.train_dataset, test_dataset)
         if isinstance(self.train_dataset, Mix):
             named = [*self._evaluated.items(), *self.train_dataset.datasets.items()]
             own = (name for name, data in named if records_of(data) is records_of(test_dataset))

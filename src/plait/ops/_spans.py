@@ -13,7 +13,7 @@ from plait._core.errors import Error, require_count
 from plait._core.padding import IGNORED
 from plait.ops._streams import widened
 
-_TAG = re.compile(r"(?:([BIELSU])[-_]|([BI])$)?(.*)", re.DOTALL)
+_TAG = re.compile(r"(?:([BIMELSU])[-_]|([BI])$)?(.*)", re.DOTALL)
 _OPENING, _CLOSING = ("B", "S", "U"), ("E", "L", "S", "U")
 
 
@@ -71,8 +71,8 @@ def word_tags(tags: Any, offsets: Any, word_ids: Any) -> Tensor:
 def entities(tags: Any, offsets: Any, word_ids: Any, classes: Sequence[str] | Mapping[int, str]) -> list[Entity]:
     """The entities in one record, from what `word_tags` takes and the tags' names, such as `model.config.id2label`.
 
-    Names may follow BIO, BIOES or BILOU. An "I-" that continues nothing starts an entity, as in CoNLL's own scoring,
-    and neighbours with the same bare name are one. "O" is no entity.
+    Names may follow BIO, BIOES, BMES or BILOU. An "I-" that continues nothing starts an entity, as in CoNLL's own
+    scoring, and neighbours with the same bare name are one. "O" is no entity.
     """
     found: list[Entity] = []
     is_open = False

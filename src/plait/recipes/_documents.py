@@ -44,10 +44,14 @@ def masked_lm(
     whole_word: bool = False,
     max_length: int | None = None,
     overlap: int = 0,
+    escape: bool = True,
     keep: Sequence[str] = (),
     **options: Unpack[LayoutOptions],
 ) -> Spec:
-    """The main stream with `labels`, from `text` or a text file's lines, in windows. It is masked afresh each epoch."""
-    slots, masking = {"text": Slot(cut="window", overlap=overlap)}, Masking(rate, whole_word=whole_word)
+    """The main stream with `labels`, from `text` or a text file's lines, in windows. It is masked afresh each epoch.
+
+    With `escape=False`, a "[MASK]" in the text is that token, as for a model that is to fill it in.
+    """
+    slots, masking = {"text": Slot(cut="window", overlap=overlap, escape=escape)}, Masking(rate, whole_word=whole_word)
     stream = Text("{text}", tok, max_length=max_length, slots=slots, masking=masking, **options)
     return Spec({"text": stream}, keep=keep, adapter=Adapter("documents"))

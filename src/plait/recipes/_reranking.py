@@ -17,7 +17,8 @@ from plait.recipes._options import LayoutOptions, before_answer, is_causal
 
 _SIDE_BY_SIDE = "Query: {query}\nPassage: {text}"
 _QUESTION = _SIDE_BY_SIDE + "\nDoes the passage answer the query?\nAnswer:"
-_AGREEING, _DENYING = ("yes", "true", "relevant", "1"), ("no", "false", "irrelevant", "0")
+_AGREEING = ("yes", "y", "true", "1", "relevant", "related", "correct", "good", "positive")
+_DENYING = ("no", "n", "false", "0", "irrelevant", "unrelated", "incorrect", "bad", "negative")
 
 
 @suggests_options
@@ -82,5 +83,5 @@ def _denial_first(answers: Sequence[str]) -> Sequence[str]:
     """Nobody who writes ["yes", "no"] means "no" for a relevant passage."""
     if isinstance(answers, str) or len(answers) != 2 or not all(isinstance(answer, str) for answer in answers):
         raise SpecError(f"answers are two words, such as ['no', 'yes'], not {show(answers)}.")
-    first, second = (answer.strip().lower() for answer in answers)
+    first, second = (answer.strip().rstrip(".!").lower() for answer in answers)
     return list(answers)[::-1] if first in _AGREEING or second in _DENYING else answers
