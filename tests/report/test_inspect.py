@@ -270,3 +270,24 @@ def test_unusual_datasets_show_in_every_form(case):
     assert not counts["skipped"]
     assert f"{counts['kept']} kept whole" in str(found)
     assert f"<b>{counts['kept']}</b>kept whole" in found.to_html()
+
+
+def test_a_words_first_token_shows_its_tag():
+    [record] = report([{"tokens": ["in", "Oslo"], "tags": ["O", "B-LOC"]}], recipes.tagging(BERT))["records"]
+    assert runs(record["lines"][0])[1] == ("selected", "in/O oslo/B-LOC")
+
+
+@pytest.mark.parametrize(("name", "is_unknown"), [(BERT, True), (GPT2, False)])
+def test_text_that_the_tokenizer_does_not_know_is_found(name, is_unknown):
+    findings = report([{"text": "นกฮูกล่าเหยื่อ a"}], recipes.pretraining(name, max_length=64))["findings"]
+    assert any("unknown token" in finding for finding in findings) == is_unknown
+
+
+@pytest.mark.parametrize(
+    "prompt", [{"instruction": "a", "system": "s"}, {"prompt": [{"role": "user", "content": "a"}]}]
+)
+def test_an_answer_that_is_too_long_is_named_by_its_own_column(prompt):
+    column = "output" if "instruction" in prompt else "completion"
+    records = [prompt | {column: "owls " * 99}, prompt | {column: "owls"}]
+    [skips] = report(records, recipes.chat(SMOL, max_length=64))["skips"]
+    assert f"field '{column}'" in skips["messages"][0]

@@ -54,6 +54,8 @@ def adapt_chat(record: Record, *, alpaca: bool = True, last_only: bool = False) 
         turns = completed(turns[:last], turns[last:])
     adapted["messages"] = given if turns is None else with_system(adapted, turns)
     adapted.names["messages"] = name
+    if turns and given is None and record.get(answer := "output" if name == "instruction" else "completion"):
+        adapted.names[f"messages[{len(adapted['messages']) - 1}]"] = answer
     if turns and record.get("functions") and not record.get("tools"):  # OpenAI's older name
         adapted["tools"], adapted.names["tools"] = record["functions"], "functions"
         adapted.used.add("functions")

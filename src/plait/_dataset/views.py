@@ -84,7 +84,7 @@ def select(inner: RecordSet, wanted: Any) -> Selection:
         raise NoSuchRecord(f"There is no record {outside[0]}. Records count from 0, and there are {inner.count:,}.")
     numbers = numbers[inner.are_usable(numbers)]
     if not len(numbers):
-        raise Error("The selection has no usable record. Choose at least one.")
+        raise Error("The selection has no usable record. Choose at least one: the numbers count skipped records too.")
     return Selection(inner, numbers)
 
 

@@ -231,8 +231,8 @@ class Node(ABC):
         """What `inspect` prints beside a row, and plots."""
         return None
 
-    def marked_tokens(self, columns: Columns, row: int) -> Iterator[tuple[str, Array]]:
-        """The tokens that `inspect` underlines in a sibling stream, with that stream's name."""
+    def marked_tokens(self, columns: Columns, row: int) -> Iterator[tuple[str, Mapping[int, str]]]:
+        """A sibling stream's name, and the places that `inspect` underlines there, with what it adds to each token."""
         return iter(())
 
 

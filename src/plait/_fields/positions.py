@@ -135,6 +135,6 @@ class PositionsNode(Annotation):
         if self.slot:
             out[self.name]["last"] = col + last - first
 
-    def marked_tokens(self, columns: Columns, row: int) -> Iterator[tuple[str, Array]]:
+    def marked_tokens(self, columns: Columns, row: int) -> Iterator[tuple[str, Mapping[int, str]]]:
         first, last, _ = get_ragged(columns, self._column)[row].T
-        yield self.field.stream, ranges(first, last + 1 - first)
+        yield self.field.stream, dict.fromkeys(ranges(first, last + 1 - first).tolist(), "")

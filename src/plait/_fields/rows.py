@@ -128,8 +128,7 @@ class RecordRows(Rows):
 
     def fail(self, row: int, fault: Fault) -> None:
         if row not in self.faults:
-            head, bracket, rest = (fault.field or "").partition("[")
-            self.faults[row] = fault.in_field(self.source_name(row, head) + bracket + rest or None)
+            self.faults[row] = fault.in_field(self.source_name(row, fault.field or "") or None)
 
     def note(self, row: int, note: Note) -> None:
         self.notes[note].add(row)
@@ -143,7 +142,9 @@ class RecordRows(Rows):
 
     def source_name(self, row: int, column: str) -> str:
         record = self.records[row]
-        return record.names.get(column, column) if isinstance(record, Adapted) else column
+        names = record.names if isinstance(record, Adapted) else {}
+        head, bracket, rest = column.partition("[")
+        return names.get(column) or names.get(head, head) + bracket + rest
 
 
 class Subset(Rows):

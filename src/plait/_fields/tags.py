@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
@@ -123,7 +123,8 @@ class TagsNode(Annotation):
             if batch.filler:
                 tags[:] = IGNORED
 
-    def marked_tokens(self, columns: Columns, row: int) -> Iterator[tuple[str, Array]]:
+    def marked_tokens(self, columns: Columns, row: int) -> Iterator[tuple[str, Mapping[int, str]]]:
         if not self.where.inference:
             tags = columns[self._column].take(np.arange(*columns[f"{self._column}.offsets"][row : row + 2]))
-            yield self.field.stream, np.flatnonzero(tags != IGNORED)
+            names, found = self.field.classes, enumerate(tags.tolist())
+            yield self.field.stream, {at: f"/{names[tag] if names else tag}" for at, tag in found if tag != IGNORED}

@@ -24,7 +24,7 @@ from plait._report.work import advise, measure_work
 
 _MESSAGES = 3  # for each reason to skip
 _SEARCHED = 100_000  # skipped records among which they are sought
-_HEAVY_CUT = 0.1
+_HEAVY_CUT, _OFTEN_UNKNOWN = 0.1, 0.02
 
 
 def gather(
@@ -102,6 +102,9 @@ def _findings(contents: Contents) -> Iterator[str]:
                 f"{stream.name}: the limit of {stream.limit:,} cuts away {percent(stream.cut_tokens, whole)} of the "
                 f"tokens, in {share(stream.cut, 'row')}; {examples(stream.cut)}."
             )
+        if stream.unknown_tokens > _OFTEN_UNKNOWN * stream.tokens:
+            unknown = percent(stream.unknown_tokens, stream.tokens)
+            yield f"{stream.name}: {unknown} of the tokens are the unknown token. The tokenizer may not suit the text."
         if any(stream.answers.values()) and (unused := [text for text, count in stream.answers.items() if not count]):
             yield f"{stream.name}: no row has the answer {', '.join(map(show, unused[:3]))}{', …' * (len(unused) > 3)}."
     for group in contents.groups:

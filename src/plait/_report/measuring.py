@@ -14,6 +14,7 @@ from plait._fields.stream import StreamNode
 from plait._report.model import Count, Distribution, Duplicates, GroupStats, StreamStats, ValueStats
 from plait._report.scopes import Scope, beside, candidates, name_of
 from plait._spec.plan_rows import count_rows
+from plait._text.backend import backend_of
 
 _EXAMPLES = 3
 _FEWEST, _MOST = 2_000, 100_000  # records in a sample
@@ -59,6 +60,7 @@ def stream_stats(scope: Scope) -> Iterator[StreamStats]:
             answers=_answers(node, columns, stored),
             supervised_tokens=None if labels is None else int(labels.sum()),
             unsupervised=None if labels is None else _count(labels == 0, scope.records),
+            unknown_tokens=_unknown_tokens(node, columns, starts, lengths),
         )
         if node.context:
             size, chunks = node.context.chunks.size, node.context.lengths(columns, stored)
@@ -66,6 +68,16 @@ def stream_stats(scope: Scope) -> Iterator[StreamStats]:
             yield StreamStats(
                 name, size, Distribution.of(chunks, size), int(chunks.sum()), 0, none, none, {}, None, None
             )
+
+
+def _unknown_tokens(node: StreamNode, columns: Columns, starts: Array, lengths: Array) -> int:
+    if node.tokenizer is None:
+        return 0
+    traits, ids = node.tokenizer.traits, columns[node.names.ids]
+    unknown = backend_of(node.tokenizer).id_of(traits.named_tokens.get("unk_token", ""))
+    if unknown in (None, traits.bos_id, traits.eos_id):  # GPT-2 names its end token so, and knows every text
+        return 0
+    return int(count_in_ranges(lambda places: ids.take(places) == unknown, starts, lengths).sum())
 
 
 def group_stats(data: RecordSet, records: Array) -> Iterator[GroupStats]:

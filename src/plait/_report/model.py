@@ -133,6 +133,7 @@ class StreamStats:
     answers: dict[str, int]
     supervised_tokens: int | None
     unsupervised: Count | None
+    unknown_tokens: int = 0
 
 
 @dataclass(frozen=True)

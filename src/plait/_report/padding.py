@@ -67,7 +67,7 @@ def _choose(shares: dict[str, float], *, contrastive: bool) -> tuple[str, str]:
         "in parts" if "in parts" in shares and (contrastive or by_tokens > max(in_parts, _LITTLE)) else "token budget"
     )
     if shares[best] >= shares["shuffled"]:
-        return "shuffled", "Use a plain batch_size: the padding comes from the spec's fixed width."
+        return "shuffled", "Use a plain batch_size: running in parts would save no more padding."
     saved = f"computes {percent(1 - (1 - shares['shuffled']) / (1 - shares[best]))} fewer tokens than shuffled batches"
     if best == "token budget":
         return best, f"Use max_tokens: it {saved}, and bounds the memory of a step."

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import groupby
 
 import numpy as np
@@ -20,8 +20,8 @@ _NAMES: Sequence[RunKind] = ("template", "content", "supervised", "placeholder",
 _LONGEST_CHARACTER = 4  # in bytes, and so in tokens
 
 
-def stream_runs(node: StreamNode, columns: Columns, stored: int, selected: Array) -> list[Run]:
-    """One stored row, with its cuts put back where they were."""
+def stream_runs(node: StreamNode, columns: Columns, stored: int, selected: Mapping[int, str]) -> list[Run]:
+    """One stored row, with its cuts put back where they were. `selected` has a text to add to the token at a place."""
     places = np.arange(*columns[node.names.offsets][stored : stored + 2])
     ids = columns[node.names.ids].take(places)
     texts = spell(node.tokenizer, ids.tolist())
@@ -30,7 +30,8 @@ def stream_runs(node: StreamNode, columns: Columns, stored: int, selected: Array
         labels = is_label(places)
         labels[: node.shift] = False
         kinds[labels] = Kind.SUPERVISED
-    kinds[selected] = SELECTED
+    for place, added in selected.items():
+        kinds[place], texts[place] = SELECTED, texts[place] + added
 
     runs, done = [], 0
     for place, count, *preview in node.cuts(columns, np.array([stored])).values.tolist():

@@ -73,7 +73,7 @@ def _lines(node: StreamNode, scope: Scope, stored: Array) -> Iterator[Line]:
     columns, others = scope.columns, [(other, scope.rows_of(other)) for other in scope.nodes]
     for place, row in enumerate(stored.tolist()):
         marks = (each for other, rows in others for each in other.marked_tokens(columns, rows[place]))
-        selected = np.concatenate([np.zeros(0, np.int64), *(tokens for name, tokens in marks if name == node.name)])
+        selected = {at: text for name, tokens in marks if name == node.name for at, text in tokens.items()}
         choices = []
         if node.choices:
             [gold] = node.right_choices(columns, stored[place : place + 1]).tolist()

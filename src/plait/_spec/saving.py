@@ -77,7 +77,7 @@ def load(directory: Path, build: Callable[[dict[str, Any]], T]) -> T:
         traits = list(map(_traits, saved["tokenizers"]))
         tokenizers = [Tokenizer(entry, _definition_path(directory, entry).absolute()) for entry in traits]
         if lost := [each.source for each in tokenizers if not Path(each.source).is_file()]:
-            raise FileNotFoundError(lost[0])
+            raise SpecError(f"{lost[0]} is missing. Save the spec again, or copy it together with tokenizers/.")
         state = {
             key: _revived(saved[key], tokenizers) for key in ("fields", "main", "outputs", "adapter", "new_tokens")
         }
