@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 from functools import lru_cache
 from itertools import takewhile
-from os.path import commonprefix
 from typing import Any
 
 from plait._adapters.aliases import find
@@ -25,6 +24,7 @@ from plait._chat.messages import role_of
 from plait._core.errors import Fault, nearest
 from plait._core.notes import Note
 from plait._core.revision import OTHER_RECORDS, OTHER_VERDICT
+from plait._core.strings import common_start
 from plait._fields.rows import Adapted, Record, missing, paths_in
 
 COLUMNS = ("prompt", "chosen", "rejected", "system")
@@ -124,7 +124,7 @@ def _split_off_prompt(adapted: Adapted, sides: dict[str, Any]) -> tuple[str, dic
     record, texts = adapted.source, [text for text in sides.values() if isinstance(text, str)]
     # Two bare answers may start alike by chance, so a column that could be their prompt rules this out.
     has_other = any(_may_be_a_prompt(str(name).lower()) for name in record)
-    common = commonprefix(texts) if len(texts) == 2 and not has_other else ""
+    common = common_start(texts) if len(texts) == 2 and not has_other else ""
     if not common.strip():
         raise missing("prompt", paths_in(record))
     next_letters = {text[len(common) : len(common) + 1] for text in texts}

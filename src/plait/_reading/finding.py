@@ -14,6 +14,7 @@ from typing import Any
 
 from plait._core.errors import Error, RecordError, nearest, show
 from plait._core.notes import Note
+from plait._core.strings import common_start
 from plait._reading.files import File, suffix_of
 from plait._reading.partitions import is_partition, partition_of
 from plait._reading.source import PathLike, Source
@@ -36,7 +37,7 @@ _PARTITIONS_LEFT_OUT = Note(
 def find_files(paths: Iterable[PathLike], source: Source, scratch: Path) -> list[File]:
     matches = [_matches(path) for path in paths]
     roots = [root for root, _ in matches]
-    root = posixpath.commonprefix([f"{root.rstrip('/')}/" for root in roots]).rpartition("/")[0]
+    root = common_start([f"{root.rstrip('/')}/" for root in roots]).rpartition("/")[0]
     files = (replace(file, partition=partition_of(file.path, root)) for _, files in matches for file in files)
     found = [file for match in files for file in _listed_or_itself(match, source)]
     return [file if file.shared else _copied(file, scratch / str(number)) for number, file in enumerate(found)]
@@ -117,6 +118,8 @@ def _locate(url: str) -> tuple[Any, str]:
 
     if not url:
         raise Error("The path is empty. Name a file, a folder, a glob or a URL.")
+    if re.search("[\0\ud800-\udc7f\udd00-\udfff]", url):  # the other surrogates stand for bytes
+        raise Error(f"No path has a character like that in {show(url)}. Name a file, a folder, a glob or a URL.")
     if "://" not in url:
         return fsspec.filesystem("file"), Path(url).expanduser().absolute().as_posix()
     try:

@@ -1,0 +1,11 @@
+"""What strings have in common."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+
+def common_start(texts: Sequence[str]) -> str:
+    """As `os.path.commonprefix`, which Python 3.15 deprecates."""
+    first, last = min(texts, default=""), max(texts, default="")
+    return first[: next((at for at, (a, b) in enumerate(zip(first, last, strict=False)) if a != b), len(first))]
