@@ -10,7 +10,7 @@ from typing import TypeAlias
 import xxhash
 
 from plait._core.errors import Fault, Origin, show
-from plait._core.limits import is_too_large, nest_too_deeply, too_deep, too_large
+from plait._core.limits import MAX_NESTING, is_too_large, nest_too_deeply, too_deep, too_large
 from plait._core.notes import Note
 from plait._reading.slices import CHUNK_BYTES, CHUNK_RECORDS, Chunk, Piece, Record, runs
 
@@ -21,7 +21,12 @@ raw_decode = json.JSONDecoder().raw_decode
 
 
 def parse_all(texts: Sequence[str | Fault]) -> list[Record]:
-    return within_nesting([text if isinstance(text, Fault) else _parse(text) for text in texts])
+    records = [text if isinstance(text, Fault) else _parse(text) for text in texts]
+    return within_nesting(records) if any(map(_may_nest_too_deeply, texts)) else records
+
+
+def _may_nest_too_deeply(text: str | Fault) -> bool:
+    return isinstance(text, str) and text.count("[") + text.count("{") > MAX_NESTING
 
 
 def within_nesting(records: list[Record]) -> list[Record]:
