@@ -9,7 +9,7 @@ from pathlib import Path
 PAGE = Path(__file__).parents[1] / "docs" / "benchmarks.md"
 STEPS = {
     "Scoring 8 TruthfulQA": "Scoring multiple choice",
-    "8 completions": "8 completions of one prompt",
+    "8 completions": "One prompt, 8 answers",
     "DPO": "DPO, against TRL",
     "80 MS MARCO": "Passages of unlike length",
     "4 Alpaca": "Fine-tuning on chats",
