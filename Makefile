@@ -3,6 +3,9 @@ BIN := .venv/bin
 OLDEST := .venv-oldest
 BARE := .venv-bare
 
+# pip compiles nothing, so Python must keep the bytecode of what the tests import.
+unexport PYTHONDONTWRITEBYTECODE
+
 .PHONY: demo test test-oldest test-bare
 
 demo: .venv/.core
@@ -13,7 +16,6 @@ test: .venv/.dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/python -m compileall -q src  # for the tests' many processes, even where Python writes no bytecode itself
 	$(BIN)/pytest -n 2 --dist worksteal --durations 5
 
 # The core tests on the lowest version of each dependency that pyproject.toml allows. constraints.txt decides torch.
@@ -26,21 +28,21 @@ test-bare: $(BARE)/.ready
 
 .venv/.core: pyproject.toml
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet --editable .
+	$(BIN)/pip install --quiet --no-compile --editable .
 	touch $@
 
 .venv/.dev: .venv/.core constraints.txt
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[torch,dask,fast,dev]'
+	$(BIN)/pip install --quiet --no-compile --constraint constraints.txt --editable '.[torch,dask,fast,dev]'
 	touch $@
 
 $(OLDEST)/.ready: pyproject.toml constraints.txt Makefile
 	$(PYTHON) -m venv $(OLDEST)
 	grep -oE '"[a-z0-9]+(\[[a-z]+\])?>=[0-9.]+' pyproject.toml | grep -v torch | sed -E 's/"|\[.*\]//g; s/>=/==/' > $(OLDEST)/lowest.txt
-	$(OLDEST)/bin/pip install --quiet --constraint constraints.txt --constraint $(OLDEST)/lowest.txt \
+	$(OLDEST)/bin/pip install --quiet --no-compile --constraint constraints.txt --constraint $(OLDEST)/lowest.txt \
 		--editable '.[torch,dask]' accelerate pytest pytest-xdist
 	touch $@
 
 $(BARE)/.ready: pyproject.toml
 	$(PYTHON) -m venv $(BARE)
-	$(BARE)/bin/pip install --quiet --editable . pytest pytest-xdist
+	$(BARE)/bin/pip install --quiet --no-compile --editable . pytest pytest-xdist
 	touch $@
