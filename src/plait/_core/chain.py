@@ -8,6 +8,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 
 from plait._core.ragged import Array, offsets_of
+from plait._core.sliding import Sliding
 
 
 class Chain:
@@ -59,8 +60,7 @@ class Chain:
         if not (len(self) and len(starts) and width):
             return np.zeros((len(starts), width), self.dtype)
         addresses, inside = self._locate(starts, width)
-        step, count = self.dtype.itemsize, max(len(self._memory) - width + 1, 0)
-        windows = np.ndarray((count, width), self.dtype, self._memory, 0, (step, step))
+        windows = Sliding(self._memory, width)
         if inside.all():
             return windows[addresses]
         rows = np.empty((len(starts), width), self.dtype)

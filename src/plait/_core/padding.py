@@ -9,6 +9,7 @@ import numpy as np
 
 from plait._core.chain import Chain
 from plait._core.ragged import Array
+from plait._core.sliding import Sliding
 
 IGNORED = -100  # the label that torch's losses skip
 
@@ -43,27 +44,21 @@ def gather_windows(values: Array, starts: Array, width: int) -> Array:
         return np.zeros((len(starts), width), values.dtype)
     last = len(values) - width
     if starts[starts.argmin()] >= 0 and starts[starts.argmax()] <= last:
-        return _windows(values, width)[starts]
+        return Sliding(values, width)[starts]
     zeros = np.zeros(width, values.dtype)
     if last < len(starts) * width:
-        return _windows(np.concatenate([zeros, values, zeros]), width)[starts + width]
+        return Sliding(np.concatenate([zeros, values, zeros]), width)[starts + width]
     # `values` may be a map of gigabytes, so only its two ends are copied.
-    rows = _windows(values, width)[np.minimum(np.maximum(starts, 0), last)]
-    ends = _windows(np.concatenate([values[last:], zeros, values[:width]]), width)
+    rows = Sliding(values, width)[np.minimum(np.maximum(starts, 0), last)]
+    ends = Sliding(np.concatenate([values[last:], zeros, values[:width]]), width)
     over = ((starts < 0) | (starts > last)).nonzero()[0]
     rows[over] = ends[np.where(starts[over] < 0, starts[over] + 2 * width, starts[over] - last)]
     return rows
 
 
-def _windows(values: Array, width: int) -> Array:
-    """As `sliding_window_view`, whose checks cost more than gathering a batch."""
-    step = values.itemsize
-    return np.ndarray((len(values) - width + 1, width), values.dtype, values, 0, (step, step))
-
-
 @lru_cache(maxsize=256)
-def _steps(width: int, left: bool, dtype: Any) -> Array:
-    """A view whose row `n` holds `n` ones."""
+def _steps(width: int, left: bool, dtype: Any) -> Sliding:
+    """Its row `n` holds `n` ones."""
     step = np.zeros(2 * width, dtype)
     step[slice(width, None) if left else slice(width)] = 1
-    return _windows(step, width) if left else _windows(step, width)[::-1]
+    return Sliding(step, width, backwards=not left)
