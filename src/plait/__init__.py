@@ -27,7 +27,7 @@ from plait._text.slot import Chunks, Slot
 if TYPE_CHECKING:
     from plait import compat, integrations, ops  # noqa: F401
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Answer",

@@ -12,90 +12,156 @@ from templates import assistant, quietly, user
 
 import plait
 
-# What each case's name says has changed since. They were written by revision 1, and are never written again.
-CASES = json.loads((FIXTURES / "revision_1" / "expected.json").read_text())
+# They were written by the release that had that revision, and are never written again. In revision 1, a case's name
+# says what was mended since.
+CASES = {
+    f"revision_{revision}/{name}": case
+    for revision in (1, 2)
+    for name, case in json.loads((FIXTURES / f"revision_{revision}" / "expected.json").read_text()).items()
+}
+RETRIEVAL, NULLS = CASES["revision_2/retrieval"], CASES["revision_2/nulls"]
 
 
 def old_store(name, tmp_path):
-    return shutil.copytree(FIXTURES / "revision_1" / name, tmp_path / name)
+    return shutil.copytree(FIXTURES / name, tmp_path / name)
 
 
 def rebuilt(name, folder, **options):
-    spec, case = plait.load(FIXTURES / "revision_1" / name).spec, CASES[name]
-    return quietly(plait.prepare, case["records"], spec, out=folder, on_error=case["on_error"], **options)[0]
+    spec, case = plait.load(FIXTURES / name).spec, CASES[name]
+    source = plait.Source(case["records"], map=lambda record: {k: v for k, v in record.items() if k != "score"})
+    source = source if "score" in case["records"][0] else case["records"]
+    return quietly(plait.prepare, source, spec, out=folder, on_error=case.get("on_error", "raise"), **options)[0]
 
 
 def one_batch(data):
-    return plain(next(iter(plait.Loader(data, batch_size=len(data), shuffle=False, return_tensors="np"))))
+    return plain(next(iter(plait.Loader(data, batch_size=100, shuffle=False, return_tensors="np"))))
+
+
+def resumed(data, state, **options):
+    options = options or {name: state[name] for name in ("batch_size", "max_tokens")}
+    loader = plait.Loader(data, return_tensors="np", **options)
+    loader.load_state_dict(json.loads(json.dumps(state)))
+    return loader
 
 
 def remaining(data, state):
-    loader = plait.Loader(data, batch_size=state["batch_size"], max_tokens=state["max_tokens"], return_tensors="np")
-    loader.load_state_dict(json.loads(json.dumps(state)))
-    return [batch.info.records.tolist() for batch in loader]
+    return [batch.info.records.tolist() for batch in resumed(data, state)]
+
+
+def resumes(data, saved):
+    """Whether the rest of the epoch is the one that the release gave. The later fixtures hold the members too."""
+    if "loader" not in saved:
+        return remaining(data, saved["state"]) == saved["remaining"]
+    batches = resumed(data, saved["state"], **saved["loader"])
+    return [plain([batch.info.records, batch.info.members]) for batch in batches] == saved["remaining"]
+
+
+def views_of(data):
+    """As the fixture's program made them, with the recipe of today and the split of then."""
+    classes = plait.load(FIXTURES / "revision_2/classes")
+    return {
+        "split": data.split(0.3, by=False)[0],
+        "with_spec": data.with_spec(plait.recipes.retrieval(data.spec.fields["query"].tokenizer, group_size=3)),
+        "with_values": data.select([7, 1, 2, 5, 0]).with_values({"weight": [1.0] * 5}),
+        "concat": plait.concat([data, data.select([1, 2])]),
+        "mix": plait.mix({"a": data, "b": classes}, weights={"a": 1, "b": 2}),
+    }
+
+
+def named_in(error):
+    return plait.load(re.search(r"plait\.load\('(.*?)'\)", str(error))[1])
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_load_gives_the_batches_that_a_store_always_gave_and_prepare_mends_them(name, tmp_path):
+def test_a_store_gives_the_batches_and_resumes_the_states_that_it_always_did(name):
+    data = plait.load(FIXTURES / name, verify=True)
+    assert one_batch(data) == CASES[name]["batch"]
+    assert data.summary.notes == CASES[name].get("notes", {})
+    assert all(resumes(data, saved) for saved in CASES[name]["states"].values())
+
+
+@pytest.mark.parametrize("name", [name for name in CASES if name.startswith("revision_1")])
+def test_prepare_follows_the_mended_rules_and_keeps_the_earlier_store(name, tmp_path):
     folder = old_store(name, tmp_path)
-    assert one_batch(plait.load(folder, verify=True)) == CASES[name]["batch"]
-    assert plait.load(folder).summary.notes == {}
-    assert one_batch(rebuilt(name, folder))["labels"] != CASES[name]["batch"]["labels"]
+    [earlier] = folder.glob("data-*")
+    for part_records in (2, 3):
+        assert one_batch(rebuilt(name, folder, part_records=part_records))["labels"] != CASES[name]["batch"]["labels"]
+    rebuilt(name, folder, part_records=3)
+    assert len(list(folder.glob("data-*"))) == 2
+    assert one_batch(plait.load(earlier)) == CASES[name]["batch"]
 
 
-@pytest.mark.parametrize(
-    ("name", "plan"),
-    [("labels", "batch_size"), ("labels", "max_tokens"), ("choices", "max_tokens"), ("tokens", "batch_size")],
-)
-def test_a_state_resumes_on_the_new_store_where_its_plan_cannot_have_changed(name, plan, tmp_path):
-    saved = CASES[name]["states"][plan]
-    for folder in (old_store(name, tmp_path), tmp_path / "elsewhere"):
-        assert remaining(rebuilt(name, folder), saved["state"]) == saved["remaining"]
+def test_a_saved_spec_follows_the_mended_rules(tmp_path):
+    with pytest.raises(plait.RecordError, match="reasoning"):
+        rebuilt("revision_2/chat", tmp_path)
 
 
-@pytest.mark.parametrize(("name", "plan"), [("tokens", "max_tokens"), ("records", "batch_size")])
-def test_any_other_is_refused_and_resumes_on_the_old_store_which_is_kept(name, plan, tmp_path):
-    saved, folder = CASES[name]["states"][plan], old_store(name, tmp_path)
-    rebuilt(name, folder)
-    with pytest.raises(plait.Error, match="another plan") as caught:
-        remaining(rebuilt(name, folder, part_records=2), saved["state"])
-    kept = plait.load(re.search(r"plait\.load\('(.*?)'\)", str(caught.value))[1], verify=True)
-    assert one_batch(kept) == CASES[name]["batch"]
-    assert remaining(kept, saved["state"]) == saved["remaining"]
-    with pytest.raises(plait.Error, match="if you still have it"):
-        remaining(rebuilt(name, tmp_path / "elsewhere"), saved["state"])
+@pytest.mark.parametrize("view", RETRIEVAL["views"])
+def test_a_state_resumes_on_its_view_of_the_old_store_and_of_one_that_was_built_again(view, tmp_path):
+    old = plait.load(FIXTURES / "revision_2/retrieval")
+    new = plait.prepare(RETRIEVAL["records"], plait.recipes.retrieval(old.spec.fields["query"].tokenizer, group_size=2))
+    assert [resumes(views_of(data)[view], RETRIEVAL["views"][view]) for data in (old, new)] == [True, True]
 
 
-def test_the_old_store_shows_when_other_tokens_give_the_same_plan(tmp_path):
-    state = CASES["tokens"]["states"]["max_tokens"]["state"] | {"max_tokens": 44, "delivered": 0}
-    expected = remaining(plait.load(FIXTURES / "revision_1" / "tokens"), state)
-    assert remaining(rebuilt("tokens", old_store("tokens", tmp_path)), state) == expected
+def test_a_state_is_refused_on_a_split_that_now_falls_otherwise():
+    train, _ = plait.load(FIXTURES / "revision_2/retrieval").split(0.3)
+    with pytest.raises(plait.Error, match="by=False"):
+        resumes(train, RETRIEVAL["views"]["split"])
 
 
-def test_the_old_store_is_found_in_the_cache(tmp_path, monkeypatch):
+@pytest.mark.parametrize("name", ["retrieval", "documents", "choices", "classes"])
+def test_a_state_resumes_on_a_new_store_that_has_its_plan(name, tmp_path):
+    name = f"revision_2/{name}"
+    assert all(resumes(rebuilt(name, tmp_path), saved) for saved in CASES[name]["states"].values())
+
+
+def test_the_earlier_store_vouches_for_records_whose_fingerprint_has_changed(tmp_path):
+    table = pytest.importorskip("pyarrow").Table.from_pylist(NULLS["records"])
+    source, folder = pytest.importorskip("datasets").Dataset(table), old_store("revision_2/nulls", tmp_path)
+    data = plait.prepare(source, plait.load(folder).spec, out=folder)
+    assert resumes(data, NULLS["states"]["batch_size"])
+    assert resumes(data.select([5, 1, 2, 0]), NULLS["views"]["select"])
+    for other in (data.select([5, 1, 2, 3]), plait.prepare(source.select([1, 0, 2, 3, 4, 5]), data.spec, out=folder)):
+        with pytest.raises(plait.Error, match="other data"):
+            resumes(other, NULLS["views"]["select"] if len(other) == 4 else NULLS["states"]["batch_size"])
+
+
+@pytest.mark.parametrize("name", ["revision_1/tokens", "revision_1/records"])
+def test_a_state_that_names_no_plan_is_sent_to_the_earlier_store(name, tmp_path):
+    saved = CASES[name]["states"]["batch_size"]
+    with pytest.raises(plait.Error, match="repeats what the run saw") as caught:
+        resumes(rebuilt(name, old_store(name, tmp_path)), saved)
+    assert resumes(named_in(caught.value), saved)
+    with pytest.raises(plait.Error, match=r"data-<key> in out, or `plait cache list`"):
+        resumes(rebuilt(name, tmp_path / "elsewhere"), saved)
+
+
+def test_the_earlier_store_is_found_in_the_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("PLAIT_CACHE", str(tmp_path))
-    folder = old_store("tokens", tmp_path)
+    folder, case = old_store("revision_2/documents", tmp_path), CASES["revision_2/documents"]
+    (folder / "source.txt").write_text("the source")
     cached = folder.rename(tmp_path / json.loads((folder / "manifest.json").read_text())["key"])
-    with pytest.raises(plait.Error, match=re.escape(str(cached))):
-        remaining(rebuilt("tokens", None), CASES["tokens"]["states"]["max_tokens"]["state"])
+    spec = plait.recipes.pretraining(plait.load(cached).spec.fields["text"].tokenizer, max_length=14)
+    with pytest.raises(plait.Error, match="another spec") as caught:
+        resumes(plait.prepare(case["records"], spec), case["states"]["max_tokens"])
+    assert named_in(caught.value).path == cached
 
 
-@pytest.mark.parametrize(("name", "editions"), [("labels", 1), ("tokens", 2)])
-def test_an_old_store_stays_only_if_states_may_need_it_and_until_its_mark_is_deleted(name, editions, tmp_path):
-    folder = old_store(name, tmp_path)
-    rebuilt(name, folder)
-    assert len(list(folder.glob("data-*"))) == editions
-    for mark in folder.glob("data-*/keep"):
-        mark.unlink()
-    rebuilt(name, folder)
-    assert len(list(folder.glob("data-*"))) == 1
+def test_a_state_of_revision_1_resumes_on_the_store_that_revision_2_put_in_the_place_of_its_own():
+    data = plait.load(FIXTURES / "revision_2/successor")
+    assert all(resumes(data, saved) for saved in CASES["revision_1/labels"]["states"].values())
 
 
 def test_a_state_saved_today_on_an_old_store_goes_by_its_plan(tmp_path):
-    loader = plait.Loader(plait.load(old_store("records", tmp_path)), batch_size=2, return_tensors="np")
+    loader = plait.Loader(plait.load(FIXTURES / "revision_1/records"), batch_size=2, return_tensors="np")
     next(iter(loader))
-    with pytest.raises(plait.Error, match="another plan"):
-        remaining(rebuilt("records", tmp_path / "new"), loader.state_dict())
+    with pytest.raises(plait.Error, match=r"another plan|other data"):
+        remaining(rebuilt("revision_1/records", tmp_path), loader.state_dict())
+
+
+def test_stores_whose_choices_have_other_tokens_are_not_joined(tmp_path):
+    with pytest.raises(plait.SpecError, match="choices have other tokens"):
+        plait.concat([plait.load(FIXTURES / "revision_1/choices"), rebuilt("revision_1/choices", tmp_path)])
 
 
 DATED = "{{ date_string or strftime_now('%B') }}{% for m in messages %}{{ m.content }}<|im_end|>{% endfor %}"

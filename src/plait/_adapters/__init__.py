@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 from plait._adapters import (
     conversations,
@@ -22,35 +22,10 @@ from plait._adapters import (
     summaries,
     tagging,
 )
+from plait._adapters.built_in import BuiltIn
 from plait._core.errors import require_one_of
 from plait._fields.rows import Adapted, Record
 from plait._fields.table import ID_COLUMNS
-from plait._reading.wanted import FileLayout
-
-
-class BuiltIn(NamedTuple):
-    """An adapter's function, and what it may read.
-
-    Attributes:
-        columns: Those that it read in revision 1. A name that ends in "_1" stands for every number.
-        later_columns: Those that it has come to read since.
-        common_names: Those of either kind that files often use for something else, and that may well stay unread.
-        words: A column with such a word in its name looks as if it matters.
-        hints: For a column that is known and left unread, how to use it.
-        layout: Files that it reads besides tables and JSON.
-        named_columns: From its options to more columns that it may read.
-    """
-
-    record: Callable[..., Adapted]
-    columns: tuple[str, ...]
-    later_columns: tuple[str, ...] = ()
-    common_names: tuple[str, ...] = ()
-    words: frozenset[str] = frozenset()
-    hints: Mapping[str, str] = {}
-    table_row: Callable[[Any], Record] = dict
-    differs_in_inference: bool = False
-    layout: FileLayout | None = None
-    named_columns: Callable[..., tuple[str, ...]] | None = None
 
 
 def _adapt_table_row(record: Record, *, of: str | None = None) -> Adapted:
@@ -63,38 +38,18 @@ def _adapt_table_row(record: Record, *, of: str | None = None) -> Adapted:
 
 _BUILT_IN: dict[str, BuiltIn] = {
     "table": BuiltIn(_adapt_table_row, (*ID_COLUMNS, "contents"), common_names=(*ID_COLUMNS, "contents")),
-    "retrieval": BuiltIn(
-        passages.adapt,
-        passages.COLUMNS,
-        passages.LATER_COLUMNS,
-        passages.COMMON_NAMES,
-        passages.WORDS,
-        passages.HINTS,
-        passages.as_passage,
-        differs_in_inference=True,
-    ),
-    "ranking": BuiltIn(summaries.adapt, summaries.COLUMNS),
-    "labels": BuiltIn(labels.adapt, labels.COLUMNS),
-    "chat": BuiltIn(
-        conversations.adapt_chat, conversations.COLUMNS, conversations.LATER_COLUMNS, words=conversations.WORDS
-    ),
-    "context": BuiltIn(conversations.adapt_context, conversations.COLUMNS, words=conversations.WORDS),
-    "preference": BuiltIn(preferences.adapt, preferences.COLUMNS, preferences.LATER_COLUMNS, words=conversations.WORDS),
-    "unpaired": BuiltIn(conversations.adapt_unpaired, conversations.UNPAIRED_COLUMNS, words=conversations.WORDS),
-    "reranking": BuiltIn(
-        reranking.adapt,
-        (*passages.COLUMNS, *passages.LATER_COLUMNS, *reranking.COLUMNS),
-        common_names=passages.COMMON_NAMES,
-        words=passages.WORDS,
-        table_row=reranking.as_passage,
-        differs_in_inference=True,
-    ),
-    "options": BuiltIn(options.adapt, options.COLUMNS, common_names=options.COMMON_NAMES, named_columns=options.named),
+    "retrieval": passages.RETRIEVAL,
+    "ranking": summaries.RANKING,
+    "labels": labels.LABELS,
+    "chat": conversations.CHAT,
+    "context": conversations.CONTEXT,
+    "preference": preferences.PREFERENCE,
+    "unpaired": conversations.UNPAIRED,
+    "reranking": reranking.RERANKING,
+    "options": options.OPTIONS,
     "documents": BuiltIn(Adapted, (), layout="lines"),
-    "tagging": BuiltIn(tagging.adapt, tagging.COLUMNS, common_names=tagging.COLUMNS, layout="conll"),
-    "extraction": BuiltIn(
-        extraction.adapt, extraction.COLUMNS, common_names=extraction.COLUMNS, layout="squad", differs_in_inference=True
-    ),
+    "tagging": tagging.TAGGING,
+    "extraction": extraction.EXTRACTION,
 }
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from plait._adapters.aliases import find, joined, refuse_misspelt
+from plait._adapters.built_in import BuiltIn
 from plait._adapters.turns import (
     ALPACA,
     MESSAGES,
@@ -14,19 +15,16 @@ from plait._adapters.turns import (
     opens_a_conversation,
     past_repeat,
     said,
-    text_of,
-    turns_in,
     use_repeats,
     with_system,
 )
 from plait._chat.messages import role_of
-from plait._core.revision import OTHER_VERDICT
+from plait._core.unread import JUDGMENTS, Needed
 from plait._fields.rows import Adapted, Record
 
-COLUMNS = (*MESSAGES, "prompt", "completion", "system")
-LATER_COLUMNS = (*ALPACA, "functions")
-UNPAIRED_COLUMNS = (*COLUMNS, *LATER_COLUMNS, "label", "kto_tag")
-WORDS = frozenset({"system", "context", "reasoning", "thinking", "chosen", "rejected"})
+_OWN_COLUMNS = (*MESSAGES, "prompt", "completion", "system")
+_COLUMNS = (*_OWN_COLUMNS, *ALPACA, "functions")
+NEEDED = Needed(frozenset({"system", "context"}), JUDGMENTS | {"reasoning", "thinking", "chosen", "rejected"})
 
 
 def adapt_chat(record: Record, *, alpaca: bool = True, last_only: bool = False) -> Adapted:
@@ -34,13 +32,12 @@ def adapt_chat(record: Record, *, alpaca: bool = True, last_only: bool = False) 
     adapted = Adapted(record)
     name, given = find(record, MESSAGES)
     if given is not None:
-        turns = turns_in(adapted, name)
+        turns = as_turns(given)
         adapted.used.add(name)
         if turns and len(record) > 1:
-            use_repeats(adapted, turns, (*COLUMNS, *ALPACA))
+            use_repeats(adapted, turns, (*_OWN_COLUMNS, *ALPACA))
             if any(role_of(turn) == "assistant" for turn in as_turns(record.get("prompt")) or ()):
                 adapted.used.discard("prompt")  # it says which answers not to learn
-            adapted.notes += [OTHER_VERDICT] * (isinstance(given, str) and bool(record.get("system")))
     elif alpaca and record.get("prompt") is None and (turns := alpaca_prompt(adapted)):
         name = "instruction"
         adapted.used.add("output")
@@ -48,7 +45,7 @@ def adapt_chat(record: Record, *, alpaca: bool = True, last_only: bool = False) 
     else:
         name, turns, last_only = "prompt", _prompt_and_completion(adapted), False
         if turns is None:
-            refuse_misspelt(record, MESSAGES, COLUMNS)
+            refuse_misspelt(record, MESSAGES, _OWN_COLUMNS)
     if turns and last_only:
         last = max((number for number, turn in enumerate(turns) if role_of(turn) == "assistant"), default=len(turns))
         turns = completed(turns[:last], turns[last:])
@@ -59,7 +56,6 @@ def adapt_chat(record: Record, *, alpaca: bool = True, last_only: bool = False) 
     if turns and record.get("functions") and not record.get("tools"):  # OpenAI's older name
         adapted["tools"], adapted.names["tools"] = record["functions"], "functions"
         adapted.used.add("functions")
-        adapted.notes.append(OTHER_VERDICT)
     return adapted
 
 
@@ -78,18 +74,16 @@ def adapt_context(record: Record, *, apart: bool = False) -> Adapted:
     if apart and isinstance(adapted["messages"], list):
         turns = adapted["messages"]
         adapted["messages"] = [_without_marker(turn) if role_of(turn) == "user" else turn for turn in turns]
-        in_parts = (text_of(turn) for turn in turns if isinstance(text_of(turn), list))
-        adapted.notes += [OTHER_VERDICT] * any("{context}" in str(parts) for parts in in_parts)
     adapted["context"] = joined(record.get("context"), "\n\n")
     if "context" not in record:
-        refuse_misspelt(record, ("context",), COLUMNS)
+        refuse_misspelt(record, ("context",), _OWN_COLUMNS)
     return adapted
 
 
 def _prompt_and_completion(adapted: Adapted) -> list[Any] | None:
     """None if neither is a list of messages."""
     record = adapted.source
-    prompt, completion = turns_in(adapted, "prompt"), turns_in(adapted, "completion")
+    prompt, completion = as_turns(record.get("prompt")), as_turns(record.get("completion"))
     if prompt is None and completion is None:
         return None
     adapted.used.add("completion")
@@ -99,9 +93,7 @@ def _prompt_and_completion(adapted: Adapted) -> list[Any] | None:
         if prompt is None:
             use_repeats(adapted, completion, ("prompt",))
             return completed(completion[:-1], completion[-1:])
-        given = completion
         prompt, completion = past_repeat(prompt, completion) or (prompt, completion)
-        adapted.notes += [OTHER_VERDICT] * (len(prompt) + len(completion) != len(given))
     adapted.used.add("prompt")
     return completed([said("user", record.get("prompt"))] if prompt is None else prompt, completion)
 
@@ -112,3 +104,8 @@ def _without_marker(value: Any) -> Any:
     if isinstance(value, list):
         return list(map(_without_marker, value))
     return value.replace("{context}", "", 1) if isinstance(value, str) else value
+
+
+CHAT = BuiltIn(adapt_chat, _COLUMNS, needed=NEEDED)
+CONTEXT = BuiltIn(adapt_context, _OWN_COLUMNS, needed=NEEDED)
+UNPAIRED = BuiltIn(adapt_unpaired, (*_COLUMNS, "label", "kto_tag"), needed=NEEDED._replace(in_training=frozenset()))

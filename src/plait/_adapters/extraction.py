@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+from plait._adapters.built_in import BuiltIn
 from plait._core.errors import Fault
 from plait._core.unread import is_filled
 from plait._fields.rows import Adapted, Record
 from plait._reading.squad import LEVELS
 
-COLUMNS = (*LEVELS, "is_impossible", "plausible_answers")
+_COLUMNS = (*LEVELS, "is_impossible", "plausible_answers")
 
 
 def adapt(record: Record, *, inference: bool) -> Adapted:
     """A question that `is_impossible` has no answer. Its `plausible_answers` are wrong ones."""
     adapted = Adapted(record)
-    adapted.used.update(COLUMNS)
+    adapted.used.update(_COLUMNS)
     answers = record.get("answers")
     has_answer = any(answers.values()) if isinstance(answers, dict) else is_filled(answers)
     if record.get("is_impossible") is False and not (has_answer or inference):
@@ -23,3 +24,6 @@ def adapt(record: Record, *, inference: bool) -> Adapted:
             raise Fault("bad position", "answers", "the question is impossible, yet has an answer", "Correct one")
         adapted["answers"] = []
     return adapted
+
+
+EXTRACTION = BuiltIn(adapt, _COLUMNS, common_names=_COLUMNS, layout="squad", differs_in_inference=True)

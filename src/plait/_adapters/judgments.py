@@ -61,7 +61,7 @@ def _texts(queries: Any) -> dict[str | None, Any]:
         return {id_text(id): text for id, text in queries.items()}
     names = frozenset({*_ID_COLUMNS, *_TEXT_COLUMNS})
     texts: dict[str | None, Any] = {}
-    for origin, record in read_records(queries, Wanted(names, names, lambda _: False, names, frozenset(), False)):
+    for origin, record in read_records(queries, Wanted(names, lambda _: False, names, frozenset(), False)):
         id, text = (_first_of(record, columns, origin) for columns in (_ID_COLUMNS, _TEXT_COLUMNS))
         if texts.setdefault(id_text(id), text) != text:
             raise RecordError(str(origin), "id", f"another query has the id {show(id)}", "Give each its own")

@@ -5,10 +5,11 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping, Sequence
 
+from plait._adapters.built_in import BuiltIn
 from plait._core.errors import Fault, not_among, show
 from plait._fields.rows import Adapted, Record
 
-COLUMNS = ("label", "label_name")
+_COLUMNS = ("label", "label_name")
 _DECIMAL = re.compile(r"[-+]?\d+(\.\d*|(\.\d*)?[eE][-+]?\d\d?)")
 _UNLABELLED = ("", "-1", "nan")
 
@@ -37,3 +38,6 @@ def spelling(label: object) -> str:
     text = "" if label is None else str(int(label) if isinstance(label, bool) else label).strip()
     is_whole = _DECIMAL.fullmatch(text) and float(text).is_integer()
     return str(int(float(text))) if is_whole else text
+
+
+LABELS = BuiltIn(adapt, _COLUMNS)

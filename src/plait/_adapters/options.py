@@ -9,8 +9,10 @@ from string import ascii_uppercase
 from typing import Any
 
 from plait._adapters.aliases import as_list, find
+from plait._adapters.built_in import BuiltIn
 from plait._adapters.labels import spelling
 from plait._core.errors import Fault, show
+from plait._core.unread import Needed
 from plait._fields.classes import truth_places
 from plait._fields.rows import Adapted, Record, lookup, missing, paths_in, refuse_list_as_text
 
@@ -20,11 +22,11 @@ _LETTERS = tuple(ascii_uppercase[:10])
 _LABELS = ("label", "answerKey", "answer_index", "answer", "gold")
 _COLUMN = re.compile(r"(.*?)[ _]?(\d{1,4}|[A-J]|(?<=_)[a-j])")
 
-COMMON_NAMES = (*_LISTS[1:], *_LABELS[1:], *_LETTERS)
-COLUMNS = (*_LISTS, *_LABELS, *_LETTERS)
+_COMMON_NAMES = (*_LISTS[1:], *_LABELS[1:], *_LETTERS)
+_COLUMNS = (*_LISTS, *_LABELS, *_LETTERS)
 
 
-def named(*, choices: str | Sequence[str], prompt: Sequence[str]) -> tuple[str, ...]:
+def _named(*, choices: str | Sequence[str], prompt: Sequence[str]) -> tuple[str, ...]:
     """The columns that these options may ask for."""
     if not isinstance(choices, str):
         return tuple(choices)
@@ -129,3 +131,6 @@ def _place(label: Any, column: str, texts: Sequence[Any], keys: Sequence[str]) -
         problem = f"{show(label)} names none of its {len(texts)} choices"
         raise Fault("wrong label", column, problem, "Labels count from 0: if these count from 1, lower all with map=")
     return readings.pop()
+
+
+OPTIONS = BuiltIn(adapt, _COLUMNS, common_names=_COMMON_NAMES, needed=Needed(), named_columns=_named)

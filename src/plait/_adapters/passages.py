@@ -8,11 +8,11 @@ from functools import lru_cache
 from typing import Any
 
 from plait._adapters.aliases import as_list, find, refuse_misspelt
+from plait._adapters.built_in import BuiltIn
 from plait._adapters.labels import spelling
 from plait._core.errors import Fault, show
 from plait._core.notes import Note
-from plait._core.revision import OTHER_RECORDS, OTHER_VERDICT
-from plait._core.unread import is_filled
+from plait._core.unread import Needed, is_filled
 from plait._fields.rows import Adapted, Record
 
 QUERY = ("query", "anchor", "question", "query_text")
@@ -24,7 +24,6 @@ _NEGATIVES = (
 _ALL_SCORES = ("teacher_scores", "scores")
 _SCORES = ("pos_scores", "neg_scores", *_ALL_SCORES)
 _NUMBERED = re.compile(r"negative[ _]?(\d{1,6})", re.IGNORECASE)
-COLUMNS = (*QUERY, *POSITIVES, *_NEGATIVES, *_SCORES, "negative_1", "contents")
 
 # sentence-transformers' miner keeps the name of the data set's second column, and may put negatives there too.
 _SECOND_COLUMNS = ("passage", "document", "context", "answer")
@@ -33,12 +32,11 @@ _LABELS = ("labels", "label")
 _OTHER_SCORES = ("score", *_LABELS)
 _POSITIVE_SCORES = ("pos_scores", "pos_score", "positive_scores", "positive_score")
 _NEGATIVE_SCORES = ("neg_scores", "neg_score", "negative_scores", "negative_score")
-LATER_COLUMNS = (*_SECOND_COLUMNS, *_LISTS, *_OTHER_SCORES, *_POSITIVE_SCORES, *_NEGATIVE_SCORES)
-_KNOWN = frozenset({*COLUMNS, *LATER_COLUMNS})
 _ANY_SCORES = frozenset({*_ALL_SCORES, *_OTHER_SCORES, *_POSITIVE_SCORES, *_NEGATIVE_SCORES})
-COMMON_NAMES = (*_SECOND_COLUMNS, *_LISTS, "contents")
-WORDS = frozenset({"neg", "negative", "pos", "positive", "rel", "relevance", "relevant", "selected"})
-HINTS = {"prompt": "It is FlagEmbedding's instruction for the query. To use it, pass query_template='{prompt} {query}'"}
+_COMMON_NAMES = (*_SECOND_COLUMNS, *_LISTS, "contents")
+_KNOWN = frozenset({*QUERY, *POSITIVES, *_NEGATIVES, "negative_1", *_ANY_SCORES, *_COMMON_NAMES})
+_ROLE_WORDS = frozenset({"neg", "negative", "pos", "positive", "rel", "relevance", "relevant", "selected", "label"})
+_HINTS = {"prompt": "It is FlagEmbedding's query instruction. To use it, pass query_template='{prompt} {query}'"}
 
 _ALL_POSITIVE = Note(
     "several scored passages and no negatives, so all count as positives",
@@ -103,7 +101,6 @@ def _find_filled(adapted: Adapted, aliases: tuple[str, ...]) -> tuple[str, Any]:
     if value is not None and not is_filled(value):
         for other in aliases:
             if is_filled(adapted.source.get(other)):
-                adapted.notes.append(OTHER_VERDICT)
                 return other, adapted.source[other]
     return name, value
 
@@ -112,10 +109,8 @@ def _positives(adapted: Adapted) -> _Side:
     record = adapted.source
     is_judged = not record.keys().isdisjoint((*_LABELS, "scores"))
     side = _Side(*_find_filled(adapted, (*POSITIVES, *_LISTS * is_judged, *_SECOND_COLUMNS)))
-    if side.passages is not None and side.name not in POSITIVES:
-        adapted.notes.append(OTHER_RECORDS)
-        if side.name == "answer" and not record.keys().isdisjoint((*_LISTS, "ctxs", "contexts")):
-            adapted.notes.append(_ANSWER_AS_POSITIVE)
+    if side.name == "answer" and side.passages and not record.keys().isdisjoint((*_LISTS, "ctxs", "contexts")):
+        adapted.notes.append(_ANSWER_AS_POSITIVE)
     return side
 
 
@@ -126,7 +121,6 @@ def _negatives(adapted: Adapted) -> _Side:
         adapted.used.add("negative_ctxs")  # DPR's are random passages, which it leaves out too
     if numbered := _numbered(tuple(record)):
         adapted.used.update([side.name, *numbered])
-        adapted.notes += [OTHER_VERDICT] * (not all(name.startswith("negative_") for name in numbered))
         texts = [text for name in numbered for text in as_list(record[name])]
         return _Side(side.name if len(side) else "negative_*", [*as_list(side.passages), *texts])
     if side.passages is None:
@@ -143,7 +137,6 @@ def _add_scores(adapted: Adapted, positives: _Side, negatives: _Side) -> None:
         side.score_name, scores = find(record, aliases)
         side.scores = as_list(scores)
         adapted.used.add(side.score_name)
-        adapted.notes += [OTHER_VERDICT] * (scores is not None and side.score_name != aliases[0])
     if positives.scores and negatives.scores:
         return
     name, scores = find(record, _ALL_SCORES)
@@ -175,12 +168,11 @@ def _split_by_labels(adapted: Adapted, side: _Side, inference: bool) -> tuple[_S
     adapted.used.add(name)
     if len(labels) != len(side) or len(side.scores) not in (0, len(side)) or not are_binary:
         problem = f"it must give 1 or 0 for each of the {len(side)} passages in {side.name!r}, not {show(given)}"
-        raise Fault("wrong label", name, problem, "Convert it with map=").noting(OTHER_VERDICT)
+        raise Fault("wrong label", name, problem, "Convert it with map=")
     if "1" not in labels and not inference:
         problem = f"the label {show(given)} leaves the query with no positive"
         cure = "Group a query's pairs into one record, or skip them with on_error='skip'"
-        raise Fault("no positive", name, problem, cure).noting(OTHER_VERDICT)
-    adapted.notes += [OTHER_VERDICT] * ("0" in labels)
+        raise Fault("no positive", name, problem, cure)
     ones, zeros = ([number for number, label in enumerate(labels) if label == wanted] for wanted in "10")
     return side.part(ones), side.part(zeros)
 
@@ -205,3 +197,15 @@ def _members(side: _Side) -> Any:
 def _numbered(columns: tuple[str, ...]) -> list[str]:
     numbers = {column: int(match[1]) for column in columns if (match := _NUMBERED.fullmatch(str(column)))}
     return sorted(numbers, key=numbers.__getitem__)
+
+
+RETRIEVAL = BuiltIn(
+    adapt,
+    tuple(sorted(_KNOWN)),
+    common_names=_COMMON_NAMES,
+    needed=Needed(in_training=_ROLE_WORDS),
+    hints=_HINTS,
+    table_row=as_passage,
+    differs_in_inference=True,
+    split_by="query",
+)

@@ -8,27 +8,27 @@ from itertools import takewhile
 from typing import Any
 
 from plait._adapters.aliases import find
+from plait._adapters.built_in import BuiltIn
 from plait._adapters.turns import (
     MESSAGES,
     alpaca_prompt,
+    as_turns,
     completed,
     is_same_turn,
     opens_a_conversation,
     past_repeat,
     said,
-    turns_in,
     use_repeats,
     with_system,
 )
 from plait._chat.messages import role_of
 from plait._core.errors import Fault, nearest
 from plait._core.notes import Note
-from plait._core.revision import OTHER_RECORDS, OTHER_VERDICT
 from plait._core.strings import common_start
+from plait._core.unread import Needed
 from plait._fields.rows import Adapted, Record, missing, paths_in
 
-COLUMNS = ("prompt", "chosen", "rejected", "system")
-LATER_COLUMNS = (*MESSAGES, "instruction", "input", "history")
+_COLUMNS = ("prompt", "chosen", "rejected", "system", *MESSAGES, "instruction", "input", "history")
 _SIDES = ("chosen", "rejected")
 _OTHER_PROMPTS = ("prompt", "question", "query", "input", "context", "problem", "history", "text")
 _BEFORE_LAST_WORD = re.compile(r"(?s:.*\W)")
@@ -46,7 +46,7 @@ def adapt(record: Record) -> Adapted:
     sides = {side: record[side] for side in _SIDES if record.get(side) is not None}
     if not sides and ("label" in record or "kto_tag" in record):
         raise Fault("missing column", "chosen", "it is missing", "For answers with a label each, pass paired=False")
-    turns = {side: turns_in(adapted, side) for side in sides}
+    turns = {side: as_turns(record[side]) for side in sides}
     has_whole = any(own and opens_a_conversation(own) for own in turns.values())
     prompt = _prompt_turns(adapted, has_whole)
     adapted.names |= {
@@ -74,13 +74,12 @@ def _prompt_turns(adapted: Adapted, has_whole: bool) -> list[Any] | None:
     """None if the prompt is a plain string, or is in the sides themselves."""
     record = adapted.source
     if record.get("prompt") is not None or has_whole:
-        return turns_in(adapted, "prompt")
+        return as_turns(record.get("prompt"))
     name, given = find(record, MESSAGES)
     if given is None:
         return alpaca_prompt(adapted)
     adapted.used.add(name)
-    adapted.notes.append(OTHER_RECORDS)
-    return turns_in(adapted, name)
+    return as_turns(given)
 
 
 def _conversations(adapted: Adapted, prompt: list[Any] | None, answers: dict[str, list[Any]]) -> dict[str, list[Any]]:
@@ -98,18 +97,16 @@ def _conversations(adapted: Adapted, prompt: list[Any] | None, answers: dict[str
     conversations = {}
     for side, turns in answers.items():
         if side in whole:
-            adapted.notes += [OTHER_VERDICT] * (len(whole[side]) != len(turns))
             turns = whole[side]
             start = len(turns) - 1 if common is None else min(common, len(turns) - 1)
             if role_of(turns[start]) != "assistant":
                 adapted.notes.append(_PART_IN_THE_PROMPT)
-            use_repeats(adapted, turns, (*COLUMNS, *LATER_COLUMNS))
+            use_repeats(adapted, turns, _COLUMNS)
             conversations[side] = completed(turns[:start], turns[start:])
         elif prompt is None and text is None:
             raise missing("prompt", paths_in(adapted.source))
         else:
             adapted.used.add("prompt")
-            adapted.notes += [OTHER_VERDICT] * opens_a_conversation(turns)
             conversations[side] = completed([said("user", text)] if prompt is None else prompt, turns)
     return conversations
 
@@ -131,5 +128,7 @@ def _split_off_prompt(adapted: Adapted, sides: dict[str, Any]) -> tuple[str, dic
     ends_a_word = not common[-1].isspace() and all(letter.isspace() or not letter for letter in next_letters)
     words = None if ends_a_word else _BEFORE_LAST_WORD.match(common)
     prompt = (words and words[0].rstrip()) or common
-    adapted.notes.append(OTHER_RECORDS)
     return prompt, {side: text[len(prompt) :] for side, text in sides.items()}
+
+
+PREFERENCE = BuiltIn(adapt, _COLUMNS, needed=Needed(frozenset({"system", "context"})))

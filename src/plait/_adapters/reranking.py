@@ -10,7 +10,7 @@ from plait._core.errors import Fault
 from plait._core.notes import Note
 from plait._fields.rows import Adapted, Record, missing
 
-COLUMNS = ("candidates", "passages", "documents", "docs", "ctxs", "hits", "passage", "document")
+_CANDIDATES = ("candidates", "passages", "documents", "docs", "ctxs", "hits", "passage", "document")
 _UNJUDGED = Note(
     "a list of candidates is left out, since it is read only in inference and without negatives", "Name it 'negatives'"
 )
@@ -26,7 +26,7 @@ def as_passage(passage: Any) -> Any:
 
 def adapt(record: Record, *, inference: bool) -> Adapted:
     """Candidates keep their order, even if they have labels, so that scores come back in the file's order."""
-    name, candidates = find(record, COLUMNS)
+    name, candidates = find(record, _CANDIDATES)
     is_list = isinstance(candidates, list | tuple)
     has_positives = find(record, passages.POSITIVES)[1] is not None
     if inference and candidates is not None and (not has_positives or (is_list and not passages.has_negatives(record))):
@@ -50,3 +50,8 @@ def adapt(record: Record, *, inference: bool) -> Adapted:
     if not str(adapted["query"]).strip():
         raise Fault("empty text", adapted.names["query"], "it is blank", "Fill it in, or skip it with on_error='skip'")
     return adapted
+
+
+RERANKING = passages.RETRIEVAL._replace(
+    record=adapt, columns=(*passages.RETRIEVAL.columns, *_CANDIDATES), table_row=as_passage
+)

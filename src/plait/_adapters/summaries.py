@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from plait._adapters.aliases import find, joined
+from plait._adapters.built_in import BuiltIn
 from plait._fields.rows import Adapted, Record
 
 _ALIASES = {
@@ -13,7 +14,7 @@ _ALIASES = {
     "candidates": ("candidates",),
 }
 _UNTOKENIZED = {"source": "article_untok", "reference": "abstract_untok", "candidates": "candidates_untok"}
-COLUMNS = (*(name for names in _ALIASES.values() for name in names), *_UNTOKENIZED.values())
+_COLUMNS = (*(name for names in _ALIASES.values() for name in names), *_UNTOKENIZED.values())
 
 
 def adapt(record: Record, *, score: str | None) -> Adapted:
@@ -37,3 +38,6 @@ def _candidate(candidate: Any, score: str) -> Any:
         case [list() | tuple() as text, value] | [str() as text, int() | float() as value]:
             return {"text": joined(text, " "), score: value}
     return candidate if isinstance(candidate, dict) else {"text": joined(candidate, " ")}
+
+
+RANKING = BuiltIn(adapt, _COLUMNS)

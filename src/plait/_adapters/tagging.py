@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 from plait._adapters.aliases import find
+from plait._adapters.built_in import BuiltIn
 from plait._fields.rows import Adapted, Record
 
 _ALIASES = {"tokens": ("tokens", "words"), "tags": ("tags", "ner_tags", "labels")}
-COLUMNS = tuple(name for names in _ALIASES.values() for name in names)
+_COLUMNS = tuple(name for names in _ALIASES.values() for name in names)
 
 
 def adapt(record: Record, *, words: str, tags: str) -> Adapted:
@@ -16,3 +17,6 @@ def adapt(record: Record, *, words: str, tags: str) -> Adapted:
         adapted.names[column], adapted[column] = find(record, _ALIASES[column])
         adapted.used.add(adapted.names[column])
     return adapted
+
+
+TAGGING = BuiltIn(adapt, _COLUMNS, common_names=_COLUMNS, layout="conll")

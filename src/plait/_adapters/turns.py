@@ -9,7 +9,6 @@ from typing import Any
 from plait._chat.messages import IN_PROMPT, role_of
 from plait._core.errors import Fault, show
 from plait._core.limits import parse_cell
-from plait._core.revision import OTHER_RECORDS, OTHER_VERDICT
 from plait._core.unread import is_filled
 from plait._fields.rows import Adapted
 
@@ -32,14 +31,6 @@ def _parsed_turns(text: str) -> list[Any] | None:
         if turns and all(role_of(turn) and turn.keys() & {"content", "value", "tool_calls"} for turn in turns):
             return turns
     return None
-
-
-def turns_in(adapted: Adapted, column: str) -> list[Any] | None:
-    value = adapted.source.get(column)
-    turns = as_turns(value)
-    if turns is not None and isinstance(value, str) and column not in MESSAGES:
-        adapted.notes.append(OTHER_VERDICT)
-    return turns
 
 
 def said(role: str, text: Any) -> dict[str, Any]:
@@ -83,7 +74,6 @@ def alpaca_prompt(adapted: Adapted) -> list[Any] | None:
     if record.get("instruction") is None:
         return None
     adapted.used.update(("instruction", "input", "history"))
-    adapted.notes.append(OTHER_RECORDS)
     texts = [_alpaca_text(record.get(column), column) for column in ("instruction", "input")]
     turns = [
         said(role, text) for pair in _history(record.get("history")) for role, text in zip(_ROLES, pair, strict=True)

@@ -23,7 +23,6 @@ from plait._chat.template import ChatTemplate
 from plait._chat.turns import Turn, TurnFinder
 from plait._core.errors import Fault, show
 from plait._core.notes import Note
-from plait._core.revision import OTHER_TOKENS, OTHER_VERDICT
 from plait._text.backend import HOLE
 from plait._text.rendered import Context, Place, RenderedText, Span
 from plait._text.slot import Slot
@@ -69,34 +68,33 @@ class Conversation:
     def __post_init__(self) -> None:
         self._learnt_about = lru_cache(maxsize=64)(self._learn_about)
 
-    def render(self, dialogue: Dialogue, day: datetime.date | None, notes: list[Note]) -> RenderedText:
-        """`notes` are those of the record so far."""
+    def render(self, dialogue: Dialogue, day: datetime.date | None) -> RenderedText:
         try:
-            return self._render_dialogue(dialogue, day, notes)
+            return self._render_dialogue(dialogue, day)
         except Fault as fault:
             field = self.name + (fault.field or "") if (fault.field or "[")[0] == "[" else fault.field
-            raise fault.in_field(field).noting(*notes) from None
+            raise fault.in_field(field) from None
 
-    def _render_dialogue(self, dialogue: Dialogue, day: datetime.date | None, notes: list[Note]) -> RenderedText:
+    def _render_dialogue(self, dialogue: Dialogue, day: datetime.date | None) -> RenderedText:
+        notes: list[Note] = []
         messages, tools = dialogue.messages, dialogue.tools or self.variables.get("tools")
         if self.inference and messages[-1].role == "assistant":
             messages = messages[:-1]
         starts, focus = self._focus(messages)
         forms, grammar = self._template_for(dialogue, bool(tools), day, notes)
-        tools, messages = tools and forms.fit_tools(tools, notes), forms.fit_messages(messages, notes)
+        tools, messages = tools and forms.fit_tools(tools), forms.fit_messages(messages, notes)
 
         rendering, holes = self._render(forms, messages, tools, dialogue.values, focus)
         notes += losses.lost_texts(messages, rendering, reasoning_from=focus.answer if self.is_split else 0)
         notes += losses.unread_keys(messages, forms.template)
         finder = TurnFinder(grammar, messages, rendering, forms.template.keywords)
-        losses.check_tools(messages, tools, rendering.text, finder.turns, forms.template)
+        losses.check_tools(messages, tools, rendering.text, finder.turns)
 
         rendered = RenderedText([rendering.text], [], BARE[1], holes, notes=notes)
         if self.inference:
             rendered.stop_before_answer()
         else:
             rendered.segments[0] += finder.missing_stop
-            notes += [OTHER_TOKENS] * bool(finder.missing_stop)
             rendered.turns = self._supervised(messages, finder.turns, focus, len(rendered.segments[0]), notes)
             # Made-up chats do not show what a template does to a prompt that loses texts, or that ends on an answer.
             is_odd = rendering.lost or (focus.answer > 0 and messages[focus.answer - 1].role == "assistant")
@@ -111,8 +109,7 @@ class Conversation:
         answers = [n for n, each in enumerate(messages) if each.is_learnt or (everything and each.role == "assistant")]
         if not messages or not (answers or self.inference or everything):
             problem = "the conversation has no " + ("assistant turn to learn from" if messages else "prompt")
-            fault = Fault("no answer", None, problem, "Add one, or use spec.for_inference() for prompts")
-            raise fault.noting(OTHER_VERDICT) if any(each.switched_off for each in messages) else fault
+            raise Fault("no answer", None, problem, "Add one, or use spec.for_inference() for prompts")
         answer = answers[-1] if answers and not self.inference else len(messages)
         # Siblings have only their prompt in common, so nothing after it may be cut for them all.
         is_completion = self.shares_cut and messages[0].in_prompt and not self.inference
@@ -129,11 +126,9 @@ class Conversation:
             cure = "Use the tokenizer of a chat model, or pass chat_template="
             raise Fault("chat template", None, "the tokenizer has no chat template for messages", cure)
         for variable in dialogue.variables:
-            cure = "Check its spelling, or remove it with map="
-            is_read = variable in self.templates[name].variables
-            notes.append(
-                OTHER_VERDICT if is_read else Note(f"the chat template has no variable {show(variable)}", cure)
-            )
+            if variable not in self.templates[name].variables:
+                cure = "Check its spelling, or remove it with map="
+                notes.append(Note(f"the chat template has no variable {show(variable)}", cure))
         own = json.dumps(self._guarded(dialogue.variables, self.slots.answer)) if dialogue.variables else "{}"
         return self._learnt_about(name, own, tools, day)
 
@@ -194,21 +189,8 @@ class Conversation:
     ) -> None:
         if focus.answer < len(messages) - 1 and self.supervise != "all":
             rendered.ending = seams.ending(focus.answer)
-        rendered.exchanges, are_plain = seams.droppable(starts) if len(starts) > 1 else ([], True)
+        rendered.exchanges = seams.droppable(starts) if len(starts) > 1 else []
         # Siblings' prompts lose alike, so an ending that only one of them has must not count as prompt.
         shortens_ending = not (rendered.ending or self.shares_cut)
         rendered.spans = self.slots.spans(self.name, messages, rendering, focus, shortens_ending)
         rendered.spans += [Span(0, place, place + 1, self.name, _ESCAPED) for place in rendering.guards]
-        if not (are_plain and _was_cut_alike(messages, starts, focus, rendered.spans)):
-            rendered.notes_if_cut = [OTHER_VERDICT]
-
-
-def _was_cut_alike(messages: Sequence[Message], starts: Sequence[int], focus: Focus, spans: Sequence[Span]) -> bool:
-    """Revision 1 began an exchange at every user's message, and cut only the last question and answer, as wholes."""
-    users = [number for number, message in enumerate(messages) if message.role == "user"]
-    in_focus = messages[focus.start :]
-    if users != starts or len(in_focus) > 2 or focus.answer < len(messages) - 1:
-        return False
-    names = {f"[{number}]": len(message.text.strip()) for number, message in enumerate(in_focus, focus.start)}
-    own = [span for span in spans if span.slot.cut != "never" and span.name.endswith("]")]
-    return all(names.get(span.name[span.name.rindex("[") :]) == span.end - span.start for span in own)

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from itertools import pairwise
-from typing import NamedTuple
 
 from plait._chat.grammar import Grammar
 from plait._chat.messages import INLINE_RESULT, Message
@@ -35,13 +34,6 @@ def _goes_on(previous: Message, question: Message) -> bool:
     return previous.role == "user" or bool(previous.calls) or question.text.lstrip().startswith(INLINE_RESULT)
 
 
-class Droppable(NamedTuple):
-    """Oldest first. They are `plain` if every one of them runs from one user's text to the next."""
-
-    exchanges: list[list[Place]]
-    plain: bool
-
-
 class Seams:
     """Where each message's header starts, and where its own text does."""
 
@@ -55,16 +47,15 @@ class Seams:
         self._first_turns = {turn.message: turn for turn in reversed(turns)}
         self._last_turns = {turn.message: turn for turn in turns}
 
-    def droppable(self, starts: Sequence[int]) -> Droppable:
-        """All the exchanges that begin at `starts` but the last, less those that hold a slot's text."""
+    def droppable(self, starts: Sequence[int]) -> list[list[Place]]:
+        """All the exchanges that begin at `starts` but the last, less those that hold a slot's text. Oldest first."""
         by_text = [self._between_texts(first, next_) for first, next_ in pairwise(starts)]
         indented = any(self._messages[start].text[:1].isspace() for start in starts)
-        plain = all(by_text) and not indented
         chosen = by_text
-        if not plain:
+        if indented or not all(by_text):
             by_header = [self._between_headers(first, next_) for first, next_ in pairwise(starts)]
             chosen = by_header if by_header[0] or not by_text[0] else by_text
-        return Droppable([places for places in chosen if places and not self._holds_a_slot(places)], plain)
+        return [places for places in chosen if places and not self._holds_a_slot(places)]
 
     def ending(self, answer: int) -> list[Place]:
         """All that follows the message `answer`, unless a system message or a slot's text is part of that."""

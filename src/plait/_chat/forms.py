@@ -15,7 +15,6 @@ from plait._chat.tools import Call, function_of, wrapped
 from plait._core.errors import Fault
 from plait._core.limits import parse_cell
 from plait._core.notes import Note
-from plait._core.revision import OTHER_VERDICT
 
 # The texts of made-up chats: digits, for the reason that marks are.
 RULES, QUESTION, ANSWER, THOUGHT, ARGUMENT, RESULT, FOLLOW_UP, _PURPOSE, _DETAIL = (f"91827364{n}" for n in range(9))
@@ -57,7 +56,7 @@ class Forms:
     def probe(self, messages: Sequence[Message], *, tools: bool = False, prompt: bool = False) -> str:
         """A made-up chat as text, or nothing if the template refuses it."""
         try:
-            schemas = self.fit_tools([wrapped(_SCHEMA)], []) if tools else None
+            schemas = self.fit_tools([wrapped(_SCHEMA)]) if tools else None
             return self.render(self.fit_messages(messages, []), schemas, prompt=prompt)
         except Fault:
             return ""
@@ -66,30 +65,24 @@ class Forms:
         fitted = list(messages)
         for number, message in enumerate(messages):
             if message.calls and "tool_calls" not in self.template.source:
-                raise dropped("tool_calls", self.template)
+                raise dropped("tool_calls")
             if message.calls:
                 calls = [self._fit_call(call, notes) for call in message.calls]
-                message = fitted[number] = message._replace(calls=calls)
-                notes += [OTHER_VERDICT] * (not message.text and self._call_form.no_text != "")
+                fitted[number] = message._replace(calls=calls)
             elif message.role == "developer" and not self._shows_developer:
                 fitted[number] = message._replace(role="system")
-                notes.append(OTHER_VERDICT)
-            if message.reasoning is not None and self.template.keys.isdisjoint(message.reasoning_keys):
-                notes.append(OTHER_VERDICT)
-        notes += [OTHER_VERDICT] * self._wants_parts
         return fitted
 
-    def fit_tools(self, tools: Sequence[dict[str, Any]], notes: list[Note]) -> list[dict[str, Any]]:
+    def fit_tools(self, tools: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
         """Each schema bare or wrapped, as it came unless the template shows more of the other form."""
         shown_bare, shown_wrapped = self._schemas_shown
         if not (shown_bare or shown_wrapped):
-            raise dropped("tools", self.template)
+            raise dropped("tools")
         fitted = list(tools)
         if shown_bare > shown_wrapped:
             fitted = [function_of(tool) for tool in tools]
         elif shown_wrapped > shown_bare:
             fitted = [wrapped(tool) if "name" in tool and function_of(tool) is tool else tool for tool in tools]
-        notes += [OTHER_VERDICT] * (fitted != tools)
         return fitted
 
     def _fit_call(self, call: Call, notes: list[Note]) -> Call:
@@ -105,7 +98,6 @@ class Forms:
             return call
         if not form.takes_object:
             arguments = json.dumps(arguments, ensure_ascii=False)
-        notes += [OTHER_VERDICT] * (arguments is not given)
         return call | {"function": call["function"] | {"arguments": arguments}}
 
     def _as_dict(self, message: Message) -> dict[str, Any]:
@@ -184,11 +176,10 @@ def made_up_message(role: str, text: str) -> Message:
     return Message(role, text, extras={"name": _NAME, "tool_call_id": _ID} if role == "tool" else {})
 
 
-def dropped(what: str, template: ChatTemplate) -> Fault:
+def dropped(what: str) -> Fault:
     """`what` is "tools" or "tool_calls"."""
     problem = f"the record has {what}, which the chat template would drop"
-    fault = Fault("chat template", None, problem, "Pass a chat_template= that renders them")
-    return fault.noting(OTHER_VERDICT) if what in template.source else fault
+    return Fault("chat template", None, problem, "Pass a chat_template= that renders them")
 
 
 def _in_parts(text: str) -> Any:

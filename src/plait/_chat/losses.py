@@ -16,7 +16,6 @@ from plait._chat.tools import function_of
 from plait._chat.turns import Turn
 from plait._core.errors import Fault, show
 from plait._core.notes import Note
-from plait._core.revision import OTHER_VERDICT
 from plait._core.unread import is_filled, seems_to_matter, unread
 
 _OTHER_TEMPLATE = "Pass a chat_template= that shows it"
@@ -53,9 +52,7 @@ def lost_texts(messages: Sequence[Message], rendering: Rendering, *, reasoning_f
             raise _fault(passage.message, f"this {message.role} message")
 
 
-def check_tools(
-    messages: Sequence[Message], tools: Sequence[Any] | None, text: str, turns: Sequence[Turn], template: ChatTemplate
-) -> None:
+def check_tools(messages: Sequence[Message], tools: Sequence[Any] | None, text: str, turns: Sequence[Turn]) -> None:
     """Templates compare names, so those bear no marks. They are sought: a call's in its turn, a schema's outside."""
     for number, message in enumerate(messages):
         if message.calls:
@@ -67,7 +64,7 @@ def check_tools(
         ends, starts = [0, *(turn.end for turn in turns)], [*(turn.start for turn in turns), len(text)]
         outside = "".join(text[end:start] for end, start in zip(ends, starts, strict=True))
         if not all(_count(str(function_of(tool).get("name", "")), outside) for tool in tools):
-            raise dropped("tools", template)
+            raise dropped("tools")
 
 
 def unread_keys(messages: Sequence[Message], template: ChatTemplate) -> Iterator[Note]:
@@ -91,4 +88,4 @@ def _turns_of(message: int, turns: Sequence[Turn]) -> Sequence[Turn]:
 
 def _fault(message: int, what: str) -> Fault:
     cure = f"{_OTHER_TEMPLATE}, or change the record with map="
-    return Fault("dropped text", f"[{message}]", f"the chat template would drop {what}", cure).noting(OTHER_VERDICT)
+    return Fault("dropped text", f"[{message}]", f"the chat template would drop {what}", cure)

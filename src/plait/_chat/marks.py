@@ -17,7 +17,6 @@ from itertools import accumulate
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from plait._core.errors import Fault
-from plait._core.revision import OTHER_VERDICT
 from plait._text.rendered import Place
 
 PREFIX = "7304958162083541"  # no end of it is also its start, so a record's digits cannot run into a mark
@@ -123,4 +122,4 @@ def aligned(marked: Unmarked, text: str) -> Unmarked:
 
 def _rewritten() -> Fault:
     problem = "the chat template rewrites the conversation so much that its texts cannot be found"
-    return Fault("chat template", None, problem, "Pass a plainer chat_template=").noting(OTHER_VERDICT)
+    return Fault("chat template", None, problem, "Pass a plainer chat_template=")

@@ -10,7 +10,6 @@ from typing import Any, NamedTuple
 from plait._chat.tools import FILLER_NULLS, Call, from_json_text, has_null, read_calls
 from plait._core.errors import Fault, not_among, show
 from plait._core.notes import Note
-from plait._core.revision import OTHER_RECORDS, OTHER_VERDICT
 from plait._core.unread import is_filled, seems_to_matter, unread
 
 IN_PROMPT = "plait: in the prompt"
@@ -84,7 +83,6 @@ def _spelling(turn: dict[str, Any]) -> str:
 def _message(turn: object, field: str, notes: list[Note]) -> Message:
     if isinstance(turn, str) and turn.lstrip().startswith("{"):
         turn = from_json_text(turn, field)
-        notes.append(OTHER_RECORDS)
     if not isinstance(turn, dict) or not ("role" in turn or "from" in turn):
         problem = f"a message is an object with a role, not {show(turn)}"
         raise Fault("wrong type", field, problem, "Give it 'role' and 'content', or 'from' and 'value'")
@@ -98,35 +96,32 @@ def _message(turn: object, field: str, notes: list[Note]) -> Message:
     if type(content) is str and not rest and spelling != "function_call":
         return Message(role, content)
 
-    calls = _calls(rest, field, notes)
+    calls = _calls(rest, field)
     if spelling == "function_call":
         if thought := isinstance(content, str) and _THOUGHT_BEFORE_A_CALL.match(content):  # as LLaMA-Factory has it
             rest["reasoning_content"], content = thought[1].strip(), thought.string[thought.end() :]
-            notes.append(OTHER_RECORDS)
-        content, calls = "", [*read_calls(content, field, notes, bare=True), *calls]
+        content, calls = "", [*read_calls(content, field), *calls]
     if calls and role != "assistant":
         problem = f"only the assistant calls tools, and this is a {role} message"
-        raise Fault("wrong type", field, problem, "Correct its role").noting(OTHER_VERDICT)
+        raise Fault("wrong type", field, problem, "Correct its role")
     keys = [key for key in REASONING_KEYS if key in rest]
     thoughts = [_text(rest.pop(key), f"{field}.{key}") for key in keys]
     if role == "tool" and _is_data(content):
         content = json.dumps(content, ensure_ascii=False, default=str)
-        notes.append(OTHER_VERDICT)
     elif isinstance(content, list | tuple):
         content = _joined(content, thoughts, notes)
     if content is None and (calls or thoughts):
         content = ""
-        notes += [] if calls else [OTHER_RECORDS]
     if len(set(filter(None, thoughts))) > 1:
-        notes += [_TWO_REASONINGS, OTHER_VERDICT]
+        notes.append(_TWO_REASONINGS)
     reasoning = next(filter(None, thoughts), "") if thoughts else None
     switched_off, in_prompt = _is_switched_off(rest, role, notes), bool(rest.pop(IN_PROMPT, False))
     return Message(role, _text(content, field), reasoning, calls, rest, keys, switched_off, in_prompt)
 
 
-def _calls(rest: dict[str, Any], field: str, notes: list[Note]) -> list[Call]:
-    calls = read_calls(rest.pop("tool_calls", None), field, notes)
-    older = read_calls(rest.pop("function_call", None), field, notes)
+def _calls(rest: dict[str, Any], field: str) -> list[Call]:
+    calls = read_calls(rest.pop("tool_calls", None), field)
+    older = read_calls(rest.pop("function_call", None), field)
     return calls + [call for call in older if call["function"] not in (other["function"] for other in calls)]
 
 
@@ -145,7 +140,6 @@ def _joined(parts: Sequence[Any], thoughts: list[str], notes: list[Note]) -> Any
             return parts
     if reasoning:
         thoughts.append("".join(reasoning))
-        notes.append(OTHER_VERDICT)
     return "".join(texts)
 
 

@@ -13,7 +13,6 @@ from plait._chat.messages import Message
 from plait._chat.template import ChatTemplate
 from plait._chat.tools import from_json_text
 from plait._core.errors import Fault, SpecError, show, suggest
-from plait._core.revision import OTHER_VERDICT
 from plait._text.tokenizer import Tokenizer
 
 _RESERVED = ("messages", "add_generation_prompt", "strftime_now")
@@ -76,7 +75,7 @@ def read_variables(given: object, field: str) -> dict[str, Any]:
         return {}
     if not isinstance(variables, dict) or variables.keys() & {*_RESERVED, "tools"}:
         problem = f"it must map the template's own variables to their values, unlike {show(variables)}"
-        raise Fault("wrong type", field, problem, "Correct the record").noting(OTHER_VERDICT)
+        raise Fault("wrong type", field, problem, "Correct the record")
     return {name: value for name, value in variables.items() if value is not None}
 
 

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from plait._chat.spans import ChatSlots
-from plait._core.revision import OTHER_VERDICT
 from plait._text.rendered import RenderedText
 from plait._text.template import Template
 from plait._text.tokenizer import Tokenizer
@@ -46,7 +45,6 @@ class PlainChat:
         text, whole = rendered.segments[0], rendered.spans
         rendered.spans = list(self._slots.around_controls(whole, text))
         if rendered.spans != whole or has_end or given != values:
-            rendered.notes = [OTHER_VERDICT]
             answers = [span for span in whole if span.slot.supervise]
             if answers and has_end:  # white space after the end token is not the model's to write
                 rendered.turns = [(answers[0].start, answers[0].start + len(answer))]

@@ -10,7 +10,6 @@ from typing import Any
 
 from plait._chat.marks import TAG_CLOSES, TAG_OPENS
 from plait._core.errors import Fault
-from plait._core.revision import OTHER_VERDICT
 
 _TAG = re.compile(r"\{%([-+]?)\s*(end)?generation\s*([-+]?)%\}")
 _TESTS = ("split", "rsplit", "partition", "rpartition", "startswith", "endswith", "removeprefix", "removesuffix")
@@ -39,7 +38,7 @@ class ChatTemplate:
         def strftime_now(format: str) -> str:
             if day is None:
                 problem = "the chat template prints today's date for this record alone"
-                raise Fault("chat template", None, problem, "Pin it with date=").noting(OTHER_VERDICT)
+                raise Fault("chat template", None, problem, "Pin it with date=")
             return day.strftime(format)
 
         own = {"messages": messages, "tools": tools, "add_generation_prompt": prompt, "strftime_now": strftime_now}

@@ -7,7 +7,6 @@ from typing import Any
 from plait._core.errors import Fault, show
 from plait._core.limits import parse_cell
 from plait._core.notes import Note
-from plait._core.revision import OTHER_RECORDS, OTHER_VERDICT
 
 Call = dict[str, Any]
 """In OpenAI's form: {"type": "function", "function": {"name": ..., "arguments": ...}}, and maybe an "id"."""
@@ -25,7 +24,6 @@ def read_tools(tools: object, field: str, notes: list[Note]) -> list[dict[str, A
     if not tools:
         return None
     if isinstance(tools, dict) or (isinstance(tools, list | tuple) and any(isinstance(tool, str) for tool in tools)):
-        notes.append(OTHER_RECORDS)
         tools = [tools] if isinstance(tools, dict) else [from_json_text(tool, field) for tool in tools]
     if not (isinstance(tools, list | tuple) and all(isinstance(tool, dict) for tool in tools)):
         raise Fault("wrong type", field, f"tools are a list of JSON schemas, not {show(tools)}", "Correct the record")
@@ -36,15 +34,12 @@ def read_tools(tools: object, field: str, notes: list[Note]) -> list[dict[str, A
     return list(tools)
 
 
-def read_calls(calls: object, field: str, notes: list[Note], *, bare: bool = False) -> list[Call]:
-    """One call or a list, as objects or as JSON text. Those that are `bare` are known to lack OpenAI's wrapping."""
-    given, calls = calls, from_json_text(calls, field)
+def read_calls(calls: object, field: str) -> list[Call]:
+    """One call or a list, as objects or as JSON text."""
+    calls = from_json_text(calls, field)
     if not calls:
         return []
-    read = [_call(call, field) for call in (calls if isinstance(calls, list | tuple) else [calls])]
-    if read != ([wrapped(calls)] if bare else given):
-        notes.append(OTHER_VERDICT)
-    return read
+    return [_call(call, field) for call in (calls if isinstance(calls, list | tuple) else [calls])]
 
 
 def wrapped(function: Any) -> dict[str, Any]:
@@ -82,7 +77,7 @@ def _arguments_elsewhere(function: dict[str, Any], call: dict[str, Any], field: 
             return call[key]
     if unknown := [key for key, value in function.items() if value and key not in ("name", "id", "type")]:
         problem = f"the tool call has no arguments, but has {show(unknown)}"
-        raise Fault("wrong type", field, problem, "Name its arguments 'arguments'").noting(OTHER_VERDICT)
+        raise Fault("wrong type", field, problem, "Name its arguments 'arguments'")
     return {}
 
 
@@ -90,7 +85,7 @@ def _call(call: Any, field: str) -> Call:
     call = from_json_text(call, field)
     if not isinstance(call, dict) or not isinstance(function_of(call).get("name"), str):
         problem = f"a tool call is an object with a name and arguments, not {show(call)}"
-        raise Fault("wrong type", field, problem, "Correct the record").noting(OTHER_VERDICT)
+        raise Fault("wrong type", field, problem, "Correct the record")
     function = dict(function_of(call))
     if function.get("arguments") is None:
         function["arguments"] = _arguments_elsewhere(function, call, field)

@@ -16,7 +16,6 @@ from plait._chat.grammar import Closing, Grammar, Opening
 from plait._chat.messages import Message
 from plait._chat.rendering import Rendering, Shown
 from plait._core.errors import Fault
-from plait._core.revision import OTHER_VERDICT
 
 _SPACE = re.compile(r"\s*")
 
@@ -131,7 +130,7 @@ class TurnFinder:
             return end, end, next_role == "assistant"
         problem = "there is no telling where the chat template ends this turn"
         cure = "Pass a chat_template= that marks it with {% generation %} and {% endgeneration %}"
-        raise Fault("chat template", f"[{message}]", problem, cure).noting(OTHER_VERDICT)
+        raise Fault("chat template", f"[{message}]", problem, cure)
 
     def _closings(self, expected: Closing, calls: int, next_role: str | None) -> Iterator[Closing]:
         """A turn may end otherwise than the made-up one did, so the template's other stops come next."""

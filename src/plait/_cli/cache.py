@@ -11,6 +11,7 @@ from rich.filesize import decimal
 
 from plait._core.cache_folder import cache_folder
 from plait._core.errors import StoreError, show
+from plait._core.revision import REVISION
 from plait._store.cache import Entry, entries, hints_folder, remove
 from plait._text.remembering import tokenizers_folder
 
@@ -28,6 +29,8 @@ def list_stores() -> None:
     for store in stores:
         built = time.strftime("%Y-%m-%d %H:%M", time.localtime(store.modified))
         source = store.source if store.source.isprintable() else repr(store.source)
+        if store.manifest and store.manifest.revision < REVISION:
+            source += f" (by an earlier release, in {store.folder})"
         _print_row(store.folder.name[:KEY_LENGTH], decimal(store.size), _records(store), built, source)
     typer.echo(f"{_total(stores)} in {cache_folder()}")
 

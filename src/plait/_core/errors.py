@@ -9,8 +9,6 @@ from collections.abc import Collection, Iterable
 from itertools import islice
 from typing import NamedTuple
 
-from plait._core.notes import Note
-
 
 class Error(ValueError):
     """The base of plait's errors."""
@@ -64,7 +62,6 @@ class Fault(Exception):
     """
 
     expected = False
-    notes: tuple[Note, ...] = ()
     _misspelling: tuple[object, Collection[object], str] | None = None
 
     def __init__(self, reason: str, field: str | None, problem: str, cure: str) -> None:
@@ -76,10 +73,6 @@ class Fault(Exception):
         moved.field = field
         return moved
 
-    def noting(self, *notes: Note) -> Fault:
-        self.notes += notes
-        return self
-
     def suggesting(self, name: object, known: Collection[object], cure: str = "The nearest is {}") -> Fault:
         """A better cure, if `name` turns out to be near one of the `known`."""
         self._misspelling = name, known, cure
@@ -90,6 +83,10 @@ class Fault(Exception):
         if search and self._misspelling and (close := nearest(*self._misspelling[:2])):
             return RecordError(str(where), self.field, self.problem, self._misspelling[2].format(show(close)))
         return RecordError(str(where), self.field, self.problem, self.cure)
+
+
+class SourceFault(Fault):
+    """A fault that puts all records in doubt, such as labels that count from 1. `on_error="skip"` does not skip it."""
 
 
 class Overlong(Fault):

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import accumulate, islice
 from typing import Any
 
@@ -17,14 +17,13 @@ from plait._core.columns import IS_CUT, IS_USABLE
 from plait._core.errors import Origin, RecordError, show
 from plait._core.hashing import fingerprint
 from plait._core.notes import Tally
-from plait._core.revision import DEPARTURES, REVISION, Change, change_since_revision_1
+from plait._core.revision import REVISION
 from plait._dataset import tables
 from plait._dataset.encoding import SKIPPED, Job, JoinedTable
 from plait._dataset.progress import progress
 from plait._dataset.record_set import RecordSet
 from plait._dataset.running import run
 from plait._dataset.stored import LISTING, ROWS, SPEC
-from plait._dataset.succession import Predecessor, is_still_needed
 from plait._dataset.summary import listing_of, read_listing, renumbered
 from plait._fields.table import index_table
 from plait._reading import Scan
@@ -104,8 +103,7 @@ class Build:
         spec.save_pretrained(staged.staging / SPEC)
         if other:
             columns = {name: Streamed.of(values) for name, values in other.columns.items()}
-            about = other.manifest.about
-            self._publish(staged, about, about["predecessor"]["change"], columns, [other.mapped(LISTING).data])
+            self._publish(staged, other.manifest.about, columns, [other.mapped(LISTING).data])
         else:
             self._encode(staged, spec, classes)
 
@@ -127,7 +125,8 @@ class Build:
         about = {
             "revision": REVISION,
             "date": self._date,
-            "noted": [each for each in tally if each.note not in DEPARTURES],
+            "choices": compiled_of(spec).choice_tokens,
+            "noted": list(tally),
             "summary": _summary(parts, self.source.dropped),
             "skipped_in_tables": sum(table.notes["skipped"] for table in rows),
             "holds": [self._columns_key, *(table.key for table in reusable)],
@@ -137,8 +136,7 @@ class Build:
         columns = _joined_columns(rows, parts)
         for table in reusable:
             columns |= tables.columns_to_keep(table.key, table.rows)
-        change = change_since_revision_1({each.note for each in tally}, skips_bad_records=self.skip)
-        self._publish(staged, about, change, columns, _listing(rows, parts))
+        self._publish(staged, about, columns, _listing(rows, parts))
 
     def _parts(self, job: Job, scan: Scan, name: str) -> tuple[list[PartFile], Tally]:
         with progress(f"Tokenizing {name}", scan.size) as advance:
@@ -197,29 +195,14 @@ class Build:
         self,
         staged: StagedEdition,
         about: dict[str, Any],
-        change: Change,
         columns: Mapping[str, Streamed],
         listing: Iterator[Bytes] | list[Bytes],
     ) -> None:
-        predecessor = self._predecessor(change)
         spec_key = keys.fingerprint_of(declaration_of(with_classes(self.spec, about.get("classes", {}))))
-        about = about | {"fingerprints": self._fingerprints | {"spec": spec_key}, "predecessor": predecessor}
-        keeps = partial(is_still_needed, predecessor=predecessor)
+        about = about | {"fingerprints": self._fingerprints | {"spec": spec_key}}
         with progress("Writing the store"):
-            staged.publish(self.key, about, columns, {LISTING: listing}, keeps=keeps)
+            staged.publish(self.key, about, columns, {LISTING: listing})
         offer(staged.folder, about["holds"])
-
-    def _predecessor(self, change: Change) -> Predecessor:
-        digests = {
-            name: table.digest_in_revision_1 if isinstance(table, Scan) else _digest(table)
-            for name, table in self.tables.items()
-        }
-        data = fingerprint(self.source.digest_in_revision_1, digests)
-        fingerprints = {"data": data, "spec": keys.fingerprint_in_revision_1(declaration_of(self.spec))}
-        store_keys = [
-            fingerprint(VERSION, fingerprints, skip, self.part_records) for skip in (self.skip, not self.skip)
-        ]
-        return Predecessor(keys=store_keys, fingerprints=fingerprints, change=change)
 
 
 def _digest(table: Scan | RecordSet) -> str:
@@ -231,9 +214,7 @@ def _digest(table: Scan | RecordSet) -> str:
 def _add_notes_of_table(tally: Tally, table: str, noted: Tally) -> None:
     """A table's rows are no records, so their notes come without examples."""
     for note, total, _ in noted:
-        tally.add(
-            note if note in DEPARTURES else note._replace(kind=f"{note.kind}, in the table {show(table)}"), total, []
-        )
+        tally.add(note._replace(kind=f"{note.kind}, in the table {show(table)}"), total, [])
 
 
 def _first_records(parts: Sequence[PartFile]) -> list[int]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -24,6 +24,7 @@ from plait._spec.added import AddedValues
 from plait._spec.compiled import Compiled
 from plait._spec.spec import declaration_of
 from plait._store.joining import join
+from plait._store.manifest import Manifest
 from plait._store.parts import write_part
 from plait._store.store import Store
 
@@ -35,19 +36,21 @@ class Concatenation(RecordSet):
         if unlike := why_unlike({str(number): piece for number, piece in enumerate(pieces)}):
             raise SpecError(f"{unlike}.")
         self._pieces, self._firsts = pieces, offsets_of([piece.count for piece in pieces])[:-1].tolist()
-        self.spec, self.revision = pieces[0].spec, max(piece.revision for piece in pieces)
+        self.spec = pieces[0].spec
         self.stores = list({store.manifest.key: store for piece in pieces for store in piece.stores}.values())
         self.columns = _joined_columns(self.stores, self.compiled)
         self._stored = np.concatenate([_stored_rows(piece, self.stores) for piece in pieces])
         self.count, self.source_count = len(self._stored), sum(piece.source_count for piece in pieces)
         self.usable = np.concatenate([first + piece.usable for first, piece in zip(self._firsts, pieces, strict=True)])
         self.added = {name: AddedValues.concatenate([each.added[name] for each in pieces]) for name in pieces[0].added}
-        data = fingerprint("concat", [piece.fingerprints["data"] for piece in pieces])
-        self.fingerprints = pieces[0].fingerprints | {"data": data}
         self.date = next(filter(None, (piece.date for piece in pieces)), None)
 
     def __reduce__(self) -> tuple[object, ...]:
         return Concatenation, (self._pieces,)
+
+    def fingerprints_on(self, manifest_of: Callable[[Store], Manifest]) -> dict[str, str]:
+        pieces = [piece.fingerprints_on(manifest_of) for piece in self._pieces]
+        return pieces[0] | {"data": fingerprint("concat", [piece["data"] for piece in pieces])}
 
     def locate(self, numbers: Array) -> Array:
         return self._stored.take(numbers)
@@ -85,9 +88,14 @@ def why_unlike(pieces: Mapping[str, RecordSet]) -> str | None:
             return f"{which} have unlike specs: {difference}. {cure}"
         if (one := _added_shapes(first)) != (other := _added_shapes(piece)):
             return f"{which} have unlike added values: {show(one)} and {show(other)}. Add the same to each"
-        if piece.revision != first.revision and any(node.choices for node in first.compiled.all_streams.values()):
+        if _choices(piece) != _choices(first):
             return f"{which} were prepared by releases whose choices have other tokens. Prepare them again"
     return None
+
+
+def _choices(records: RecordSet) -> list[object]:
+    streams = records.compiled.all_streams.values()
+    return [(node.choices.tokens, node.is_prompt) for node in streams if node.choices]
 
 
 def _added_shapes(records: RecordSet) -> dict[str, tuple[int, ...]]:

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from plait._core.columns import concatenate
-from plait._core.errors import StoreError
+from plait._core.errors import SourceFault, StoreError
 from plait._core.hashing import fingerprint
 from plait._core.notes import Tally
 from plait._dataset.summary import Skipped, listing_of
@@ -81,7 +81,7 @@ class Job:
         for chunk in piece.chunks():
             encoded = encoder.encode(chunk.records)
             for index, fault in encoded.faults.items():
-                if not (self.skip or fault.expected):
+                if isinstance(fault, SourceFault) or not (self.skip or fault.expected):
                     raise fault.at(chunk.origin(index))
                 error = fault.at(chunk.origin(index), search=not skipped)  # once a part, for a misspelt column
                 skipped.append(Skipped(records + index, error.where, fault.field, fault.reason, str(error)))

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -15,17 +15,15 @@ from plait._core.epochs import Epoch
 from plait._core.errors import Error, show
 from plait._core.footprint import Footprint
 from plait._core.ragged import Array, Ragged, ranges
+from plait._dataset.migrations import compiled_for
 from plait._dataset.summary import Summary
 from plait._spec import Batch, Spec, batching
 from plait._spec.added import Added
 from plait._spec.assembling import Assembler
 from plait._spec.compiled import Compiled
 from plait._spec.plan_rows import PlanRows, count_rows
-from plait._spec.spec import compiled_of
+from plait._store.manifest import Manifest
 from plait._store.store import Store
-
-if TYPE_CHECKING:
-    from plait._dataset.succession import Predecessor
 
 
 class NoSuchRecord(Error, IndexError):
@@ -43,26 +41,21 @@ class RecordSet(ABC):
     - A record's *stored row* in the `columns`. After `select([3, 0])`, `locate([0, 1])` is [3, 0].
 
     Attributes:
-        revision: Of the rules by which the columns were made.
         stores: Those that the columns come from, in the order of their stored rows.
         source_count: The records of the files that `origins` counts through.
-        fingerprints: Of the "data" and of the "spec", for a loader's state.
         added: Values that are in no column, by the records' numbers.
         folder: Where `load` finds just these records, which it cannot for a view.
         date: The day that a chat template printed, unless that was pinned.
     """
 
     spec: Spec
-    revision: int
     stores: Sequence[Store]
     columns: Columns
     count: int
     source_count: int
     usable: Array
-    fingerprints: dict[str, str]
     added: Added
     folder: Path | None = None
-    predecessor: Predecessor | None = None
     date: str | None = None
 
     @abstractmethod
@@ -75,6 +68,15 @@ class RecordSet(ABC):
 
     @abstractmethod
     def summary(self) -> Summary: ...
+
+    @abstractmethod
+    def fingerprints_on(self, manifest_of: Callable[[Store], Manifest]) -> dict[str, str]:
+        """The `fingerprints` that this view would have if each of its stores had that manifest."""
+
+    @cached_property
+    def fingerprints(self) -> dict[str, str]:
+        """Of the "data" and of the "spec", for a loader's state."""
+        return self.fingerprints_on(lambda store: store.manifest)
 
     @cached_property
     def row_counts(self) -> Array | None:
@@ -102,7 +104,7 @@ class RecordSet(ABC):
 
     @cached_property
     def compiled(self) -> Compiled:
-        return compiled_of(self.spec, self.revision)
+        return compiled_for(self.stores[0].manifest, self.spec)
 
     @cached_property
     def batch_columns(self) -> Columns:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 import numpy as np
 
 from plait._core.notes import Tally
@@ -10,6 +12,7 @@ from plait._dataset.record_set import RecordSet
 from plait._dataset.summary import Summary
 from plait._spec import Spec
 from plait._spec.spec import hold_tokenizers
+from plait._store.manifest import Manifest
 from plait._store.store import Store
 
 SPEC, LISTING, ROWS = "spec", "skipped.jsonl", "/record.rows"
@@ -21,12 +24,11 @@ class Stored(RecordSet):
     def __init__(self, store: Store, spec: Spec | None = None) -> None:
         about = store.manifest.about
         self.stores, self.columns, self.folder = (store,), store.columns, store.folder
-        self.spec, self.revision = spec or _stored_spec(store), about.get("revision", 1)
+        self.spec = spec or _stored_spec(store)
         noted = list(Tally(about.get("noted", ())))
         self._summary = Summary(**about["summary"], _listing=store.mapped(LISTING), _noted=noted)
         self.usable = store.columns[ROWS]
         self.count = self.source_count = len(self.usable) + self._summary.skipped
-        self.fingerprints, self.predecessor = about["fingerprints"], about.get("predecessor")
         self.date, self.added = about.get("date"), {}
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -40,6 +42,9 @@ class Stored(RecordSet):
 
     def summary(self) -> Summary:
         return self._summary
+
+    def fingerprints_on(self, manifest_of: Callable[[Store], Manifest]) -> dict[str, str]:
+        return manifest_of(self.stores[0]).about["fingerprints"]
 
 
 def _stored_spec(store: Store) -> Spec:

@@ -60,7 +60,9 @@ def streams_held(spec: Spec, name: str, table: RecordSet) -> tuple[str, ...]:
     if not streams:
         raise SpecError(f"No stream of the spec has tokens from the table {name!r} alone. Give the table's own file.")
     cure = f"Prepare the table with spec.only({next(iter(streams.values()))!r})"
-    if not table.compiled.is_table or table.revision != REVISION:
+    if any(store.manifest.revision != REVISION for store in table.stores):
+        raise SpecError(f"The table {name!r} was prepared by a release with other rules. {cure} again.")
+    if not table.compiled.is_table:
         raise SpecError(f"The dataset given as the table {name!r} does not hold its rows' ids. {cure}.")
     held = keys.field_as_stored(table.spec.fields[table.compiled.main or ""])
     differences = {

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -20,6 +20,8 @@ from plait._spec.added import Added
 from plait._spec.classes import classes_held
 from plait._spec.plan_rows import PlanRows
 from plait._spec.spec import declaration_of, with_classes
+from plait._store.manifest import Manifest
+from plait._store.store import Store
 
 
 class View(RecordSet):
@@ -27,10 +29,9 @@ class View(RecordSet):
 
     def __init__(self, inner: RecordSet, *arguments: Any) -> None:
         self._inner, self._arguments = inner, arguments
-        self.spec, self.revision, self.date = inner.spec, inner.revision, inner.date
+        self.spec, self.date = inner.spec, inner.date
         self.stores, self.columns, self.added = inner.stores, inner.columns, inner.added
         self.count, self.source_count, self.usable = inner.count, inner.source_count, inner.usable
-        self.fingerprints = inner.fingerprints
 
     def __reduce__(self) -> tuple[object, ...]:
         return type(self), (self._inner, *self._arguments)
@@ -44,6 +45,9 @@ class View(RecordSet):
     def summary(self) -> Summary:
         return self._inner.summary()
 
+    def fingerprints_on(self, manifest_of: Callable[[Store], Manifest]) -> dict[str, str]:
+        return self._inner.fingerprints_on(manifest_of)
+
 
 class Selection(View):
     """The usable records `chosen`, numbered from 0 in that order."""
@@ -52,8 +56,10 @@ class Selection(View):
         super().__init__(inner, chosen)
         self._chosen, self.count, self.usable = chosen, len(chosen), np.arange(len(chosen))
         self.added = {name: values.take(chosen) for name, values in inner.added.items()}
-        data = fingerprint(inner.fingerprints["data"], "select", array_fingerprint(chosen))
-        self.fingerprints = inner.fingerprints | {"data": data}
+
+    def fingerprints_on(self, manifest_of: Callable[[Store], Manifest]) -> dict[str, str]:
+        inner = self._inner.fingerprints_on(manifest_of)
+        return inner | {"data": fingerprint(inner["data"], "select", array_fingerprint(self._chosen))}
 
     def locate(self, numbers: Array) -> Array:
         return self._inner.locate(self._chosen.take(numbers))
@@ -94,9 +100,12 @@ class WithValues(View):
     def __init__(self, inner: RecordSet, added: Added) -> None:
         super().__init__(inner, added)
         self.added = {**inner.added, **added}
-        data = fingerprint(inner.fingerprints["data"], "values", sorted(map(str, added)))
-        self.fingerprints = inner.fingerprints | {"data": data}
+        self._names = sorted(map(str, added))
         check_added(self)
+
+    def fingerprints_on(self, manifest_of: Callable[[Store], Manifest]) -> dict[str, str]:
+        inner = self._inner.fingerprints_on(manifest_of)
+        return inner | {"data": fingerprint(inner["data"], "values", self._names)}
 
 
 class WithSpec(View):
@@ -111,8 +120,10 @@ class WithSpec(View):
         if difference := keys.difference(*map(keys.as_stored, declarations)):
             raise SpecError(f"The new spec needs new tokens: {difference}. Prepare the source with it.")
         self.spec = spec
-        self.fingerprints = inner.fingerprints | {"spec": keys.fingerprint_of(declarations[1])}
         check_added(self)
+
+    def fingerprints_on(self, manifest_of: Callable[[Store], Manifest]) -> dict[str, str]:
+        return self._inner.fingerprints_on(manifest_of) | {"spec": keys.fingerprint_of(declaration_of(self.spec))}
 
 
 class Spread(View):

@@ -19,13 +19,11 @@ from plait._chat.tools import read_tools
 from plait._core.errors import Fault, SpecError, require_one_of, show, suggest
 from plait._core.notes import Note
 from plait._core.options import suggests_options
-from plait._core.revision import OTHER_TOKENS
 from plait._fields.annotation import Annotation
 from plait._fields.distinct_rows import Reading, short_identity
 from plait._fields.node import EncodeState, FieldPath, Node
 from plait._fields.rendered import Rendered, RenderedNode
 from plait._fields.rows import Rows, Subset, read_texts
-from plait._text.backend import backend_of
 from plait._text.rendered import RenderedText
 from plait._text.slot import Slot
 from plait._text.tokenizer import BARE, Tokenizer, TokenizerLike
@@ -179,8 +177,7 @@ class ChatNode(RenderedNode):
                 return self._plain.render(dialogue.values) if self._plain and row in plain_values else _nothing()
             if PREFIX in identities[row]:
                 raise Fault("bad text", field.column, f"it holds the number {PREFIX}, which plait uses", "Change it")
-            own_notes = [OTHER_TOKENS] if self.reads_today or field.date else []  # on another day
-            return self._conversation.render(dialogue, self._day(state.today), own_notes)
+            return self._conversation.render(dialogue, self._day(state.today))
 
         if self.row_bounds:
             return _split(rows, dialogues, identities, render)
@@ -201,23 +198,14 @@ class ChatNode(RenderedNode):
             return datetime.date.fromisoformat(str(self.field.date))
         return today if self.reads_today else None
 
-    def _made_up_row(self, answer: str, revision: int) -> RenderedText:
+    def _made_up_row(self, answer: str) -> RenderedText:
         dialogue = Dialogue([Message("user", "a"), Message("assistant", answer)], values=dict.fromkeys(self.slots, ""))
         try:
-            rendered = replace(self._conversation, inference=False).render(dialogue, datetime.date.today(), [])
+            return replace(self._conversation, inference=False).render(dialogue, datetime.date.today())
         except Fault as fault:
             raise SpecError(
                 f"The choices of {self.name!r} cannot be rendered: {fault.problem}. {fault.cure}."
             ) from None
-        if revision == 1:  # it added no stop token, and ended a turn at the first control token
-            text = rendered.segments[0]
-            answer_end = next(span.end for span in rendered.spans if span.slot.supervise)
-            control = backend_of(self.tokenizer).control_pattern.search(text, answer_end)
-            end = control.end() if control else len(text)
-            if OTHER_TOKENS in rendered.notes and control:
-                rendered.segments[0], end = text[: control.start()], control.start()
-            rendered.turns = [(rendered.turns[0][0], end)]
-        return rendered
 
     def _refuse_a_name_for_a_template(self) -> None:
         """Here and not in the field, so that a spec that was saved with one still loads."""

@@ -11,7 +11,6 @@ import numpy as np
 from plait._core.errors import Fault, SpecError, not_among, show
 from plait._core.padding import IGNORED, pad_rows, padded_width
 from plait._core.ragged import Array, Ragged, extents, owners, ranges
-from plait._core.revision import OTHER_VERDICT
 from plait._fields.rows import Rows
 from plait._layouts import Canvas
 from plait._text.rendered import Kind
@@ -27,20 +26,25 @@ class Choices:
     def __init__(self, column: str, answers: Sequence[str], samples: Sequence[TokenRow], *, prompt_only: bool) -> None:
         self.answers, self._column, self._prompt_only = list(answers), column, prompt_only
         self._numbers = {answer: number for number, answer in enumerate(answers)}
-        firsts, self._tokens = zip(*map(_answer_of, samples), strict=True)
+        self.samples = samples
+        firsts, tokens = zip(*map(answer_of, samples), strict=True)
         if not all(firsts):
             raise SpecError(f"Each choice for {column!r} needs tokens of its own, and a prompt before it.")
-        for (ids, answer), (other_ids, other) in pairwise(sorted(zip(self._tokens, answers, strict=True))):
+        for (ids, answer), (other_ids, other) in pairwise(sorted(zip(tokens, answers, strict=True))):
             if other_ids[: len(ids)] == ids:
                 cure = "Keep one of them" if ids == other_ids else "End the answer with a token: add_eos=True"
                 raise SpecError(f"The tokens of the choice {show(other)} begin with all of {show(answer)}. {cure}.")
-        self.tails = tails_of(samples)
-        self._longest_tail = max(self.tails)
+        self._tails = [len(sample) - first for sample, first in zip(samples, firsts, strict=True)]
+        self._longest_tail = max(self._tails)
         self._merging = [
             answer for answer, token_row in zip(answers, samples, strict=True) if token_row.answer_takes_text
         ]
-        self._ids = Ragged.from_lists(self._tokens)
-        self._nodes, self._allowed = _trie(self._tokens)
+        self.use_tokens(tokens)
+
+    def use_tokens(self, tokens: Sequence[list[int]]) -> None:
+        """Set the ids of each answer. A store has its own, which may come from other rules than today's."""
+        self.tokens, self._ids = list(tokens), Ragged.from_lists(tokens)
+        self._nodes, self._allowed = _trie(tokens)
 
     def read(self, rows: Rows, answers: Sequence[str]) -> list[int]:
         """Each row's number among the choices, or -1."""
@@ -53,16 +57,16 @@ class Choices:
 
     def room(self, gold: int) -> int:
         """Every row is cut as if it had the longest answer, so that its length gives nothing away."""
-        return self._longest_tail - (0 if self._prompt_only else self.tails[gold])
+        return self._longest_tail - (0 if self._prompt_only else self._tails[gold])
 
     def check(self, token_row: TokenRow, gold: int) -> Fault | None:
         if self._prompt_only and self._merging:  # its tokens would be scored after a prompt that they repeat
             problem = f"the choice {show(self._merging[0])} merges with the end of the prompt into one token"
-            return Fault("answer merges", self._column, problem, "Put a space before it").noting(OTHER_VERDICT)
+            return Fault("answer merges", self._column, problem, "Put a space before it")
         if gold < 0 or self._prompt_only:
             return None
-        first, ids = _answer_of(token_row)
-        if first and ids == self._tokens[gold]:
+        first, ids = answer_of(token_row)
+        if first and ids == self.tokens[gold]:
             return None
         problem = "the answer has no prompt before it, or merges with it into other tokens than its choice has"
         return Fault("answer merges", self._column, problem, "End the template's prompt with a mark such as ':'")
@@ -70,7 +74,7 @@ class Choices:
     def column(self, token_rows: Sequence[TokenRow | None], golds: list[int]) -> Array:
         """For each row, its gold choice and the place of its first answer token."""
         firsts = [
-            0 if token_row is None else len(token_row) if self._prompt_only else _answer_of(token_row)[0]
+            0 if token_row is None else len(token_row) if self._prompt_only else answer_of(token_row)[0]
             for token_row in token_rows
         ]
         return np.array([golds, firsts], np.int32).T.copy()
@@ -96,12 +100,7 @@ class Choices:
         }
 
 
-def tails_of(samples: Sequence[TokenRow]) -> list[int]:
-    """The tokens of each row from its answer on."""
-    return [len(token_row) - _answer_of(token_row)[0] for token_row in samples]
-
-
-def _answer_of(token_row: TokenRow) -> tuple[int, list[int]]:
+def answer_of(token_row: TokenRow) -> tuple[int, list[int]]:
     """Where the supervised tokens start, and their ids."""
     places = (token_row.edited_kinds() == Kind.SUPERVISED.value).nonzero()[0]
     return int(places[0]) if len(places) else 0, token_row.edited_ids()[places].tolist()

@@ -65,7 +65,7 @@ class NewRows:
         self,
         rules: Rules,
         check: Callable[[int, TokenRow], Fault | None],
-        notes_of: Callable[[TokenRow, bool], list[Note]],
+        notes_of: Callable[[TokenRow], list[Note]],
         *,
         reserved: list[int] | None,
         siblings: list[int] | None,
@@ -80,7 +80,7 @@ class NewRows:
                 self.faults[number] = fault
             else:
                 self.token_rows[number] = token_row
-            if notes := notes_of(token_row, fault is not None):
+            if notes := notes_of(token_row):
                 self.notes[number] = notes
 
     def report(self, seen: Deduplicator, rows: Rows) -> None:

@@ -13,7 +13,6 @@ import numpy as np
 from plait._core.errors import Fault, Overlong, show
 from plait._core.notes import Note
 from plait._core.ragged import Array
-from plait._core.revision import OTHER_VERDICT
 from plait._core.unread import is_filled, seems_to_matter, unread
 from plait._fields.rows import Record, RecordRows, Rows, lookup, missing, paths_in, refuse_list_as_text
 from plait._fields.table import ID_COLUMNS, Table, id_of, id_text
@@ -214,7 +213,7 @@ class Members(Rows):
         table = self._takes[self._place(row)[0] % len(self._takes)].table
         if table and self._linked_ids is None and not set(present).isdisjoint(ID_COLUMNS):
             cure = f"Give the table with tables={{{table!r}: FILE}}, or --table {table}=FILE"
-            fault = Fault("missing table", None, "the member has an id but no text", cure).noting(OTHER_VERDICT)
+            fault = Fault("missing table", None, "the member has an id but no text", cure)
         self.fail(row, fault)
 
     def _place(self, row: int) -> tuple[int, int]:

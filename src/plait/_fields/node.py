@@ -15,7 +15,6 @@ from plait._core.epochs import Epoch
 from plait._core.footprint import Footprint
 from plait._core.hashing import mix
 from plait._core.ragged import Array, Ragged, ranges
-from plait._core.revision import REVISION
 from plait._fields.classes import LabelsSeen
 from plait._fields.deduplicator import Deduplicator
 from plait._fields.rows import Rows
@@ -34,13 +33,11 @@ class FieldPath:
     Attributes:
         main: Whether it is the spec's main stream.
         new_tokens: In inference, the room that a prompt leaves for its answer. None in training.
-        revision: An earlier one only for a store that was made with it.
     """
 
     path: str
     main: bool = False
     new_tokens: int | None = None
-    revision: int = REVISION
 
     @property
     def name(self) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property, partial
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -15,9 +15,8 @@ from plait._core.errors import Fault, SpecError, show
 from plait._core.hashing import mix
 from plait._core.notes import Note
 from plait._core.ragged import Array, Ragged, count_in_ranges, extents, offsets_of, owners
-from plait._core.revision import OTHER_TOKENS, OTHER_VERDICT
 from plait._core.trie import Sharing
-from plait._fields.choices import Choices, tails_of
+from plait._fields.choices import Choices
 from plait._fields.chunks import ChunkedContext
 from plait._fields.distinct_rows import NewRows, Reading
 from plait._fields.labels import Labels
@@ -99,8 +98,8 @@ class RenderedNode(StreamNode):
         traits = tokenizer.traits
         self.tokenizer, self.pad_id, self.limit = tokenizer, traits.pad_id, field._limit()
 
-        # In inference a member keeps its answer, which is what gets scored. From revision 2 on, a choice does not.
-        keeps_answer = where.in_group and not (has_choices and where.revision > 1)
+        # In inference a member keeps its answer, which is what gets scored. A choice does not.
+        keeps_answer = where.in_group and not has_choices
         self.is_prompt = answers and where.inference and not keeps_answer
         self.shift = int(field.shift and not self.is_prompt)
         shaped = field._as_prompt(numbered=bool(chunks or has_choices)) if self.is_prompt else field
@@ -121,10 +120,7 @@ class RenderedNode(StreamNode):
         # A shifted row stores one token more than it lays out. Choices keep room for that one in inference too.
         extra = field.shift if has_choices else self.shift
         limit, may_cut = self.limit and self.limit + extra, field.too_long == "cut"
-        self._rules = Rules(
-            tokenizer, limit, chunks=chunks, may_cut=may_cut, revision=where.revision, learns_all=supervise_all
-        )
-        self._had_more_room = field.shift and self.is_prompt and not has_choices
+        self._rules = Rules(tokenizer, limit, chunks=chunks, may_cut=may_cut, learns_all=supervise_all)
 
     def _name_entries(self, has_choices: bool) -> None:
         self.inputs = self._structure_keys()
@@ -142,14 +138,10 @@ class RenderedNode(StreamNode):
     @abstractmethod
     def _read(self, rows: Rows, state: EncodeState) -> Reading: ...
 
-    def _constrain(self, column: str, answers: Sequence[str], sample: Callable[[str, int], RenderedText]) -> None:
-        """`sample` renders a whole, made-up row with the given answer, by the rules of the given revision."""
-        self._sample = sample
-        self.choices = Choices(column, answers, self._samples(answers, self.where.revision), prompt_only=self.is_prompt)
-
-    def _samples(self, answers: Sequence[str], revision: int) -> list[TokenRow]:
-        texts = [self._sample(answer, revision) for answer in answers]
-        return encode_texts(texts, replace(self._rules, limit=None, labelled=True, revision=revision))[0]
+    def _constrain(self, column: str, answers: Sequence[str], sample: Callable[[str], RenderedText]) -> None:
+        """`sample` renders a whole, made-up row with the given answer."""
+        samples, _ = encode_texts(list(map(sample, answers)), replace(self._rules, limit=None, labelled=True))
+        self.choices = Choices(column, answers, samples, prompt_only=self.is_prompt)
 
     def encode(self, rows: Rows, state: EncodeState) -> FieldColumns:
         reading, seen = self._read(rows, state), state.deduplicator(self.path)
@@ -205,19 +197,8 @@ class RenderedNode(StreamNode):
         column = next((span.name for span in reversed(token_row.source.rendered.spans)), None)
         return Fault("empty text", column, "it gives no tokens", "Fill it in, or skip it with on_error='skip'")
 
-    def _notes_of(self, token_row: TokenRow, is_faulty: bool) -> list[Note]:
-        """The row's own, and whether revision 1 may have treated it otherwise."""
-        was_over = is_faulty or bool(token_row.cuts)
-        became_a_prompt = self.is_prompt and self.where.in_group
-        if became_a_prompt or (was_over and (OTHER_TOKENS in token_row.notes or self._cut_otherwise_in_revision_1)):
-            return [*token_row.notes, OTHER_VERDICT]
+    def _notes_of(self, token_row: TokenRow) -> list[Note]:
         return token_row.notes
-
-    @cached_property
-    def _cut_otherwise_in_revision_1(self) -> bool:
-        if self.choices:
-            return self.choices.tails != tails_of(self._samples(self.choices.answers, 1))
-        return self._had_more_room
 
     def _columns_of(self, token_rows: list[TokenRow | None], golds: list[int], state: EncodeState) -> dict[str, Array]:
         names = self.names

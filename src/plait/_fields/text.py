@@ -136,7 +136,7 @@ class TextNode(RenderedNode):
             made_up = dict.fromkeys(whole.columns, "a") | {
                 f"@{name}": np.zeros(3, np.uint32) for name in whole.borrowed
             }
-            self._constrain(answer, slot.choices or (), lambda choice, _: whole.render(made_up | {answer: choice}))
+            self._constrain(answer, slot.choices or (), lambda choice: whole.render(made_up | {answer: choice}))
             self.slots[answer] = slot
         self.reads = {
             name: slot.optional or self.may_be_empty or name in self._title or name not in self.template.columns
@@ -223,8 +223,8 @@ class TextNode(RenderedNode):
 
         return Reading(identities_of(parts, len(rows)), render, texts[self._answer] if self._answer else ())
 
-    def _notes_of(self, token_row: TokenRow, is_faulty: bool) -> list[Note]:
-        notes = super()._notes_of(token_row, is_faulty)
+    def _notes_of(self, token_row: TokenRow) -> list[Note]:
+        notes = token_row.notes
         return [*notes, _CUT_AT_THE_END] if self._cuts_the_other_side and token_row.cuts else notes
 
     def _columns_of(self, token_rows: list[TokenRow | None], golds: list[int], state: EncodeState) -> dict[str, Array]:

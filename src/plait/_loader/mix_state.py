@@ -2,15 +2,23 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from plait._core.errors import Error, require_count, show
 from plait._core.hashing import fingerprint
+from plait._loader.identity import differences, way_to_the_earlier_store
 from plait._loader.plans import Plans
-from plait._loader.state import AFRESH, changed_settings, planner_of, refuse_changes, require_keys
+from plait._loader.state import changed_settings, planner_of, refuse_changes, require_keys
 from plait._mix import Mixture
 from plait._plan import Position
+
+# Where each dataset's stretch of an epoch starts follows from the earlier epochs' amounts, as the mix now has them.
+_AFRESH = (
+    "Without the state, set_epoch() starts an epoch as if the run had always had this mix, which may repeat records "
+    "of this epoch and of earlier ones, and pass over others. To change weights between epochs without that, give "
+    "weights a list with those of each epoch so far, and then the new ones."
+)
 
 
 def write_mix_state(mixture: Mixture, plans: Sequence[Plans], epoch: int, position: Position) -> dict[str, Any]:
@@ -23,14 +31,14 @@ def read_mix_state(state: Mapping[str, Any], mixture: Mixture, plans: Sequence[P
     """The epoch, and the position in it."""
     planner_of(state)
     if "mix" not in state:
-        refuse_changes(["one dataset (now a mix)"])
+        refuse_changes(["one dataset (now a mix)"], _AFRESH)
     require_keys(state, ("epoch", "delivered", "plan", "settings"))
-    refuse_changes(list(_changes(state["mix"], _identity(mixture))))
+    _require_same_mix(state["mix"], mixture)
     epoch, position = state["epoch"], state["delivered"]
     if not all(isinstance(each, list | tuple) and len(each) == len(plans) for each in (position, state["settings"])):
         raise Error(f"The state needs {len(plans)} positions and settings. Pass it as it was saved.")
     changes = (changed_settings(then, now) for then, now in zip(state["settings"], plans, strict=True))
-    refuse_changes(next(filter(None, changes), []))
+    refuse_changes(next(filter(None, changes), []), _AFRESH)
     require_count("The state's epoch", epoch, least=0)
     for delivered, each in zip(position, plans, strict=True):
         require_count("The state's count of delivered records", delivered, least=0)
@@ -41,7 +49,7 @@ def read_mix_state(state: Mapping[str, Any], mixture: Mixture, plans: Sequence[P
     if state["plan"] not in (None, _fingerprint(plans, epoch)):
         raise Error(
             "The state is a place in another plan: a store was built by other rules then, or on another day under a "
-            f"template with a date. Resume on those stores with plait.load, or {AFRESH}."
+            f"template with a date. {way_to_the_earlier_store(mixture.datasets, state['mix']['data'])} {_AFRESH}"
         )
     return epoch, tuple(position)
 
@@ -61,17 +69,16 @@ def _identity(mixture: Mixture) -> dict[str, Any]:
     }
 
 
-def _changes(then: Mapping[str, Any], now: Mapping[str, Any]) -> Iterator[str]:
+def _require_same_mix(then: Mapping[str, Any], mixture: Mixture) -> None:
+    now = _identity(mixture)
     require_keys(then, list(now))
     if then["names"] != now["names"]:
-        yield f"the datasets {show(then['names'])} (now {show(now['names'])})"
-        return
-    for key, words in {"data": "other data", "spec": "another spec"}.items():
-        if changed := [name for name, old, new in zip(now["names"], then[key], now[key], strict=True) if old != new]:
-            yield f"{words} in {show(changed)}"
-            return
-    yield from (
-        f"{key}={show(then[key])} (now {show(now[key])})" for key in ("by", "separate") if then[key] != now[key]
-    )
+        refuse_changes([f"the datasets {show(then['names'])} (now {show(now['names'])})"], _AFRESH)
+    for name, records, data, spec in zip(mixture.names, mixture.datasets, then["data"], then["spec"], strict=True):
+        if changes := differences({"data": data, "spec": spec}, records):
+            cure = way_to_the_earlier_store([records], [data])
+            refuse_changes([f"{changes[0]} in {show([name])}"], f"{cure} {_AFRESH}")
+    changes = [f"{key}={show(then[key])} (now {show(now[key])})" for key in ("by", "separate") if then[key] != now[key]]
     if then["quotas"] != now["quotas"]:
-        yield "other weights, another temperature or another size"
+        changes.append("other weights, another temperature or another size")
+    refuse_changes(changes, _AFRESH)

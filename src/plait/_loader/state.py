@@ -4,16 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 from plait._core.errors import Error, require_count, show
-from plait._dataset import load, records_of
-from plait._dataset.succession import find_predecessor
+from plait._loader.identity import differences, knows_states_without_a_plan, way_to_the_earlier_store
 from plait._loader.plans import Plans
 from plait._plan import NEWEST_PLANNER, PLANNERS, Planner, settings_in
 
-AFRESH = "start an epoch afresh with set_epoch()"
+AFRESH = "Without the state, set_epoch() starts an epoch from its beginning, which repeats what the run saw of it."
 _ALWAYS = ("epoch", "delivered", "data", "spec", "distinct")  # beside the planner's own settings
 
 
@@ -31,7 +29,10 @@ def read_state(state: Mapping[str, Any], plans: Plans) -> tuple[Plans, int, int]
     if "mix" in state:
         refuse_changes(["a mix (now one dataset)"])
     require_keys(state, (*_ALWAYS, *planner.settings))
-    refuse_changes(_changed_data(state, plans) + changed_settings(state, plans))
+    if changes := differences(state, plans.records):
+        cure = way_to_the_earlier_store([plans.records], [state["data"]])
+        refuse_changes(changes + changed_settings(state, plans), f"{cure} {AFRESH}")
+    refuse_changes(changed_settings(state, plans))
     require_count("The state's epoch", state["epoch"], least=0)
     require_count("The state's count of delivered records", state["delivered"], least=0)
     if planner is not plans.planner:
@@ -51,7 +52,7 @@ def as_saved() -> Iterator[None]:
     except Error:
         raise
     except (TypeError, ValueError, LookupError, OverflowError) as error:
-        raise Error(f"The state is damaged ({error!r}). Pass it as it was saved, or {AFRESH}.") from error
+        raise Error(f"The state is damaged ({error!r}). Pass it as it was saved. {AFRESH}") from error
 
 
 def planner_of(state: Mapping[str, Any]) -> Planner:
@@ -61,7 +62,7 @@ def planner_of(state: Mapping[str, Any]) -> Planner:
     if planner is None:
         raise Error(
             f"The state has version {show(state['version'])}, and this plait reads version {NEWEST_PLANNER.version}. "
-            f"Resume with the release that saved it, or {AFRESH}."
+            f"Resume with the release that saved it. {AFRESH}"
         )
     return planner
 
@@ -71,11 +72,11 @@ def require_keys(state: Mapping[str, Any], names: Sequence[str]) -> None:
         raise Error(f"The state lacks {show(missing)}. Pass all that state_dict() returned.")
 
 
-def refuse_changes(changes: Sequence[str]) -> None:
+def refuse_changes(changes: Sequence[str], other_cure: str = AFRESH) -> None:
     if changes:
         raise Error(
             f"The state was saved with {' and '.join(changes)}, so its position means nothing here. "
-            f"Restore that, or {AFRESH}."
+            f"Restore that. {other_cure}"
         )
 
 
@@ -86,41 +87,18 @@ def changed_settings(state: Mapping[str, Any], plans: Plans) -> list[str]:
     return [f"{name}={show(then[name])} (now {show(now[name])})" for name in now if then[name] != now[name]]
 
 
-def _changed_data(state: Mapping[str, Any], plans: Plans) -> list[str]:
-    records = plans.records
-    earlier = records.predecessor["fingerprints"] if records.predecessor else records.fingerprints
-    return [
-        words
-        for name, words in {"data": "other data", "spec": "another spec"}.items()
-        if state[name] not in (records.fingerprints[name], earlier[name])
-    ]
-
-
 def _is_in_the_same_plan(state: Mapping[str, Any], plans: Plans) -> bool:
-    """A state from revision 1 does not name its plan, so the old store tells, or else what the new one knows."""
-    if "plan" in state:
-        return state["plan"] is None or state["plan"] == plans.fingerprint(state["epoch"])
-    predecessor, epoch = plans.records.predecessor, state["epoch"]
-    if not (predecessor and predecessor["change"]):
-        return True
-    if earlier := _earlier_store(plans):
-        old = Plans(records_of(load(earlier)), plans.settings, plans.distinct, plans.planner)
-        return old.fingerprint(epoch) == plans.fingerprint(epoch)
-    return predecessor["change"] == "tokens" and not (plans.settings.needs_lengths or plans.distinct)
-
-
-def _earlier_store(plans: Plans) -> Path | None:
-    records = plans.records
-    return find_predecessor(records.folder, records.predecessor) if records.folder and records.predecessor else None
+    if "plan" not in state:
+        return not state["delivered"] or knows_states_without_a_plan(plans.records)
+    return state["plan"] is None or state["plan"] == plans.fingerprint(state["epoch"])
 
 
 def _other_plan(state: Mapping[str, Any], plans: Plans) -> Error:
-    earlier, day = _earlier_store(plans), state.get("date")
+    day = state.get("date")
     if day and day != plans.records.date:
         cause = f"the chat template printed the date {show(day)} then"
-        cure = f"Prepare the data with date={show(day)} in its recipe or Chat"
+        cure = f"Prepare the data with date={show(day)} in its recipe or Chat."
     else:
         cause = "the store was built by other rules then, and the records' lengths or number may differ"
-        cure = f"Resume on that store, with plait.load({str(earlier)!r})"
-        cure = cure if earlier else "Resume on that store with plait.load, if you still have it"
-    return Error(f"The state is a place in another plan: {cause}. {cure}, or {AFRESH}.")
+        cure = way_to_the_earlier_store([plans.records], [state["data"]])
+    return Error(f"The state is a place in another plan: {cause}. {cure} {AFRESH}")

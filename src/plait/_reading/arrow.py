@@ -11,8 +11,6 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeAlias
 
 from plait._core.limits import MAX_NESTING
-from plait._core.notes import Note
-from plait._core.revision import OTHER_VERDICT
 
 Typing: TypeAlias = Callable[[Any], Any]
 
@@ -39,19 +37,14 @@ def typed(record: dict[str, Any], columns: Mapping[str, Typing]) -> dict[str, An
     return record
 
 
-def restored(record: Mapping[str, Any], as_text: Collection[str], notes: list[Note]) -> dict[str, Any]:
-    """The columns that differ once they are as they were written. Of those read `as_text`, only a string is parsed."""
+def restored(record: Mapping[str, Any], as_text: Collection[str]) -> dict[str, Any]:
+    """The nested columns without Arrow's nulls, and with JSON text parsed: of those read `as_text`, only a string."""
     found = {}
     for name, value in record.items():
         if isinstance(value, _JsonText) and name in as_text and not value.startswith('"'):
             continue
         if isinstance(value, list | dict | _JsonText):
-            changes: list[int] = []
-            plain = _restored(value, 0, changes)
-            if changes:
-                found[name] = plain
-                only_in_messages = set(changes) == {1} and "tool" not in name  # revision 1 dropped those nulls too
-                notes += [] if only_in_messages else [OTHER_VERDICT]
+            found[name] = _restored(value)
     return found
 
 
@@ -89,8 +82,7 @@ def _typing(field: Any, structs: bool, json_text: bool) -> Typing | None:
     return None
 
 
-def _restored(value: Any, depth: int, changes: list[int]) -> Any:
-    """`changes` gets the depth of each null that goes, and -1 for JSON text."""
+def _restored(value: Any) -> Any:
     if isinstance(value, _JsonText):
         try:
             value = json.loads(value)
@@ -98,13 +90,10 @@ def _restored(value: Any, depth: int, changes: list[int]) -> Any:
             return value
         except RecursionError:  # no parser reads it, so it gives way to a value that the limit on nesting refuses
             value = json.loads("[" * MAX_NESTING + "]" * MAX_NESTING)
-        changes.append(-1)
         return value
     if isinstance(value, list):
-        return [_restored(inner, depth + 1, changes) for inner in value]
+        return [_restored(inner) for inner in value]
     if not isinstance(value, dict):
         return value
     kept = {key: inner for key, inner in value.items() if inner is not None or not isinstance(value, _Struct)}
-    if len(kept) < len(value):
-        changes.append(depth)
-    return {key: _restored(inner, depth + 1, changes) for key, inner in kept.items()}
+    return {key: _restored(inner) for key, inner in kept.items()}

@@ -7,7 +7,6 @@ from collections.abc import Callable, Iterator
 from typing import IO
 
 from plait._core.errors import RecordError
-from plait._core.revision import OTHER_VERDICT
 from plait._reading import conll, delimited, json_lines, json_values, lines
 from plait._reading.files import File
 from plait._reading.finding import FORMATS
@@ -24,7 +23,7 @@ _OPENS_JSON = re.compile(r'(\[\s*)?\{\s*"')
 def file_pieces(file: File, size: int, request: Request) -> Iterator[Piece]:
     """The file's pieces, whose sizes add up to `size`."""
     reader = _reader(file, request)
-    notes = [*file.notes, *[OTHER_VERDICT] * any(request.wants(name) for name, _ in file.partition)]
+    notes = list(file.notes)
     with file.open() as stored:
         held, given = None, 0
         for piece in reader(file, stored, request):

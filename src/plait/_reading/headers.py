@@ -12,7 +12,6 @@ from typing import NamedTuple
 
 from plait._core.errors import RecordError, nearest, show
 from plait._core.notes import Note
-from plait._core.revision import OTHER_RECORDS
 from plait._reading.files import File
 from plait._reading.source import Request
 
@@ -76,14 +75,13 @@ def find_header(file: File, head: str, request: Request) -> Header | None:
         return None
     if request.source.columns is not None:
         return _given_header(tables, list(request.source.columns), skipped)
-    notes: list[Note] = []
-    table = _by_shape(tables) if request.wanted is None else _by_names(file, tables, request.wanted, notes)
+    table = _by_shape(tables) if request.wanted is None else _by_names(file, tables, request.wanted)
     names = _renamed([cell.strip() for cell in table.first.cells], request.wanted or ())
     for name, count in Counter(names).items():
         if count > 1 and name and request.wants(name):
             where = str(file.line(table.first.last_line))
             raise RecordError(where, name, f"{count} columns have this name", "Rename the others")
-    return table.header(names)._replace(notes=[*notes, _TITLE] if table.top else notes)
+    return table.header(names)._replace(notes=[_TITLE] if table.top else [])
 
 
 def without_empty_end(cells: list[str]) -> list[str]:
@@ -109,7 +107,7 @@ def _given_header(tables: list[_Table], names: list[str], skipped: int) -> Heade
     return Header(table.delimiter, names, [], skipped, max(len(names), min(row.width for row in table.rows)))
 
 
-def _by_names(file: File, tables: list[_Table], wanted: Iterable[str], notes: list[Note]) -> _Table:
+def _by_names(file: File, tables: list[_Table], wanted: Iterable[str]) -> _Table:
     """The header is the row that names the most wanted columns. What stands above it is a title.
 
     A row that comes after a header of its own width is a record, whatever it holds.
@@ -134,7 +132,6 @@ def _by_names(file: File, tables: list[_Table], wanted: Iterable[str], notes: li
     best = max(options, key=merit)
     if follows_a_header(best):
         best = max((table for table in options if not follows_a_header(table)), key=merit)
-        notes.append(OTHER_RECORDS)
     if not named(best):
         raise _no_header(file, _by_shape(tables).first, wanted)
     return best

@@ -12,17 +12,13 @@ LabelNames: TypeAlias = dict[str, dict[int, str]]
 
 def label_names(features: Mapping[str, Any], request: Request) -> LabelNames:
     """From features in their JSON form. A real column called `<column>_name` is left as it is."""
-
-    def is_read(column: str) -> bool:
-        return request.wanted is None or request.wanted.was_wanted_in_revision_1(column)
-
     return {
         column: dict(enumerate(feature.get("names") or ()))
         for column, feature in features.items()
         if isinstance(feature, dict)
         and feature.get("_type") == "ClassLabel"
         and f"{column}_name" not in features
-        and (is_read(column) or is_read(f"{column}_name"))
+        and (request.wants(column) or request.wants(f"{column}_name"))
     }
 
 

@@ -10,13 +10,11 @@ import sys
 import traceback
 import uuid
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
-from contextlib import suppress
 from itertools import chain, repeat
-from typing import Any, NamedTuple
+from typing import Any
 
 from plait._core.errors import Fault, Origin, show, suggest
 from plait._core.limits import is_too_large, too_deep, too_large
-from plait._core.notes import Note
 from plait._core.unread import is_filled
 from plait._reading.arrow import filled, restored, typed, typings
 from plait._reading.labels import label_names, with_label_names
@@ -50,39 +48,26 @@ def mapped(function: Callable[[Any], Any], origin: Origin, record: Any) -> Itera
         yield origin, _map_failed(error, columns)
 
 
-class Serialized(NamedTuple):
-    """A record as JSON, and as revision 1 wrote it, of which its fingerprints were made."""
-
-    text: str | Fault
-    in_revision_1: str | Fault
-    notes: list[Note]
-
-
-def serialized(record: Record, wanted: Wanted, *, from_arrow: bool) -> Serialized:
+def serialized(record: Record, wanted: Wanted, *, from_arrow: bool) -> str | Fault:
     """A column that is not wanted keeps only its name, so that a misspelt column can be told the nearest real one."""
     if isinstance(record, Fault):
-        return Serialized(record, record, [])
-    columns, changed = {}, {}
+        return record
+    columns = {}
     for key, value in record.items():
         name = str(key)
-        columns[name] = value if wanted.was_wanted_in_revision_1(name) else None
-        if columns[name] is None and value is not None:
-            if name in wanted and _is_storable(value):
-                changed[name] = value
-            elif is_filled(value) and wanted.watches(name):
-                changed[name] = value if isinstance(value, str) else True
-    notes: list[Note] = []
-    earlier = _as_json(columns)
-    if from_arrow and isinstance(earlier, str):
-        read = {name: value for name, value in (columns | changed).items() if name not in wanted.as_given}
-        changed |= restored(read, wanted.as_text, notes)
-    return Serialized(_as_json(columns | changed) if changed else earlier, earlier, notes)
-
-
-def _is_storable(value: Any) -> bool:
-    with suppress(RecursionError):
-        return type(value) in (str, int, float, bool) or _unstorable(("", value)) is None
-    return False
+        if name in wanted:
+            columns[name] = value
+        elif is_filled(value) and wanted.watches(name):
+            columns[name] = value if isinstance(value, str) else True
+        else:
+            columns[name] = None
+    if from_arrow:
+        read = {name: value for name, value in columns.items() if name not in wanted.as_given}
+        try:
+            columns |= restored(read, wanted.as_text)
+        except RecursionError:
+            return too_deep()
+    return _as_json(columns)
 
 
 def _as_json(columns: dict[str, Any]) -> str | Fault:

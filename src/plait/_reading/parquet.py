@@ -17,7 +17,6 @@ import xxhash
 from plait._core.errors import Origin, RecordError
 from plait._core.hashing import fingerprint
 from plait._core.limits import MAX_RECORD_BYTES, too_large
-from plait._core.notes import Note
 from plait._reading.arrow import filled, restored, typed, typings
 from plait._reading.decoded import size_of, tables_of
 from plait._reading.files import File
@@ -76,14 +75,13 @@ class _RowGroup:
             for name in self.watched:
                 for row, is_filled in zip(rows, filled(batch.column(name)), strict=True):
                     row[name] = is_filled
-        notes: list[Note] = []
         fields = [field for field in batch.schema if field.name in self.typed]
         if types := typings(fields, structs=self.has_chats, json_text=True):
             for row in rows:
                 typed(row, types)
-                row |= {} if self.for_map else restored({name: row[name] for name in types}, self.as_text, notes)
+                row |= {} if self.for_map else restored({name: row[name] for name in types}, self.as_text)
         records: list[Record] = [with_label_names(unread | row, self.labels) for row in rows]
-        return [Chunk(within_nesting(records), origins, weight=batch.nbytes).noting(*set(notes))]
+        return [Chunk(within_nesting(records), origins, weight=batch.nbytes)]
 
     def read(self, digest: str) -> Iterator[Chunk]:
         with self.file.open() as stream, _explained(self.file):

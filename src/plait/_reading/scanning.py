@@ -38,7 +38,6 @@ class Scan:
     """A source that has been hashed, which is all that a cached `prepare` needs."""
 
     digest: str  # of the content and the way to read it, not of paths
-    digest_in_revision_1: str  # which read fewer columns
     size: int
     dropped: int  # records for which `map` gave nothing
     _pieces: Callable[[], Iterator[Piece]]
@@ -81,7 +80,7 @@ def _one_after_another(scans: list[Scan], part_records: int) -> Scan:
 
     digest = fingerprint(*(each.digest for each in scans))
     size, dropped = sum(each.size for each in scans), sum(each.dropped for each in scans)
-    return Scan(digest, digest, size, dropped, pieces, part_records)
+    return Scan(digest, size, dropped, pieces, part_records)
 
 
 class _Reading:
@@ -89,7 +88,7 @@ class _Reading:
 
     def __init__(self, request: Request, scratch: Path) -> None:
         self._request, self._scratch, self._map = request, scratch, request.source.map
-        self._dropped, self._state_in_revision_1 = 0, xxhash.xxh3_128()
+        self._dropped = 0
         paths, self._objects = _paths_or_objects(request.source.path)
         self._files = find_files(paths, request.source, scratch)
         self._has_objects = self._objects is not None or self._map is not None
@@ -113,7 +112,7 @@ class _Reading:
         of_bytes, by_folders = state.hexdigest(), [[*file.partition, *file.notes] for file in self._files]
         digest = fingerprint(of_bytes, by_folders) if any(by_folders) else of_bytes
         pieces = partial(_unchanged_pieces, seen, self._request)
-        return Scan(digest, of_bytes, sum(size for _, size, _ in seen), 0, pieces, self._request.most_records)
+        return Scan(digest, sum(size for _, size, _ in seen), 0, pieces, self._request.most_records)
 
     def _spool(self, path: Path) -> Scan:
         """Objects may come only once, and `map` may not repeat itself, so what is hashed waits on disk."""
@@ -122,8 +121,7 @@ class _Reading:
             for piece in carry((_hashed(entry, state) for entry in self._entries()), self._request.most_records):
                 pickle.dump(piece, spool)
                 size += piece.size
-        digests = state.hexdigest(), self._state_in_revision_1.hexdigest()
-        return Scan(*digests, size, self._dropped, partial(_spooled, path), self._request.most_records)
+        return Scan(state.hexdigest(), size, self._dropped, partial(_spooled, path), self._request.most_records)
 
     def _file_pieces(self) -> Iterator[Piece]:
         for file in self._files:
@@ -134,11 +132,8 @@ class _Reading:
         for origin, record in self._mapped_records():
             if isinstance(record, Note):
                 yield origin, record
-                continue
-            text, in_revision_1, notes = serialized(record, self._request.by_spec, from_arrow=from_arrow)
-            _hashed((origin, in_revision_1), self._state_in_revision_1)
-            yield origin, text
-            yield from ((origin, note) for note in notes)
+            else:
+                yield origin, serialized(record, self._request.by_spec, from_arrow=from_arrow)
 
     def _mapped_records(self) -> Iterator[tuple[Origin, Record | Note]]:
         objects = self._objects

@@ -18,7 +18,6 @@ class Wanted:
 
     Attributes:
         names: In these, "negative_1" stands for every numbered negative.
-        in_revision_1: The names as they were then. Its fingerprints of records in memory cover only those.
         watches: Whether a column that is not read looks as if it matters. Readers then tell if it is filled.
         as_text: Those that a template reads, and that stay text where Arrow says that they hold JSON.
         as_given: Those that are only kept, and stay as Arrow gives them.
@@ -28,7 +27,6 @@ class Wanted:
     """
 
     names: frozenset[str]
-    in_revision_1: frozenset[str]
     watches: Callable[[str], bool]
     as_text: frozenset[str]
     as_given: frozenset[str]
@@ -43,12 +41,6 @@ class Wanted:
         if name in self.names:
             return True
         numbered = _NUMBERED.fullmatch(str(name))
-        return numbered is not None and (f"{numbered[1].lower()}_1" in self.names or _has(self.names, name))
-
-    def was_wanted_in_revision_1(self, name: str) -> bool:
-        return _has(self.in_revision_1, name)
-
-
-def _has(names: frozenset[str], name: object) -> bool:
-    stem = str(name).rstrip("0123456789")
-    return name in names or (stem != name and f"{stem}1" in names)
+        if numbered is None:
+            return False
+        return not self.names.isdisjoint([f"{numbered[1].lower()}_1", f"{str(name).rstrip('0123456789')}1"])

@@ -4,24 +4,44 @@ from __future__ import annotations
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
-from plait._core.unread import is_filled, seems_to_matter, unread
+from plait._core.errors import Fault, show
+from plait._core.unread import Needed, is_filled, is_needed, is_weight, seems_to_matter, unread
 from plait._fields.rows import Adapted, RecordRows
 
 
 @dataclass(frozen=True)
 class Watch:
-    """What makes a column look as if it matters: a near miss of a `known` name, or one of the `words` in its own."""
+    """Decides what becomes of a column that nothing reads: a fault, a note in the summary, or a line in `inspect`.
+
+    Attributes:
+        known: The columns that the spec reads, of which another may be a near miss.
+        needed: Which columns a record would be misread without. None where the user names each column that is read.
+        hints: For a column that is known and left unread, how to use it.
+        learns: Whether the batch has targets, so that a record's weight must not be passed over.
+    """
 
     known: frozenset[str]
-    words: frozenset[str]
+    needed: Needed | None
     hints: Mapping[str, str]
     training: bool
+    learns: bool
 
     def __call__(self, column: str) -> bool:
-        return column not in self.hints and seems_to_matter(str(column), self.known, self.words, self.training)
+        """Whether the column looks as if it matters."""
+        return column not in self.hints and seems_to_matter(str(column), self.known, self._words, self.training)
 
-    def note_unread(self, rows: RecordRows, also_read: Collection[str], *, can_be_kept: bool) -> None:
+    @cached_property
+    def _words(self) -> frozenset[str]:
+        return self.needed.words(training=self.training) if self.needed else frozenset()
+
+    def _refuses(self, column: str) -> bool:
+        if self.learns and is_weight(column):
+            return True
+        return self.needed is not None and is_needed(column, self.known, self._words)
+
+    def check_unread(self, rows: RecordRows, also_read: Collection[str], *, can_be_kept: bool) -> None:
         """Once the fields have asked for their columns."""
         read = {top for path in (*rows.asked, *also_read) for top in (path, path.partition(".")[0])}
         for row, record in enumerate(rows.records):
@@ -34,8 +54,20 @@ class Watch:
                 if column in self.known and not is_filled(value):  # other records may have it, and have it read
                     continue
                 matters = self(column) and is_filled(value) and not _is_a_copy(column, source, {*read, *used})
+                if matters and self._refuses(str(column)):
+                    rows.faults.setdefault(row, _passed_over(str(column), can_be_kept))
                 note = unread("column", str(column), matters=matters, can_be_kept=can_be_kept)
                 rows.note(row, note._replace(cure=self.hints[column]) if column in self.hints else note)
+
+
+def _passed_over(column: str, can_be_kept: bool) -> Fault:
+    problem = "nothing reads this column, and the record may mean something else without it"
+    keep = f"hand it on with keep=[{show(column)}], or " if can_be_kept else ""
+    cure = (
+        "Give it a name that is read with Source(rename=), or act on it with map=. "
+        f"If the batch is right without it, {keep}leave it out with Source(drop=[{show(column)}])"
+    )
+    return Fault("unread column", column, problem, cure)
 
 
 def _is_a_copy(column: str, record: Mapping[str, object], read: Collection[str]) -> bool:

@@ -7,9 +7,8 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
-from plait._adapters import Adapter
+from plait._adapters import Adapter, conversations
 from plait._core.errors import SpecError, show, suggest
-from plait._core.revision import REVISION
 from plait._fields.chat import ChatNode
 from plait._fields.group import GroupNode
 from plait._fields.node import Field, FieldPath
@@ -37,9 +36,8 @@ class Compiled:
         keep: Sequence[str],
         adapter: Adapter | None,
         new_tokens: int | None,
-        revision: int = REVISION,
     ) -> None:
-        self.nodes = compile_fields(fields, FieldPath("", new_tokens=new_tokens, revision=revision), main=main)
+        self.nodes = compile_fields(fields, FieldPath("", new_tokens=new_tokens), main=main)
         for node in self.nodes:
             node.meet(self.nodes)
         self.groups = [node for node in self.nodes if isinstance(node, GroupNode)]
@@ -70,6 +68,11 @@ class Compiled:
         nodes = (inner for node in self.nodes for inner in (node.nodes if isinstance(node, GroupNode) else [node]))
         return {node.path.replace("/", "."): node for node in nodes if isinstance(node, StreamNode)}
 
+    @property
+    def choice_tokens(self) -> dict[str, list[list[int]]]:
+        """For each stream with choices, the ids of each."""
+        return {name: node.choices.tokens for name, node in self.all_streams.items() if node.choices}
+
     @cached_property
     def prompts(self) -> dict[str, list[int]]:
         """Those of the streams that have one, by their place in the batch, which is "" for the main stream."""
@@ -98,40 +101,43 @@ class Compiled:
     @cached_property
     def watch(self) -> Watch:
         known = _tops([column for node in self.nodes for column in (*node.reads, *node.also_reads)])
+        training, learns = not self.inference, self._has_targets and not self.inference
         if self.adapter is None:
-            return Watch(known, frozenset(), {}, not self.inference)
+            return Watch(known, conversations.NEEDED if self._has_chats else None, {}, training, learns)
         own = self.adapter.built_in
-        known = known.union(own.columns, own.later_columns).difference(own.common_names)
-        return Watch(known, own.words, own.hints, not self.inference)
+        return Watch(known.union(own.columns).difference(own.common_names), own.needed, own.hints, training, learns)
+
+    @property
+    def _has_chats(self) -> bool:
+        return any(isinstance(node, ChatNode) for node in self.all_streams.values())
+
+    @property
+    def _has_targets(self) -> bool:
+        """Whether there is more than plain streams, which could only be embedded."""
+        has_labels = any({"labels", "shift_labels"}.intersection(node.inputs) for node in self.streams.values())
+        return has_labels or len(self.nodes) > len(self.streams)
 
     def source_columns(self) -> Wanted:
         """Every top-level column that a record may be asked for."""
         adapter = self.adapter.built_in if self.adapter else None
         read = _tops([*(column for node in self.nodes for column in node.reads), *self.sort_columns])
         read = read.union(adapter.columns if adapter else ())
-        later = [
-            *(column for node in self.nodes for column in node.also_reads),
-            *(adapter.later_columns if adapter else ()),
-        ]
-        members = [node for group in self.groups for node in group.nodes]
+        read = read.union(column for node in self.nodes for column in node.also_reads)
         slots = {column for node in self.nodes if isinstance(node, TextNode) for column in node.slots}
         kept = _tops(list(self.keep))
         return Wanted(
-            names=read.union(later, kept),
-            in_revision_1=read | kept,
+            names=read | kept,
             watches=self.watch,
             as_text=frozenset(slots),
-            as_given=kept.difference(read, later),
-            has_chats=any(isinstance(node, ChatNode) for node in (*self.nodes, *members)),
+            as_given=kept - read,
+            has_chats=self._has_chats,
             layout=adapter.layout if adapter else None,
             words=str(self.adapter.options.get("words", "")) if self.adapter else "",
         )
 
     def table_columns(self) -> Wanted:
         wanted = self.source_columns()
-        return replace(
-            wanted, names=wanted.names.union(ID_COLUMNS), in_revision_1=wanted.in_revision_1.union(ID_COLUMNS)
-        )
+        return replace(wanted, names=wanted.names.union(ID_COLUMNS))
 
     def check_tables(self, names: Iterable[str]) -> None:
         known = sorted({group.table for group in self.groups if group.table})

@@ -14,7 +14,6 @@ from plait._core.columns import IS_CUT, IS_USABLE, KEPT_COLUMNS, RECORD_KEYS, Co
 from plait._core.errors import Fault, show
 from plait._core.notes import Note
 from plait._core.ragged import Array, Ragged
-from plait._core.revision import DEPARTURES
 from plait._fields.ids import RECORD_IDS
 from plait._fields.node import EncodeState, Node, ragged_columns
 from plait._fields.rows import Adapted, Record, RecordRows, lookup, paths_in
@@ -56,7 +55,7 @@ class Encoder:
         fields = [node.encode(rows, state) for node in compiled.nodes]
         columns = {name: values for field in fields for name, values in field.columns.items()}
         _require_equal_rows(compiled, columns, rows)
-        compiled.watch.note_unread(rows, compiled.keep, can_be_kept=True)
+        compiled.watch.check_unread(rows, compiled.keep, can_be_kept=True)
         if compiled.keep:
             columns |= ragged_columns(KEPT_COLUMNS, self._kept(records, rows))
         if compiled.is_table:
@@ -103,7 +102,7 @@ class TableEncoder:
         overlong[[row for row, fault in rows.faults.items() if fault.expected]] = True
         id_keys = columns[self._groups[0].ids.key]
         columns |= {"/table.id": id_keys, "/table.usable": _usable(rows), "/table.overlong": overlong}
-        self._watch.note_unread(rows, [*self._others, *ID_COLUMNS, "contents"], can_be_kept=False)
+        self._watch.check_unread(rows, [*self._others, *ID_COLUMNS, "contents"], can_be_kept=False)
         return _encoded(columns, rows)
 
 
@@ -123,11 +122,8 @@ def raw_columns(compiled: Compiled, table: str, streams: Collection[str]) -> lis
 
 
 def _encoded(columns: dict[str, Array], rows: RecordRows) -> Encoded:
-    """A faulty record is reported as that, so it keeps only its departures from revision 1."""
-    for row, fault in rows.faults.items():
-        for note in DEPARTURES.intersection(fault.notes):
-            rows.note(row, note)
-    counted = {note: own if note in DEPARTURES else own - rows.faults.keys() for note, own in rows.notes.items()}
+    """A faulty record is reported as that, so it has no notes."""
+    counted = {note: own - rows.faults.keys() for note, own in rows.notes.items()}
     notes = sorted((sorted(own), note) for note, own in counted.items() if own)
     return Encoded(columns, dict(sorted(rows.faults.items())), {note: own for own, note in notes})
 

@@ -27,11 +27,6 @@ def fingerprint_of(declaration: Declaration) -> str:
     return fingerprint(saving.as_json(declaration, _BEFORE_PREPARING))
 
 
-def fingerprint_in_revision_1(declaration: Declaration) -> str:
-    """Without a pinned date and a truncation side, of which that revision knew nothing."""
-    return fingerprint(saving.as_json(declaration, without=("date", "truncation_side", *_BEFORE_PREPARING)))
-
-
 def as_declared(declaration: Declaration) -> Any:
     return saving.plain_options(declaration, _BEFORE_PREPARING)
 

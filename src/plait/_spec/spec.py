@@ -13,7 +13,6 @@ import numpy as np
 from plait._adapters import Adapter
 from plait._core.errors import SpecError, require_count
 from plait._core.options import suggests_options
-from plait._core.revision import REVISION
 from plait._fields.node import Field
 from plait._fields.stream import Stream
 from plait._spec import classes, keys, one_stream, saving
@@ -140,9 +139,8 @@ def declaration_of(spec: Spec) -> keys.Declaration:
     return dict(sorted(spec._state.items()))  # a loaded spec has them in another order
 
 
-def compiled_of(spec: Spec, revision: int = REVISION) -> Compiled:
-    """An earlier `revision` lays out a store that was made with it."""
-    return spec._compiled if revision == REVISION else Compiled(**declaration_of(spec), revision=revision)
+def compiled_of(spec: Spec) -> Compiled:
+    return spec._compiled
 
 
 def with_classes(spec: Spec, found: classes.Found) -> Spec:

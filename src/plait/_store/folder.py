@@ -2,22 +2,23 @@
 
     manifest.json    names the current edition; replacing it is the one step that changes the store
     data-<key>/      an edition: the files of one build, and a copy of its manifest
-    data-<key>/keep  an earlier edition with this file is not deleted, and opens as a store of its own
     .plait-lock      held by the one process that builds
     .plait-work/     finished parts, and the edition in the making
 
-Nothing is ever deleted but `.plait-work` and the files that an edition's manifest lists.
+Nothing is ever deleted but `.plait-work` and the files that an edition's manifest lists. An edition of
+another revision stays, since a stopped run may need it, and opens as a store of its own.
 """
 
 from __future__ import annotations
 
 import shutil
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 from plait._core.errors import StoreError, show
+from plait._core.revision import REVISION
 from plait._store.files import Bytes, flush, npy, seal_of, write
 from plait._store.joining import Streamed
 from plait._store.leases import READERS, without_readers
@@ -25,7 +26,7 @@ from plait._store.manifest import EDITION, MANIFEST, Damaged, Manifest, read_man
 from plait._store.parts import remove_unfinished
 from plait._store.store import WORK
 
-LOCK, KEEP = ".plait-lock", "keep"
+LOCK = ".plait-lock"
 
 
 class StagedEdition:
@@ -57,10 +58,7 @@ class StagedEdition:
         about: dict[str, Any],
         columns: Mapping[str, Streamed],
         files: Mapping[str, Iterable[Bytes]],
-        *,
-        keeps: Callable[[Manifest], bool],
     ) -> None:
-        """The edition that this one replaces is deleted, unless `keeps` says otherwise."""
         staged = (path for path in self.staging.rglob("*") if path.is_file())
         seals = {path.relative_to(self.staging).as_posix(): seal_of(path) for path in staged}
         names = {column: f"{number}.npy" for number, column in enumerate(columns)}
@@ -80,10 +78,6 @@ class StagedEdition:
             (self.staging / name).replace(edition / name)
         (edition / READERS).touch()
         flush({self.folder, *((edition / name).parent for name in manifest.files)})
-        with suppress(Damaged, FileNotFoundError):
-            if (replaced := read_manifest(self.folder)) and keeps(replaced):
-                (self.folder / replaced.edition / KEEP).touch()
-                flush([self.folder / replaced.edition])
         switch.replace(self.folder / MANIFEST)
         flush([self.folder])
         tidy(self.folder)
@@ -119,7 +113,8 @@ def locked(folder: Path, *, wait: float) -> Iterator[bool]:
 
 
 def is_tidy(folder: Path) -> bool:
-    return sum(not _is_kept(edition) for edition in editions(folder)) <= 1 and not (folder / WORK).exists()
+    found = editions(folder)
+    return (len(found) <= 1 or sum(not _is_kept(each) for each in found) <= 1) and not (folder / WORK).exists()
 
 
 def tidy(folder: Path) -> None:
@@ -133,7 +128,9 @@ def editions(folder: Path) -> list[Path]:
 
 
 def _is_kept(edition: Path) -> bool:
-    return (edition / KEEP).exists()
+    with suppress(StoreError, OSError):
+        return (manifest := read_manifest(edition)) is not None and manifest.revision != REVISION
+    return False
 
 
 def _is_ours(name: str) -> bool:

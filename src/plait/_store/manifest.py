@@ -37,6 +37,11 @@ class Manifest:
         """The subfolder that holds this build's files. A rebuild gets another, so it never disturbs a reader."""
         return f"data-{self.key}"
 
+    @property
+    def revision(self) -> int:
+        """Of the rules by which the columns were made. The first stores name none."""
+        return self.about.get("revision", 1)
+
     def encode(self) -> bytes:
         content = {"format": FORMAT, "version": VERSION, **asdict(self)}
         return json.dumps({**content, "checksum": fingerprint(content)}, indent=1).encode() + b"\n"

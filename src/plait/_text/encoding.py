@@ -11,7 +11,6 @@ import numpy as np
 from plait._core.errors import Fault, Overlong
 from plait._core.hashing import salt
 from plait._core.notes import Note
-from plait._core.revision import OTHER_VERDICT, REVISION
 from plait._text.backend import Backend, backend_of
 from plait._text.cutting import cut, drop_ending, prompt_allowance
 from plait._text.rendered import Kind, RenderedText, Span
@@ -41,7 +40,6 @@ class Rules:
     chunks: Chunks | None = None
     may_cut: bool = True
     spares_question: bool = False
-    revision: int = REVISION
     windows: bool = False
     learns_all: bool = False
     words: bool = False
@@ -69,7 +67,7 @@ def encode_texts(
         if token_row.source.escaping:
             token_row.notes.append(_TEMPLATED if _looks_templated(token_row.source.whole, backend) else _MENTIONED)
         if rules.labelled:
-            token_row.label(backend, from_prompt_end=rules.revision > 1)
+            token_row.label(backend)
     if rules.chunks:
         faults = _squeeze(token_rows, rules.chunks, fast) | faults
     if rules.limit is not None:
@@ -130,7 +128,6 @@ def _cut_all(
     if not rules.may_cut:
         return {number: Overlong.of(None, limit) for number in overlong}
     for number in overlong:
-        token_rows[number].notes += token_rows[number].source.rendered.notes_if_cut
         excesses[number] -= drop_ending(token_rows[number])
     families = defaultdict(list)
     for number, family in enumerate(siblings or ()):
@@ -145,7 +142,6 @@ def _cut_all(
         allowance = prompt_allowance(token_rows[longest], excesses[longest]) if rules.spares_question else None
         for number in numbers:
             token_row = token_rows[number]
-            token_row.notes += token_row.source.rendered.notes_if_cut if allowance is None else [OTHER_VERDICT]
             if over := cut(token_row, excesses[number], shared_excess, allowance):
                 faults[number] = _too_long(token_row, limit, over, is_chat=rules.spares_question)
         if len(numbers) > 1 and _became_equal([token_rows[number] for number in numbers]):

@@ -72,7 +72,7 @@ class RenderedText:
         ending: What follows a chat's last answer, and is dropped before all else.
         stop: A prompt for inference ends before the first token that reaches past this character.
         word_starts: For a slot that holds a list of words, by its name: the character of its text where each starts.
-        notes, notes_if_cut: For the record; the second only if the row is over its limit.
+        notes: For the record.
     """
 
     segments: list[str]
@@ -85,7 +85,6 @@ class RenderedText:
     stop: int | None = None
     word_starts: Mapping[str, Array] | None = None
     notes: Sequence[Note] = ()
-    notes_if_cut: Sequence[Note] = ()
 
     @property
     def is_bare(self) -> bool:

@@ -118,10 +118,10 @@ class TokenRow:
         self.edits.append(Edit(start, stop))
         self.cuts.append((start, stop - start + unseen, self.ids[start:stop]))
 
-    def label(self, backend: Backend, *, from_prompt_end: bool = True) -> None:
+    def label(self, backend: Backend) -> None:
         """Say what made each token. A token that merges template and answer is the answer's.
 
-        With `from_prompt_end`, so is white space before an answer that a prompt for inference would leave out.
+        So is white space before an answer that a prompt for inference would leave out.
         """
         rendered = self.source.rendered
         kinds = self.kinds = np.zeros(len(self.ids), np.uint8)
@@ -134,12 +134,12 @@ class TokenRow:
             elif span.start < span.end or not self.source.offsets:
                 kinds[slice(*self.touching(span.segment, span.start, span.end))] = Kind.CONTENT
         for span in answers:
-            is_prompted = from_prompt_end and span is answers[0] and not self._is_nothing(span)
+            is_prompted = span is answers[0] and not self._is_nothing(span)
             first, stop = self._answer(backend, span.segment, span.start, span.end, is_prompted)
             ends = stop < len(kinds) and backend.is_control[self.ids[stop]]
             kinds[first : stop + ends] = Kind.SUPERVISED
         for start, end in rendered.turns:
-            kinds[slice(*self._answer(backend, 0, start, end, from_prompt_end))] = Kind.SUPERVISED
+            kinds[slice(*self._answer(backend, 0, start, end, is_prompted=True))] = Kind.SUPERVISED
 
     def _is_nothing(self, answer: Span) -> bool:
         """Whether the answer is empty, and no end token follows it either."""
