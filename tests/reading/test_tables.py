@@ -125,7 +125,7 @@ def test_a_text_file_may_hold_one_text_a_line():
 
 
 def test_columns_are_refused_for_a_file_that_names_its_own():
-    assert "map=" in refusal(plait.Source(save("a.jsonl", '{"a": "b"}'), columns=["text"]))
+    assert "rename=" in refusal(plait.Source(save("a.jsonl", '{"a": "b"}'), columns=["text"]))
 
 
 @pytest.mark.parametrize(

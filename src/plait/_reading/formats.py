@@ -46,7 +46,7 @@ def _reader(file: File, request: Request) -> Reader:
         raise RecordError(file.name, None, f"plait does not read .{file.suffix} files", cure)
     if request.source.columns is not None and kind in ("json", "parquet"):
         problem = "columns= names the cells of a CSV or TSV file, but this file names its own columns"
-        raise RecordError(file.name, None, problem, "Leave it out, and rename columns with map= if you need to")
+        raise RecordError(file.name, None, problem, "Leave it out, and give columns other names with rename=")
     if kind == "parquet":
         from plait._reading import parquet  # pyarrow takes long to import
 
@@ -63,7 +63,7 @@ def _reader(file: File, request: Request) -> Reader:
 
 def _plain_reader(file: File, request: Request) -> Reader | None:
     """For the files without a header that the recipe reads. Any other with such a name is a table, or JSON."""
-    wanted, has_names = request.by_spec, request.source.columns is not None
+    wanted, has_names = request.in_source, request.source.columns is not None
     if file.suffix in conll.SUFFIXES and (wanted.layout == "conll" or not has_names):
         return conll.pieces
     if wanted.layout not in ("lines", "conll") or file.suffix == "csv":

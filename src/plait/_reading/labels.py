@@ -10,22 +10,48 @@ from plait._reading.source import Request
 LabelNames: TypeAlias = dict[str, dict[int, str]]
 
 
+class _Name(str):
+    __slots__ = ()
+
+
+class _Names(list[str | None]):
+    __slots__ = ()
+
+
 def label_names(features: Mapping[str, Any], request: Request) -> LabelNames:
     """From features in their JSON form. A real column called `<column>_name` is left as it is."""
     return {
-        column: dict(enumerate(feature.get("names") or ()))
+        column: dict(enumerate(names))
         for column, feature in features.items()
-        if isinstance(feature, dict)
-        and feature.get("_type") == "ClassLabel"
+        if (names := _names_in(feature))
         and f"{column}_name" not in features
         and (request.wants(column) or request.wants(f"{column}_name"))
     }
 
 
 def with_label_names(record: dict[str, Any], labels: LabelNames) -> dict[str, Any]:
-    """{"label": 0} gains "label_name": "entailment". An unlabelled record, whose label is -1, gains nothing."""
+    """{"label": 0} gains "label_name": "entailment", and {"tags": [1, -1]} gains "tags_name": ["B-PER", None].
+
+    An unlabelled record, whose label is -1, gains nothing.
+    """
     for column, names in labels.items():
         label = record.get(column)
-        if isinstance(label, int) and label in names:
-            record[f"{column}_name"] = names[label]
+        if isinstance(label, list):
+            record[f"{column}_name"] = _Names(map(names.get, label))
+        elif isinstance(label, int) and label in names:
+            record[f"{column}_name"] = _Name(names[label])
     return record
+
+
+def has_added_names(record: Mapping[str, Any], column: str) -> bool:
+    """Whether `<column>_name` comes from `with_label_names`, and is no column of the user's."""
+    return isinstance(record.get(f"{column}_name"), _Name | _Names)
+
+
+def _names_in(feature: Any) -> list[str] | None:
+    """Of a ClassLabel or a list of them. `datasets` has written a list as [feature], Sequence, List and LargeList."""
+    if isinstance(feature, list) and feature:
+        feature = feature[0]
+    elif isinstance(feature, dict) and feature.get("_type") in ("Sequence", "List", "LargeList"):
+        feature = feature.get("feature")
+    return feature.get("names") if isinstance(feature, dict) and feature.get("_type") == "ClassLabel" else None

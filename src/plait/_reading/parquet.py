@@ -100,7 +100,7 @@ def pieces(file: File, stored: IO[bytes], request: Request) -> Iterator[Piece]:
         wanted = [name for name in names if request.wants(name) or name in labels]
         watched = [name for name in names if name not in wanted and request.watches(name)]
         columns, for_map = [*wanted, *watched] or names[:1], request.wanted is None
-        with_types = [name for name in wanted if for_map or name not in request.by_spec.as_given]
+        with_types = [name for name in wanted if for_map or name not in request.in_source.as_given]
         first_row = 0
         for index in range(table.num_row_groups):
             rows = table.metadata.row_group(index).num_rows
@@ -117,7 +117,7 @@ def pieces(file: File, stored: IO[bytes], request: Request) -> Iterator[Piece]:
                 request.most_records,
                 watched,
                 with_types,
-                request.by_spec.as_text,
+                request.in_source.as_text,
                 request.by_spec.has_chats,
                 for_map,
             )

@@ -7,7 +7,7 @@ import pickle
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice
 from pathlib import Path
@@ -24,9 +24,10 @@ from plait._reading.finding import FORMATS, find_files
 from plait._reading.formats import file_pieces
 from plait._reading.objects import given_records, is_dataset, mapped, serialized
 from plait._reading.records import Entry, NotARecord, carry, describe
+from plait._reading.renaming import NameCheck, Renaming
 from plait._reading.slices import Piece, Record, Slice, slices_of
 from plait._reading.source import Request, Source, SourceLike
-from plait._reading.squad import by_question
+from plait._reading.squad import by_question, questions
 from plait._reading.wanted import Wanted
 
 _PART_RECORDS = 32_768
@@ -52,8 +53,7 @@ class Scan:
 def scan(source: SourceLike, wanted: Wanted, *, part_records: int = _PART_RECORDS) -> Iterator[Scan]:
     with scratch_folder() as scratch:
         scans = [reading.scan() for reading in _readings(source, wanted, part_records, scratch)]
-        whole = scans[0] if len(scans) == 1 else _one_after_another(scans, part_records)
-        yield replace(whole, _pieces=partial(by_question, whole._pieces)) if wanted.layout == "squad" else whole
+        yield scans[0] if len(scans) == 1 else _one_after_another(scans, part_records)
 
 
 def read_records(source: SourceLike, wanted: Wanted) -> Iterator[tuple[Origin, dict[str, Any]]]:
@@ -84,10 +84,11 @@ def _one_after_another(scans: list[Scan], part_records: int) -> Scan:
 
 
 class _Reading:
-    """One pass over a source."""
+    """One pass over a source. A record goes through `map`, loses SQuAD's nesting, and is renamed, in this order."""
 
     def __init__(self, request: Request, scratch: Path) -> None:
         self._request, self._scratch, self._map = request, scratch, request.source.map
+        self._renaming, self._is_squad = Renaming.of(request.source), request.by_spec.layout == "squad"
         self._dropped = 0
         paths, self._objects = _paths_or_objects(request.source.path)
         self._files = find_files(paths, request.source, scratch)
@@ -99,7 +100,7 @@ class _Reading:
     def pieces(self) -> Iterator[Piece]:
         if self._has_objects:
             return carry(self._entries(), self._request.most_records)
-        return self._file_pieces()
+        return self._reshaped_pieces(self._file_pieces)
 
     def _hash_files(self) -> Scan:
         source, state, seen = self._request.source, xxhash.xxh3_128(), []
@@ -111,7 +112,9 @@ class _Reading:
             seen.append((file, size, stamp))
         of_bytes, by_folders = state.hexdigest(), [[*file.partition, *file.notes] for file in self._files]
         digest = fingerprint(of_bytes, by_folders) if any(by_folders) else of_bytes
-        pieces = partial(_unchanged_pieces, seen, self._request)
+        if self._renaming:
+            digest = self._renaming.digest(digest)
+        pieces = partial(self._reshaped_pieces, partial(_unchanged_pieces, seen, self._request))
         return Scan(digest, sum(size for _, size, _ in seen), 0, pieces, self._request.most_records)
 
     def _spool(self, path: Path) -> Scan:
@@ -127,9 +130,37 @@ class _Reading:
         for file in self._files:
             yield from file_pieces(file, 0, self._request)
 
+    def _reshaped_pieces(self, read: Callable[[], Iterator[Piece]]) -> Iterator[Piece]:
+        """For files without `map`, whose records the workers reshape."""
+
+        def pieces() -> Iterator[Piece]:
+            return map(by_question, read()) if self._is_squad else read()
+
+        if self._renaming is None:
+            return pieces()
+        check = NameCheck(self._renaming)
+        for _, record in _records(pieces()):  # as a rule, the first record has all the names
+            check.see(record)
+            if check.is_done:
+                break
+        check.finish()
+        return map(self._renaming.piece, pieces())
+
+    def _reshaped_records(self) -> Iterator[tuple[Origin, Record | Note]]:
+        renaming = self._renaming or Renaming({}, ())
+        check = NameCheck(renaming)
+        for origin, record in self._mapped_records():
+            if isinstance(record, Note) or not (self._is_squad or self._renaming):
+                yield origin, record
+                continue
+            for where, each in questions(origin, record) if self._is_squad else [(origin, record)]:
+                check.see(each)
+                yield where, renaming.record(each)
+        check.finish()
+
     def _entries(self) -> Iterator[Entry]:
         from_arrow = is_dataset(self._objects) or any(FORMATS.get(file.suffix) == "parquet" for file in self._files)
-        for origin, record in self._mapped_records():
+        for origin, record in self._reshaped_records():
             if isinstance(record, Note):
                 yield origin, record
             else:

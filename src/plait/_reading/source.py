@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import os
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
+from functools import cached_property
 from typing import Any, TypeAlias
 
 from plait._core.errors import SpecError, show
@@ -19,7 +20,8 @@ class Source:
     """Records, and how to read them.
 
         Source("cola_dev.tsv", columns=["source", "label", "mark", "sentence"])
-        Source("nq/*.jsonl.gz", map=lambda record: {"query": record["question"], "pos": record["ctxs"]})
+        Source("nq/*.jsonl.gz", rename={"query": "question", "pos": "ctxs.0.text"})
+        Source("rated.jsonl", map=lambda record: record if record["label"] else None, drop=["label"])
 
     Args:
         path: A file, folder, glob or fsspec URL, or a list of those; a `datasets.Dataset`; or any iterable of dicts.
@@ -28,6 +30,8 @@ class Source:
         quoting: Whether double quotes enclose cells (True) or are text (False). By default they enclose cells
             in a CSV file, and in a TSV file only if all of it parses strictly that way.
         map: Turns each record into None, a dict, or a list or generator of dicts. It runs once, in this process.
+        rename: From each new name to the column, or the dotted path, that has its value. That column goes.
+        drop: Columns to leave out. Like `rename`, it acts on what `map` returns.
     """
 
     path: Input
@@ -36,6 +40,8 @@ class Source:
     encoding: str | None = None
     quoting: bool | None = None
     map: Callable[[dict[str, Any]], Mapping[str, Any] | Iterable[Mapping[str, Any]] | None] | None = None
+    rename: Mapping[str, str] | None = None
+    drop: Sequence[str] | None = None
 
     def __post_init__(self) -> None:
         _check_input(self.path)
@@ -50,6 +56,12 @@ class Source:
             )
         if self.map is not None and not callable(self.map):
             raise SpecError(f"map must be a function from a record to 0, 1 or many records, not {show(self.map)}.")
+        if self.rename is not None and not _maps_names(self.rename):
+            raise SpecError(
+                f"rename must map new names to old ones, as in {{'query': 'question'}}, not {show(self.rename)}."
+            )
+        if self.drop not in (None, [], ()) and not _are_distinct_names(self.drop):
+            raise SpecError(f"drop must be a list of distinct columns, as in ['label'], not {show(self.drop)}.")
 
 
 SourceLike: TypeAlias = Source | Input | Sequence[Source | PathLike]
@@ -66,13 +78,35 @@ class Request:
     @property
     def wanted(self) -> Wanted | None:
         """None under `map`, which may read any column."""
-        return self.by_spec if self.source.map is None else None
+        return self.in_source if self.source.map is None else None
+
+    @cached_property
+    def in_source(self) -> Wanted:
+        """What the spec wants, by the names that the columns have before `rename` and `drop`."""
+        wanted, rename = self.by_spec, self.source.rename or {}
+        return replace(
+            wanted,
+            names=wanted.names.union(self._renamed, self.source.drop or ()),
+            as_text=frozenset(rename.get(name, name) for name in wanted.as_text),
+            as_given=frozenset(rename.get(name, name) for name in wanted.as_given),
+            words=rename.get(wanted.words, wanted.words),
+        )
 
     def watches(self, column: str) -> bool:
-        return not self.wants(column) and self.by_spec.watches(column)
+        return not self.wants(column) and not self._drops(column) and self.by_spec.watches(column)
 
     def wants(self, column: str) -> bool:
-        return self.wanted is None or column in self.wanted
+        if self.wanted is None or column in self._renamed:
+            return True
+        return column in self.by_spec and not self._drops(column)
+
+    @cached_property
+    def _renamed(self) -> frozenset[str]:
+        paths = (self.source.rename or {}).values()
+        return frozenset(column for path in paths for column in (path, path.partition(".")[0]))
+
+    def _drops(self, column: str) -> bool:
+        return column in (self.source.drop or ())
 
 
 def _check_input(given: object) -> None:
@@ -95,6 +129,10 @@ def _are_distinct_names(names: object) -> bool:
         and all(isinstance(name, str) for name in names)
         and 0 < len(names) == len(set(names))
     )
+
+
+def _maps_names(names: object) -> bool:
+    return isinstance(names, Mapping) and all(isinstance(name, str) and name for pair in names.items() for name in pair)
 
 
 def _is_text_encoding(name: str) -> bool:

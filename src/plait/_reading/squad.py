@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator
 from functools import partial
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 from plait._core.errors import Origin
@@ -14,9 +14,17 @@ from plait._reading.slices import CHUNK_RECORDS, Chunk, Piece, Record
 LEVELS = ("data", "paragraphs", "qas")
 
 
-def by_question(pieces: Callable[[], Iterator[Piece]]) -> Iterator[Piece]:
+def by_question(piece: Piece) -> Piece:
+    return piece._replace(read=partial(_chunks, piece.read))
+
+
+def questions(origin: Origin, record: Record) -> Iterator[tuple[Origin, Record]]:
     """A record that nests nothing stays as it is."""
-    return (piece._replace(read=partial(_chunks, piece.read)) for piece in pieces())
+    if _level_of(record) is None:
+        yield origin, record
+        return
+    for number, question in enumerate(_questions(record), 1):
+        yield Origin(origin.file, f"{origin.unit} {origin.number}, question", number), question
 
 
 def _chunks(read: Callable[[], Iterable[Chunk]]) -> Iterator[Chunk]:
@@ -24,11 +32,7 @@ def _chunks(read: Callable[[], Iterable[Chunk]]) -> Iterator[Chunk]:
         if not any(map(_level_of, chunk.records)):
             yield chunk
             continue
-        entries = (
-            (Origin(origin.file, f"{origin.unit} {origin.number}, question", number), question)
-            for origin, record in zip(chunk.origins, chunk.records, strict=True)
-            for number, question in enumerate(_questions(record), 1)
-        )
+        entries = chain.from_iterable(map(questions, chunk.origins, chunk.records))
         notes = [(0, note) for _, note in chunk.notes]
         while block := list(islice(entries, CHUNK_RECORDS)):
             yield Chunk([record for _, record in block], [origin for origin, _ in block], notes=notes)
