@@ -28,15 +28,13 @@ from plait._fields.word_lists import read_words
 from plait._layouts import Canvas
 from plait._text.backend import backend_of
 from plait._text.encoding import Rules, encode_texts
+from plait._text.markers import adopt_own_markers
 from plait._text.rendered import Kind, RenderedText
-from plait._text.template import Column, Template
+from plait._text.slot import Escape, Slot
+from plait._text.template import Column, Template, column_names
 from plait._text.token_row import TokenRow
 from plait._text.tokenizer import BARE, Tokenizer, TokenizerLike
 
-_CUT_AT_THE_END = Note(
-    "the tokenizer's truncation_side is 'left', but a text lost its end",
-    "Give the column Slot(cut='start'), or set truncation_side to 'right'",
-)
 _BEHIND_THE_TITLE = Note(
     "the words that open the template stand behind a title",
     "Place the title in the template yourself, as in 'passage: {title} {text}'",
@@ -59,6 +57,7 @@ class Text(Rendered):
         masking: Hide some of the columns' tokens afresh each epoch, and put those into `labels`. Not in inference.
         offsets: Add `offsets` [rows, width, 2] and `word_ids`: each token's characters and word in its column's text.
             They cover the column with this name, or with True the one that has windows, or else all.
+        escape: `Slot.escape` for every column whose slot does not set it.
     """
 
     template: str
@@ -70,11 +69,14 @@ class Text(Rendered):
     supervise: bool = False
     masking: Masking | None = None
     offsets: bool | str = False
+    escape: Escape = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
         require_one_of("special_tokens", self.special_tokens, (True, False, "target"))
+        require_one_of("escape", self.escape, (True, False, "always"))
         object.__setattr__(self, "tokenizer", Tokenizer.of(self.tokenizer))
+        object.__setattr__(self, "slots", {name: slot._cut_as(self.tokenizer) for name, slot in self.slots.items()})
         columns = self._template().columns
         for name in self.slots.keys() - columns.keys():
             raise SpecError(f"slots= names {name!r}, which is not in the template. {suggest(name, columns)}.")
@@ -94,7 +96,12 @@ class Text(Rendered):
     def _template(self) -> Template:
         texts = [self.template] if self.pair is None else [self.template, self.pair]
         frame = {True: "single", False: None, "target": "target"}[self.special_tokens]
-        return Template.build(texts, self.slots, self.tokenizer, frame, self.add_eos)
+        names = [name for text in texts if isinstance(text, str) for name in column_names(text)]
+        return Template.build(texts, {name: self._slot(name) for name in names}, self.tokenizer, frame, self.add_eos)
+
+    def _slot(self, column: str) -> Slot:
+        slot = self.slots.get(column) or Slot()._cut_as(self.tokenizer)
+        return replace(slot, escape=self.escape) if slot.escape is True else slot
 
     def _compile(self, where: FieldPath) -> TextNode:
         return TextNode(self, where)
@@ -125,9 +132,10 @@ class TextNode(RenderedNode):
         self.may_be_empty = field.supervise and where.inference and not (answers or where.main or where.in_group)
         self._title = {name for name in _title_columns(whole) if where.in_group or whole.columns[name].optional}
         self._hides_a_prefix = _hides_a_prefix(whole)
-        cut_by_default = whole.columns.keys() - field.slots.keys()
-        self._cuts_the_other_side = bool(cut_by_default) and field.tokenizer.traits.truncation_side == "left"
         self.slots = dict(self.template.columns)
+        self._has_unescaped = not all(slot.escape for slot in self.slots.values())
+        fills_masks = field.masking and where.inference and all(slot.escape is True for slot in self.slots.values())
+        self._mask_token = field.tokenizer.traits.named_tokens.get("mask_token") if fills_masks else None
         self._answer = next((name for name, slot in whole.columns.items() if slot.choices), None)
         if self._answer:
             answer, slot = self._answer, whole.columns[self._answer]
@@ -213,6 +221,10 @@ class TextNode(RenderedNode):
                 return RenderedText([""], [], BARE[1])
             untitled = bool(self._title) and not any(own[name].strip() for name in self._title)
             rendered = self.template.render(own, first=int(untitled))
+            rendered.unescaped = self._mask_token
+            # Annotations and offsets count a column's characters from its first, so there its slot must stay whole.
+            if self._has_unescaped and rendered.spans and not (self.served or self._offsets):
+                adopt_own_markers(rendered, self.tokenizer)
             if self._hides_a_prefix and not untitled:
                 rendered.notes = [_BEHIND_THE_TITLE]
             if lists:
@@ -222,10 +234,6 @@ class TextNode(RenderedNode):
             return rendered
 
         return Reading(identities_of(parts, len(rows)), render, texts[self._answer] if self._answer else ())
-
-    def _notes_of(self, token_row: TokenRow) -> list[Note]:
-        notes = token_row.notes
-        return [*notes, _CUT_AT_THE_END] if self._cuts_the_other_side and token_row.cuts else notes
 
     def _columns_of(self, token_rows: list[TokenRow | None], golds: list[int], state: EncodeState) -> dict[str, Array]:
         columns = super()._columns_of(token_rows, golds, state)

@@ -11,8 +11,9 @@ import numpy as np
 from plait._core.errors import Fault, Overlong
 from plait._core.hashing import salt
 from plait._core.notes import Note
-from plait._text.backend import Backend, backend_of
+from plait._text.backend import backend_of
 from plait._text.cutting import cut, drop_ending, prompt_allowance
+from plait._text.markers import templated_fault
 from plait._text.rendered import Kind, RenderedText, Span
 from plait._text.slot import Chunks, Slot
 from plait._text.token_row import Edit, TokenRow
@@ -20,9 +21,11 @@ from plait._text.tokenizer import BARE, Tokenizer
 from plait._text.tokenizing import tokenize
 from plait._text.windows import split_into_windows
 
-_UNESCAPE = "If they are meant as those tokens, pass escape=False to the chat recipe or to the Slot"
-_MENTIONED = Note("the name of a control token in a text was spelt out", _UNESCAPE, warns=False)
-_TEMPLATED = Note("a text looks templated already, and its control tokens were spelt out", _UNESCAPE)
+_MENTIONED = Note(  # ordinary text may mention one, and then means the letters
+    "the name of a control token in a text was spelt out",
+    "If it is meant as that token, pass escape=False to the recipe or the Slot",
+    warns=False,
+)
 
 
 @dataclass(frozen=True)
@@ -63,9 +66,11 @@ def encode_texts(
     for number in faults:
         rows[number].rendered = RenderedText(rows[number].rendered.segments, [], rows[number].rendered.frame)
     token_rows = [TokenRow(row, backend) for row in rows]
-    for token_row in token_rows:
+    for number, token_row in enumerate(token_rows):
         if token_row.source.escaping:
-            token_row.notes.append(_TEMPLATED if _looks_templated(token_row.source.whole, backend) else _MENTIONED)
+            token_row.notes.append(_MENTIONED)
+            if fault := templated_fault(token_row.source.whole, backend, rules.tokenizer.traits):
+                faults.setdefault(number, fault)
         if rules.labelled:
             token_row.label(backend)
     if rules.chunks:
@@ -81,16 +86,6 @@ def encode_texts(
     return token_rows, faults
 
 
-def _looks_templated(rendered: RenderedText, backend: Backend) -> bool:
-    """Scraped and generated texts hold a stray `</s>` now and then. Templated ones have several, or one at an end."""
-    for span in rendered.spans:
-        text = rendered.segments[span.segment][span.start : span.end].strip() if span.slot.escape else ""
-        names = list(backend.control_pattern.finditer(text))
-        if len(names) > 2 or (names and (names[0].start() == 0 or names[-1].end() == len(text))):
-            return True
-    return False
-
-
 def _squeeze(token_rows: list[TokenRow], chunks: Chunks, fast: bool) -> dict[int, Fault]:
     """Give each context its own encoder's ids and its ratio."""
     contexts = {
@@ -100,7 +95,11 @@ def _squeeze(token_rows: list[TokenRow], chunks: Chunks, fast: bool) -> dict[int
         RenderedText([text], [Span(0, 0, len(text), name, Slot(escape=slot.escape))], BARE[1])
         for text, name, slot in contexts.values()
     ]
-    rows = tokenize(rendered_texts, backend_of(chunks.tokenizer), limit=None, offsets=False, whole=True, fast=fast)
+    backend = backend_of(chunks.tokenizer)
+    rows = tokenize(rendered_texts, backend, limit=None, offsets=False, whole=True, fast=fast)
+    for row in rows:
+        if row.escaping:
+            row.fault = row.fault or templated_fault(row.whole, backend, chunks.tokenizer.traits)
     encoded, ratios, faults = dict(zip(contexts, rows, strict=True)), chunks._ratios, {}
     for number, token_row in enumerate(token_rows):
         if squeezed := token_row.squeezed:

@@ -72,6 +72,7 @@ class RenderedText:
         ending: What follows a chat's last answer, and is dropped before all else.
         stop: A prompt for inference ends before the first token that reaches past this character.
         word_starts: For a slot that holds a list of words, by its name: the character of its text where each starts.
+        unescaped: The name of a control token that is that token in any slot, as the mask that a model is to fill in.
         notes: For the record.
     """
 
@@ -85,6 +86,7 @@ class RenderedText:
     stop: int | None = None
     word_starts: Mapping[str, Array] | None = None
     notes: Sequence[Note] = ()
+    unescaped: str | None = None
 
     @property
     def is_bare(self) -> bool:

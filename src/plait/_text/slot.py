@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 from bisect import bisect_right
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Literal
 
 import numpy as np
@@ -14,6 +14,8 @@ from plait._core.errors import SpecError, require_count, require_one_of, show
 from plait._core.options import suggests_options
 from plait._core.ragged import Array, Ragged, owners, ranges
 from plait._text.tokenizer import Frame, Tokenizer, TokenizerLike
+
+Escape = bool | Literal["always"]
 
 
 @suggests_options
@@ -90,14 +92,16 @@ class Slot:
     """The rules for one column of a template.
 
     Args:
-        cut: Where the text loses tokens when the stream is too long. By default "end", or "never" for an answer.
-            With "window" it loses none: the record becomes several rows, each with the rest of the template.
+        cut: Where the text loses tokens when the stream is too long. By default "end", or "start" in a `Text` whose
+            tokenizer truncates on the left, and "never" for an answer. With "window" it loses none: the record becomes
+            several rows, each with the rest of the template.
         order: Lower orders are cut first; within one order the longest goes first. By default 0, or 1 for an answer.
         supervise: The text is an answer: it and an end token right after it go into `labels`.
         choices: The only answers allowed. Implies `supervise`, and adds `choices` to the batch.
         chunks: The text goes to a second encoder, which adds `placeholders` and `chunks` to the batch.
         optional: A missing column counts as empty text.
-        escape: Whether the name of a control token in the text stays text.
+        escape: Whether the name of a control token in the text stays text. A text that looks templated already is a
+            bad record, unless this is False, which makes the names tokens, or "always", which spells them out.
         overlap: The tokens that a window shares with the one before. Supervised windows share one more, since a row's
             first token is no target.
         suffix: What follows the text unless that is empty, such as a line break after an optional title.
@@ -109,7 +113,7 @@ class Slot:
     choices: Sequence[str] | None = None
     chunks: Chunks | None = None
     optional: bool = False
-    escape: bool = True
+    escape: Escape = True
     overlap: int = 0
     suffix: str = ""
 
@@ -120,11 +124,13 @@ class Slot:
                 raise SpecError(f"choices must be a list of answers, such as ['no', 'yes'], not {show(self.choices)}.")
             object.__setattr__(self, "choices", self.choices[:])
             object.__setattr__(self, "supervise", True)
+        vars(self)["_follows_tokenizer"] = self.cut is None and not self.supervise
         if self.cut is None:
             object.__setattr__(self, "cut", "never" if self.supervise else "end")
         if self.order is None:
             object.__setattr__(self, "order", int(self.supervise))
         require_one_of("cut", self.cut, ("end", "start", "middle", "never", "window"))
+        require_one_of("escape", self.escape, (True, False, "always"))
         require_count("overlap", self.overlap, least=0)
         if self.overlap and self.cut != "window":
             raise SpecError("overlap is what windows share, so it needs cut='window'.")
@@ -136,3 +142,8 @@ class Slot:
             raise SpecError("A slot with choices cannot be cut. Leave out cut=.")
         if self.chunks is not None and self.supervise:
             raise SpecError("A slot with chunks holds only placeholders, so it cannot be supervised.")
+
+    def _cut_as(self, tokenizer: Tokenizer) -> Slot:
+        """This slot, cut on the tokenizer's side unless it was given a `cut`."""
+        side = (self.chunks.tokenizer if self.chunks else tokenizer).traits.truncation_side
+        return replace(self, cut="start") if side == "left" and vars(self)["_follows_tokenizer"] else self

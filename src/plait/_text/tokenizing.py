@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -169,7 +170,7 @@ def _count_omissions(row: Tokenized, backend: Backend, limit: int) -> None:
 
 
 def _trusted_controls(rendered: RenderedText, backend: Backend) -> list[list[tuple[int, int]]]:
-    """For each segment, where its template names a control token."""
+    """For each segment, where it names a control token that is meant as one."""
     found = []
     for number, text in enumerate(rendered.segments):
         quoted = sorted(span[1:3] for span in rendered.spans if span.segment == number and span.slot.escape)
@@ -178,6 +179,8 @@ def _trusted_controls(rendered: RenderedText, backend: Backend) -> list[list[tup
             if start > cursor:
                 places += [match.span() for match in backend.control_pattern.finditer(text, cursor, start)]
             cursor = max(cursor, end)
+        if rendered.unescaped:
+            places = sorted({*places, *(match.span() for match in re.finditer(re.escape(rendered.unescaped), text))})
         found.append(places)
     return found
 
@@ -198,5 +201,5 @@ def _inescapable(rendered: RenderedText) -> Fault:
     span = max(rendered.spans, key=lambda span: span.end - span.start, default=None)
     text = rendered.segments[span.segment][span.start : span.end] if span else rendered.segments[0]
     problem = f"the tokenizer turns part of {show(text)} into a control token, even when it is escaped"
-    cure = "Remove that part, or allow control tokens with Slot(escape=False)"
+    cure = "Remove that part, or allow control tokens with escape=False"
     return Fault("control token", span.name if span else None, problem, cure)

@@ -12,7 +12,7 @@ from plait._core.options import suggests_options
 from plait._fields import Text
 from plait._spec import Spec
 from plait._text.backend import backend_of
-from plait._text.slot import Slot
+from plait._text.slot import Escape, Slot
 from plait._text.template import column_names
 from plait._text.tokenizer import Tokenizer, TokenizerLike
 from plait.recipes._glue import TASKS
@@ -38,6 +38,7 @@ def constrained(
     max_length: int | None = None,
     decoder: Literal["causal", "none", "src", "prev_output"] | None = None,
     keep: Sequence[str] = (),
+    escape: Escape = True,
     **options: Unpack[LayoutOptions],
 ) -> Spec:
     """The model's inputs and labels, and `choices`: the answer's positions, and the ids allowed at each.
@@ -64,7 +65,7 @@ def constrained(
     decoder = decoder or ("none" if after else "causal")
     if decoder == "causal":
         template = prompt + ("{label}" if prompt[-1].isspace() else " {label}")
-        stream = Text(template, tok, max_length=max_length, slots=slots, add_eos=True, **options)
+        stream = Text(template, tok, max_length=max_length, slots=slots, add_eos=True, escape=escape, **options)
         return Spec({"lm": stream}, keep=keep, adapter=adapter)
 
     refuse_packing(options)
@@ -79,7 +80,7 @@ def constrained(
     # A decoder that reads the source needs room for the rest of the answer, and for a start token of its own.
     room = 0 if decoder == "none" else max(map(len, tokens)) - 1 + needs_end + (not before)
     fields = {
-        "source": Text(prompt, tok, max_length=limit and limit - room, **options),
+        "source": Text(prompt, tok, max_length=limit and limit - room, escape=escape, **options),
         "decoder": Text(
             lead + " {label}",
             tok,

@@ -9,9 +9,9 @@ from plait._adapters import Adapter
 from plait._core.options import suggests_options
 from plait._fields import Masking, Text
 from plait._spec import Spec
-from plait._text.slot import Slot
+from plait._text.slot import Escape, Slot
 from plait._text.tokenizer import TokenizerLike
-from plait.recipes._options import Layout, LayoutOptions, PaddingOptions
+from plait.recipes._options import LayoutOptions
 
 
 @suggests_options
@@ -21,18 +21,17 @@ def pretraining(
     max_length: int,
     overlap: int = 0,
     add_eos: bool = True,
-    layout: Layout = "packed",
+    escape: Escape = True,
     keep: Sequence[str] = (),
-    **options: Unpack[PaddingOptions],
+    **options: Unpack[LayoutOptions],
 ) -> Spec:
-    """A packed main stream with `labels`, from `text` or a text file's lines, in windows of `max_length`.
+    """The main stream with `labels`, from `text` or a text file's lines, in windows of `max_length`.
 
     Every token after a document's first is a target once, and so is the end token that `add_eos` puts after it.
+    `layout="packed"` saves the padding, on a model that keeps a pack's documents apart.
     """
-    slots = {"text": Slot(cut="window", overlap=overlap)}
-    stream = Text(
-        "{text}", tok, max_length=max_length, slots=slots, supervise=True, add_eos=add_eos, layout=layout, **options
-    )
+    slots = {"text": Slot(cut="window", overlap=overlap, escape=escape)}
+    stream = Text("{text}", tok, max_length=max_length, slots=slots, supervise=True, add_eos=add_eos, **options)
     return Spec({"text": stream}, keep=keep, adapter=Adapter("documents"))
 
 
@@ -44,13 +43,13 @@ def masked_lm(
     whole_word: bool = False,
     max_length: int | None = None,
     overlap: int = 0,
-    escape: bool = True,
+    escape: Escape = True,
     keep: Sequence[str] = (),
     **options: Unpack[LayoutOptions],
 ) -> Spec:
     """The main stream with `labels`, from `text` or a text file's lines, in windows. It is masked afresh each epoch.
 
-    With `escape=False`, a "[MASK]" in the text is that token, as for a model that is to fill it in.
+    In inference a "[MASK]" in the text is that token, which the model is to fill in.
     """
     slots, masking = {"text": Slot(cut="window", overlap=overlap, escape=escape)}, Masking(rate, whole_word=whole_word)
     stream = Text("{text}", tok, max_length=max_length, slots=slots, masking=masking, **options)

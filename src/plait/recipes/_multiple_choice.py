@@ -10,7 +10,7 @@ from plait._core.errors import SpecError, require_one_of, show
 from plait._core.options import suggests_options
 from plait._fields import Group, Take, Text, Value
 from plait._spec import Spec
-from plait._text.slot import Slot
+from plait._text.slot import Escape, Slot
 from plait._text.template import column_names
 from plait._text.tokenizer import Tokenizer, TokenizerLike
 from plait.recipes._options import LayoutOptions, before_answer, is_causal
@@ -25,6 +25,7 @@ def multiple_choice(
     causal: bool | None = None,
     max_length: int | None = None,
     keep: Sequence[str] = (),
+    escape: Escape = True,
     **options: Unpack[LayoutOptions],
 ) -> Spec:
     """The group `options` with `text`, and `label`: the place of the right option, from 0.
@@ -45,9 +46,9 @@ def multiple_choice(
     if is_causal(tok) if causal is None else causal:
         slots = {name: Slot(cut="start") for name in columns} | {"option": Slot(supervise=True)}
         template = before_answer(prompt) + "{option}"
-        text = Text(template, tok, max_length=max_length, slots=slots, share_cut=True, **options)
+        text = Text(template, tok, max_length=max_length, slots=slots, share_cut=True, escape=escape, **options)
     else:
-        text = Text(prompt, tok, pair="{option}", max_length=max_length, **options)
+        text = Text(prompt, tok, pair="{option}", max_length=max_length, escape=escape, **options)
     fields = {"options": Group(Take("options"), {"text": text}), "label": Value("label", "int64")}
     reading = {"choices": choices if isinstance(choices, str) else list(choices), "prompt": columns}
     return Spec(fields, keep=keep, adapter=Adapter("options", reading))

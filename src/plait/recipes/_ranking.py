@@ -10,7 +10,7 @@ from plait._core.errors import require_count
 from plait._core.options import suggests_options
 from plait._fields import Group, Take, Text, Value
 from plait._spec import Spec
-from plait._text.slot import Slot
+from plait._text.slot import Escape, Slot
 from plait._text.template import column_names
 from plait._text.tokenizer import Tokenizer, TokenizerLike
 from plait.recipes._options import LayoutOptions
@@ -30,6 +30,7 @@ def retrieval(
     keep: Sequence[str] = (),
     negative_ranks: Sequence[int | None] | None = None,
     known_positives: bool = False,
+    escape: Escape = True,
     **options: Unpack[LayoutOptions],
 ) -> Spec:
     """`query`, and the group `passages` with `text`, `score` and `score_mask`: one positive, then the negatives.
@@ -46,7 +47,13 @@ def retrieval(
     titled = "title" in column_names(passage_template)
     first, second = (passage_template, None) if titled else ("{title}", passage_template)
     passage = Text(
-        first, tok, pair=second, max_length=passage_max_length, slots={"title": Slot(optional=True)}, **options
+        first,
+        tok,
+        pair=second,
+        max_length=passage_max_length,
+        slots={"title": Slot(optional=True)},
+        escape=escape,
+        **options,
     )
     takes = [
         Take("positives", 1, pick=pick, short="error", table="corpus"),
@@ -54,7 +61,7 @@ def retrieval(
     ]
     members = {"text": passage, "score": Value("score", "float32", optional=True)}
     fields = {
-        "query": Text(query_template, tok, max_length=query_max_length, **options),
+        "query": Text(query_template, tok, max_length=query_max_length, escape=escape, **options),
         "passages": Group(takes, members, positives_of="query" if known_positives else None),
     }
     return Spec(fields, keep=keep, adapter=Adapter("retrieval"))
@@ -71,6 +78,7 @@ def ranking(
     sort_first: bool = True,
     source_template: str = "{source}",
     keep: Sequence[str] = (),
+    escape: Escape = True,
     **options: Unpack[LayoutOptions],
 ) -> Spec:
     """`source`, and the group `candidates` with `text`, `score` and `score_mask`: the reference, then the best first.
@@ -87,11 +95,11 @@ def ranking(
         Take("candidates", max_candidates, sort=score and f"-{score}", sort_first=sort_first),
     ]
     members = {
-        "text": Text(start + "{text}", tok, max_length=candidate_max_length, **options),
+        "text": Text(start + "{text}", tok, max_length=candidate_max_length, escape=escape, **options),
         "score": Value(score or "score", "float32", optional=True),
     }
     fields = {
-        "source": Text(source_template, tok, max_length=source_max_length, **options),
+        "source": Text(source_template, tok, max_length=source_max_length, escape=escape, **options),
         "candidates": Group(takes, members),
     }
     return Spec(fields, keep=keep, adapter=Adapter("ranking", {"score": score}))

@@ -10,7 +10,7 @@ from plait._core.errors import SpecError, require_count, show
 from plait._core.options import suggests_options
 from plait._fields import Group, Take, Text, Value
 from plait._spec import Spec
-from plait._text.slot import Slot
+from plait._text.slot import Escape, Slot
 from plait._text.template import column_names
 from plait._text.tokenizer import Tokenizer, TokenizerLike
 from plait.recipes._options import LayoutOptions, before_answer, is_causal
@@ -33,6 +33,7 @@ def reranking(
     short: Literal["keep", "repeat", "error"] = "keep",
     negative_ranks: Sequence[int | None] | None = None,
     keep: Sequence[str] = (),
+    escape: Escape = True,
     **options: Unpack[LayoutOptions],
 ) -> Spec:
     """The group `passages` with `text`, `score` and `score_mask`, from what `retrieval` reads. The positive is first.
@@ -60,7 +61,7 @@ def reranking(
         wrong, right = ({"verdict": answer} for answer in _denial_first(answers))
         template, slots["verdict"] = before_answer(template) + "{verdict}", Slot(choices=answers)
     first, second = (template, None) if has_query else ("{query}", template)
-    text = Text(first, tok, pair=second, max_length=max_length, slots=slots, **options)
+    text = Text(first, tok, pair=second, max_length=max_length, slots=slots, escape=escape, **options)
     takes = [
         Take("positives", 1, pick=pick, short="error", table="corpus", constants=right),
         Take(

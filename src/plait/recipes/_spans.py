@@ -9,7 +9,7 @@ from plait._adapters import Adapter
 from plait._core.options import suggests_options
 from plait._fields import Answer, Tags, Text
 from plait._spec import Spec
-from plait._text.slot import Slot
+from plait._text.slot import Escape, Slot
 from plait._text.tokenizer import TokenizerLike
 from plait.recipes._options import LayoutOptions
 
@@ -25,6 +25,7 @@ def tagging(
     overlap: int = 0,
     offsets: bool = False,
     keep: Sequence[str] = (),
+    escape: Escape = True,
     **options: Unpack[LayoutOptions],
 ) -> Spec:
     """The main stream with `labels` on each word's first token, from lists of words and tags, or a CoNLL file.
@@ -34,7 +35,9 @@ def tagging(
     """
     slots = {words: Slot(cut="window", overlap=overlap)}
     fields = {
-        "text": Text(f"{{{words}}}", tok, max_length=max_length, slots=slots, offsets=offsets, **options),
+        "text": Text(
+            f"{{{words}}}", tok, max_length=max_length, slots=slots, offsets=offsets, escape=escape, **options
+        ),
         "labels": Tags(tags, "text", classes=classes),
     }
     return Spec(fields, main="text", keep=keep, adapter=Adapter("tagging", {"words": words, "tags": tags}))
@@ -48,6 +51,7 @@ def extraction(
     overlap: int = 128,
     offsets: bool = False,
     keep: Sequence[str] = (),
+    escape: Escape = True,
     **options: Unpack[LayoutOptions],
 ) -> Spec:
     """The main stream with `start_positions` and `end_positions`, from `question`, `context` and `answers`, or SQuAD.
@@ -59,7 +63,14 @@ def extraction(
     options.setdefault("padding_side", "right")
     fields = {
         "text": Text(
-            "{question}", tok, pair="{context}", max_length=max_length, slots=slots, offsets=offsets, **options
+            "{question}",
+            tok,
+            pair="{context}",
+            max_length=max_length,
+            slots=slots,
+            offsets=offsets,
+            escape=escape,
+            **options,
         ),
         "answer": Answer("answers", "text", slot="context"),
     }
