@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import multiprocessing
-import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
 from dataclasses import replace
 from typing import Any, Literal
 
-from plait._core.errors import SpecError, require_count, require_one_of, show
+from plait._core.errors import Error, SpecError, require_count, require_one_of, show
 from plait._core.options import suggests_options
 from plait._dataset import Dataset, records_of
 from plait._loader.delivery import Delivery
@@ -53,7 +52,8 @@ class Loader:
     batch_sampler = None  # Lightning asks for it wherever it finds a `sampler`
 
     _epoch: int
-    _restored: Position  # what a loaded state had delivered of this epoch: every pass starts there
+    _restored: Position  # what a loaded state had delivered of this epoch: `set_epoch` goes back to there
+    _start: Position  # where the current pass began
     _steps: Steps | None  # those of the current pass, of which `_taken` were delivered
     _taken: int
     _current_pass: object
@@ -109,10 +109,11 @@ class Loader:
         delivery = Delivery(source, seed, return_tensors, prefetch, num_workers, start_method, pin_memory)
         if isinstance(source, Mixture):
             self._schedule = Schedule(plans_of_mix(source, settings, sizes, distinct), delivery, *ranks)
-            _warn_of_dropped_datasets(self._schedule, source)
+            _require_every_dataset(self._schedule, source)
         else:
             self._schedule = Schedule([Plans(source, settings, distinct)], delivery, *ranks)
         self._sizes = sizes
+        self._lengths_given: set[int] = set()
         self._move_to(0, self._schedule.start)
 
     @property
@@ -126,14 +127,16 @@ class Loader:
         return self
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the next pass's epoch. Choosing the current one keeps a restored position."""
+        """Make the next pass start that epoch afresh. Choosing the current one keeps a restored position."""
         require_count("epoch", epoch, least=0)
+        if epoch == self._epoch + 1:
+            self._refuse_a_stale_length()
         self._move_to(epoch, self._restored if epoch == self._epoch else self._schedule.start)
 
     def state_dict(self) -> dict[str, Any]:
         """A small JSON object that counts the batches delivered. At the same step, all ranks have the same one."""
         data, plans = self._schedule.delivery.data, self._schedule.plans
-        position = self._restored if self._steps is None else self._steps.position_after(self._taken)
+        position = self._position
         if isinstance(data, Mixture):
             return write_mix_state(data, plans, self._epoch, position)
         return write_state(plans[0], self._epoch, position[0])
@@ -151,14 +154,22 @@ class Loader:
 
     def __len__(self) -> int:
         """The steps in the whole of the current epoch, which all ranks share."""
-        return self._schedule.count_steps(self._epoch)
+        length = self._schedule.count_steps(self._epoch)
+        self._lengths_given.add(length)
+        return length
 
     def __iter__(self) -> Iterator[Batch]:
-        """A pass over the current epoch, from its start or from a restored position."""
-        # Trainers stop at len(), without asking for the batch that would have ended the pass.
-        is_exhausted = self._steps is not None and self._taken == len(self._steps)
-        self.set_epoch(self._epoch + is_exhausted)
-        this_pass, steps = self._current_pass, self._schedule.steps(self._epoch, self._restored)
+        """A pass over the current epoch. If a shuffled loop was left after two or more batches, it goes on from there.
+
+        A look at one batch, as with `next(iter(loader))`, uses none up.
+        """
+        if self._steps is not None and self._taken == len(self._steps):
+            self._move_to(self._epoch + 1, self._schedule.start)  # trainers stop at len(), and never see the pass end
+        elif self._schedule.settings.shuffle and self._taken > 1:
+            self._begin_pass(self._position)
+        else:
+            self._begin_pass(self._start)
+        this_pass, steps = self._current_pass, self._schedule.steps(self._epoch, self._start)
         with closing(self._schedule.batches(steps, self._epoch)) as batches:
             for taken, batch in enumerate(batches, 1):
                 if self._current_pass is this_pass:
@@ -175,9 +186,32 @@ class Loader:
             f"epoch {self._epoch}, rank {schedule.rank} of {schedule.world_size}>"
         )
 
+    @property
+    def _position(self) -> Position:
+        return self._start if self._steps is None else self._steps.position_after(self._taken)
+
     def _move_to(self, epoch: int, position: Position) -> None:
-        self._epoch, self._restored, self._steps, self._taken = epoch, position, None, 0
+        self._epoch, self._restored = epoch, position
+        self._begin_pass(position)
+
+    def _begin_pass(self, start: Position) -> None:
+        self._start, self._steps, self._taken = start, None, 0
         self._current_pass = object()  # an older pass may go on, but no longer moves the loader
+
+    def _refuse_a_stale_length(self) -> None:
+        """Refuse to leave an epoch that was stopped at the `len` of a shorter one, as Lightning does by default."""
+        left = 0 if self._steps is None else len(self._steps) - self._taken
+        if not left:
+            return
+        length = self._schedule.count_steps(self._epoch)
+        if length - left in self._lengths_given:
+            raise Error(
+                f"Epoch {self._epoch} has {length:,} batches, but the loop ended it after {length - left:,}, which was "
+                "len(loader) in an earlier epoch, so records were lost. Epochs differ in length under max_tokens or "
+                "distinct, and in a mix: read len(loader) for each. In Lightning, pass "
+                "reload_dataloaders_every_n_epochs=1, and have train_dataloader make a loader and call its "
+                "set_epoch(self.current_epoch). To end epochs early on purpose, make a new loader for each."
+            )
 
 
 def schedule_of(loader: Loader) -> Schedule:
@@ -185,11 +219,11 @@ def schedule_of(loader: Loader) -> Schedule:
 
 
 def steps_left(loader: Loader) -> int:
-    """Those of its next pass."""
+    """Those of the pass that `set_epoch` or `load_state_dict` has chosen."""
     return len(schedule_of(loader).steps(loader.epoch, loader._restored))  # noqa: SLF001
 
 
-def _warn_of_dropped_datasets(schedule: Schedule, mixture: Mixture) -> None:
+def _require_every_dataset(schedule: Schedule, mixture: Mixture) -> None:
     if not (mixture.separate and schedule.settings.drop_last):
         return
     dropped = {
@@ -199,8 +233,7 @@ def _warn_of_dropped_datasets(schedule: Schedule, mixture: Mixture) -> None:
         if plans.rows_in(epoch) and not count_steps(plans.count(epoch), schedule.world_size, drop_last=True)
     }
     if dropped:
-        warnings.warn(
-            f"drop_last drops all of {show(list(dropped))}, whose share does not fill one step on all ranks. "
-            "Give it smaller batches, or more weight.",
-            stacklevel=4,
+        raise SpecError(
+            f"drop_last would drop all of {show(list(dropped))}, whose share does not fill one step on all ranks. "
+            "Give it smaller batches, or more weight."
         )
