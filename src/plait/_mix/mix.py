@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Mapping, Sequence
+from itertools import combinations
 from typing import Literal
 
 import numpy as np
@@ -12,6 +12,7 @@ from plait._core.errors import SpecError, require_count, require_one_of, show
 from plait._core.options import suggests_options
 from plait._dataset import Dataset, RecordSet, records_of
 from plait._dataset.concatenation import why_unlike
+from plait._fields.classes import class_name
 from plait._mix.cycle import count_tokens
 from plait._mix.mixture import Mixture
 from plait._mix.quotas import Quotas, apportion, read_weights, tempered
@@ -83,7 +84,7 @@ def mix(
         raise SpecError(f"{unlike}, or leave separate out: they cannot share a batch.")
 
     if unlike:  # which `separate=True` would have ruled out
-        _warn_of_unlike_classes(named)
+        _require_like_classes(named)
 
     sizes = [_size(name, records, by) for name, records in named.items()]
     if weights is None and temperature is None and size is None:
@@ -94,7 +95,7 @@ def mix(
         else:
             epochs = [sizes if temperature is None else tempered(sizes, temperature)]
         quotas = Quotas(by, [apportion(each, size or sum(sizes)) for each in epochs])
-        _warn_of_absent(list(named), epochs, quotas)
+        _require_shares(list(named), epochs, quotas)
     return Mix(Mixture(named, by, quotas, bool(separate or unlike)))
 
 
@@ -112,18 +113,21 @@ def _size(name: str, records: RecordSet, by: str) -> int:
     return size
 
 
-def _warn_of_unlike_classes(datasets: Mapping[str, RecordSet]) -> None:
-    held = [classes_held(records.spec.fields) for records in datasets.values()]
-    for name in sorted({name for own in held for name in own}):
-        if len({tuple(own[name][0]) for own in held if name in own}) > 1:
-            warnings.warn(
-                f"The datasets number the classes of {name!r} differently. If one head learns them all, prepare them "
-                "with the same classes=. If not, pass separate=True.",
-                stacklevel=4,
-            )
+def _require_like_classes(datasets: Mapping[str, RecordSet]) -> None:
+    """One list of classes may go on where another ends, since each class then still has one number."""
+    held = {name: classes_held(records.spec.fields) for name, records in datasets.items()}
+    for one, other in combinations(held, 2):
+        for field in sorted(held[one].keys() & held[other].keys()):
+            first, second = held[one][field][0], held[other][field][0]
+            if any(class_name(a) != class_name(b) for a, b in zip(first, second, strict=False)):
+                raise SpecError(
+                    f"Datasets {show(one)} and {show(other)} number the classes of {field!r} differently: "
+                    f"{show(first)} and {show(second)}. If one head learns them all, prepare both with the same "
+                    "classes=. If each has its own head, pass separate=True."
+                )
 
 
-def _warn_of_absent(names: Sequence[str], epochs: Sequence[Sequence[float]], quotas: Quotas) -> None:
+def _require_shares(names: Sequence[str], epochs: Sequence[Sequence[float]], quotas: Quotas) -> None:
     absent = {
         name: None
         for weights, amounts in zip(epochs, quotas.amounts, strict=True)
@@ -131,5 +135,7 @@ def _warn_of_absent(names: Sequence[str], epochs: Sequence[Sequence[float]], quo
         if weight and not amount
     }
     if absent:
-        message = f"The share of {show(list(absent))} rounds to no {quotas.unit} at all. Raise its weight, or size."
-        warnings.warn(message, stacklevel=4)
+        raise SpecError(
+            f"The share of {show(list(absent))} rounds to no {quotas.unit} at all. Raise its weight, or size. "
+            "To leave it out, give it the weight 0."
+        )
