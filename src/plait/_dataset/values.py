@@ -21,11 +21,32 @@ _COLLECT_ALL = (
 )
 
 
+class _Candidates(NamedTuple):
+    """What tells one group's candidates from another's.
+
+    Attributes:
+        tokens: A fingerprint of all their tokens.
+        lists: The columns that they come from, in order.
+        sizes: A fingerprint of how many each record has in each of those.
+        is_adapted: Whether a recipe gave the columns those names, and not the file.
+    """
+
+    tokens: str
+    lists: list[str]
+    sizes: str
+    is_adapted: bool
+
+    def match(self, other: _Candidates) -> bool:
+        """A teacher has other tokens than its student, and may know the same lists by other names."""
+        has_same_lists = self.lists == other.lists or self.is_adapted != other.is_adapted
+        return (self.sizes == other.sizes and has_same_lists) or self.tokens == other.tokens
+
+
 class _Collected(NamedTuple):
-    """What some outputs were collected from. `drawn` says which candidates a group's values belong to."""
+    """What some outputs were collected from. `drawn` says which of a group's `candidates` its values belong to."""
 
     fingerprints: set[str]
-    candidate_counts: Array | None = None
+    candidates: _Candidates | None = None
     drawn: Ragged | None = None
 
 
@@ -33,10 +54,21 @@ def remember_source(outputs: list[Any], records: RecordSet, group: str | None, e
     """Note it on what `collect` returns, so that `with_values` puts no value on another record or member."""
     collected = _Collected(_fingerprints(records))
     if node := next((each for each in records.compiled.groups if each.name == group), None):
-        collected = _Collected(
-            collected.fingerprints, _candidate_counts(records, node), _drawn(records, node, epoch, seed)
-        )
+        collected = _Collected(collected.fingerprints, _candidates(records, node), _drawn(records, node, epoch, seed))
     vars(outputs)[_COLLECTED] = collected
+
+
+def _candidates(records: RecordSet, group: GroupNode) -> _Candidates:
+    columns, stored = records.columns, records.locate(records.usable)
+    starts, counts = group.candidates.of_records(columns, stored)
+    sizes = [group.candidates.of_role(columns, stored, role)[1] for role in range(len(group.takes))]
+    filled = [role for role, own in enumerate(sizes) if own.any()]
+    return _Candidates(
+        tokens=array_fingerprint(records.usable, counts, group.member_keys(columns, ranges(starts, counts))),
+        lists=[group.list_names[role] for role in filled],
+        sizes=array_fingerprint(records.usable, *(sizes[role] for role in filled)),
+        is_adapted=records.compiled.adapter is not None,
+    )
 
 
 def _fingerprints(records: RecordSet) -> set[str]:
@@ -122,13 +154,19 @@ def _of_members(records: RecordSet, group: GroupNode, name: str, given: Any) -> 
     if hasattr(given, "ndim"):
         entries = list(map(_without_fill, entries))
     counts, sizes = _candidate_counts(records, group), np.array(list(map(len, entries)))
-    _, own_counts, candidates = getattr(given, _COLLECTED, (set(), counts, None))
-    if candidates is None:
-        candidates = _by_sizes(records, group, name, sizes)
-    elif not (np.array_equal(own_counts, counts) and np.array_equal(candidates.lengths, sizes)):
-        raise Error(f"{name!r} was collected from other members, or has changed in length. Collect it from these.")
+    collected: _Collected | None = getattr(given, _COLLECTED, None)
+    if collected is None or collected.candidates is None or collected.drawn is None:
+        drawn = _by_sizes(records, group, name, sizes)
+    elif not collected.candidates.match(own := _candidates(records, group)):
+        raise Error(
+            f"{name!r} was collected from other members than those of {group.name!r}: from the lists "
+            f"{show(collected.candidates.lists)}, where these come from {show(own.lists)}, or from lists of other "
+            "sizes. Collect it from these, or pass list(outputs) if you know that they line up."
+        )
+    elif not np.array_equal((drawn := collected.drawn).lengths, sizes):
+        raise Error(f"{name!r} has changed in length since it was collected. Keep a value for each member.")
     offsets = offsets_of(counts)
-    return _placed(name, _joined(name, entries), offsets[records.usable].repeat(sizes) + candidates.values, offsets)
+    return _placed(name, _joined(name, entries), offsets[records.usable].repeat(sizes) + drawn.values, offsets)
 
 
 def _by_sizes(records: RecordSet, group: GroupNode, name: str, sizes: Array) -> Ragged:
