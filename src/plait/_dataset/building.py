@@ -27,7 +27,7 @@ from plait._dataset.stored import LISTING, ROWS, SPEC
 from plait._dataset.summary import listing_of, read_listing, renumbered
 from plait._fields.table import index_table
 from plait._reading import Scan
-from plait._spec import Spec, keys
+from plait._spec import Spec, keys, saving
 from plait._spec.classes import Found, find_classes
 from plait._spec.encoders import SAMPLE, raw_columns, table_streams
 from plait._spec.one_stream import field_at
@@ -100,7 +100,7 @@ class Build:
         other = find_store(self._columns_key, staged.folder, other_than=self.key)
         classes = other.manifest.about.get("classes", {}) if other else self._find_classes(self._chunks())
         spec = with_classes(self.spec, classes)
-        spec.save_pretrained(staged.staging / SPEC)
+        saving.save(declaration_of(spec), staged.staging / SPEC)
         if other:
             columns = {name: Streamed.of(values) for name, values in other.columns.items()}
             self._publish(staged, other.manifest.about, columns, [other.mapped(LISTING).data])

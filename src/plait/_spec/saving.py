@@ -18,6 +18,7 @@ from plait._core.errors import SpecError, show
 from plait._fields import Masking, Take
 from plait._fields.node import FIELD_TYPES
 from plait._layouts import Packed
+from plait._text import exporting
 from plait._text.slot import Chunks, Slot
 from plait._text.tokenizer import Frame, Tokenizer, Traits
 
@@ -61,6 +62,13 @@ def save(state: Mapping[str, Any], directory: Path) -> None:
         definition = tokenizer.definition
         _definition_path(directory, tokenizer.traits).write_text(definition, encoding="utf-8")
     (directory / "spec.json").write_text(json.dumps(description, indent=1) + "\n", encoding="utf-8")
+
+
+def add_tokenizer(state: Mapping[str, Any], directory: Path) -> None:
+    """Give the folder the spec's tokenizer in transformers' own files, if the spec has one and the folder has none."""
+    tokenizers = tokenizers_in(state)
+    if len({each.traits.digest for each in tokenizers}) == 1 and not exporting.has_tokenizer(directory):
+        exporting.export(tokenizers[0], directory)
 
 
 def load(directory: Path, build: Callable[[dict[str, Any]], T]) -> T:

@@ -104,8 +104,12 @@ class Spec:
         return self._from_state(one_stream.only(self._state, self._compiled, stream))
 
     def save_pretrained(self, directory: str | os.PathLike[str]) -> None:
-        """Write `spec.json` and the tokenizers. Nothing in them is code."""
+        """Write `spec.json` and the tokenizers. Nothing in them is code.
+
+        If the spec has one tokenizer and the folder has none, it is also written where `AutoTokenizer` finds it.
+        """
         saving.save(self._state, Path(directory))
+        saving.add_tokenizer(self._state, Path(directory))
 
     @classmethod
     def from_pretrained(cls, directory: str | os.PathLike[str]) -> Spec:

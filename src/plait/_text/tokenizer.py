@@ -24,6 +24,9 @@ TokenizerLike: TypeAlias = Any
 # These models number their positions from the pad id plus one.
 _ROBERTA_FAMILY = ("Roberta", "XLMRoberta", "Camembert", "MPNet", "Longformer")
 
+OWN_SETTINGS = "plait"
+"""Among the settings of a tokenizer that plait wrote: what the class of the original one told."""
+
 
 @dataclass(frozen=True)
 class Frame:
@@ -98,7 +101,7 @@ class Tokenizer:
                 text = self.source.read_text(encoding="utf-8", errors="replace")
             except OSError as error:
                 raise SpecError(f"{self.source} cannot be read ({error.strerror}). Save the spec again.") from error
-            if _digest(text) != self.traits.digest:
+            if digest_of(text) != self.traits.digest:
                 raise SpecError(f"{self.source} has changed since it was saved. Save the spec again.")
             self.source = text
         return self.source
@@ -140,7 +143,8 @@ def _capture(tokenizer: Any) -> Tokenizer:
             "Load it with AutoTokenizer.from_pretrained(name, use_fast=True)."
         )
     definition, size, (single, pair), added, unknown = _dissect(tokenizer.backend_tokenizer.to_str())
-    target = single
+    own = tokenizer.init_kwargs.get(OWN_SETTINGS, {})
+    target = Frame(**own["target"]) if "target" in own else single
     if getattr(tokenizer, "tgt_lang", None):  # translation models mark the target's language
         encoding = copy.deepcopy(tokenizer)(text_target="a").encodings[0]
         target = _frame_of(encoding)
@@ -152,8 +156,9 @@ def _capture(tokenizer: Any) -> Tokenizer:
     pad_id = next(
         id for id in (tokenizer.pad_token_id, tokenizer.eos_token_id, tokenizer.unk_token_id, 0) if id is not None
     )
+    is_roberta = type(tokenizer).__name__.startswith(_ROBERTA_FAMILY)
     traits = Traits(
-        digest=_digest(definition),
+        digest=digest_of(definition),
         size=size,
         pad_id=pad_id,
         bos_id=tokenizer.bos_token_id,
@@ -162,7 +167,7 @@ def _capture(tokenizer: Any) -> Tokenizer:
         frames={"single": asdict(single), "pair": asdict(pair), "target": asdict(target)},
         takes_types="token_type_ids" in tokenizer.model_input_names,
         padding_side=tokenizer.padding_side,
-        first_position=pad_id + 1 if type(tokenizer).__name__.startswith(_ROBERTA_FAMILY) else 0,
+        first_position=pad_id + 1 if is_roberta else own.get("first_position", 0),
         max_length=int(tokenizer.model_max_length) if tokenizer.model_max_length < 1e9 else None,
         chat_template=copy.copy(tokenizer.chat_template),
         named_tokens={name: text for name, text in tokenizer.special_tokens_map.items() if isinstance(text, str)},
@@ -187,6 +192,7 @@ def _dissect(serialized: str) -> _Dissected:
 
     parts = json.loads(serialized) | {"truncation": None, "padding": None}  # the user's last call left these behind
     backend = tokenizers.Tokenizer.from_str(json.dumps(parts))
+    _require_words(backend)
     frames = _frame_of(backend.encode("a")), _frame_of(backend.encode("a", "a"))
     vocabulary = parts["model"]["vocab"]
     last = max(vocabulary.values()) if isinstance(vocabulary, dict) else len(vocabulary) - 1
@@ -196,6 +202,17 @@ def _dissect(serialized: str) -> _Dissected:
     unknown = model.get("unk_token") if model.get("unk_id") is None else vocabulary[model["unk_id"]][0]
     definition = json.dumps(parts | {"post_processor": None}, ensure_ascii=False)
     return _Dissected(definition, size, frames, added, "" if unknown is None or _is_byte_level(parts) else unknown)
+
+
+def _require_words(backend: Any) -> None:
+    """transformers makes up such a vocabulary for a model's folder that has none, and then all texts are alike."""
+    special = {token.content for token in backend.get_added_tokens_decoder().values() if token.special}
+    tokens = map(backend.id_to_token, range(backend.get_vocab_size()))
+    if not any(token and token not in special and any(map(str.isalnum, token)) for token in tokens):
+        raise SpecError(
+            "The tokenizer knows no word, only special tokens. It may come from a model's folder that has no "
+            "tokenizer's files. Give the tokenizer that the model was trained with."
+        )
 
 
 def steps_of(component: dict[str, Any] | None, key: str) -> list[dict[str, Any]]:
@@ -225,5 +242,5 @@ def _frame_of(encoding: Any) -> Frame:
     return Frame(ids, types)
 
 
-def _digest(definition: str) -> str:
+def digest_of(definition: str) -> str:
     return xxhash.xxh3_128_hexdigest(definition.encode())
