@@ -8,11 +8,10 @@ from dataclasses import replace
 import numpy as np
 
 from plait._chat.options import templates_of
-from plait._fields import Group
 from plait._fields.chat import ChatNode
 from plait._fields.choices import answer_of
 from plait._fields.stream import StreamNode
-from plait._spec import Spec, keys
+from plait._spec import Spec
 from plait._spec.compiled import Compiled
 from plait._spec.one_stream import field_at
 from plait._spec.spec import compiled_of, declaration_of
@@ -71,16 +70,6 @@ def _templates_own_ending(node: ChatNode) -> str:
     template = templates_of(field.tokenizer, field.chat_template)["default"]
     chat = [{"role": "user", "content": "a"}, {"role": "assistant", "content": answer}]
     return template.render(chat, None, field.template_kwargs or {}, datetime.date.today()).rpartition(answer)[2]
-
-
-def fingerprint_without_known_positives(spec: Spec) -> str:
-    """What a state has for a retrieval recipe from before revision 3. The option changes no plan and no draw."""
-    declaration = declaration_of(spec)
-    fields = {
-        name: replace(field, positives_of=None) if isinstance(field, Group) else field
-        for name, field in declaration["fields"].items()
-    }
-    return keys.fingerprint_of({**declaration, "fields": fields})
 
 
 def replaced_fingerprints(manifest: Manifest) -> dict[str, str] | None:

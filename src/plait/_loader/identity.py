@@ -7,9 +7,13 @@ from typing import Any
 
 from plait._dataset import RecordSet
 from plait._dataset.earlier import earlier_stores, stores_with_the_same_records
-from plait._dataset.migrations import fingerprint_without_known_positives, replaced_fingerprints
+from plait._dataset.migrations import replaced_fingerprints
+from plait._spec import keys
+from plait._spec.spec import declaration_of
 
 _DIFFERENCES = {"data": "other data", "spec": "another spec"}
+# A spec may gain these in the middle of a run, from a newer recipe or to pin a day. The state's plan then decides.
+_MAY_BE_GAINED = ("positives_of", "classes", "date")
 
 
 def differences(saved: Mapping[str, Any], records: RecordSet) -> list[str]:
@@ -25,7 +29,8 @@ def differences(saved: Mapping[str, Any], records: RecordSet) -> list[str]:
 def _fingerprints_of_the_same(records: RecordSet) -> Iterator[Mapping[str, str]]:
     """The dataset's own, and then those that an earlier release gave the same records."""
     yield records.fingerprints
-    yield {"spec": fingerprint_without_known_positives(records.spec)}
+    for option in _MAY_BE_GAINED:
+        yield {"spec": keys.fingerprint_of(declaration_of(records.spec), without=(option,))}
     if records.folder and (replaced := replaced_fingerprints(records.stores[0].manifest)):
         yield replaced
     same = {store.manifest.key: list(stores_with_the_same_records(store)) for store in records.stores}

@@ -23,8 +23,9 @@ _NAMES = {"new_tokens": "for_inference(max_new_tokens)"}
 _DEFAULT = object()
 
 
-def fingerprint_of(declaration: Declaration) -> str:
-    return fingerprint(saving.as_json(declaration, _BEFORE_PREPARING))
+def fingerprint_of(declaration: Declaration, *, without: tuple[str, ...] = ()) -> str:
+    """`without` names options that count as if they had their defaults."""
+    return fingerprint(saving.as_json(declaration, _BEFORE_PREPARING + without))
 
 
 def as_declared(declaration: Declaration) -> Any:
