@@ -21,6 +21,7 @@ Columns = Mapping[str, Array]
 # These have an entry for each record of the source, skipped ones included.
 RECORD_KEYS = "/record.key"  # a hash of its encoded content
 IS_CUT, IS_USABLE = "/record.cut", "/record.usable"
+QUERY_KEYS = "/record.query"  # a hash of its query's text, where no field of its own holds that
 KEPT_COLUMNS = "/record.raw"  # those named in `keep`, as JSON
 
 

@@ -7,7 +7,7 @@ import os
 from collections.abc import Iterable, Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -102,10 +102,16 @@ class Dataset:
         return Dataset(views.select(self._records, numbers_or_mask))
 
     @suggests_options
-    def split(self, fraction: float, *, seed: int = 0, by: str | None = None) -> tuple[Dataset, Dataset]:
+    def split(
+        self, fraction: float, *, seed: int = 0, by: str | Literal[False] | None = None
+    ) -> tuple[Dataset, Dataset]:
         """The rest, and a random `fraction` of the records. Both keep their order, and the same seed gives the same.
 
-        Copies of a record stay on one side. So do records that are equal in `by`: a stream, a value or a kept column.
+        Records with the same tokens stay on one side, and in retrieval those with the same query.
+
+        Args:
+            by: Keep together the records that are equal in this stream, value or kept column instead. With False,
+                each record is drawn by its place alone.
         """
         records = self._records
         is_held_out = held_out(records, fraction, seed, by)
@@ -147,13 +153,14 @@ def records_of(data: object, argument: str = "data") -> RecordSet:
 
 
 @suggests_options
-def load(path: str | os.PathLike[str], *, verify: bool = False) -> Dataset:
-    """Open the store that `prepare` wrote to `path`. That takes the same time for a store of any size.
+def load(path: str | os.PathLike[str], *, verify: bool | None = None) -> Dataset:
+    """Open the store that `prepare` wrote to `path`. Missing and shortened files are always noticed.
 
-    Missing and shortened files are always noticed. `verify=True` also reads every byte and checks the checksums.
+    Args:
+        verify: Whether to read every byte and check the checksums. By default that is done for a store of up to 1 GB.
     """
     store = open_store(Path(path).expanduser().absolute())
-    if verify:
+    if store.is_small if verify is None else verify:
         store.verify()
     return Dataset(Stored(store))
 

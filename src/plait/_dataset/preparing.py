@@ -135,7 +135,7 @@ def _current(folder: Path, key: str) -> Store | None:
     with suppress(Damaged):
         if (manifest := read_manifest(folder)) and manifest.key == key:
             store = Store(folder, manifest)
-            store.verify(f"{SPEC}/")
+            store.verify("" if store.is_small else f"{SPEC}/")
             return store
     return None
 

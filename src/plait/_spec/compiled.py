@@ -10,8 +10,8 @@ from typing import Any
 from plait._adapters import Adapter, conversations
 from plait._core.errors import SpecError, show, suggest
 from plait._fields.chat import ChatNode
-from plait._fields.group import GroupNode
-from plait._fields.node import Field, FieldPath
+from plait._fields.group import Group, GroupNode
+from plait._fields.node import Field, FieldPath, Node
 from plait._fields.scope import compile_fields, require_distinct
 from plait._fields.stream import StreamNode
 from plait._fields.table import ID_COLUMNS
@@ -41,6 +41,7 @@ class Compiled:
         for node in self.nodes:
             node.meet(self.nodes)
         self.groups = [node for node in self.nodes if isinstance(node, GroupNode)]
+        self._declared_groups = [field for field in fields.values() if isinstance(field, Group)]
         self.sort_columns = [take._sort_column for group in self.groups for take in group.takes if take.sort]
         self.streams = {node.name: node for node in self.nodes if isinstance(node, StreamNode)}
         self.main, self.keep, self.adapter, self.inference = main, keep, adapter, new_tokens is not None
@@ -84,6 +85,13 @@ class Compiled:
 
     def group(self, name: str) -> GroupNode:
         return next(group for group in self.groups if group.name == name)
+
+    @cached_property
+    def query(self) -> Node | str | None:
+        """In retrieval, the field that holds a record's query, or its column if only the members hold it."""
+        column = self.adapter.built_in.split_by if self.adapter else None
+        name = next((group.positives_of for group in self._declared_groups if group.positives_of), column)
+        return next((node for node in self.nodes if node.name == name), name)
 
     @property
     def is_table(self) -> bool:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from plait._core.columns import IS_CUT, IS_USABLE, KEPT_COLUMNS, RECORD_KEYS, Columns
+from plait._core.columns import IS_CUT, IS_USABLE, KEPT_COLUMNS, QUERY_KEYS, RECORD_KEYS, Columns
 from plait._core.errors import Fault, show
 from plait._core.notes import Note
 from plait._core.ragged import Array, Ragged
@@ -18,7 +18,7 @@ from plait._fields.ids import RECORD_IDS
 from plait._fields.node import EncodeState, Node, ragged_columns
 from plait._fields.rows import Adapted, Record, RecordRows, lookup, paths_in
 from plait._fields.scope import combine
-from plait._fields.table import ID_COLUMNS, Table, id_of
+from plait._fields.table import ID_COLUMNS, Table, id_keys, id_of
 from plait._fields.text import TextNode
 from plait._spec.compiled import Compiled
 
@@ -63,6 +63,9 @@ class Encoder:
         if state.needs_keys:
             keys, cut = combine(fields, len(rows))
             columns |= {RECORD_KEYS: keys, IS_CUT: cut, IS_USABLE: _usable(rows)}
+            if isinstance(compiled.query, str):
+                queries = rows.column(compiled.query)
+                columns[QUERY_KEYS] = id_keys([" ".join(str(query).casefold().split()) for query in queries])
         return _encoded(columns, rows)
 
     def _kept(self, records: Sequence[Record | Fault], rows: RecordRows) -> Ragged:

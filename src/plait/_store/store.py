@@ -13,6 +13,7 @@ from plait._store.leases import lease
 from plait._store.manifest import MANIFEST, Damaged, Manifest, damaged, read_manifest
 
 WORK = ".plait-work"
+_SMALL = 10**9  # bytes
 
 
 class Store:
@@ -30,6 +31,11 @@ class Store:
 
     def __reduce__(self) -> tuple[object, ...]:
         return _reopen, (self.folder, self.manifest)
+
+    @property
+    def is_small(self) -> bool:
+        """Whether it is quick enough to `verify` all of it whenever a user opens it."""
+        return sum(seal.size for seal in self.manifest.files.values()) <= _SMALL
 
     def mapped(self, name: str) -> Array:
         """A file's bytes, which outlive the file."""
