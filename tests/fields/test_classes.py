@@ -1,5 +1,8 @@
 """Class names as labels."""
 
+import itertools
+import unicodedata
+
 import pytest
 from support import BERT, plain, write_jsonl
 
@@ -103,9 +106,142 @@ def test_one_batch_never_decides_the_classes():
         recipes.text(BERT, label="label").collate(rows("a", "b"))
 
 
-def test_datasets_that_number_their_classes_differently_are_not_joined_without_a_word():
-    one, other = (plait.prepare(rows(*names), recipes.text(BERT, label="label")) for names in ("ab", "bc"))
+def test_datasets_that_number_their_classes_differently_are_not_joined():
+    one, other, more = (plait.prepare(rows(*names), recipes.text(BERT, label="label")) for names in ("ab", "bc", "abc"))
     with pytest.raises(plait.SpecError, match=r"labels\.classes"):
         plait.concat([one, other])
-    with pytest.warns(UserWarning, match="number the classes of 'labels' differently"):
+    with pytest.raises(plait.SpecError, match=r"number the classes of 'labels' differently.*separate=True"):
         plait.mix({"one": one, "other": other})
+    for mixed in (plait.mix({"one": one, "other": other}, separate=True), plait.mix({"one": one, "more": more})):
+        assert len(plait.Loader(mixed, batch_size=8)) == 2
+
+
+def test_a_spec_that_has_found_classes_finds_no_others(tmp_path):
+    spec = recipes.text(BERT, label="label")
+    early_twin = spec.for_inference()
+    plait.prepare(rows("b", "c"), recipes.text(BERT, label="label"))  # a store that is there already changes nothing
+    train = plait.prepare(rows("a", "b", "c"), spec)
+    for other, names in itertools.product((spec, early_twin), ("bc", "abcd")):
+        with pytest.raises(plait.SpecError, match=r"found the classes \['a', 'b', 'c'\].*data\.spec"):
+            plait.prepare(rows(*names), other, on_error="skip")
+    assert labels_of(plait.prepare(rows("c", "b", "a"), spec)) == [2, 1, 0]
+    assert plait.prepare(rows("a", "b", "c"), spec).path == train.path
+    assert spec.collate(rows("c"), return_tensors="np")["labels"].tolist() == [2]
+    spec.save_pretrained(tmp_path)
+    assert Spec.from_pretrained(tmp_path) == train.spec
+
+
+@pytest.mark.parametrize("stray", ["Not spam", "not spam.", "not_spam", '"not spam"', "N/A", "#N/A", "null"])
+def test_a_stray_spelling_or_a_word_for_nothing_is_a_bad_record_and_no_class(stray):
+    records = rows(stray, "not spam", "spam", "not spam")
+    with pytest.raises(plait.RecordError, match=r"record 0.*list it in classes="):
+        plait.prepare(records, recipes.text(BERT, label="label"))
+    with pytest.warns(UserWarning, match="Skipped 1 of"):
+        data = plait.prepare(records, recipes.text(BERT, label="label"), on_error="skip")
+    assert data.spec.fields["labels"].classes == ("not spam", "spam")
+    meant = recipes.text(BERT, label="label", classes=["not spam", "spam", stray])
+    assert labels_of(plait.prepare(records, meant)) == [2, 0, 1, 0]
+
+
+def test_names_that_are_only_close_stay_classes_and_accents_have_one_form():
+    names = ["$", "$,", "$.", "''", ".", "C", "C#", "C++", "PRP", "PRP$", "``", "none", "sûr"]
+    data = plait.prepare(rows(*names, unicodedata.normalize("NFD", "sûr")), recipes.text(BERT, label="label"))
+    assert list(data.spec.fields["labels"].classes) == names
+
+
+@pytest.mark.parametrize("scores", [("0,5", "1,5"), ("50%", "7%"), ("low", "medium", "high")])
+def test_scores_in_words_get_no_numbers_from_the_alphabet(scores):
+    with pytest.raises(plait.RecordError, match="must be a finite number"):
+        plait.prepare(rows(*scores), recipes.text(BERT, label="label", label_dtype="float32"))
+
+
+def test_a_float_label_may_be_one_of_two_classes():
+    assert labels_of(plait.prepare(rows("spam", "ham"), recipes.text(BERT, label="label", label_dtype="float32"))) == [
+        1,
+        0,
+    ]
+
+
+def test_minus_one_is_no_label_unless_it_is_said_to_be_one():
+    spec = recipes.text(BERT, label="label")
+    with pytest.raises(plait.RecordError, match=r"record 1.*without a label"):
+        plait.prepare(rows(0, -1, 1), spec)
+    with pytest.raises(plait.RecordError, match="the labels are -1 and 1"):
+        plait.prepare(rows(*[-1, 1] * 10), spec, on_error="skip")
+    unlabelled = spec.for_inference().collate(rows(-1, None, 1), return_tensors="np")
+    assert (plain(unlabelled["labels"]), plain(unlabelled["labels_mask"])) == ([-100, -100, 1], [False, False, True])
+    assert labels_of(plait.prepare(rows("-1", 1), recipes.text(BERT, label="label", classes=[-1, 1]))) == [0, 1]
+    assert labels_of(plait.prepare(rows(-1, 1), recipes.text(BERT, label="label", label_dtype="float32"))) == [-1, 1]
+
+
+@pytest.mark.parametrize("label", [1, "b"])
+def test_a_filler_has_no_class_to_learn(label):
+    data = plait.prepare(rows(label), recipes.text(BERT, label="label"))
+    [filler] = plait.Loader(data, batch_size=1, rank=1, world_size=2, return_tensors="np")
+    assert plain(filler["labels"]) == [-100]
+    assert labels_of(data) != [-100]
+
+
+def test_an_empty_file_is_called_empty(tmp_path):
+    (tmp_path / "empty.csv").write_text("text,label\n")
+    with pytest.raises(plait.RecordError, match="holds no records"):
+        plait.prepare(tmp_path / "empty.csv", recipes.text(BERT, label="label"))
+
+
+def test_the_report_lists_the_classes_with_their_numbers_and_shares():
+    texts = plait.prepare(rows("owl", "<b>", "owl", "owl"), recipes.text(BERT, label="label"))
+    tags = plait.prepare([{"tokens": ["a", "b"], "tags": ["O", "B-PER"]}], recipes.tagging(BERT))
+    assert "0 <b> (25%); 1 owl (75%)" in plait.inspect(texts).to_text(color=False)
+    assert "0 &lt;b&gt; (25%)" in plait.inspect(texts).to_html()
+    assert "0 B-PER (50%); 1 O (50%)" in plait.inspect(tags).to_text(color=False)
+
+
+def class_labels(names, *numbers):
+    datasets = pytest.importorskip("datasets")
+    return datasets.Dataset.from_list(rows(*numbers)).cast_column("label", datasets.ClassLabel(names=names))
+
+
+@pytest.mark.parametrize("as_file", [False, True])
+def test_a_class_label_column_gives_its_classes_in_its_own_order(as_file, tmp_path):
+    def source(names, *numbers):
+        if not as_file:
+            return class_labels(names, *numbers)
+        class_labels(names, *numbers).to_parquet(path := tmp_path / f"{'-'.join(names)}.parquet")
+        return path
+
+    spec = recipes.text(BERT, label="label")
+    one, other = source(["pos", "neg", "unused"], 1, 0), source(["unused", "neg", "pos"], 1, 2)
+    train = plait.prepare(one, spec)
+    assert train.spec.fields["labels"].classes == ("pos", "neg", "unused")
+    assert labels_of(train) == labels_of(plait.prepare(other, spec)) == [1, 0]
+    assert labels_of(plait.prepare([one, other], recipes.text(BERT, label="label"))) == [1, 0, 1, 0]
+    with pytest.raises(plait.SpecError, match=r"labels\.classes"):
+        plait.concat([train, plait.prepare(other, recipes.text(BERT, label="label"))])
+    with pytest.raises(plait.SpecError, match="one number stands for several"):
+        plait.prepare([one, source(["arts", "sport"], 0, 1)], recipes.text(BERT, label="label"))
+
+
+def test_a_label_that_map_has_changed_loses_its_old_name():
+    def changed(change):
+        return plait.Source(
+            class_labels(["bad", "good", "great"], 0, 1, 2), map=lambda row: row | {"label": change(row["label"])}
+        )
+
+    merged = plait.prepare(changed(lambda label: min(label, 1)), recipes.text(BERT, label="label"))
+    assert (labels_of(merged), merged.spec.fields["labels"].classes) == ([0, 1, 1], None)
+    spec = recipes.text(BERT, label="label", classes=["bad", "good", "great"])
+    assert labels_of(plait.prepare(changed(lambda label: 2 - label), spec)) == [2, 1, 0]
+
+
+def test_class_labels_that_are_named_by_numbers_stay_as_they_are():
+    data = plait.prepare(class_labels(["1", "2", "3"], 0, 2), recipes.text(BERT, label="label"))
+    assert (labels_of(data), data.spec.fields["labels"].classes) == ([0, 2], None)
+
+
+def test_tags_follow_their_names():
+    datasets = pytest.importorskip("datasets")
+    source = datasets.Dataset.from_dict({"tokens": [["a", "b"]], "tags": [[1, 0]]})
+    source = source.cast_column("tags", datasets.Sequence(datasets.ClassLabel(names=["O", "B-PER", "I-PER"])))
+    found = plait.prepare(source, recipes.tagging(BERT))
+    assert (found.spec.fields["labels"].classes, labels_of(found)) == (("O", "B-PER", "I-PER"), [[-100, 1, 0, -100]])
+    assert labels_of(plait.prepare(source, recipes.tagging(BERT, classes=["B-PER", "O"]))) == [[-100, 0, 1, -100]]

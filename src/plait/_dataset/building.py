@@ -60,12 +60,12 @@ class Build:
         return fingerprint(self._columns_key, self._fingerprints)
 
     @cached_property
-    def _with_names(self) -> list[str]:
-        """The fields whose classes must be found, going by the first records. Only a new store needs all of them."""
-        return sorted(self._find_classes(islice(self._chunks(), 1)))
+    def classes(self) -> Found:
+        """Finding them reads the whole source, which only a new store needs."""
+        return self._find_classes(self._chunks())
 
     def _find_classes(self, chunks: Iterator[Sequence[Any]]) -> Found:
-        return find_classes(self.spec.fields, compiled_of(self.spec), chunks)
+        return find_classes(self.spec.fields, compiled_of(self.spec), chunks, self.source.class_lists)
 
     def _chunks(self) -> Iterator[Sequence[Any]]:
         """The first is small, since every call of `prepare` reads it."""
@@ -77,7 +77,8 @@ class Build:
     def _columns_key(self) -> str:
         """Of all that decides its columns, which the options that draw or lay out do not."""
         stored = keys.as_stored(declaration_of(self.spec))
-        options = self.skip, self.part_records, *self._with_names
+        first_classes = self._find_classes(islice(self._chunks(), 1))  # a Dataset's records do not show all its classes
+        options = self.skip, self.part_records, *first_classes.items()
         return fingerprint(VERSION, REVISION, self._date, self._data_fingerprint, stored, *options)
 
     @cached_property
@@ -98,7 +99,7 @@ class Build:
 
     def write(self, staged: StagedEdition) -> None:
         other = find_store(self._columns_key, staged.folder, other_than=self.key)
-        classes = other.manifest.about.get("classes", {}) if other else self._find_classes(self._chunks())
+        classes = other.manifest.about.get("classes", {}) if other else self.classes
         spec = with_classes(self.spec, classes)
         saving.save(declaration_of(spec), staged.staging / SPEC)
         if other:

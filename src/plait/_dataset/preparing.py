@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Mapping
 from concurrent.futures import Executor
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 from urllib.parse import urlsplit
@@ -25,7 +26,8 @@ from plait._dataset.stored import LISTING, SPEC, Stored
 from plait._dataset.summary import Summary, noted_in
 from plait._reading import Scan, Source, SourceLike, scan
 from plait._spec import Spec
-from plait._spec.spec import compiled_of, with_classes
+from plait._spec.classes import as_before
+from plait._spec.spec import classes_found, compiled_of, remember_classes, with_classes
 from plait._store.cache import SOURCE
 from plait._store.folder import StagedEdition, claim, is_tidy, locked, tidy
 from plait._store.manifest import Damaged, read_manifest
@@ -89,13 +91,16 @@ def prepare(
                     rows[table] = stack.enter_context(scan(given, compiled.table_columns(), part_records=part_records))
         skip, today = on_error == "skip", datetime.date.today()
         build = Build(spec, name, records, rows, skip, part_records, executor, fast, today)
-        folder = cache_folder() / build.key if out is None else Path(out).expanduser().absolute()
+        build = _with_earlier_numbers(build, out)
+        folder = _folder(build, out)
         store = _current(folder, build.key) or _build_once(build, folder, cached=out is None)
     if not is_tidy(folder):
         with suppress(OSError), locked(folder, wait=0) as alone:  # the folder may be read-only
             if alone and read_manifest(folder) == store.manifest:
                 tidy(folder)
-    data = Dataset(Stored(store, with_classes(spec, store.manifest.about.get("classes", {}))))
+    classes = store.manifest.about.get("classes", {})
+    remember_classes(spec, classes)
+    data = Dataset(Stored(store, with_classes(build.spec, classes)))
     _warn_of_skips(data.summary, store)
     _warn_of_notes(data.summary)
     return data
@@ -128,6 +133,20 @@ def _name(source: object) -> str:
     if not isinstance(path, str | os.PathLike):
         return "the source"
     return Path(urlsplit(str(path)).path).name if "://" in str(path) else str(path)  # a URL may hold a password
+
+
+def _folder(build: Build, out: str | os.PathLike[str] | None) -> Path:
+    return cache_folder() / build.key if out is None else Path(out).expanduser().absolute()
+
+
+def _with_earlier_numbers(build: Build, out: str | os.PathLike[str] | None) -> Build:
+    """If the spec has found classes before, each keeps its number."""
+    if not (before := classes_found(build.spec)):
+        return build
+    store = _current(_folder(build, out), build.key)
+    found = store.manifest.about.get("classes", {}) if store else build.classes
+    wanted = as_before(found, before)
+    return build if wanted == found else replace(build, spec=with_classes(build.spec, wanted))
 
 
 def _current(folder: Path, key: str) -> Store | None:

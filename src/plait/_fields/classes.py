@@ -2,22 +2,33 @@
 
 from __future__ import annotations
 
+import re
+import unicodedata
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import Any
 
-from plait._core.errors import SpecError, not_among, show
+import numpy as np
+
+from plait._core.errors import Fault, SpecError, not_among, show
+from plait._core.ragged import Array
 
 _TRUTH = {"true": "1", "false": "0"}
-_NO_LABEL = {"", "-1", "-100"}
+MISSING_WORDS = frozenset({"n/a", "#n/a", "<na>", "na", "nan", "null"})  # what spreadsheets, R and pandas write
 
 
 def class_name(label: object) -> str:
     """1, 1.0, True and " 1" are one class, since files of unlike formats give each. "" is none."""
     if label is None or label != label:  # pandas writes NaN for nothing
         return ""
-    text = str(label).strip()
-    return _TRUTH.get(text.lower()) or (text[:-2] if text.endswith(".0") and _is_number(text) else text)
+    text = unicodedata.normalize("NFC", str(label).strip())
+    return _TRUTH.get(text.lower()) or (text[:-2] if text.endswith(".0") and is_number(text) else text)
+
+
+def plain_spelling(name: str) -> str:
+    """ "Not spam." and "not_spam" are alike in it. Tags such as "PRP$", "$." and "." stay apart."""
+    name = name.casefold()
+    bare = name.strip("\"'.")
+    return re.sub(r"(?<=\w)[\s_-]+(?=\w)", " ", bare) if sum(map(str.isalnum, bare)) > 1 else name
 
 
 def truth_places(texts: Sequence[Any]) -> dict[bool, int]:
@@ -28,7 +39,7 @@ def truth_places(texts: Sequence[Any]) -> dict[bool, int]:
     }
 
 
-def _is_number(name: str) -> bool:
+def is_number(name: str) -> bool:
     try:
         float(name)
     except ValueError:
@@ -46,15 +57,20 @@ def checked_classes(classes: object) -> tuple[Any, ...] | None:
     return listed
 
 
+def count_classes(classes: Sequence[Any], numbers: Array) -> dict[str, int]:
+    counts = np.bincount(numbers[numbers >= 0].astype(np.int64), minlength=len(classes))
+    return dict(zip(map(str, classes), counts.tolist(), strict=True))
+
+
 class Classes:
     """A label is a class's name or, if no name is a number, its place in the list."""
 
     def __init__(self, classes: Sequence[Any]) -> None:
         self._names = [class_name(each) for each in classes]
         self._numbers = {name: number for number, name in enumerate(self._names)}
-        if not any(map(_is_number, self._names)):
+        if not any(map(is_number, self._names)):
             self._numbers |= {str(number): number for number in range(len(classes))}
-
+        self._by_spelling = {plain_spelling(name): name for name in self._names}
         self._truths = truth_places(self._names)
 
     def __len__(self) -> int:
@@ -65,36 +81,15 @@ class Classes:
             return self._truths[label]
         number = self._numbers.get(class_name(label)) if isinstance(label, str | int | float) else None
         if number is None:
-            problem = f"{show(label)} is not among the {len(self)} classes"
-            raise not_among("unknown class", column, problem, str(label), self._names)
+            raise self._unknown(label, column)
         return number
 
-
-@dataclass
-class LabelsSeen:
-    """What a column's labels are like."""
-
-    names: set[str] = field(default_factory=set)
-    has_lists: bool = False
-
-    def add(self, label: Any) -> None:
-        label = label.tolist() if hasattr(label, "tolist") else label
-        is_list = isinstance(label, list | tuple)
-        self.has_lists |= is_list
-        self.names.update(
-            class_name(each) for each in (label if is_list else [label]) if isinstance(each, str | int | float)
-        )
-        self.names -= _NO_LABEL
-
-    @property
-    def has_only_names(self) -> bool:
-        """Names among numbers are more likely faults, such as "N/A"."""
-        return bool(self.names) and not any(map(_is_number, self.names))
-
-    def classes(self, field: str) -> list[str]:
-        if numbers := sorted(filter(_is_number, self.names)):
-            raise SpecError(
-                f"The labels of {field!r} are names, and later numbers too, such as {numbers[0]}. "
-                "Say which class each number is with classes=."
-            )
-        return sorted(self.names)
+    def _unknown(self, label: object, column: str) -> Fault:
+        name, problem = class_name(label), f"{show(label)} is not among the {len(self)} classes"
+        if twin := self._by_spelling.get(plain_spelling(name)):
+            cure = f"Write it as {show(twin)}, or list it in classes= if it is a class of its own"
+        elif name.lower() in MISSING_WORDS:
+            cure = "If it means no label, skip such records with on_error='skip'. If it is a class, list it in classes="
+        else:
+            return not_among("unknown class", column, problem, str(label), self._names)
+        return Fault("unknown class", column, problem, cure)

@@ -20,12 +20,13 @@ from plait._fields.ids import IdColumns
 from plait._fields.known_positives import KnownPositives
 from plait._fields.members import Members
 from plait._fields.node import BatchContext, EncodeState, Field, FieldColumns, FieldPath, Node, RowKeys
+from plait._fields.numbers import read_numbers
 from plait._fields.rows import RecordRows, Rows, Subset
 from plait._fields.scope import combine, compile_fields, lay_out_all, require_distinct
 from plait._fields.stream import StreamNode
 from plait._fields.table import StoredTable
 from plait._fields.take import Take
-from plait._fields.value import ValueNode, read_numbers
+from plait._fields.value import ValueNode
 
 
 @suggests_options

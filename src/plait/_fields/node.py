@@ -15,9 +15,9 @@ from plait._core.epochs import Epoch
 from plait._core.footprint import Footprint
 from plait._core.hashing import mix
 from plait._core.ragged import Array, Ragged, ranges
-from plait._fields.classes import LabelsSeen
 from plait._fields.deduplicator import Deduplicator
 from plait._fields.rows import Rows
+from plait._fields.survey import Survey
 from plait._fields.table import Table
 from plait._layouts import Canvas
 from plait._text.token_row import TokenRow
@@ -204,8 +204,16 @@ class Node(ABC):
     def meet(self, siblings: Sequence[Node]) -> None:  # noqa: B027
         """Called once all the spec's top-level nodes exist."""
 
-    def survey(self, rows: Rows, survey: LabelsSeen) -> None:  # noqa: B027
+    def survey(self, rows: Rows, survey: Survey) -> None:  # noqa: B027
         """Add the rows' labels."""
+
+    def may_be_classes(self, survey: Survey) -> bool:
+        """Whether the names that the survey has seen may be numbered."""
+        return True
+
+    def class_counts(self, columns: Columns, rows: Array) -> dict[str, int]:
+        """How often these rows have each of its classes, for `inspect`."""
+        return {}
 
     def dataset_columns(self, columns: Columns, rows: Array) -> dict[str, Array]:
         """More columns for `lay_out`, which follow from all the dataset's records. They are not stored."""

@@ -13,11 +13,12 @@ from plait._core.columns import Columns
 from plait._core.errors import Fault, SpecError, show
 from plait._core.options import suggests_options
 from plait._core.padding import IGNORED
-from plait._core.ragged import Array, Ragged
+from plait._core.ragged import Array, Ragged, extents, ranges
 from plait._fields.annotation import Annotation
-from plait._fields.classes import Classes, LabelsSeen, checked_classes, class_name
+from plait._fields.classes import Classes, checked_classes, class_name, count_classes
 from plait._fields.node import BatchContext, EncodeState, Field, FieldColumns, FieldPath, ragged_columns
 from plait._fields.rows import Rows
+from plait._fields.survey import Survey
 from plait._fields.token_rows import for_each, joined_windows, span_of, windows_of
 from plait._fields.word_lists import as_words
 from plait._text.token_row import TokenRow
@@ -63,16 +64,18 @@ class TagsNode(Annotation):
         self.keys = () if where.inference else (self.name,)
         self.finds_classes = field.find_classes and not field.classes and not (where.inference or where.in_group)
         self._classes = Classes(field.classes) if field.classes else None
+        self.also_reads = (f"{field.column}_name",)
         self._column = f"{self.path}.tags"
         self.token_columns = (self._column,)
 
-    def survey(self, rows: Rows, survey: LabelsSeen) -> None:
-        for tags in rows.column(self.field.column):
+    def survey(self, rows: Rows, survey: Survey) -> None:
+        for tags, names in zip(*map(rows.column, (self.field.column, *self.also_reads)), strict=True):
             with suppress(Fault):  # `encode` reports it
-                survey.add(as_words(tags, self.field.column))
+                survey.add(as_words(tags, self.field.column), names)
 
     def encode(self, rows: Rows, state: EncodeState) -> FieldColumns:
         lists, token_rows = rows.column(self.field.column), state.siblings[self.stream_path].token_rows
+        names = rows.column(*self.also_reads)
         if self.where.inference:
             return FieldColumns({})
         if len(token_rows) != len(rows):
@@ -84,12 +87,18 @@ class TagsNode(Annotation):
                 rows.fail_missing(row, self.field.column)
             elif token_row is not None:
                 try:
-                    self._place(as_words(tags, self.field.column), token_row, values[-1])
+                    self._place(self._by_name(as_words(tags, self.field.column), names[row]), token_row, values[-1])
                 except Fault as fault:
                     rows.fail(row, fault)
         lengths = for_each([window for token_row in token_rows for window in windows_of(token_row)], len)
         joined = joined_windows(token_rows, values, IGNORED, np.int32, once=True)
         return FieldColumns(ragged_columns(self._column, Ragged.from_lengths(joined, lengths)))
+
+    def _by_name(self, tags: list[Any], names: Any) -> list[Any]:
+        """A name beside a number comes first, since copies of a dataset number their classes differently."""
+        if not (self._classes and isinstance(names, list) and len(names) == len(tags)):
+            return tags
+        return [name if name and isinstance(tag, int) else tag for tag, name in zip(tags, names, strict=True)]
 
     def _place(self, tags: list[Any], token_row: TokenRow, values: Any) -> None:
         span, column = span_of(token_row, self.slot), self.field.column
@@ -122,6 +131,12 @@ class TagsNode(Annotation):
             tags = out[self.name] = batch.canvases[self.stream_path].fill(batch.columns[self._column], starts, IGNORED)
             if batch.filler:
                 tags[:] = IGNORED
+
+    def class_counts(self, columns: Columns, rows: Array) -> dict[str, int]:
+        if self.where.inference or not self.field.classes:
+            return {}
+        places = ranges(*extents(columns[f"{self._column}.offsets"], rows))
+        return count_classes(self.field.classes, columns[self._column].take(places))
 
     def marked_tokens(self, columns: Columns, row: int) -> Iterator[tuple[str, Mapping[int, str]]]:
         if not self.where.inference:

@@ -18,10 +18,11 @@ from plait._core.padding import IGNORED
 from plait._core.ragged import Array, Ragged, offsets_of, ranges
 from plait._core.trie import Sharing
 from plait._fields.node import BatchContext, EncodeState, FieldColumns, FieldPath, RowKeys, Sibling, ragged_columns
+from plait._fields.numbers import converter, exact_array
 from plait._fields.rows import Rows
 from plait._fields.stream import Stream, StreamNode
 from plait._fields.stream_columns import cuts_table
-from plait._fields.value import Value, converter, exact_array
+from plait._fields.value import Value
 from plait._layouts import Canvas
 from plait._text.cutting import lost_range
 

@@ -3,23 +3,26 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from plait._core.columns import Columns
-from plait._core.errors import Fault, SpecError, require_count, require_one_of, show
+from plait._core.errors import Fault, SourceFault, SpecError, require_count, require_one_of, show
 from plait._core.hashing import row_keys
 from plait._core.options import suggests_options
+from plait._core.padding import IGNORED
 from plait._core.ragged import Array, Ragged
-from plait._fields.classes import Classes, LabelsSeen, checked_classes, class_name
+from plait._fields.classes import Classes, checked_classes, class_name, count_classes, plain_spelling
 from plait._fields.node import BatchContext, EncodeState, Field, FieldColumns, FieldPath, Node, Numbers
+from plait._fields.numbers import exact_array, read_numbers
 from plait._fields.rows import Rows, refuse_list_as_text
+from plait._fields.survey import Survey
 
 DTYPES = ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64")
-_WORDS = {"true": 1, "false": 0}
+_MANY = 10  # with as many each of -1 and 1, and nothing else, those are two classes
 
 
 @suggests_options
@@ -29,6 +32,9 @@ class Value(Field):
 
     An `optional` value is 0 where it is missing, and comes with `<name>_mask`, which is False there. In inference
     every value is optional.
+
+    A signed whole number that has `classes`, or is named "label" or "labels", is a class's number. For it -1 counts as
+    missing, and it is -100, which losses ignore, where it is missing and in a filler.
 
     Args:
         classes: The column holds names, and the value is a name's place in this list.
@@ -80,12 +86,21 @@ class ValueNode(Node):
         self.finds_classes = field.find_classes
         if field.find_classes and where.in_group:
             raise SpecError(f"{self.name!r} is in a group, where classes are not sought. Pass classes= instead.")
-        if field.classes:
+        if field.classes or field.find_classes:
             self.also_reads = (f"{field.column}_name",)
+        is_label = bool(field.classes) or (self.name in ("label", "labels") and not where.in_group)
+        self._is_class = is_label and field.dtype.startswith("int") and not (field.size or field.multi_label)
 
-    def survey(self, rows: Rows, survey: LabelsSeen) -> None:
-        for label in rows.column(self.field.column):
-            survey.add(label)
+    def survey(self, rows: Rows, survey: Survey) -> None:
+        for label, name in zip(*map(rows.column, (self.field.column, *self.also_reads)), strict=True):
+            survey.add(label, name)
+
+    def may_be_classes(self, survey: Survey) -> bool:
+        """A float is a score, such as "0,5" or "50%", unless it is a yes or no, or a vector of them."""
+        if not self.field.dtype.startswith("float") or survey.has_lists or self.field.multi_label:
+            return True
+        names = set(map(plain_spelling, survey.labels))
+        return len(names) <= 2 and not any(map(str.isdigit, "".join(names)))
 
     def encode(self, rows: Rows, state: EncodeState) -> FieldColumns:
         field = self.field
@@ -95,21 +110,33 @@ class ValueNode(Node):
             values, present = read_numbers(
                 rows, field.column, field.dtype, size=field.size, optional=self.optional, inherit=not field.optional
             )
+            if self._is_class:
+                present &= ~self._unlabelled(rows, values)
+        if self._is_class:
+            values[~present] = IGNORED
         return FieldColumns({self._values: values} | ({self._mask: present} if self.optional else {}))
+
+    def _unlabelled(self, rows: Rows, values: Array) -> Array:
+        """The hub's datasets mark such records with -1."""
+        column, is_unlabelled = self.field.column, values == -1
+        as_class = "If -1 is a class, list it in classes=, and if it is a score, declare a float"
+        if (np.abs(values) == 1).all() and _MANY <= is_unlabelled.sum() <= len(values) - _MANY:
+            rows.fail(int(is_unlabelled.argmax()), SourceFault("no label", column, "the labels are -1 and 1", as_class))
+        for row in () if self.optional else is_unlabelled.nonzero()[0].tolist():
+            cure = f"Skip such records with on_error='skip'. {as_class}"
+            rows.fail(row, Fault("no label", column, "it is -1, which marks a record without a label", cure))
+        return np.asarray(is_unlabelled)
 
     def _read_classes(self, rows: Rows, classes: Classes) -> tuple[Array, Array]:
         """A name beside a number comes first, since copies of a dataset number their classes differently."""
         field, present = self.field, np.zeros(len(rows), np.bool_)
         values = np.zeros((len(rows), len(classes)) if field.multi_label else len(rows), field.dtype)
         labels, names = (rows.column(name, inherit=not field.optional) for name in (field.column, *self.also_reads))
+        no_label = {"", "-1"} - set(map(class_name, field.classes or ()))
         for row, (label, name) in enumerate(zip(labels, names, strict=True)):
             label = label.tolist() if hasattr(label, "tolist") else label
             label = name if name in (field.classes or ()) or (name and not isinstance(label, str)) else label
-            if (
-                not isinstance(label, list | tuple)
-                and class_name(label) in ("", "-1")
-                and label not in (field.classes or ())
-            ):
+            if not isinstance(label, list | tuple) and class_name(label) in no_label:
                 if not self.optional:
                     rows.fail_missing(row, field.column)
                 continue
@@ -130,6 +157,8 @@ class ValueNode(Node):
 
     def lay_out(self, rows: Array, batch: BatchContext, out: dict[str, Any]) -> None:
         out[self.name] = batch.columns[self._values].take(rows, axis=0)
+        if batch.filler and self._is_class:
+            out[self.name][:] = IGNORED
         if self.optional:
             mask = batch.columns[self._mask].take(rows)
             out[self.keys[1]] = np.zeros_like(mask) if batch.filler else mask
@@ -137,6 +166,13 @@ class ValueNode(Node):
     def numbers(self, columns: Columns, rows: Array) -> Numbers:
         present = columns[self._mask][rows] if self.optional else np.ones(len(rows), np.bool_)
         return Numbers(columns[self._values][rows], present)
+
+    def class_counts(self, columns: Columns, rows: Array) -> dict[str, int]:
+        if not (classes := self.field.classes):
+            return {}
+        values, present = self.numbers(columns, rows)
+        numbers = values.nonzero()[1] if self.field.multi_label else values[present]
+        return count_classes(classes, numbers)
 
 
 def _several(label: Any, classes: Classes, column: str) -> list[int]:
@@ -147,69 +183,3 @@ def _several(label: Any, classes: Classes, column: str) -> list[int]:
         cure = "List each class once, by its name. For such a vector, declare a Value with size="
         raise Fault("unknown class", column, f"{show(label)} may be a ready vector of zeros and ones", cure)
     return numbers
-
-
-def read_numbers(
-    rows: Rows, column: str, dtype: str, *, size: int | None = None, optional: bool = False, inherit: bool = True
-) -> tuple[Array, Array]:
-    """A column's values, 0 where one is missing or faulty, and which are present."""
-    values = rows.column(column, inherit=inherit)
-    shape = (len(values), size) if size else (len(values),)
-    if (whole := exact_array(values, dtype)) is not None and whole.shape == shape:
-        return whole, np.ones(len(values), np.bool_)
-    result, present = np.zeros(shape, dtype), np.zeros(len(values), np.bool_)
-    if optional and not size and {*map(type, values)} <= {float, int, type(None)}:
-        known = [value for value in values if value is not None]
-        if (whole := exact_array(known, dtype)) is not None:
-            present[:] = [value is not None for value in values]
-            result[present] = whole
-            return result, present
-    convert = converter(dtype)
-    for row, value in enumerate(values):
-        value = value.tolist() if hasattr(value, "tolist") else value
-        if value is None or (isinstance(value, str) and not value.strip()) or (optional and value != value):
-            if not optional:
-                rows.fail_missing(row, column)
-            continue
-        try:
-            if isinstance(value, list | tuple) != bool(size) or (size and len(value) != size):
-                raise ValueError(f"a list of {size} numbers" if size else "one number, as no size= is declared")
-            result[row], present[row] = [*map(convert, value)] if size else convert(value), True
-        except ValueError as error:
-            problem = f"it must be {error}, not {show(value)}"
-            rows.fail(row, Fault("wrong number", column, problem, "Correct it, or declare the field to fit"))
-    return result, present
-
-
-def exact_array(values: list[Any], dtype: str) -> Array | None:
-    """All values at once, if they are plain finite numbers that the dtype holds; otherwise None."""
-    try:
-        found = np.array(values)
-    except ValueError:
-        return None
-    if found.dtype.kind not in "biuf" or (found.dtype.kind == "f" and not dtype.startswith("float") and found.size):
-        return None
-    with np.errstate(all="ignore"):
-        result = found.astype(dtype)
-    return result if (np.isfinite(result) if dtype.startswith("float") else result == found).all() else None
-
-
-def converter(dtype: str) -> Callable[[object], float]:
-    """Checks one value. Its ValueError says what the value must be."""
-    whole = not dtype.startswith("float")
-    limits: Any = np.finfo(dtype) if not whole else np.iinfo("uint8" if dtype == "bool" else dtype)
-    least, most = (int(limits.min), 1 if dtype == "bool" else int(limits.max))
-    expected = "0 or 1" if dtype == "bool" else f"a {'whole' if whole else 'finite'} number that fits {dtype}"
-
-    def convert(value: object) -> float:
-        if isinstance(value, str) and "_" not in value:
-            text = value.strip().lower()
-            try:
-                value = _WORDS[text] if text in _WORDS else int(text) if text.lstrip("+-").isdecimal() else float(text)
-            except ValueError:
-                raise ValueError(expected) from None
-        if not isinstance(value, int | float) or not least <= value <= most or (whole and value != math.floor(value)):
-            raise ValueError(expected)
-        return value
-
-    return convert

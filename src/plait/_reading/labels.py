@@ -11,17 +11,17 @@ LabelNames: TypeAlias = dict[str, dict[int, str]]
 
 
 class _Name(str):
-    __slots__ = ()
+    number: int
 
 
 class _Names(list[str | None]):
-    __slots__ = ()
+    numbers: list[Any]
 
 
 def label_names(features: Mapping[str, Any], request: Request) -> LabelNames:
     """From features in their JSON form. A real column called `<column>_name` is left as it is."""
     return {
-        column: dict(enumerate(names))
+        column: {number: _name(name, number) for number, name in enumerate(names)}
         for column, feature in features.items()
         if (names := _names_in(feature))
         and f"{column}_name" not in features
@@ -37,15 +37,37 @@ def with_label_names(record: dict[str, Any], labels: LabelNames) -> dict[str, An
     for column, names in labels.items():
         label = record.get(column)
         if isinstance(label, list):
-            record[f"{column}_name"] = _Names(map(names.get, label))
+            record[f"{column}_name"] = own = _Names(map(names.get, label))
+            own.numbers = list(label)
         elif isinstance(label, int) and label in names:
-            record[f"{column}_name"] = _Name(names[label])
+            record[f"{column}_name"] = names[label]
     return record
 
 
 def has_added_names(record: Mapping[str, Any], column: str) -> bool:
     """Whether `<column>_name` comes from `with_label_names`, and is no column of the user's."""
     return isinstance(record.get(f"{column}_name"), _Name | _Names)
+
+
+def without_outdated_names(record: dict[str, Any]) -> dict[str, Any]:
+    """Remove each added name whose label `map` has changed, or it would overrule the new label."""
+    for key, name in list(record.items()):
+        if isinstance(name, _Name | _Names) and (column := str(key).removesuffix("_name")) != key and column in record:
+            label = record[column].tolist() if hasattr(record[column], "tolist") else record[column]
+            if label != (name.number if isinstance(name, _Name) else name.numbers):
+                del record[key]
+    return record
+
+
+def class_lists(features: Mapping[str, Any]) -> list[list[str]]:
+    """The names of each ClassLabel column, in the order of their numbers."""
+    return list(filter(None, map(_names_in, features.values())))
+
+
+def _name(text: str, number: int) -> _Name:
+    name = _Name(text)
+    name.number = number
+    return name
 
 
 def _names_in(feature: Any) -> list[str] | None:

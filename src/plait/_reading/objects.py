@@ -17,7 +17,7 @@ from plait._core.errors import Fault, Origin, show, suggest
 from plait._core.limits import is_too_large, too_deep, too_large
 from plait._core.unread import is_filled
 from plait._reading.arrow import filled, restored, typed, typings
-from plait._reading.labels import label_names, with_label_names
+from plait._reading.labels import label_names, with_label_names, without_outdated_names
 from plait._reading.records import not_a_record
 from plait._reading.slices import Record
 from plait._reading.source import Request
@@ -27,6 +27,10 @@ from plait._reading.wanted import Wanted
 def is_dataset(given: object) -> bool:
     datasets = sys.modules.get("datasets")  # whoever has one has imported it
     return isinstance(given, tuple(getattr(datasets, name, ()) for name in ("Dataset", "IterableDataset")))
+
+
+def features_of(dataset: Any) -> dict[str, Any]:
+    return dataset.features.to_dict() if dataset.features else {}
 
 
 def given_records(given: Iterable[Any], request: Request) -> Iterator[tuple[Origin, Record]]:
@@ -43,7 +47,7 @@ def mapped(function: Callable[[Any], Any], origin: Origin, record: Any) -> Itera
             result = [result]
         for number, output in enumerate((output for output in result if output is not None), 1):
             where = origin if number == 1 else Origin(origin.file, f"{origin.unit} {origin.number}, output", number)
-            yield where, dict(output) if isinstance(output, Mapping) else _wrong_output(output)
+            yield where, without_outdated_names(dict(output)) if isinstance(output, Mapping) else _wrong_output(output)
     except Exception as error:
         yield origin, _map_failed(error, columns)
 
@@ -84,7 +88,7 @@ def _dataset_rows(dataset: Any, request: Request) -> Iterator[dict[str, Any]]:
     if getattr(dataset, "format", {}).get("type") == "custom":  # its transform may read and make any column
         yield from dataset
         return
-    features = dataset.features.to_dict() if dataset.features else {}
+    features = features_of(dataset)
     labels, unread = label_names(features, request), dict.fromkeys(features)
     dataset = dataset.with_format(None)
     types, watched = {}, {}

@@ -131,6 +131,12 @@ def pieces(file: File, stored: IO[bytes], request: Request) -> Iterator[Piece]:
             first_row += rows
 
 
+def features_in(file: File) -> dict[str, Any]:
+    """What `datasets` noted of the columns, if it wrote the file."""
+    with file.open() as stored, file.as_bytes(stored) as stream, _explained(file):
+        return _features(_open(stream).schema_arrow)
+
+
 def _open(stream: IO[bytes]) -> Any:
     return pq.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)  # or it holds a whole row group
 

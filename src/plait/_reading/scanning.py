@@ -22,7 +22,8 @@ from plait._core.scratch import scratch_folder
 from plait._reading.files import File
 from plait._reading.finding import FORMATS, find_files
 from plait._reading.formats import file_pieces
-from plait._reading.objects import given_records, is_dataset, mapped, serialized
+from plait._reading.labels import class_lists
+from plait._reading.objects import features_of, given_records, is_dataset, mapped, serialized
 from plait._reading.records import Entry, NotARecord, carry, describe
 from plait._reading.renaming import NameCheck, Renaming
 from plait._reading.slices import Piece, Record, Slice, slices_of
@@ -41,6 +42,7 @@ class Scan:
     digest: str  # of the content and the way to read it, not of paths
     size: int
     dropped: int  # records for which `map` gave nothing
+    class_lists: Callable[[], Iterator[list[str]]]  # the names of each ClassLabel column, file by file
     _pieces: Callable[[], Iterator[Piece]]
     _part_records: int
 
@@ -78,9 +80,12 @@ def _one_after_another(scans: list[Scan], part_records: int) -> Scan:
     def pieces() -> Iterator[Piece]:
         return chain.from_iterable(each._pieces() for each in scans)
 
+    def classes() -> Iterator[list[str]]:
+        return chain.from_iterable(each.class_lists() for each in scans)
+
     digest = fingerprint(*(each.digest for each in scans))
     size, dropped = sum(each.size for each in scans), sum(each.dropped for each in scans)
-    return Scan(digest, size, dropped, pieces, part_records)
+    return Scan(digest, size, dropped, classes, pieces, part_records)
 
 
 class _Reading:
@@ -115,7 +120,7 @@ class _Reading:
         if self._renaming:
             digest = self._renaming.digest(digest)
         pieces = partial(self._reshaped_pieces, partial(_unchanged_pieces, seen, self._request))
-        return Scan(digest, sum(size for _, size, _ in seen), 0, pieces, self._request.most_records)
+        return Scan(digest, sum(size for _, size, _ in seen), 0, self._class_lists, pieces, self._request.most_records)
 
     def _spool(self, path: Path) -> Scan:
         """Objects may come only once, and `map` may not repeat itself, so what is hashed waits on disk."""
@@ -124,7 +129,17 @@ class _Reading:
             for piece in carry((_hashed(entry, state) for entry in self._entries()), self._request.most_records):
                 pickle.dump(piece, spool)
                 size += piece.size
-        return Scan(state.hexdigest(), size, self._dropped, partial(_spooled, path), self._request.most_records)
+        pieces = partial(_spooled, path)
+        return Scan(state.hexdigest(), size, self._dropped, self._class_lists, pieces, self._request.most_records)
+
+    def _class_lists(self) -> Iterator[list[str]]:
+        if is_dataset(self._objects):
+            yield from class_lists(features_of(self._objects))
+        for file in self._files:
+            if FORMATS.get(file.suffix) == "parquet":
+                from plait._reading import parquet  # pyarrow takes long to import
+
+                yield from class_lists(parquet.features_in(file))
 
     def _file_pieces(self) -> Iterator[Piece]:
         for file in self._files:

@@ -53,6 +53,7 @@ def gather(
         streams=[stats for scope in scopes for stats in measuring.stream_stats(scope)],
         groups=list(measuring.group_stats(data, measured)),
         values=[stats for scope in scopes for stats in measuring.value_stats(scope)],
+        classes=[counts for scope in scopes for counts in measuring.class_counts(scope)],
         duplicates=[*measuring.repeated_records(data), *members],
         batching=ways,
         advice=advice,

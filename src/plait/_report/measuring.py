@@ -11,7 +11,7 @@ from plait._core.hashing import below, mix
 from plait._core.ragged import Array, count_in_ranges
 from plait._dataset import RecordSet
 from plait._fields.stream import StreamNode
-from plait._report.model import Count, Distribution, Duplicates, GroupStats, StreamStats, ValueStats
+from plait._report.model import ClassCounts, Count, Distribution, Duplicates, GroupStats, StreamStats, ValueStats
 from plait._report.scopes import Scope, beside, candidates, name_of
 from plait._spec.plan_rows import count_rows
 from plait._text.backend import backend_of
@@ -104,6 +104,12 @@ def value_stats(scope: Scope) -> Iterator[ValueStats]:
     for name, (values, present) in scope.numbers(places).items():
         name = f"{scope.group.name}.{name}" if scope.group else name
         yield ValueStats(name, Distribution.of(values[present].ravel()), _count(~present, scope.records[places]))
+
+
+def class_counts(scope: Scope) -> Iterator[ClassCounts]:
+    for node in scope.nodes:
+        if counts := node.class_counts(scope.columns, scope.rows_of(node)):
+            yield ClassCounts(name_of(node), counts)
 
 
 def repeated_records(data: RecordSet) -> Iterator[Duplicates]:

@@ -154,6 +154,14 @@ class ValueStats:
 
 
 @dataclass(frozen=True)
+class ClassCounts:
+    """How often each class of the field `name` occurs, in the order of their numbers."""
+
+    name: str
+    counts: dict[str, int]
+
+
+@dataclass(frozen=True)
 class Duplicates:
     """Records that repeat an earlier one, whole or in the stream `name`, or that have a member of that group twice."""
 
@@ -218,6 +226,7 @@ class Contents:
     streams: list[StreamStats]
     groups: list[GroupStats]
     values: list[ValueStats]
+    classes: list[ClassCounts]
     duplicates: list[Duplicates]
     batching: list[Batching]
     advice: str

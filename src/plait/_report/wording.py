@@ -6,7 +6,18 @@ from collections import Counter
 from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
-from plait._report.model import Contents, Count, Distribution, EpochShares, Line, RecordView, Run, RunKind, Work
+from plait._report.model import (
+    ClassCounts,
+    Contents,
+    Count,
+    Distribution,
+    EpochShares,
+    Line,
+    RecordView,
+    Run,
+    RunKind,
+    Work,
+)
 
 KINDS: dict[RunKind, str] = {
     "content": "record's text",
@@ -17,6 +28,7 @@ KINDS: dict[RunKind, str] = {
     "cut": "cut away",
     "padding": "padding",
 }
+_MANY_CLASSES = 40
 _MANY_RUNS = 24
 
 
@@ -164,8 +176,19 @@ def plots(contents: Contents) -> Iterator[tuple[str, str, list[Plot]]]:
         ("Lengths", "tokens, before any cut", streams),
         ("Groups", "members a record", groups),
         ("Values", "", values),
+        ("Classes", "with their numbers", [Plot(each.name, None, None, _classes(each)) for each in contents.classes]),
     )
     return (titled for titled in sets if titled[2])
+
+
+def _classes(classes: ClassCounts) -> list[str]:
+    total, counts = sum(classes.counts.values()), list(classes.counts.items())
+    shown = [
+        f"{number} {name} ({percent(count, total)})" for number, (name, count) in enumerate(counts[:_MANY_CLASSES])
+    ]
+    if len(counts) > _MANY_CLASSES:
+        shown.append(f"and {len(counts) - _MANY_CLASSES:,} more")
+    return shown
 
 
 def _share(found: Count, words: str) -> list[str]:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from plait._fields.classes import LabelsSeen
-from plait._fields.node import Field
+from plait._core.errors import SpecError, show
+from plait._fields.classes import class_name
+from plait._fields.node import Field, Node
+from plait._fields.survey import Survey
 from plait._spec.compiled import Compiled
 from plait._spec.encoders import rows_of
 
@@ -14,25 +16,56 @@ Found = Mapping[str, Sequence[Any]]
 """By a field's name: its classes, and whether a record has several. It survives JSON."""
 
 
-def find_classes(fields: Mapping[str, Field], compiled: Compiled, chunks: Iterable[Sequence[Any]]) -> Found:
-    """For the fields whose labels are not plain numbers, which the first chunk of records decides."""
+def find_classes(
+    fields: Mapping[str, Field],
+    compiled: Compiled,
+    chunks: Iterable[Sequence[Any]],
+    class_lists: Callable[[], Iterable[Sequence[str]]] = list,
+) -> Found:
+    """For the fields whose labels are not plain numbers, which the first chunk of records decides.
+
+    `class_lists` gives those of the source's ClassLabel columns.
+    """
     nodes = [node for node in compiled.nodes if node.finds_classes]
-    seen = {node.name: LabelsSeen() for node in nodes}
+    surveys = {node.name: Survey() for node in nodes}
     given = {name: _own_classes(each) for name, each in fields.items()}
 
-    def is_open(name: str) -> bool:
-        return seen[name].has_lists if given[name] else seen[name].has_only_names
+    def is_open(node: Node) -> bool:
+        survey = surveys[node.name]
+        if given[node.name]:
+            return survey.has_lists
+        return survey.has_only_names or survey.has_only_named_numbers
+
+    def classes_of(node: Node) -> Sequence[Any]:
+        survey = surveys[node.name]
+        if given[node.name]:
+            return list(given[node.name]) if survey.has_lists else []
+        if survey.named:
+            return survey.listed_classes(node.name, class_lists()) if survey.has_only_named_numbers else []
+        return survey.sorted_classes(node.name) if node.may_be_classes(survey) else []
 
     for number, records in enumerate(chunks if nodes else ()):
         rows = rows_of(records, compiled.adapter and compiled.adapter.function(inference=compiled.inference))
         for node in nodes:
-            node.survey(rows, seen[node.name])
+            node.survey(rows, surveys[node.name])
         if number == 0:
-            nodes = [node for node in nodes if is_open(node.name)]
+            nodes = list(filter(is_open, nodes))
         if all(given[node.name] for node in nodes):
             break
-    names = [node.name for node in nodes]
-    return {name: (given[name] or seen[name].classes(name), seen[name].has_lists) for name in names}
+    return {node.name: [classes, surveys[node.name].has_lists] for node in nodes if (classes := classes_of(node))}
+
+
+def as_before(found: Found, before: Found) -> Found:
+    """Refuse other classes than a spec found `before`. The same ones in another order get their earlier numbers."""
+    for name in found.keys() & before.keys():
+        if set(map(class_name, found[name][0])) != set(map(class_name, before[name][0])):
+            raise SpecError(
+                f"This spec found the classes {show(before[name][0])} for {name!r} in other data, and this data has "
+                f"{show(found[name][0])}, which would get other numbers. For another split of the same task, use the "
+                "first dataset's own spec, data.spec, or list all classes in classes=. For another task, make a new "
+                "spec."
+            )
+    return {name: before.get(name, own) for name, own in found.items()}
 
 
 def classes_held(fields: Mapping[str, Field]) -> Found:

@@ -73,14 +73,15 @@ class Spec:
         """
         epoch, seed = (int(number) if isinstance(number, np.integer) else number for number in (epoch, seed))  # type: ignore[assignment]
         records = list(records)
-        found = classes.find_classes(self.fields, self._compiled, [records])
-        for name in found.keys() - classes.classes_held(self.fields).keys():
+        spec = self._with_found_classes()
+        found = classes.find_classes(spec.fields, spec._compiled, [records])
+        for name in found.keys() - classes.classes_held(spec.fields).keys():
             raise SpecError(
                 f"{name!r} has names for labels, and one batch cannot tell which classes there are. "
                 "Pass classes=, or use the spec of a prepared dataset: data.spec."
             )
         return collate(
-            (with_classes(self, found) if found else self)._compiled, records, epoch, seed, tables or {}, return_tensors
+            (with_classes(spec, found) if found else spec)._compiled, records, epoch, seed, tables or {}, return_tensors
         )
 
     def for_inference(self, *, max_new_tokens: int = 0) -> Spec:
@@ -91,7 +92,9 @@ class Spec:
         members in file order.
         """
         require_count("max_new_tokens", max_new_tokens, least=0)
-        return self._from_state(self._state | {"new_tokens": max_new_tokens})
+        spec = self._from_state(self._state | {"new_tokens": max_new_tokens})
+        spec._found = self._found
+        return spec
 
     def only(self, stream: str) -> Spec:
         """One stream as the main stream of a spec of its own, with exactly the ids that it has in this one.
@@ -108,7 +111,7 @@ class Spec:
 
         If the spec has one tokenizer and the folder has none, it is also written where `AutoTokenizer` finds it.
         """
-        saving.save(self._state, Path(directory))
+        saving.save(self._with_found_classes()._state, Path(directory))
         saving.add_tokenizer(self._state, Path(directory))
 
     @classmethod
@@ -131,6 +134,10 @@ class Spec:
     def __setstate__(self, state: dict[str, Any]) -> None:
         self._compiled = Compiled(**state)
         self._state = state | {"fields": dict(state["fields"])}
+        self._found: dict[str, Sequence[Any]] = {}  # the classes that `prepare` has found for it
+
+    def _with_found_classes(self) -> Spec:
+        return with_classes(self, self._found) if self._found else self
 
     @classmethod
     def _from_state(cls, state: dict[str, Any]) -> Spec:
@@ -151,6 +158,14 @@ def with_classes(spec: Spec, found: classes.Found) -> Spec:
     if not any(node.finds_classes for node in spec._compiled.nodes):
         return spec
     return spec._from_state(spec._state | {"fields": classes.settled(spec.fields, spec._compiled, found)})
+
+
+def classes_found(spec: Spec) -> classes.Found:
+    return spec._found
+
+
+def remember_classes(spec: Spec, found: classes.Found) -> None:
+    spec._found.update(found)
 
 
 def hold_tokenizers(spec: Spec) -> None:

@@ -25,16 +25,17 @@ def text(
     label_dtype: str = "int64",
     keep: Sequence[str] = (),
     classes: Sequence[str] | None = None,
+    escape: bool = True,
     **options: Unpack[LayoutOptions],
 ) -> Spec:
     """For embedding a corpus, or classifying: the main stream, and `labels` from the column `label` if one is named.
 
     A label is a number, a class's name, or a list of names, which gives a vector of zeros and ones. Without `classes`,
-    `prepare` finds the names and sorts them. Prepare the other splits with that dataset's `spec`.
+    `prepare` finds the names and sorts them, or takes a ClassLabel's. The dataset's `spec` holds them.
     """
     if classes is not None and label is None:
         raise SpecError("classes are those of a label. Name its column with label=.")
-    fields: dict[str, Field] = {"text": Text(template, tok, pair=pair, max_length=max_length, **options)}
+    fields: dict[str, Field] = {"text": Text(template, tok, pair=pair, max_length=max_length, escape=escape, **options)}
     if label is not None:
         fields["labels"] = Value(label, label_dtype, classes=classes, find_classes=True)
     return Spec(fields, main="text", keep=keep)
