@@ -122,7 +122,7 @@ def main():
         (
             "pretraining, GPT-2",
             articles,
-            plait.recipes.pretraining(gpt2, max_length=128, add_eos=False, layout="padded"),
+            plait.recipes.pretraining(gpt2, max_length=128, add_eos=False),
             overflow(gpt2, 1, "text"),
         ),
         ("masked_lm, BERT", articles, plait.recipes.masked_lm(bert, max_length=128), overflow(bert, 0, "text")),

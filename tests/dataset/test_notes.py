@@ -1,6 +1,5 @@
 """What plait goes on past is counted, warned of once and shown."""
 
-import copy
 import csv
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
@@ -13,7 +12,7 @@ from support import BERT, GPT2, tokenizer, write_jsonl
 from templates import all_of, quietly
 
 import plait
-from plait import Slot, Spec, Text, recipes
+from plait import Spec, recipes
 
 RECORDS = [
     {"text": "a", "id": "x", "weight": None, "images": []},
@@ -110,15 +109,6 @@ def test_a_tables_unread_column_is_noted():
     tables = {"corpus": [{"id": 1, "contents": "owl", "image": "owl.png"}]}
     notes = notes_of([{"query": "a", "pos": [1]}], recipes.retrieval(tokenizer(BERT)), tables=tables)
     assert notes == {"unread column 'image', in the table 'corpus'": 1}
-
-
-def test_a_tokenizer_that_truncates_on_the_left_is_noted_where_a_text_loses_its_end(tmp_path):
-    tok, records = copy.deepcopy(tokenizer(GPT2)), [{"text": "a b c d"}, {"text": "a"}]
-    tok.truncation_side = "left"
-    recipes.text(tok, max_length=2).save_pretrained(tmp_path)
-    assert notes_of(records, recipes.text(tokenizer(GPT2), max_length=2)) == {}
-    assert [*notes_of(records, Spec.from_pretrained(tmp_path)).values()] == [1]
-    assert notes_of(records, Spec({"text": Text("{text}", tok, max_length=2, slots={"text": Slot(cut="start")})})) == {}
 
 
 def test_a_prefix_behind_a_title_is_noted():

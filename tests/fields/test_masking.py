@@ -40,10 +40,10 @@ def test_the_shares_are_those_asked_for_and_the_labels_are_the_text(name):
 
 def test_only_the_columns_own_tokens_are_chosen():
     batch = masked(
-        [{"a": "owls \N{SNOWMAN} hunt", "b": "[MASK] night"}], template="query: {a} [SEP] passage: {b}", rate=1
+        [{"a": "owls \N{SNOWMAN} hunt", "b": "at [MASK] night"}], template="query: {a} [SEP] passage: {b}", rate=1
     )
     chosen = tokenizer(BERT).convert_ids_to_tokens(batch["labels"][batch["labels"] != -100])
-    assert chosen == ["owls", "hunt", "[", "mask", "]", "night"]
+    assert chosen == ["owls", "hunt", "at", "[", "mask", "]", "night"]
 
 
 def with_mask(name):

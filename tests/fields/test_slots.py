@@ -1,5 +1,6 @@
 """Choices, chunks and character spans."""
 
+import copy
 import random
 
 import numpy as np
@@ -192,3 +193,12 @@ def test_many_rows_at_once_are_labelled_and_cut_as_each_is_alone(name):
     alone = [spec.collate([record], return_tensors="np") for record in records]
     for key in ("input_ids", "labels"):
         assert unpadded(together, key) == [batch[key][0].tolist() for batch in alone]
+
+
+def test_a_tokenizer_that_truncates_on_the_left_is_followed_unless_the_slot_names_a_cut(tmp_path):
+    tok, text = copy.deepcopy(tokenizer(BERT)), "owls hunt at night"
+    tok.truncation_side = "left"
+    for cut, oracle in ((None, tok), ("end", tokenizer(BERT))):
+        Spec({"x": Text("{t}", tok, max_length=4, slots={"t": Slot(cut=cut)})}).save_pretrained(tmp_path)
+        batch = Spec.from_pretrained(tmp_path).collate([{"t": text}], return_tensors="np")
+        assert batch["input_ids"].tolist() == [oracle(text, truncation=True, max_length=4).input_ids]

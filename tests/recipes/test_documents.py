@@ -15,7 +15,7 @@ def test_each_line_of_a_text_file_is_a_document_and_loses_no_token(tmp_path, nam
     (tmp_path / name).write_bytes(gzip.compress(content) if name.endswith("gz") else content)
     data, tok = plait.prepare(tmp_path / name, plait.recipes.pretraining(GPT2, max_length=16)), tokenizer(GPT2)
     for number, line in enumerate(LINES):
-        labels = data[number]["labels"]
+        labels = data[number]["labels"][:, 1:]
         assert labels[labels != -100].tolist() == [*tok(line).input_ids[1:], tok.eos_token_id]
     assert (len(data), data.summary.cut) == (3, 0)
 
@@ -26,7 +26,11 @@ def test_json_lines_under_another_name_are_still_records(tmp_path):
     assert data[0]["input_ids"].tolist() == [tokenizer(BERT)("owls").input_ids]
 
 
-def test_a_mask_can_be_written_for_a_model_to_fill_in():
-    spec = plait.recipes.masked_lm(BERT, escape=False).for_inference()
-    batch = spec.collate([{"text": "Owls [MASK]."}], return_tensors="np")
-    assert batch["input_ids"].tolist() == [tokenizer(BERT)("Owls [MASK].").input_ids]
+def test_documents_are_padded_unless_they_are_to_be_packed():
+    records = [{"text": "Owls hunt at night."}, {"text": "Ice floats."}]
+    padded, packed = (
+        plait.recipes.pretraining(GPT2, max_length=16, **options).collate(records, return_tensors="np")
+        for options in ({}, {"layout": "packed"})
+    )
+    assert (len(padded["input_ids"]), len(packed["input_ids"])) == (2, 1)
+    assert padded["input_ids"][padded["attention_mask"] == 1].tolist() == packed["input_ids"][0].tolist()

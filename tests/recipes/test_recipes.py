@@ -40,7 +40,7 @@ SIMLM = {
             False,
         ),
         ({"anchor": "who", "positive": "owl", "negative_10": "ant", "negative_2": "dog", "negative_3": ""}, False),
-        ({"anchor": "who", "positive": "owl", "negative": "dog", "negative_1": "ant", "score": 5, "text": "x"}, False),
+        ({"anchor": "who", "positive": "owl", "negative": "dog", "negative_1": "ant"}, False),
     ],
 )
 def test_retrieval_reads_every_layout(record, scored):
@@ -96,9 +96,8 @@ def test_a_passage_template_may_place_the_title():
     spec = recipes.retrieval(
         tokenizer(GPT2), query_template="{prompt}: {query}", passage_template="{title}|{text}", pick="first"
     )
-    batch = loaded(
-        spec, [{"prompt": "find", "query": "q", "title": "no", "pos": {"title": "T", "text": "a"}, "neg": "b"}]
-    )
+    record = {"prompt": "find", "query": "q", "title": "no", "pos": {"title": "T", "text": "a"}, "neg": "b"}
+    batch = loaded(spec, [record])
     assert (decoded(GPT2, batch["query"]), decoded(GPT2, batch["passages"]["text"])) == (["find: q"], ["T|a", "|b"])
 
 

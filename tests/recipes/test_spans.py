@@ -43,7 +43,7 @@ def test_offsets_spell_the_columns_own_text(name):
 @pytest.mark.parametrize("name", FAMILIES)
 @pytest.mark.parametrize("options", [{}, {"max_length": 12, "overlap": 5}, {"max_length": 9, "layout": "packed"}])
 def test_every_word_gets_one_label(name, options):
-    spec = recipes.tagging(name, **options)
+    spec = recipes.tagging(name, escape="always", **options)
     for record in tagged(12):
         labels = collate(spec, [record])["labels"]
         assert labels[labels != -100].tolist() == record["tags"]
@@ -125,7 +125,7 @@ def test_bad_tags_are_refused(record, message):
 def test_labels_give_back_the_tags_of_words_in_an_overlap():
     pytest.importorskip("torch")
     records = tagged(10, seed=2)
-    data = plait.prepare(records, recipes.tagging(BERT, max_length=12, overlap=6, offsets=True))
+    data = plait.prepare(records, recipes.tagging(BERT, max_length=12, overlap=6, offsets=True, escape="always"))
     for number, record in enumerate(records):
         rows = data[number]
         assert plait.ops.word_tags(rows["labels"], rows["offsets"], rows["word_ids"]).tolist() == record["tags"]
@@ -135,7 +135,7 @@ def test_labels_give_back_the_tags_of_words_in_an_overlap():
 def test_tags_lead_back_to_their_words_over_windows(name):
     pytest.importorskip("torch")
     records = tagged(10, seed=1)
-    data = plait.prepare(records, recipes.tagging(name, max_length=12, overlap=4, offsets=True))
+    data = plait.prepare(records, recipes.tagging(name, max_length=12, overlap=4, offsets=True, escape="always"))
     rng = random.Random(0)
     outputs = plait.collect(plait.Loader(data, max_tokens=40), lambda batch: (batch["offsets"], batch["word_ids"]))
     for record, (offsets, word_ids) in zip(records, outputs, strict=True):

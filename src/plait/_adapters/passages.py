@@ -36,7 +36,10 @@ _ANY_SCORES = frozenset({*_ALL_SCORES, *_OTHER_SCORES, *_POSITIVE_SCORES, *_NEGA
 _COMMON_NAMES = (*_SECOND_COLUMNS, *_LISTS, "contents")
 _KNOWN = frozenset({*QUERY, *POSITIVES, *_NEGATIVES, "negative_1", *_ANY_SCORES, *_COMMON_NAMES})
 _ROLE_WORDS = frozenset({"neg", "negative", "pos", "positive", "rel", "relevance", "relevant", "selected", "label"})
-_HINTS = {"prompt": "It is FlagEmbedding's query instruction. To use it, pass query_template='{prompt} {query}'"}
+_HINTS = {
+    "prompt": "It is FlagEmbedding's query instruction. To use it, pass query_template='{prompt} {query}'",
+    "title": "If it is the passage's, make that an object with a 'title' and a 'text', with map=",
+}
 
 _ALL_POSITIVE = Note(
     "several scored passages and no negatives, so all count as positives",
