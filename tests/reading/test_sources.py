@@ -44,7 +44,8 @@ def test_a_folder_gives_its_data_files_in_natural_order(folder):
 
 
 def test_a_glob_reaches_subfolders_but_not_hidden_ones(folder):
-    assert column("data/**/*.json") == ["2.json", "10.json", "test/3.json"]
+    (folder / "test").rename(folder / "more")
+    assert column("data/**/*.json") == ["2.json", "10.json", "more/3.json"]
 
 
 def test_a_list_of_paths_keeps_its_order_and_may_mix_formats(folder):
@@ -273,15 +274,12 @@ def test_a_saved_dataset_dict_is_refused_with_the_way_to_load_it():
         assert "saved')['test']" in refusal(source, kind=plait.Error)
 
 
-def test_a_folders_partitions_are_read_to_the_bottom_or_noted(tmp_path):
+def test_a_folders_partitions_are_read_to_the_bottom(tmp_path):
     for folder, text in (("data/lang=en/batch1", "a"), ("elsewhere", "b")):
         Path(folder).mkdir(parents=True)
         save(f"{folder}/part.jsonl", lines(text))
     Path("data/lang=fr").symlink_to(tmp_path / "elsewhere")
     assert column("data", "lang") == ["en", "fr"]
-    save("data/own.jsonl", lines("c"))
-    with pytest.warns(UserWarning, match="its partitions were left out"):
-        assert column("data") == ["c"]
 
 
 def test_datasets_in_a_list_follow_each_other_and_a_json_column_gives_its_texts():

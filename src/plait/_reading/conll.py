@@ -15,8 +15,6 @@ from plait._reading.records import Entry, carry
 from plait._reading.slices import Piece
 from plait._reading.source import Request
 
-SUFFIXES = ("conll", "conllu")
-
 _CONLL_U = ("id", "tokens", "lemmas", "tags", "xpos", "feats", "head", "deprel", "deps", "misc")
 _COMMENT = re.compile(r"# [^\t]* =|# [a-z_]+=[^\t]*$|# newdoc|# newpar|# id ")
 _HEADER = re.compile(r"(word|token)s?[ \t](.*[ \t])?((ner|pos)([_-]?tags?)?|tags?|labels?)\s*", re.IGNORECASE)

@@ -5,24 +5,27 @@ from __future__ import annotations
 import io
 import lzma
 import os
+import sys
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from functools import cache, partial
 from typing import IO, Any
 
 import xxhash
 
 from plait._core.errors import Origin, RecordError
-from plait._core.notes import Note
+from plait._reading.endings import compression_of, suffix_of
 from plait._reading.partitions import Partition
 from plait._reading.records import wrong_encoding
+from plait._reading.remote import RemoteStream, request
 
 HEAD_CHARACTERS = 1 << 18
 
-_COMPRESSIONS = {"gz": "gzip", "bz2": "bz2", "xz": "xz"}
 _NOT_TEXT = {
     "\x1f\ufffd": ("this is a gzip file", "Add .gz to its name"),
+    "(\ufffd/\ufffd": ("this is a Zstandard file", "Add .zst to its name"),
     "PAR1\x15": ("this is a Parquet file", "End its name with .parquet"),
     "PK\x03\x04": ("this is a ZIP archive or a workbook", "Unpack it, or save the sheet as CSV"),
     "version https://git-lfs": ("this is a Git LFS pointer, not the data", "Run git lfs pull"),
@@ -36,11 +39,10 @@ class File:
     system: Any = None  # an fsspec file system, or None for the local one
     shared: bool = True  # whether workers can open it too
     partition: Partition = ()
-    notes: tuple[Note, ...] = ()  # on the way in which it was found
 
     @property
     def compression(self) -> str | None:
-        return _COMPRESSIONS.get(self.name.rpartition(".")[2].lower())
+        return compression_of(self.name)
 
     @property
     def suffix(self) -> str:
@@ -55,12 +57,14 @@ class File:
 
     def open(self) -> IO[bytes]:
         """The bytes as stored. Python's own `open` is several times quicker than fsspec's on a tiny file."""
-        return self.system.open(self.path, "rb") if self.system else open(self.path, "rb")  # noqa: PTH123
+        if self.system:
+            return io.BufferedReader(RemoteStream(self.name, self.path, self.system))
+        return open(self.path, "rb")  # noqa: PTH123
 
     def stamp(self) -> int:
         """Changes when the file does."""
         if self.system:
-            return hash(self.system.ukey(self.path))
+            return hash(request(self.name, partial(self.system.ukey, self.path)))
         status = os.stat(self.path)  # noqa: PTH116
         return hash((status.st_size, status.st_mtime_ns, status.st_ino))
 
@@ -84,9 +88,10 @@ class File:
             return
         from fsspec.compression import compr
 
+        own_error = _register_zstandard() if self.compression == "zstandard" else OSError
         try:
             yield compr[self.compression](stored, mode="rb")
-        except (OSError, EOFError, zlib.error, lzma.LZMAError) as error:
+        except (OSError, EOFError, zlib.error, lzma.LZMAError, own_error) as error:
             problem = f"the file cannot be read as {self.compression} ({error})"
             cure = "Copy it again if it is incomplete, or rename it if it is not compressed"
             raise RecordError(self.name, None, problem, cure) from error
@@ -125,12 +130,19 @@ class File:
                 return self.line(1)
 
 
-def suffix_of(name: str) -> str:
-    """`a/Train.JSONL.gz` gives `jsonl`."""
-    _, *endings = name.rpartition("/")[2].lower().split(".")
-    if endings and endings[-1] in _COMPRESSIONS:
-        endings.pop()
-    return endings[-1] if endings else ""
+@cache
+def _register_zstandard() -> type[Exception]:
+    """Give fsspec Python's own reader, and return its error. fsspec's choice may take a file cut short for whole."""
+    from fsspec.compression import register_compression
+
+    if sys.version_info >= (3, 14):
+        from compression import zstd
+    else:
+        from backports import zstd
+
+    options = {zstd.DecompressionParameter.window_log_max: 31}  # large dumps are made with `zstd --long=31`
+    register_compression("zstandard", partial(zstd.ZstdFile, options=options), [], force=True)
+    return zstd.ZstdError
 
 
 def is_utf8(encoding: str | None) -> bool:

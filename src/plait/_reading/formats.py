@@ -8,30 +8,32 @@ from typing import IO
 
 from plait._core.errors import RecordError
 from plait._reading import conll, delimited, json_lines, json_values, lines
+from plait._reading.endings import FORMATS
 from plait._reading.files import File
-from plait._reading.finding import FORMATS
 from plait._reading.partitions import with_partition
 from plait._reading.slices import Piece
 from plait._reading.source import Request
 
 Reader = Callable[[File, IO[bytes], Request], Iterator[Piece]]
 
-_BINARY_SUFFIXES = {"arrow", "feather", "npy", "npz", "ods", "pickle", "pkl", "pt", "tar", "xls", "xlsx", "zip", "zst"}
+_BINARY_SUFFIXES = {
+    *("arrow", "avro", "feather", "npy", "npz", "ods", "orc", "pickle", "pkl", "pt", "xls", "xlsx"),
+    *("7z", "br", "lz4", "lzma", "rar", "snappy", "tar", "tgz", "zip"),
+}
 _OPENS_JSON = re.compile(r'(\[\s*)?\{\s*"')
 
 
 def file_pieces(file: File, size: int, request: Request) -> Iterator[Piece]:
     """The file's pieces, whose sizes add up to `size`."""
     reader = _reader(file, request)
-    notes = list(file.notes)
     with file.open() as stored:
         held, given = None, 0
         for piece in reader(file, stored, request):
             if held:
                 yield held
                 given += held.size
-            if file.partition or notes:
-                piece, notes = with_partition(piece, file.partition, notes), []
+            if file.partition:
+                piece = with_partition(piece, file.partition)
             held = piece._replace(
                 size=max(0, min(stored.tell() - given if file.compression else piece.size, size - given))
             )
@@ -53,7 +55,7 @@ def _reader(file: File, request: Request) -> Reader:
         return parquet.pieces
     if kind != "json" and (plain := _plain_reader(file, request)):
         return plain
-    if kind == "delimited" or request.source.columns is not None:
+    if kind in ("delimited", "conll") or request.source.columns is not None:
         return delimited.pieces
     head = file.head(request.source.encoding)
     if kind is None and not head.lstrip().startswith(("{", "[")):
@@ -64,7 +66,7 @@ def _reader(file: File, request: Request) -> Reader:
 def _plain_reader(file: File, request: Request) -> Reader | None:
     """For the files without a header that the recipe reads. Any other with such a name is a table, or JSON."""
     wanted, has_names = request.in_source, request.source.columns is not None
-    if file.suffix in conll.SUFFIXES and (wanted.layout == "conll" or not has_names):
+    if FORMATS.get(file.suffix) == "conll" and (wanted.layout == "conll" or not has_names):
         return conll.pieces
     if wanted.layout not in ("lines", "conll") or file.suffix == "csv":
         return None

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 from typing import TypeAlias
 from urllib.parse import unquote
 
 from plait._core.hashing import fingerprint
-from plait._core.notes import Note
 from plait._reading.slices import Chunk, Piece
 
 Partition: TypeAlias = tuple[tuple[str, str | None], ...]
@@ -28,15 +27,15 @@ def partition_of(path: str, root: str) -> Partition:
     return tuple((unquote(match[1]), None if match[2] == _NULL else unquote(match[2])) for match in found)
 
 
-def with_partition(piece: Piece, partition: Partition, notes: Sequence[Note]) -> Piece:
-    """Each record gains the columns that it lacks, and the piece gains the notes."""
-    read = partial(_read, piece.read, partition, notes)
-    return piece._replace(read=read, digest=fingerprint(piece.digest, partition, notes))
+def with_partition(piece: Piece, partition: Partition) -> Piece:
+    """Each record gains the columns that it lacks."""
+    read = partial(_read, piece.read, partition)
+    return piece._replace(read=read, digest=fingerprint(piece.digest, partition))
 
 
-def _read(read: Callable[[], Iterable[Chunk]], partition: Partition, notes: Sequence[Note]) -> Iterator[Chunk]:
-    for number, chunk in enumerate(read()):
+def _read(read: Callable[[], Iterable[Chunk]], partition: Partition) -> Iterator[Chunk]:
+    for chunk in read():
         for record in chunk.records:
             if isinstance(record, dict):
                 record |= {name: value for name, value in partition if record.get(name) is None}
-        yield chunk if number else chunk.noting(*notes)
+        yield chunk

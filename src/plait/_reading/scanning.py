@@ -19,8 +19,9 @@ from plait._core.errors import Fault, Origin
 from plait._core.hashing import fingerprint
 from plait._core.notes import Note
 from plait._core.scratch import scratch_folder
+from plait._reading.endings import FORMATS
 from plait._reading.files import File
-from plait._reading.finding import FORMATS, find_files
+from plait._reading.finding import find_files
 from plait._reading.formats import file_pieces
 from plait._reading.labels import class_lists
 from plait._reading.objects import features_of, given_records, is_dataset, mapped, serialized
@@ -96,7 +97,7 @@ class _Reading:
         self._renaming, self._is_squad = Renaming.of(request.source), request.by_spec.layout == "squad"
         self._dropped = 0
         paths, self._objects = _paths_or_objects(request.source.path)
-        self._files = find_files(paths, request.source, scratch)
+        self._files = find_files(paths, request, scratch)
         self._has_objects = self._objects is not None or self._map is not None
 
     def scan(self) -> Scan:
@@ -115,7 +116,7 @@ class _Reading:
             kind = "json" if FORMATS.get(file.suffix) == "json" else file.suffix
             state.update(f"{digest} {kind} {file.compression}".encode())
             seen.append((file, size, stamp))
-        of_bytes, by_folders = state.hexdigest(), [[*file.partition, *file.notes] for file in self._files]
+        of_bytes, by_folders = state.hexdigest(), [list(file.partition) for file in self._files]
         digest = fingerprint(of_bytes, by_folders) if any(by_folders) else of_bytes
         if self._renaming:
             digest = self._renaming.digest(digest)

@@ -32,9 +32,6 @@ class Chunk:
     notes: Sequence[tuple[int, Note]] = ()
     weight: int = 0  # its bytes, where its piece could only estimate them
 
-    def noting(self, *notes: Note) -> Chunk:
-        return replace(self, notes=[*self.notes, *((0, note) for note in notes)])
-
     def origin(self, index: int) -> Origin:
         return self.origins[index]
 

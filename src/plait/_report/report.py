@@ -12,7 +12,7 @@ from typing import Any
 from plait._core.errors import SpecError, require_count, show
 from plait._dataset import Dataset, RecordSet, load, prepare, records_of
 from plait._mix import Mix, mixture_of
-from plait._reading import Source, SourceLike
+from plait._reading import Source, SourceLike, display_name
 from plait._report.gathering import gather
 from plait._report.model import Contents, MixContents
 from plait._report.shares import epoch_shares
@@ -92,7 +92,7 @@ def inspect(
         datasets = {name: contents_of(each, name) for name, each in zip(mixture.names, mixture.datasets, strict=True)}
         return Report(MixContents(mixture.separate, list(epoch_shares(mixture)), datasets), full=full)
     path = getattr(data, "path", None) if isinstance(data, Dataset | Source) else data
-    source = os.fspath(path) if isinstance(path, str | os.PathLike) else "The records"
+    source = display_name(os.fspath(path)) if isinstance(path, str | os.PathLike) else "The records"
     return Report(contents_of(records_of(_open(data, spec, tables)), source), full=full)
 
 
@@ -114,6 +114,8 @@ def _open(data: Dataset | SourceLike, spec: Spec | None, tables: Mapping[str, So
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "Skipped |Noted ")  # the report says it better
             return prepare(data, spec, tables=tables, on_error="skip")
-    if tables is None and isinstance(data, str | os.PathLike) and not Path(data).is_file():
+    if isinstance(data, str) and "://" in data:
+        data = display_name(data)  # no store lies at a URL, so it serves only the message
+    elif tables is None and isinstance(data, str | os.PathLike) and not Path(data).is_file():
         return load(data)
     raise SpecError(f"{show(data)} is not a store, so it needs a spec. Pass one, as in recipes.text(tokenizer).")
