@@ -144,3 +144,30 @@ def test_a_teacher_may_read_the_same_source_under_another_spec():
 def test_a_split_goes_by_an_added_value():
     rest, part = prepared(spec_of()).with_values({"fold": np.arange(21) % 4}).split(0.25, by="fold")
     assert not set(rest.origins % 4) & set(part.origins % 4)
+
+
+def test_values_stay_with_the_lists_that_they_were_collected_from():
+    def group(*columns):
+        return Group([Take(column) for column in columns], {"text": Tokens("ids")})
+
+    rows = [{"better": [{"ids": [2]}], "worse": [{"ids": [4]}]}]
+    one, swapped = (
+        plait.prepare(rows, Spec({"g": group(*order)})) for order in (("better", "worse"), ("worse", "better"))
+    )
+    outputs = collected(one, of_members, group="g")
+    assert_in_place(one.with_values({"teacher": outputs}, group="g"))
+    with pytest.raises(plait.Error, match="collected from other members"):
+        swapped.with_values({"teacher": outputs}, group="g")
+    both = plait.prepare(rows, Spec({"g": group("better"), "h": group("worse")}))
+    with pytest.raises(plait.Error, match="collected from other members"):
+        both.with_values({"teacher": collected(both, of_members, group="g")}, group="h")
+
+
+def test_the_value_that_members_are_sorted_by_is_not_replaced():
+    members = {"text": Tokens("ids"), "score": Value("quality", "float32")}
+    rows = [{"m": [{"ids": [2], "quality": 1}, {"ids": [4], "quality": 2}]}]
+    data = plait.prepare(rows, Spec({"g": Group(Take("m", sort="-quality"), members)}))
+    outputs = collected(data, of_members, group="g")
+    assert_in_place(data.with_values({"teacher": outputs}, group="g"))
+    with pytest.raises(plait.Error, match="sorted by 'score'"):
+        data.with_values({"score": outputs}, group="g")

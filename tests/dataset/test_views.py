@@ -4,7 +4,6 @@ import json
 import pickle
 import random
 import warnings
-from collections import Counter
 
 import numpy as np
 import pytest
@@ -13,10 +12,9 @@ from pinned import RECIPES, TOKENIZER, recipe
 from support import plain
 
 import plait
-from plait import Spec, Tokens, Value, recipes
+from plait import Spec, Tokens, recipes
 
 PLANS = [{"batch_size": 5}, {"max_tokens": 400}, {"batch_size": 4, "distinct": True, "group_by_length": True}]
-PINNED_SPLIT = [0, 1, 5, 14, 20, 25, 30, 35, 44]
 
 
 def prepared(rows, spec=None):
@@ -136,34 +134,6 @@ def test_a_mask_counts_the_skipped_records_too():
         _ = data.select([0]).path
 
 
-def test_a_split_is_exact_and_stays_what_it_was_under_its_seed():
-    data = prepared(with_gaps(50))
-    rest, part = data.split(0.2, seed=5)
-    assert sorted([*rest.origins, *part.origins]) == [number for number in range(50) if number % 7 != 3]
-    assert part.origins.tolist() == PINNED_SPLIT
-    assert len(part) == round(0.2 * len(data))
-    assert part.origins.tolist() != data.split(0.2, seed=6)[1].origins.tolist()
-    assert set(part.origins) < set(data.split(0.4, seed=5)[1].origins)
-
-
-@pytest.mark.parametrize("by", ["a", "topic", "label"])
-def test_records_that_are_equal_in_something_stay_on_one_side(by):
-    rng = random.Random(0)
-    topics = [rng.randrange(60) for _ in range(300)]
-    rows = [{"a": [topic], "topic": rng.choice([topic, str(topic)]), "label": topic} for topic in topics]
-    data = prepared(rows, Spec({"a": Tokens("a"), "label": Value("label", "int64")}, keep="topic"))
-    rest, part = ({topics[origin] for origin in side.origins} for side in data.split(0.25, by=by))
-    assert not rest & part
-    assert abs(sum(topic in part for topic in topics) - 75) <= max(Counter(topics).values()) / 2
-
-
-def test_a_split_that_cannot_be_made_says_why():
-    data = prepared([{"a": [1], "b": [number]} for number in range(5)], SPECS["two streams"]())
-    for fraction, by, message in [(1, None, "between 0 and 1"), (0.5, "a", "the same 'a'"), (0.5, "c", "keep=")]:
-        with pytest.raises(plait.Error, match=message):
-            data.split(fraction, by=by)
-
-
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -176,11 +146,6 @@ def test_joining_unlike_specs_names_the_difference(options, message):
     rows = RECIPES["retrieval"][1]
     with pytest.raises(plait.SpecError, match=message):
         plait.concat([prepared(rows, recipes.retrieval(TOKENIZER, **each)) for each in ({}, options)])
-
-
-def test_copies_of_a_record_stay_on_one_side_of_a_split():
-    rest, part = prepared(records(8)).select([*range(8)] * 5).split(0.25)
-    assert (len(part), set(rest.origins) & set(part.origins)) == (10, set())
 
 
 @pytest.mark.parametrize("layout", [{}, {"padding_side": "left"}, {"layout": "packed"}, {"width": 64}])

@@ -177,8 +177,9 @@ def test_minus_one_is_no_label_unless_it_is_said_to_be_one():
 @pytest.mark.parametrize("label", [1, "b"])
 def test_a_filler_has_no_class_to_learn(label):
     data = plait.prepare(rows(label), recipes.text(BERT, label="label"))
-    [filler] = plait.Loader(data, batch_size=1, rank=1, world_size=2, return_tensors="np")
-    assert plain(filler["labels"]) == [-100]
+    for view in (data, data.with_values({"labels": [1]})):
+        [filler] = plait.Loader(view, batch_size=1, rank=1, world_size=2, return_tensors="np")
+        assert plain(filler["labels"]) == [-100]
     assert labels_of(data) != [-100]
 
 

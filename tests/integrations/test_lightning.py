@@ -43,6 +43,16 @@ def test_lightning_trains_on_every_batch_and_resumes_from_its_checkpoints(tmp_pa
         assert torch.equal(weights(resumed), weights(whole))
 
 
+def test_lightning_may_not_cut_a_longer_epoch_short(tmp_path):
+    class Plain(LanguageModule):
+        def on_train_epoch_end(self):
+            pass
+
+    trainer = lightning.Trainer(max_epochs=4, enable_checkpointing=False, **QUIET)
+    with pytest.raises(plait.Error, match="reload_dataloaders_every_n_epochs=1"):
+        trainer.fit(Plain(language_data(tmp_path, 14)))
+
+
 def test_a_loader_passed_straight_to_fit_resumes_after_a_whole_epoch(tmp_path):
     class Plain(LanguageModule):
         def on_train_epoch_end(self):

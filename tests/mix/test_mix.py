@@ -167,10 +167,10 @@ def test_unlike_specs_get_batches_of_their_own_with_sizes_by_name(data):
 def test_all_ranks_have_one_dataset_at_each_step(data, way, world_size):
     mixed = plait.mix(data | {"one": data["tiny"].select([0])}, separate=True)
     if way.get("drop_last"):
-        with pytest.warns(UserWarning, match=r"drop_last drops all of \['tiny', 'one'\]"):
-            ranks = on_ranks(mixed, world_size, **way)
-    else:
-        ranks = on_ranks(mixed, world_size, **way)
+        with pytest.raises(plait.SpecError, match=r"drop_last would drop all of \['tiny', 'one'\]"):
+            on_ranks(mixed, world_size, **way)
+        mixed = plait.mix({name: own for name, own in data.items() if name != "tiny"}, separate=True)
+    ranks = on_ranks(mixed, world_size, **way)
     count, steps = len(ranks[0]), list(zip(*ranks, strict=True))
     assert len(steps) == count
     assert all(len({name for batch in step for name in batch.info.datasets}) == 1 for step in steps)
@@ -267,7 +267,7 @@ def test_a_mistake_in_a_mix_is_named(data, options, words):
 
 
 def test_what_a_mix_cannot_do_is_said(data):
-    with pytest.warns(UserWarning, match=r"\['tiny'\] rounds to no records"):
+    with pytest.raises(plait.SpecError, match=r"\['tiny'\] rounds to no records"):
         plait.mix(data, weights=WEIGHTS | {"tiny": 1e-6})
     with pytest.raises(plait.SpecError, match="separate=True"):
         loader(plait.mix(data), batch_size=dict.fromkeys(data, 2))

@@ -143,12 +143,14 @@ def test_damage_is_an_error_from_load_and_is_mended_by_prepare(store, damage):
     assert contents(store) == sound
 
 
-def test_verify_finds_one_changed_byte(store):
-    plait.load(store, verify=True)
+def test_one_changed_byte_is_found_by_load_and_mended_by_prepare(store):
+    sound = contents(store)
     overwrite(largest_column(store), 200, b"\xff")
-    plait.load(store)
+    assert len(plait.load(store, verify=False)) == 40
     with pytest.raises(plait.StoreError, match=r"\.npy does not match its checksum"):
-        plait.load(store, verify=True)
+        plait.load(store)
+    plait.prepare(texts(40), text_spec(), out=store)
+    assert contents(store) == sound
 
 
 def test_a_newer_format_is_neither_read_nor_overwritten(store):

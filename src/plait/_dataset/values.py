@@ -122,7 +122,17 @@ def check_added(records: RecordSet) -> None:
         if name in taken:
             raise Error(f"The batch holds {name!r} already, and only a Value can be replaced. Choose another name.")
         if group is not None:
+            _check_order(compiled.group(group), name)
             _check_covered(records, compiled.group(group), name, added)
+
+
+def _check_order(group: GroupNode, name: str) -> None:
+    replaced = (node.field.column for node in group.nodes if isinstance(node, ValueNode) and node.name == name)
+    if set(replaced) & {take._sort_column for take in group.takes}:  # noqa: SLF001
+        raise Error(
+            f"The members of {group.name!r} were sorted by {name!r} when they were prepared, and would not be in the "
+            "order of the new values. Give those another name, or put them in the records and prepare again."
+        )
 
 
 def _check_covered(records: RecordSet, group: GroupNode, name: str, added: AddedValues) -> None:

@@ -22,6 +22,7 @@ from plait._fields.rows import Rows, refuse_list_as_text
 from plait._fields.survey import Survey
 
 DTYPES = ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64")
+LABEL_NAMES = ("label", "labels")
 _MANY = 10  # with as many each of -1 and 1, and nothing else, those are two classes
 
 
@@ -88,7 +89,7 @@ class ValueNode(Node):
             raise SpecError(f"{self.name!r} is in a group, where classes are not sought. Pass classes= instead.")
         if field.classes or field.find_classes:
             self.also_reads = (f"{field.column}_name",)
-        is_label = bool(field.classes) or (self.name in ("label", "labels") and not where.in_group)
+        is_label = bool(field.classes) or (self.name in LABEL_NAMES and not where.in_group)
         self._is_class = is_label and field.dtype.startswith("int") and not (field.size or field.multi_label)
 
     def survey(self, rows: Rows, survey: Survey) -> None:

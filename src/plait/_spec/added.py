@@ -8,7 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from plait._core.padding import IGNORED
 from plait._core.ragged import Array, extents, offsets_of, ranges
+from plait._fields.value import LABEL_NAMES
 
 
 class AddedName(NamedTuple):
@@ -53,6 +55,7 @@ Added = Mapping[AddedName, AddedValues]
 
 def put(entries: dict[str, Any], name: str, values: Array, *, filler: bool) -> None:
     """Values that replace an optional `Value` leave none missing."""
-    entries[name] = values
+    is_ignored = filler and name in LABEL_NAMES and values.dtype.kind == "i"
+    entries[name] = np.full_like(values, IGNORED) if is_ignored else values
     if f"{name}_mask" in entries:
         entries[f"{name}_mask"] = np.full(len(values), not filler)
