@@ -59,11 +59,24 @@ def test_the_demo_runs_from_a_wheel_offline_and_without_torch(tmp_path):
             "--prompt {question} --answers 0=a,1=b --keep label",
             {"prompt": "{question}", "answers": {0: "a", 1: "b"}, "keep": ["label"]},
         ),
-        ("chat", "--cut-answer --max-length None", {"cut_answer": True}),
+        ("chat", "--cut-answer --max-length None --keep label", {"cut_answer": True, "keep": ["label"]}),
+        (
+            "text",
+            "--template {question} --no-escape --keep answer,label --keep context",
+            {"template": "{question}", "escape": False, "keep": ["answer", "label", "context"]},
+        ),
+        (
+            "text",
+            '--template {question} --escape always --label answer --classes ["a","b,c"]',
+            {"template": "{question}", "escape": "always", "label": "answer", "classes": ["a", "b,c"]},
+        ),
     ],
 )
 def test_flags_give_the_spec_that_the_options_give(tmp_path, recipe, flags, options):
-    record = {"context": "c", "question": "q", "answer": "a", "label": 1, "prompt": "p", "completion": "c"}
+    record = (
+        {"context": "c", "question": "q", "answer": "a"} if recipe != "chat" else {"prompt": "p", "completion": "c"}
+    )
+    record |= {"label": 1} if "keep" in options else {}
     path, out = write_jsonl(tmp_path / "train.jsonl", [record]), tmp_path / "out"
     run = plait_command("prepare", path, "--recipe", recipe, "--tokenizer", TOKENIZER, "--out", out, *flags.split())
     assert run.returncode == 0, run.stderr
@@ -76,6 +89,9 @@ def test_flags_give_the_spec_that_the_options_give(tmp_path, recipe, flags, opti
         ("--recipe retreival", "The nearest is 'retrieval'"),
         ("--recipe retrieval --groupsize 4", "The nearest is '--group-size'"),
         ("--recipe retrieval --group-size many", "--group-size takes a whole number"),
+        ("--recipe text --escape never", "--escape cannot be 'never'"),
+        ("--recipe text --rename text", "--rename takes NEW=OLD"),
+        ("--recipe text --rename text=a --rename text=b", "once for each new name"),
         ("--recipe context", "needs --context-tokenizer"),
     ],
 )
@@ -83,3 +99,17 @@ def test_a_wrong_flag_is_a_message(flags, message):
     run = plait_command("prepare", "train.jsonl", "--tokenizer", TOKENIZER, *flags.split())
     assert (run.returncode, run.stderr.count("\n")) == (1, 1)
     assert message in run.stderr
+
+
+@pytest.mark.parametrize("command", ["prepare", "inspect"])
+def test_columns_are_renamed_and_dropped_as_in_python(tmp_path, monkeypatch, command):
+    monkeypatch.setenv("PLAIT_CACHE", str(tmp_path / "cache"))
+    record = {"page": {"body": "owls"}, "stars": 1, "text": "bats", "label": 0}
+    path = write_jsonl(tmp_path / "train.jsonl", [record])
+    flags = "--recipe text --label label --rename text=page.body --rename label=stars --drop text,label"
+    run = plait_command(command, path, "--tokenizer", TOKENIZER, *flags.split())
+    assert run.returncode == 0, run.stderr
+    [store] = (tmp_path / "cache").glob("*/manifest.json")
+    expected = plait.recipes.text(TOKENIZER, label="label").collate([{"text": "owls", "label": 1}], return_tensors="np")
+    batch = plait.load(store.parent)[0]
+    assert [batch[key].tolist() for key in expected] == [value.tolist() for value in expected.values()]

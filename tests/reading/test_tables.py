@@ -147,6 +147,39 @@ def test_a_record_that_names_more_columns_than_the_header_is_still_a_record():
 def test_each_repeated_header_is_counted(options):
     path = save("a.csv", "text,n\ntext,n\na,1\ntext,n\nb,2\ntext,n\n")
     for source in (path, plait.Source(path, map=dict)):
-        with pytest.warns(UserWarning, match="repeats the header"):
-            data = prepared(source, **options)
-        assert (len(data), [*data.summary.notes.values()]) == (2, [3])
+        data = prepared(source, **options)
+        assert len(data) == 2
+        assert "repeats the header" in plait.inspect(data).to_text()
+
+
+def test_a_repeated_header_is_known_in_any_case_and_refused_in_another_order():
+    assert column(save("a.csv", "text,n\na,1\n Text ,N\nb,2\n")) == ["a", "b"]
+    assert "line 3: this row is a header with the columns in another order" in refusal(
+        save("b.csv", "text,n\na,1\nn,text\n2,b\n")
+    )
+
+
+def test_in_one_column_a_row_that_equals_the_header_may_be_a_record():
+    assert skipped(save("a.csv", "text\na\ntext\nb\n")) == [(1, "a.csv, line 3", "repeated header")]
+    assert column(plait.Source(save("b.csv", "a\ntext\nb\n"), columns=["text"])) == ["a", "text", "b"]
+
+
+@pytest.mark.parametrize(
+    "content",
+    ["a,1\nb,0\ntext,n\nc,1\n", "a,\ntext,n\nb,\nc,1\n", "a\ntext\nb\n"],
+    ids=["whole", "sparse", "one column"],
+)
+def test_records_above_a_header_are_no_title(content):
+    spec = plait.Spec({"row": plait.Text("{text}", tokenizer(BERT))}, keep=["n"] if "," in content else [])
+    with pytest.raises(plait.RecordError, match=r"line 1: .* may be a record"):
+        plait.prepare(save("a.csv", content), spec)
+
+
+def test_with_columns_a_header_that_was_sorted_into_the_table_is_left_out():
+    assert column(plait.Source(save("a.csv", "a,1\ntext,n\nz,0\n"), columns=["text", "n"])) == ["a", "z"]
+
+
+def test_with_columns_a_header_of_other_names_is_no_record():
+    path = save("a.csv", "sentence,stars\nowls,1\nbats,0\n")
+    assert "rename=" in refusal(plait.Source(path, columns=["text", "n"]))
+    assert column(plait.Source(path, rename={"text": "sentence"})) == ["owls", "bats"]

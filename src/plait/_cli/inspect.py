@@ -23,6 +23,8 @@ def inspect(
     columns: options.ColumnsOption = None,
     encoding: options.EncodingOption = None,
     quoting: options.QuotingOption = None,
+    rename: options.RenameOption = None,
+    drop: options.DropOption = None,
     record: Annotated[list[int] | None, typer.Option(metavar="N", help="Show this record, counting from 0.")] = None,
     batch_size: Annotated[int, typer.Option(metavar="N", help="Of the batches shown and compared.")] = 16,
     full: Annotated[bool, typer.Option("--full", help="Show every token and every row.")] = False,
@@ -32,9 +34,12 @@ def inspect(
 ) -> None:
     """Show records and a batch as tokens, what was cut or skipped, and the best way to batch."""
     settings: dict[str, Any] = {"records": record or None, "batch_size": batch_size, "full": full, "verify": verify}
-    reads_a_source = any((recipe, tokenizer, spec, table, columns, encoding, quoting is not None, context.args))
-    if reads_a_source or Path(path).is_file():
-        source, tables = options.source_from(path, columns, encoding, quoting), options.tables_from(table, encoding)
+    reads_a_source = any(
+        (recipe, tokenizer, spec, table, columns, encoding, quoting is not None, rename, drop, context.args)
+    )
+    if reads_a_source or "://" in path or Path(path).is_file():
+        source = options.source_from(path, columns, encoding, quoting, rename, drop)
+        tables = options.tables_from(table, encoding)
         chosen = options.spec_from(recipe, tokenizer, spec, context.args)
         report = _report.inspect(source, chosen, tables=tables, **settings)
     else:

@@ -30,13 +30,16 @@ def prepare(
     columns: options.ColumnsOption = None,
     encoding: options.EncodingOption = None,
     quoting: options.QuotingOption = None,
+    rename: options.RenameOption = None,
+    drop: options.DropOption = None,
     on_error: Annotated[str, typer.Option(metavar="raise|skip", help="What a bad record does.")] = "raise",
     fast: Annotated[bool, typer.Option("--fast", help="Use tokie wherever it gives the same ids.")] = False,
     workers: Annotated[int | None, typer.Option(metavar="N", help="Run on this many processes.")] = None,
     scheduler: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run on this Dask cluster.")] = None,
 ) -> None:
     """Tokenize a file once, into a store that plait.load opens."""
-    source, tables = options.source_from(file, columns, encoding, quoting), options.tables_from(table, encoding)
+    source = options.source_from(file, columns, encoding, quoting, rename, drop)
+    tables = options.tables_from(table, encoding)
     chosen = options.spec_from(recipe, tokenizer, spec, context.args)
     with _executor(workers, scheduler) as executor, warnings.catch_warnings():
         warnings.showwarning = _show_warning

@@ -4,70 +4,94 @@ from __future__ import annotations
 
 import json
 import re
-from collections.abc import Iterator, Sequence
-from itertools import groupby
-from typing import IO
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import groupby, islice
+from typing import IO, Any, NamedTuple
 
 from plait._core.errors import Fault, show
-from plait._reading.files import File
+from plait._reading.files import HEAD_CHARACTERS, File
 from plait._reading.lines import numbered_lines
 from plait._reading.records import Entry, carry
 from plait._reading.slices import Piece
 from plait._reading.source import Request
+from plait._reading.tag_columns import is_header, is_sentence_id, names_by_place, names_from_header
+from plait._reading.wanted import Wanted
 
 _CONLL_U = ("id", "tokens", "lemmas", "tags", "xpos", "feats", "head", "deprel", "deps", "misc")
+_UNSPECIFIED_AT = (3, 4, 6, 7)  # UPOS, XPOS, HEAD and DEPREL, where "_" is no value of its own
 _COMMENT = re.compile(r"# [^\t]* =|# [a-z_]+=[^\t]*$|# newdoc|# newpar|# id ")
-_HEADER = re.compile(r"(word|token)s?[ \t](.*[ \t])?((ner|pos)([_-]?tags?)?|tags?|labels?)\s*", re.IGNORECASE)
 _NO_WORD = re.compile(r"\d+[-.]\d+")  # in CoNLL-U, a contraction of the words below it, or a word that is left unsaid
+_SAMPLE_SENTENCES = 200
+
+
+class _Line(NamedTuple):
+    number: int
+    text: str
+    cells: list[str]
+
+
+class _Layout(NamedTuple):
+    names: Sequence[str]
+    header: list[str] | None
+    is_numbered: bool  # the first column counts each sentence's words, so "#" there opens a comment
+
+    @property
+    def is_conll_u(self) -> bool:
+        return self.is_numbered and len(self.names) == len(_CONLL_U)
 
 
 def pieces(file: File, stored: IO[bytes], request: Request) -> Iterator[Piece]:
     with file.as_text(stored, request.source.encoding) as text:
-        yield from carry(_entries(file, text, request.source.columns), request.most_records)
+        yield from carry(_entries(file, text, _layout(file, request)), request.most_records)
 
 
-def has_header_and_sentences(head: str) -> bool:
-    """Unlike a table with the same header, it has blank lines between rows that hold one word each."""
-    header, _, rest = head.partition("\n")
+def is_table(head: str, wanted: Wanted) -> bool:
+    """Whether a file has a header, and not the blank lines between rows of one word that would make it CoNLL."""
+    first, _, rest = head.partition("\n")
+    delimiter = next((mark for mark in "\t,;|" if mark in first), " ")
+    cells = [cell.strip('" ') for cell in first.strip().split(delimiter)]
+    if not is_header(cells, wanted):
+        return wanted.words in cells and not first.startswith("#")
+    if delimiter != "\t":
+        return delimiter != " "
     rows = [line.strip() for line in rest.strip().splitlines()]
-    return bool(_HEADER.fullmatch(header)) and "" in rows and not any(" " in row and "\t" in row for row in rows)
+    return "" not in rows or any(" " in row and "\t" in row for row in rows)
 
 
-def _entries(file: File, text: IO[str], names: Sequence[str] | None) -> Iterator[Entry]:
-    """The first sentence says how many columns there are."""
-    are_named, is_numbered = names is not None, False
-    for is_sentence, lines in groupby(numbered_lines(file, text), lambda line: _is_in_sentence(*line)):
-        rows = [(number, _cells(line)) for number, line in lines if is_sentence and not _is_comment(file, line)]
-        if not rows:
-            continue
-        is_first, names = names is None, names or _names([cells for _, cells in rows])
-        if names == _CONLL_U:
-            rows = [(number, cells) for number, cells in rows if not _NO_WORD.fullmatch(cells[0])] or rows
-        wrong = next(((number, cells) for number, cells in rows if len(cells) != len(names)), None)
-        columns = dict(zip(names, zip(*(cells for _, cells in rows), strict=False), strict=False))
-        has_numbers = not are_named and len(names) > 2 and _counts(columns.get("tokens", ()))
-        is_numbered |= has_numbers and (is_first or len(rows) > 2)  # a later sentence may well be "1" or "1 2"
-        if wrong:
-            problem = f"the line must have a cell for each of {show(names)}, but has {show(wrong[1])}"
-            yield file.line(wrong[0]), Fault("wrong number of cells", None, problem, "Mend the line")
-        elif has_numbers and is_numbered:
-            cure = "Name the columns, as in columns=['number', 'tokens', 'tags']"
-            yield file.line(rows[0][0]), Fault("wrong column", None, "the first column numbers the words", cure)
-        elif any(" " in tag for tag in columns.get("tags", ())):
-            cure = "Put one word on each line. A file with a sentence on each needs a header, and the suffix .tsv"
-            yield file.line(rows[0][0]), Fault("wrong column", "tags", "a line has several tags in one cell", cure)
-        else:
-            yield file.line(rows[0][0]), json.dumps(columns)
+def _layout(file: File, request: Request) -> _Layout:
+    """The start of the file says what its columns are."""
+    wanted, names, head = request.in_source, request.source.columns, file.head(request.source.encoding)
+    lines = head.split("\n") if len(head) < HEAD_CHARACTERS - 1 else head.split("\n")[:-1]
+    blocks = [list(block) for block in islice(_blocks(enumerate(lines, 1)), _SAMPLE_SENTENCES)]
+    header = None
+    if blocks and (is_header(cells := blocks[0][0].cells, wanted) or cells == list(names or ())):
+        header = blocks[0].pop(0).cells
+        names = names or names_from_header(header, wanted)
+    sentences = [words for block in blocks if (words := [line for line in block if not line.text.startswith("#")])]
+    is_numbered = sum(map(_counts_words, sentences)) * 2 > len(sentences)
+    if names:
+        return _Layout(names, header, is_numbered and names[0] not in ("tokens", wanted.words))
+    if file.suffix == "conllu" or (is_numbered and len(sentences[0][0].cells) == len(_CONLL_U)):
+        return _Layout(_CONLL_U, None, is_numbered=True)
+    rows = [line for block in blocks for line in block if not _COMMENT.match(line.text)]
+    if is_numbered:
+        rows = [line for sentence in sentences for line in sentence]
+    try:
+        names = names_by_place([line.cells for line in rows], wanted) if rows else ["tokens", "tags"]
+    except Fault as fault:
+        raise fault.at(file.line(rows[0].number)) from None
+    return _Layout(names, None, is_numbered=False)
 
 
-def _is_in_sentence(number: int, line: str) -> bool:
-    is_header = number == 1 and _HEADER.fullmatch(line)
-    return bool(line.strip(" \t\x1a")) and not line.startswith("-DOCSTART-") and not is_header
+def _blocks(lines: Iterable[tuple[int, str]]) -> Iterator[Iterator[_Line]]:
+    """The runs of lines between blank ones."""
+    for is_filled, run in groupby(lines, lambda line: _is_in_sentence(line[1])):
+        if is_filled:
+            yield (_Line(number, text, _cells(text)) for number, text in run)
 
 
-def _is_comment(file: File, line: str) -> bool:
-    """Elsewhere than in CoNLL-U, "#" may be a word."""
-    return line.startswith("#") and (file.suffix == "conllu" or bool(_COMMENT.match(line)))
+def _is_in_sentence(line: str) -> bool:
+    return bool(line.strip(" \t\x1a")) and not line.startswith("-DOCSTART-")
 
 
 def _cells(line: str) -> list[str]:
@@ -75,12 +99,57 @@ def _cells(line: str) -> list[str]:
     return line.split("\t") if "\t" in line else [cell for cell in line.split(" ") if cell]
 
 
-def _names(rows: list[list[str]]) -> tuple[str, ...]:
-    width = len(rows[0])
-    if width == len(_CONLL_U) and rows[0][0].startswith("1"):
-        return _CONLL_U
-    return ("tokens", *(f"column_{number}" for number in range(2, width)), "tags")[:width]
+def _counts_words(lines: Sequence[_Line]) -> bool:
+    ids = [line.cells[0] for line in lines if not _NO_WORD.fullmatch(line.cells[0])]
+    return bool(ids) and any(ids == [str(first + place) for place in range(len(ids))] for first in (0, 1))
 
 
-def _counts(cells: Sequence[str]) -> bool:
-    return any(list(cells) == [str(first + place) for place in range(len(cells))] for first in (0, 1))
+def _entries(file: File, text: IO[str], layout: _Layout) -> Iterator[Entry]:
+    for block in _blocks(numbered_lines(file, text)):
+        for lines in _sentences(block, layout):
+            if wrong := next((line for line in lines if len(line.cells) != len(layout.names)), None):
+                problem = f"the line must have a cell for each of {show(layout.names)}, but has {show(wrong.cells)}"
+                cure = "Mend the line, or name the columns with columns= (--columns)"
+                yield file.line(wrong.number), Fault("wrong number of cells", None, problem, cure)
+            else:
+                yield file.line(lines[0].number), _record(lines, layout)
+
+
+def _sentences(block: Iterable[_Line], layout: _Layout) -> Iterator[list[_Line]]:
+    """One as a rule, without its comments. A column of sentence ids may part it further."""
+    id_places = [place for place, name in enumerate(layout.names) if is_sentence_id(name)]
+    sentence: list[_Line] = []
+    current: list[str] = []
+    for line in block:
+        is_comment = line.text.startswith("#") and (layout.is_numbered or _COMMENT.match(line.text))
+        if is_comment or line.cells == layout.header:
+            continue
+        ids = [line.cells[place] for place in id_places if place < len(line.cells)]
+        if any(ids) and ids != current:
+            if sentence:
+                yield sentence
+            sentence, current = [], ids
+        sentence.append(line)
+    if sentence:
+        yield sentence
+
+
+def _record(lines: list[_Line], layout: _Layout) -> str | Fault:
+    if layout.is_conll_u and not _counts_words(lines):
+        problem = f"the words' ids must count from 1, but are {show([line.cells[0] for line in lines])}"
+        return Fault("wrong word ids", None, problem, "Put a blank line after each sentence, and leave out no word")
+    if layout.is_numbered:
+        lines = [line for line in lines if not _NO_WORD.fullmatch(line.cells[0])] or lines
+    columns: list[Any] = list(zip(*(line.cells for line in lines), strict=True))
+    if layout.is_conll_u:
+        if set(columns[1]) == {"_"} and not set(columns[3]) <= {"PUNCT", "SYM", "X"}:
+            cure = "Merge in the treebank's text, which it gives apart for its licence"
+            return Fault("empty text", layout.names[1], "the words are all '_', which stands for no value", cure)
+        for place in _UNSPECIFIED_AT:
+            values = [None if cell == "_" else cell for cell in columns[place]]
+            columns[place] = values if any(values) else None
+    record = dict(zip(layout.names, columns, strict=True))
+    if any(" " in tag for tag in record.get("tags") or () if tag):
+        cure = "Put one word on each line. A file with a sentence on each needs a header, and the suffix .tsv"
+        return Fault("wrong column", "tags", "a line has several tags in one cell", cure)
+    return json.dumps(record)

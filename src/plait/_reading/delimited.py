@@ -9,18 +9,16 @@ from functools import partial
 from itertools import islice
 from typing import IO
 
-from plait._core.errors import Fault, RecordError, show
+from plait._core.errors import Fault, Origin, RecordError, show
 from plait._core.limits import MAX_RECORD_BYTES, too_large
 from plait._core.notes import Note
 from plait._reading.files import File
-from plait._reading.headers import Header, find_header, without_empty_end
+from plait._reading.headers import Header, find_header, keys_of, without_empty_end
 from plait._reading.records import Entry, carry
 from plait._reading.slices import Piece
 from plait._reading.source import Request
 
-_REPEATED_HEADER = Note(
-    "a row that repeats the header was left out", "Files that were joined have such rows: remove them"
-)
+_REPEATED_HEADER = Note("a row that repeats the header was left out", warns=False)
 
 
 def pieces(file: File, stored: IO[bytes], request: Request) -> Iterator[Piece]:
@@ -83,6 +81,7 @@ def _entries(file: File, lines: Iterable[str], header: Header, *, quoted: bool) 
         strict=True,
     )
     names, width = header.names, len(header.names)
+    spellings = {name.strip().casefold() for name in (*names, *header.cells)}
     origin = file.line(header.lines + 1)
     yield from ((origin, note) for note in header.notes)
     try:
@@ -90,8 +89,8 @@ def _entries(file: File, lines: Iterable[str], header: Header, *, quoted: bool) 
             filled = len(cells if cells and cells[-1].strip() else without_empty_end(cells))
             if filled and not filled <= width <= len(cells) <= header.most_cells:
                 yield origin, _ragged(cells, header, quoted=quoted)
-            elif filled and width > 1 and cells[:width] == header.cells:
-                yield origin, _REPEATED_HEADER
+            elif filled and cells[0].strip().casefold() in spellings and (found := _as_header(cells, header, origin)):
+                yield origin, found
             elif filled:
                 yield origin, json.dumps(dict(zip(names, cells, strict=False)))
             origin = file.line(header.lines + reader.line_num + 1)
@@ -100,6 +99,21 @@ def _entries(file: File, lines: Iterable[str], header: Header, *, quoted: bool) 
             raise too_large().at(origin) from None
         cure = "Close the quote, and double each quote inside a cell. If quotes are plain text here, pass quoting=False"
         raise RecordError(str(origin), None, f"the row's quotes do not pair up ({error})", cure) from None
+
+
+def _as_header(cells: list[str], header: Header, origin: Origin) -> Note | Fault | None:
+    """Tables that were joined or sorted have a header among their rows. None for a row that is no header."""
+    cells = cells[: len(header.names)]
+    own, keys = keys_of(cells), keys_of(header.names)
+    if len(keys) == 1:
+        if cells != header.cells:
+            return None
+        cure = "Remove it if it is a header. If it is a record, delete the header above and pass columns="
+        return Fault("repeated header", None, f"the row {show(cells)} is the same as the header", cure)
+    if own != keys and sorted(own) == sorted(keys):
+        problem = f"this row is a header with the columns in another order than {show(header.names)}"
+        raise RecordError(str(origin), None, problem, "Save each table as a file of its own, and pass them as a list")
+    return _REPEATED_HEADER if own == keys else None
 
 
 def _ragged(cells: list[str], header: Header, *, quoted: bool) -> Fault:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import IO
 
 from plait._core.errors import RecordError
@@ -23,7 +23,7 @@ _BINARY_SUFFIXES = {
 _OPENS_JSON = re.compile(r'(\[\s*)?\{\s*"')
 
 
-def file_pieces(file: File, size: int, request: Request) -> Iterator[Piece]:
+def file_pieces(file: File, size: int, request: Request) -> Generator[Piece, None, None]:
     """The file's pieces, whose sizes add up to `size`."""
     reader = _reader(file, request)
     with file.open() as stored:
@@ -75,5 +75,4 @@ def _plain_reader(file: File, request: Request) -> Reader | None:
         return None
     if wanted.layout == "lines":
         return None if has_names or file.suffix in FORMATS else lines.pieces
-    has_header = wanted.words in head.partition("\n")[0].replace('"', "").split()
-    return None if has_header and not has_names and not conll.has_header_and_sentences(head) else conll.pieces
+    return None if not has_names and conll.is_table(head, wanted) else conll.pieces

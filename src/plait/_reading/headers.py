@@ -19,15 +19,15 @@ _SAMPLE_ROWS = 60
 _TITLE_ROWS = 20
 _LONGEST_NAME = 200
 _DECLARED_DELIMITER = re.compile(r'"?sep=(.)"?[,;\t]*\n', re.IGNORECASE)
-_TITLE = Note(
-    "the rows above the header were taken for a title", "If they are records, move the header up", warns=False
-)
+_NUMBER = re.compile(r"\s*[-+]?\d[\d.,]*\s*")
+_NAME = re.compile(r"\s*([^\W\d]|#)[\w #.-]{0,30}")
+_TITLE = Note("the rows above the header were taken for a title", warns=False)
 
 
 class Header(NamedTuple):
     delimiter: str
     names: list[str]
-    cells: list[str]  # as they are written, if they are
+    cells: list[str]  # as they are written, if they stand above the records
     lines: int  # above the first record
     most_cells: int  # over the number of names if rows end with empty cells
     notes: Sequence[Note] = ()
@@ -42,6 +42,10 @@ class _Row(NamedTuple):
     cells: list[str]  # without the empty ones at the end
     width: int  # with them
     last_line: int
+
+    @property
+    def filled(self) -> tuple[int, ...]:
+        return tuple(place for place, cell in enumerate(self.cells) if cell.strip())
 
 
 class _Table(NamedTuple):
@@ -74,14 +78,19 @@ def find_header(file: File, head: str, request: Request) -> Header | None:
     if not tables or not head.strip(",;\t\n "):
         return None
     if request.source.columns is not None:
-        return _given_header(tables, list(request.source.columns), skipped)
+        return _given_header(file, tables, list(request.source.columns), skipped)
     table = _by_shape(tables) if request.wanted is None else _by_names(file, tables, request.wanted)
+    _refuse_records_above(file, table)
     names = _renamed([cell.strip() for cell in table.first.cells], request.wanted or ())
     for name, count in Counter(names).items():
         if count > 1 and name and request.wants(name):
             where = str(file.line(table.first.last_line))
             raise RecordError(where, name, f"{count} columns have this name", "Rename the others")
     return table.header(names)._replace(notes=[_TITLE] if table.top else [])
+
+
+def keys_of(names: Iterable[str]) -> list[str]:
+    return list(map(_key, names))
 
 
 def without_empty_end(cells: list[str]) -> list[str]:
@@ -98,13 +107,36 @@ def _sample(head: str, delimiter: str, skipped: int, request: Request) -> _Table
     return _Table(delimiter, list(islice((row for row in rows if row.cells and row.last_line > skipped), _SAMPLE_ROWS)))
 
 
-def _given_header(tables: list[_Table], names: list[str], skipped: int) -> Header:
+def _given_header(file: File, tables: list[_Table], names: list[str], skipped: int) -> Header:
     # Any absent delimiter fits one column, and one that fits a few rows does so by chance.
     fitting = [table for table in tables if len(names) > 1 and table.fit(len(names)) > 0.5]
     table = max(fitting, key=lambda table: table.fit(len(names)), default=tables[0])
-    if list(map(_key, table.first.cells)) == list(map(_key, names)):
+    if keys_of(table.first.cells) == keys_of(names):
         return table.header(names)
+    _refuse_other_header(file, table)
     return Header(table.delimiter, names, [], skipped, max(len(names), min(row.width for row in table.rows)))
+
+
+def _refuse_other_header(file: File, table: _Table) -> None:
+    """A first row of names, one of which stands over nothing but numbers, is no record."""
+    first, *below = (row.cells for row in table.rows)
+    if len(first) < 2 or len(below) < 2 or not all(_NAME.fullmatch(cell) for cell in first if cell):
+        return
+    for name, *cells in zip(first, *below, strict=False):
+        if name and all(map(_NUMBER.fullmatch, cells)):
+            problem = f"columns= is for a file with no header, but the row {show(first)} looks like one"
+            cure = "Use rename= (--rename) in place of columns=. If the row is a record, put a header above it"
+            raise RecordError(str(file.line(table.first.last_line)), None, problem, cure)
+
+
+def _refuse_records_above(file: File, table: _Table) -> None:
+    """A title is no whole row of the table, or fills few cells, and other ones than any record does."""
+    width, below = len(table.first.cells), {row.filled for row in table.rows[table.top + 1 :]}
+    for row in table.rows[: table.top]:
+        if len(row.cells) <= width <= row.width and (len(row.filled) * 2 > width or row.filled in below):
+            problem = f"{show(row.cells)} may be a record, but stands above the header in line {table.first.last_line}"
+            cure = "Delete it if it is a title. If it is a record, move the header up, or pass its names as columns="
+            raise RecordError(str(file.line(row.last_line)), None, problem, cure)
 
 
 def _by_names(file: File, tables: list[_Table], wanted: Iterable[str]) -> _Table:

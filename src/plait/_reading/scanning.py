@@ -6,7 +6,7 @@ import os
 import pickle
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice
@@ -31,6 +31,7 @@ from plait._reading.slices import Piece, Record, Slice, slices_of
 from plait._reading.source import Request, Source, SourceLike
 from plait._reading.squad import by_question, questions
 from plait._reading.wanted import Wanted
+from plait._reading.word_rows import SAMPLE_ROWS, by_sentence, has_word_rows
 
 _PART_RECORDS = 32_768
 _NOWHERE = Origin(None, "note", 0)
@@ -90,7 +91,10 @@ def _one_after_another(scans: list[Scan], part_records: int) -> Scan:
 
 
 class _Reading:
-    """One pass over a source. A record goes through `map`, loses SQuAD's nesting, and is renamed, in this order."""
+    """One pass over a source.
+
+    A record goes through `map`, loses SQuAD's nesting, is renamed, and joins its sentence, in this order.
+    """
 
     def __init__(self, request: Request, scratch: Path) -> None:
         self._request, self._scratch, self._map = request, scratch, request.source.map
@@ -98,7 +102,9 @@ class _Reading:
         self._dropped = 0
         paths, self._objects = _paths_or_objects(request.source.path)
         self._files = find_files(paths, request, scratch)
-        self._has_objects = self._objects is not None or self._map is not None
+        self._has_objects = (
+            self._objects is not None or self._map is not None or any(map(self._has_word_rows, self._files))
+        )
 
     def scan(self) -> Scan:
         return self._spool(self._scratch / "spool") if self._has_objects else self._hash_files()
@@ -107,6 +113,14 @@ class _Reading:
         if self._has_objects:
             return carry(self._entries(), self._request.most_records)
         return self._reshaped_pieces(self._file_pieces)
+
+    def _has_word_rows(self, file: File) -> bool:
+        """A sentence may cross the end of a piece, so this process must join its rows."""
+        if self._request.by_spec.layout != "conll" or FORMATS.get(file.suffix) == "conll":
+            return False
+        with closing(file_pieces(file, 0, self._request)) as pieces:
+            renamed = map(self._renaming.piece, pieces) if self._renaming else pieces
+            return has_word_rows(list(islice(_records(renamed), SAMPLE_ROWS)), self._request.by_spec)
 
     def _hash_files(self) -> Scan:
         source, state, seen = self._request.source, xxhash.xxh3_128(), []
@@ -176,7 +190,10 @@ class _Reading:
 
     def _entries(self) -> Iterator[Entry]:
         from_arrow = is_dataset(self._objects) or any(FORMATS.get(file.suffix) == "parquet" for file in self._files)
-        for origin, record in self._reshaped_records():
+        records = self._reshaped_records()
+        if self._request.by_spec.layout == "conll":
+            records = by_sentence(records, self._request.by_spec)
+        for origin, record in records:
             if isinstance(record, Note):
                 yield origin, record
             else:

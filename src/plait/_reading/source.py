@@ -9,6 +9,7 @@ from functools import cached_property
 from typing import Any, TypeAlias
 
 from plait._core.errors import SpecError, show
+from plait._reading.tag_columns import is_sentence_id
 from plait._reading.wanted import Wanted
 
 PathLike: TypeAlias = str | os.PathLike[str]
@@ -90,6 +91,7 @@ class Request:
             as_text=frozenset(rename.get(name, name) for name in wanted.as_text),
             as_given=frozenset(rename.get(name, name) for name in wanted.as_given),
             words=rename.get(wanted.words, wanted.words),
+            tags=rename.get(wanted.tags, wanted.tags),
         )
 
     def watches(self, column: str) -> bool:
@@ -98,7 +100,8 @@ class Request:
     def wants(self, column: str) -> bool:
         if self.wanted is None or column in self._renamed:
             return True
-        return column in self.by_spec and not self._drops(column)
+        joins_words = self.by_spec.layout == "conll" and is_sentence_id(column)
+        return (column in self.by_spec or joins_words) and not self._drops(column)
 
     @cached_property
     def _renamed(self) -> frozenset[str]:

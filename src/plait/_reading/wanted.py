@@ -24,6 +24,7 @@ class Wanted:
         has_chats: Whether the nulls that Arrow adds to objects would show.
         layout: A way of keeping records that only some recipes read, and that no file's name or start gives away.
         words: For "conll", the column that has the words.
+        tags: And the one that has their tags.
     """
 
     names: frozenset[str]
@@ -33,6 +34,7 @@ class Wanted:
     has_chats: bool
     layout: FileLayout | None = None
     words: str = ""
+    tags: str = ""
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.names)

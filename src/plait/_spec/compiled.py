@@ -141,6 +141,7 @@ class Compiled:
             has_chats=self._has_chats,
             layout=adapter.layout if adapter else None,
             words=str(self.adapter.options.get("words", "")) if self.adapter else "",
+            tags=str(self.adapter.options.get("tags", "")) if self.adapter else "",
         )
 
     def table_columns(self) -> Wanted:

@@ -10,6 +10,7 @@ from plait._core.options import suggests_options
 from plait._fields import Text, Value
 from plait._fields.node import Field
 from plait._spec import Spec
+from plait._text.slot import Escape
 from plait._text.tokenizer import TokenizerLike
 from plait.recipes._options import LayoutOptions
 
@@ -25,7 +26,7 @@ def text(
     label_dtype: str = "int64",
     keep: Sequence[str] = (),
     classes: Sequence[str] | None = None,
-    escape: bool = True,
+    escape: Escape = True,
     **options: Unpack[LayoutOptions],
 ) -> Spec:
     """For embedding a corpus, or classifying: the main stream, and `labels` from the column `label` if one is named.
