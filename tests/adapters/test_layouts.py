@@ -182,24 +182,6 @@ def test_a_pair_labelled_0_is_a_bad_record_in_training_and_a_negative_in_inferen
 
 
 @pytest.mark.parametrize(
-    ("columns", "note"),
-    [
-        ({"positive": "oak", "score": 0.1}, "unread column 'score'"),
-        ({"positive": "oak", "negative": "cod", "label": [0.5]}, "unread column 'label'"),
-        ({"passage": "cod", "relevance": 0}, "unread column 'relevance'"),
-        ({"answer": "yes", "ctxs": [{"text": "oak"}]}, "'answer' is read as the positive"),
-        ({"pos": "oak", "hard_neg": "cod"}, "unread column 'hard_neg'"),
-        ({"pos": "oak", "neg": ["tin"], "hard_negatives": ["cod"]}, "unread column 'hard_negatives'"),
-        ({"pos": [{"text": "oak", "label": 0}]}, "unread column 'pos.label'"),
-        ({"pos": ["D12"], "neg": [7]}, "look like ids"),
-        ({"pos": ["oak", "elm"], "scores": [2, 1]}, "all count as positives"),
-    ],
-)
-def test_what_retrieval_cannot_place_is_noted(columns, note):
-    assert [note in kind for kind in passages({"query": "tree", **columns})[3]] == [True]
-
-
-@pytest.mark.parametrize(
     ("columns", "message"),
     [
         ({"positive_document_ids": ["12"], "negative_document_ids": ["7"]}, "--table corpus=FILE"),

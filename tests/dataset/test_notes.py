@@ -111,12 +111,6 @@ def test_a_tables_unread_column_is_noted():
     assert notes == {"unread column 'image', in the table 'corpus'": 1}
 
 
-def test_a_prefix_behind_a_title_is_noted():
-    records = [{"query": "q", "pos": [{"title": "Owl", "text": "a"}]}, {"query": "q", "pos": "a"}]
-    for template, counts in (("passage: {text}", [1]), ("passage: {title} {text}", [])):
-        assert [*notes_of(records, recipes.retrieval(tokenizer(BERT), passage_template=template)).values()] == counts
-
-
 def test_ids_that_are_padded_already_are_noted():
     records = [{"input_ids": [5, 6], "attention_mask": mask} for mask in ([1, 1], [1, 0], [0, 1])]
     assert [*notes_of(records, Spec({"ids": plait.Tokens()})).values()] == [2]

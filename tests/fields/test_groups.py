@@ -106,15 +106,18 @@ def test_a_short_list_stays_short_repeats_or_is_an_error():
 @pytest.mark.parametrize("seed", range(4))
 def test_the_loader_equals_collate_and_a_slow_oracle(seed):
     rng, tok = random.Random(seed), tokenizer(BERT)
-    texts = [sentence(rng, 1, 30) for _ in range(25)]
+    texts = [f"{number} {sentence(rng, 1, 30)}" for number in range(25)]
 
-    def passages(least):
-        chosen = rng.choices(range(25), k=rng.randint(least, 6))
+    def passages(least, among):
+        chosen = rng.choices(among, k=rng.randint(least, 6))
         return [
             {"title": rng.choice([None, "", "Owl"]), "text": texts[n], "score": rng.choice([None, n])} for n in chosen
         ]
 
-    records = [{"query": sentence(rng), "positives": passages(1), "negatives": passages(0)} for _ in range(60)]
+    records = [
+        {"query": f"{n} {sentence(rng)}", "positives": passages(1, range(9)), "negatives": passages(0, range(9, 25))}
+        for n in range(60)
+    ]
     spec = plait.recipes.retrieval(tok, group_size=4, passage_max_length=20, padding_side=["left", "right"][seed % 2])
     loader = plait.Loader(plait.prepare(records, spec, part_records=17), batch_size=7, seed=seed, return_tensors="np")
     for epoch in range(2):

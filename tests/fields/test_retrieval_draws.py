@@ -56,7 +56,7 @@ def test_no_known_positive_of_a_query_is_left_among_its_negatives(seed):
         {"query": f"query {rng.randrange(12)}", "pos": rng.sample(passages, 2), "neg": rng.sample(passages, 3)}
         for _ in range(30)
     ]
-    data = plait.prepare(rows, recipes.retrieval(TOKENIZER, group_size=3, known_positives=True)).select(range(24))
+    data = plait.prepare(rows, recipes.retrieval(TOKENIZER, group_size=3)).select(range(24))
     for batch in plait.Loader(data, batch_size=4):
         group, own = batch["passages"], [rows[number] for number in batch.info.records]
         members = zip(group["owner"], group["role"], batch.info.members["passages"], strict=True)

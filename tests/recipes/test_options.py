@@ -122,10 +122,10 @@ def passages_of(records, spec, **options):
 @pytest.mark.parametrize("column", ["candidates", "passages", "documents"])
 def test_a_list_of_candidates_is_never_dropped_without_a_word(column):
     spec, records = recipes.reranking(BERT), [{"query": "q", column: ["a", "b", "c"], "positive": ["b"]}]
-    with pytest.warns(UserWarning, match="'positive'"):
-        assert passages_of(records, spec.for_inference()) == ["q a", "q b", "q c"]
-    with pytest.warns(UserWarning, match="candidates is left out"):
-        assert passages_of(records, spec) == ["q b"]
+    assert passages_of(records, spec.for_inference()) == ["q a", "q b", "q c"]
+    for each, source in ((spec, records), (spec.for_inference(), [records[0] | {"neg": ["d"]}])):
+        with pytest.raises(plait.RecordError, match=f"field '{column}'"):
+            passages_of(source, each)
 
 
 def test_a_passages_own_query_is_not_its_records():

@@ -4,21 +4,19 @@ from __future__ import annotations
 
 import math
 import os
-import warnings
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from numbers import Real
 from typing import Any
 
+from plait._adapters.passages import RUN
+from plait._adapters.trec import entries_of_file
 from plait._core.errors import Origin, RecordError, SpecError, require_count, show
 from plait._core.options import suggests_options
 from plait._fields.table import ID_COLUMNS, id_text
 from plait._reading import SourceLike, Wanted, read_records
 
 Scores = str | os.PathLike[str] | Mapping[Any, Any]
-_ID_COLUMNS, _TEXT_COLUMNS = (*ID_COLUMNS, "query_id", "qid"), ("text", "query", "question")
-# Where a line has the query, the passage and the score, by its number of cells.
-_QRELS, _RUN = {3: (0, 1, 2), 4: (0, 2, 3)}, {6: (0, 2, 4)}
-_FORMS = {"qrels": "'query 0 passage relevance', or that without the 0", "run": "'query Q0 passage rank score name'"}
+_ID_COLUMNS, _TEXT_COLUMNS = ("query_id", "qid", *ID_COLUMNS), ("text", "query", "question")
 
 
 @suggests_options
@@ -35,25 +33,50 @@ def judged_queries(
         qrels: A file of judgments in BEIR's or TREC's form, or `{query: {passage: relevance}}`.
         run: A TREC run, or `{query: {passage: score}}`, or `{query: [passage, ...]}` from the best down. Its passages
             that are no positives become the negatives, in that order. After them come those judged irrelevant.
+            Each record also has them all as its `run`, which is what `recipes.reranking` scores in inference.
         min_relevance: The least that makes a passage a positive. The most relevant come first.
     """
     require_count("min_relevance", min_relevance, least=0)
-    texts, judged = _texts(queries), _ranked("qrels", qrels, _QRELS)
-    retrieved = {} if run is None else _ranked("run", run, _RUN)
+    texts, judged = _texts(queries), _ranked("qrels", qrels)
+    retrieved = {} if run is None else _ranked("run", run)
     if unknown := [query for query in judged if query not in texts]:
         problem = f"{len(unknown):,} of its queries are not among the queries, such as {show(unknown[0])}"
         raise RecordError("qrels", None, problem, "Give the queries of the same collection")
-    if run is not None and (unpaired := sorted(judged.keys() ^ retrieved.keys())):
-        message = f"{len(unpaired):,} queries are in only one of the run and the qrels, such as {show(unpaired[0])}."
-        warnings.warn(f"{message} Those without judgments are left out.", stacklevel=3)
+    if run is not None:
+        _require_same_ids(judged, retrieved)
     records = []
     for query, relevance in judged.items():
         positives = [passage for passage, level in relevance.items() if level >= min_relevance]
         others = dict.fromkeys([*retrieved.get(query, ()), *relevance])
         negatives = [passage for passage in others if relevance.get(passage, -math.inf) < min_relevance]
         members = {"positives": {"id": positives}, "negatives": {"id": negatives}}
+        if run is not None:
+            members[RUN] = {"id": list(retrieved.get(query, ()))}
         records.append({"query_id": query, "query": texts[query], **members})
     return records
+
+
+def _require_same_ids(judged: Mapping[str, Collection[str]], retrieved: Mapping[str, Collection[str]]) -> None:
+    """A run may have queries that nobody judged, and may lack some. But a positive must be recognised in it."""
+    _refuse_other_spelling("query", judged, retrieved)
+    if judged and judged.keys().isdisjoint(retrieved):
+        problem = f"it has none of the judged queries, such as {show(next(iter(judged)))}"
+        raise RecordError("run", None, problem, "Give a run of the same queries")
+    for query, passages in judged.items():
+        _refuse_other_spelling("passage", passages, retrieved.get(query, ()))
+
+
+def _refuse_other_spelling(what: str, judged: Collection[str], retrieved: Collection[str]) -> None:
+    missed = {_unpadded(id): id for id in judged if id not in retrieved}
+    for id in retrieved if missed else ():
+        if id not in judged and (twin := missed.get(_unpadded(id))):
+            problem = f"the {what} {show(id)} is written {show(twin)} in the qrels"
+            raise RecordError("run", None, problem, "Write the ids alike in both")
+
+
+def _unpadded(id: str) -> str:
+    """As ids come back from a spreadsheet or from pandas: "007", "7 " and "7.0" give "7"."""
+    return id.strip().removesuffix(".0").lstrip("0")
 
 
 def _texts(queries: Any) -> dict[str | None, Any]:
@@ -76,12 +99,12 @@ def _first_of(record: Mapping[str, Any], columns: tuple[str, ...], origin: Origi
     raise RecordError(str(origin), None, f"it has none of the columns {show(columns)}", cure)
 
 
-def _ranked(kind: str, given: Scores, forms: Mapping[int, tuple[int, ...]]) -> dict[str, dict[str, float]]:
+def _ranked(kind: str, given: Scores) -> dict[str, dict[str, float]]:
     """Each query's passages with their scores, from the highest down. Ties keep their order."""
     scores: dict[str, dict[str, float]] = {}
     if not isinstance(given, str | os.PathLike | Mapping):
         raise SpecError(f"{kind} must be a file, or a mapping from each query to its passages, not {show(given)}.")
-    entries = _of_mapping(kind, given) if isinstance(given, Mapping) else _of_file(kind, os.fspath(given), forms)
+    entries = _of_mapping(kind, given) if isinstance(given, Mapping) else entries_of_file(kind, os.fspath(given))
     for where, query, passage, score in entries:
         query, passage = id_text(query), id_text(passage)
         if query is None or passage is None or not isinstance(score, Real) or math.isnan(score):
@@ -101,29 +124,3 @@ def _of_mapping(kind: str, given: Mapping[Any, Any]) -> Iterator[tuple[str, Any,
         if not isinstance(passages, Mapping):
             raise SpecError(f"{kind}[{show(query)}] must be a list of ids, or ids with scores, not {show(passages)}.")
         yield from ((f"{kind}[{show(query)}]", query, passage, score) for passage, score in passages.items())
-
-
-def _of_file(kind: str, path: str, forms: Mapping[int, tuple[int, ...]]) -> Iterator[tuple[str, Any, Any, Any]]:
-    import fsspec
-
-    try:
-        with fsspec.open(path, "rt", encoding="utf-8-sig", compression="infer") as lines:
-            for number, line in enumerate(lines, 1):
-                cells = [cell.strip() for cell in line.strip().split("\t")]  # between tabs, an id may hold spaces
-                cells, where = cells if len(cells) in forms else line.split(), f"{path}, line {number}"
-                if not cells:
-                    continue
-                if len(cells) not in forms:
-                    raise RecordError(where, None, f"it has {len(cells)} cells", f"A line is {_FORMS[kind]}")
-                query, passage, text = (cells[place] for place in forms[len(cells)])
-                if (score := _number(text)) is not None or number > 1:  # or else it is a header
-                    yield where, query, passage, score
-    except (OSError, UnicodeError, EOFError) as error:
-        raise RecordError(path, None, f"it cannot be read ({error})", f"Give the {kind} as a UTF-8 file") from error
-
-
-def _number(text: str) -> float | None:
-    try:
-        return float(text)
-    except ValueError:
-        return None

@@ -9,9 +9,9 @@ from typing import Any
 
 from plait._adapters.aliases import as_list, find, refuse_misspelt
 from plait._adapters.built_in import BuiltIn
+from plait._adapters.grades import grade_of, graded, own_grades, require_right_roles
 from plait._adapters.labels import spelling
 from plait._core.errors import Fault, show
-from plait._core.notes import Note
 from plait._core.unread import Needed, is_filled
 from plait._fields.rows import Adapted, Record
 
@@ -33,22 +33,18 @@ _OTHER_SCORES = ("score", *_LABELS)
 _POSITIVE_SCORES = ("pos_scores", "pos_score", "positive_scores", "positive_score")
 _NEGATIVE_SCORES = ("neg_scores", "neg_score", "negative_scores", "negative_score")
 _ANY_SCORES = frozenset({*_ALL_SCORES, *_OTHER_SCORES, *_POSITIVE_SCORES, *_NEGATIVE_SCORES})
-_COMMON_NAMES = (*_SECOND_COLUMNS, *_LISTS, "contents")
+RUN = "run"  # `judged_queries` lists the passages there that a retriever found
+_COMMON_NAMES = (*_SECOND_COLUMNS, *_LISTS, "contents", RUN)
 _KNOWN = frozenset({*QUERY, *POSITIVES, *_NEGATIVES, "negative_1", *_ANY_SCORES, *_COMMON_NAMES})
-_ROLE_WORDS = frozenset({"neg", "negative", "pos", "positive", "rel", "relevance", "relevant", "selected", "label"})
+PASSAGE_LISTS = ("candidates", *_LISTS, "ctxs", "contexts", "paragraphs", "hits")
+TRAINING_WORDS = frozenset(
+    {"neg", "negative", "pos", "positive", "distractor", *PASSAGE_LISTS}
+    | {"rel", "relevance", "relevant", "irrelevant", "selected", "label", "score", "similarity", "margin", "grade"}
+)
 _HINTS = {
     "prompt": "It is FlagEmbedding's query instruction. To use it, pass query_template='{prompt} {query}'",
     "title": "If it is the passage's, make that an object with a 'title' and a 'text', with map=",
 }
-
-_ALL_POSITIVE = Note(
-    "several scored passages and no negatives, so all count as positives",
-    "If only the first is one, name the column 'positive', or give 'labels'",
-)
-_ANSWER_AS_POSITIVE = Note(
-    "'answer' is read as the positive, though the record has passages too",
-    "If the positive is among those, name it 'positive' with map=",
-)
 
 
 @dataclass
@@ -71,13 +67,16 @@ class _Side:
 def adapt(record: Record, *, inference: bool) -> Adapted:
     """To `query`, `positives` and `negatives`, whose members have a `text` or an id, and maybe `title` and `score`."""
     adapted = Adapted(record)
-    adapted.private = ("text", "score")
+    adapted.private, adapted.has_positives = ("text", "score"), True
     adapted.names["query"], adapted["query"] = _find_filled(adapted, QUERY)
-    positives, negatives = _positives(adapted), _negatives(adapted)
-    adapted.used.update((adapted.names["query"], positives.name, negatives.name))
+    positives, negatives = _positives(adapted, inference), _negatives(adapted)
+    adapted.used.update((adapted.names["query"], positives.name, negatives.name, RUN))
     _add_scores(adapted, positives, negatives)
     if not len(negatives) and len(positives):
         positives, negatives = _split_by_labels(adapted, positives, inference) or (positives, negatives)
+    if not inference:
+        _check_roles(positives, negatives)
+        refuse_blank(adapted["query"], adapted.names["query"])
 
     for role, side in (("positives", positives), ("negatives", negatives)):
         adapted[role], adapted.names[role] = _members(side), side.name
@@ -94,6 +93,11 @@ def as_passage(passage: Any) -> Any:
     return passage
 
 
+def refuse_blank(text: Any, column: str) -> None:
+    if isinstance(text, str) and not text.strip():
+        raise Fault("empty text", column, "it is blank", "Fill it in, or skip it with on_error='skip'")
+
+
 def has_negatives(record: Record) -> bool:
     return any(is_filled(record.get(name)) for name in (*_NEGATIVES, *_numbered(tuple(record))))
 
@@ -108,13 +112,17 @@ def _find_filled(adapted: Adapted, aliases: tuple[str, ...]) -> tuple[str, Any]:
     return name, value
 
 
-def _positives(adapted: Adapted) -> _Side:
+def _positives(adapted: Adapted, inference: bool) -> _Side:
     record = adapted.source
-    is_judged = not record.keys().isdisjoint((*_LABELS, "scores"))
+    is_judged = any(is_filled(record.get(name)) for name in (*_LABELS, "scores"))
     side = _Side(*_find_filled(adapted, (*POSITIVES, *_LISTS * is_judged, *_SECOND_COLUMNS)))
-    if side.name == "answer" and side.passages and not record.keys().isdisjoint((*_LISTS, "ctxs", "contexts")):
-        adapted.notes.append(_ANSWER_AS_POSITIVE)
-    return side
+    if side.name != "answer" or not any(is_filled(record.get(name)) for name in PASSAGE_LISTS):
+        return side
+    if inference:
+        return _Side(POSITIVES[0], None)
+    problem = "it would be the positive, though the record has a list of passages too"
+    cure = "Give the name 'positive' to the right one with Source(rename=), or leave the list out with drop="
+    raise Fault("wrong role", "answer", problem, cure)
 
 
 def _negatives(adapted: Adapted) -> _Side:
@@ -160,14 +168,12 @@ def _split_by_labels(adapted: Adapted, side: _Side, inference: bool) -> tuple[_S
     name, given = find(adapted.source, _LABELS)
     labels = [spelling(label) for label in as_list(given)] if is_filled(given) else []
     if not labels and side.score_name == "scores" and len(side.scores) == len(side) > 1:
-        if side.name in POSITIVES and side.name != "positive":
-            adapted.notes.append(_ALL_POSITIVE)
-            return None
+        _require_positive_first(side)
         labels = ["1", *["0"] * (len(side) - 1)]
     labels = [{"true": "1", "false": "0"}.get(label.lower(), label) for label in labels]
     are_binary = set(labels) <= {"0", "1"}
     if not labels or (len(labels) == 1 and not (are_binary and len(side) == 1)):
-        return None  # one number may be a class or a similarity, and is noted as unread
+        return None  # one number may be a class or a similarity, and is refused as unread
     adapted.used.add(name)
     if len(labels) != len(side) or len(side.scores) not in (0, len(side)) or not are_binary:
         problem = f"it must give 1 or 0 for each of the {len(side)} passages in {side.name!r}, not {show(given)}"
@@ -180,10 +186,31 @@ def _split_by_labels(adapted: Adapted, side: _Side, inference: bool) -> tuple[_S
     return side.part(ones), side.part(zeros)
 
 
+def _require_positive_first(side: _Side) -> None:
+    """sentence-transformers' miner puts it there. Other files grade their passages, or list several positives."""
+    if side.name in POSITIVES and side.name != "positive":
+        problem = f"it scores {len(side)} passages in {side.name!r} and no negative, so any may be one"
+        cure = f"If all are, rename it to 'pos_scores'. If only the first is, rename {side.name!r} to 'positive'"
+        raise Fault("wrong role", "scores", problem, cure)
+    first, *others = scores = [grade_of(score) or 0.0 for score in side.scores]
+    if first <= max(others) and (side.name in _LISTS or all(score.is_integer() for score in scores)):
+        problem = f"the first passage in {side.name!r} would be the only positive, but its score is not the highest"
+        raise Fault("wrong role", "scores", problem, "Add 'labels' with map=: 1 for a positive, 0 for a negative")
+
+
+def _check_roles(positives: _Side, negatives: _Side) -> None:
+    names = positives.name, negatives.name
+    require_right_roles(names, own_grades(positives.passages), own_grades(negatives.passages))
+    if positives.score_name in _LABELS and {*map(grade_of, [*positives.scores, *negatives.scores])} <= {0, 1}:
+        require_right_roles(names, graded(positives.scores), graded(negatives.scores))
+    for place, passage in enumerate(as_list(positives.passages)):
+        refuse_blank(passage, f"{positives.name}[{place}]")
+
+
 def _members(side: _Side) -> Any:
     passages, scores = side.passages, side.scores
     bare = "id" if side.name.endswith("_ids") else "text"
-    if passages is None or not (scores or bare == "id"):
+    if not scores and (passages is None or bare == "text"):
         has_objects = isinstance(passages, list) and passages and isinstance(passages[0], dict)
         return list(map(as_passage, passages)) if has_objects else as_passage(passages)
     passages = as_list(passages)
@@ -204,9 +231,9 @@ def _numbered(columns: tuple[str, ...]) -> list[str]:
 
 RETRIEVAL = BuiltIn(
     adapt,
-    tuple(sorted(_KNOWN)),
-    common_names=_COMMON_NAMES,
-    needed=Needed(in_training=_ROLE_WORDS),
+    tuple(sorted({*_KNOWN, *PASSAGE_LISTS})),
+    common_names=(*_COMMON_NAMES, *PASSAGE_LISTS),
+    needed=Needed(in_training=TRAINING_WORDS),
     hints=_HINTS,
     table_row=as_passage,
     differs_in_inference=True,

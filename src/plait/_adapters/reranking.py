@@ -5,15 +5,16 @@ from __future__ import annotations
 from typing import Any
 
 from plait._adapters import passages
-from plait._adapters.aliases import find
-from plait._core.errors import Fault
-from plait._core.notes import Note
-from plait._fields.rows import Adapted, Record, missing
+from plait._adapters.aliases import as_list, find
+from plait._adapters.grades import graded, own_grades
+from plait._core.errors import Fault, show
+from plait._core.unread import Needed, is_filled
+from plait._fields.blocks import block_of
+from plait._fields.rows import COUNTS_AS, Adapted, Record, lookup, missing
+from plait._fields.table import id_of, id_text
 
-_CANDIDATES = ("candidates", "passages", "documents", "docs", "ctxs", "hits", "passage", "document")
-_UNJUDGED = Note(
-    "a list of candidates is left out, since it is read only in inference and without negatives", "Name it 'negatives'"
-)
+_LISTS = ("candidates", "passages", "documents", "docs", "ctxs", "hits")
+_CANDIDATES = (*_LISTS, "passage", "document")
 
 
 def as_passage(passage: Any) -> Any:
@@ -26,32 +27,91 @@ def as_passage(passage: Any) -> Any:
 
 def adapt(record: Record, *, inference: bool) -> Adapted:
     """Candidates keep their order, even if they have labels, so that scores come back in the file's order."""
-    name, candidates = find(record, _CANDIDATES)
-    is_list = isinstance(candidates, list | tuple)
-    has_positives = find(record, passages.POSITIVES)[1] is not None
-    if inference and candidates is not None and (not has_positives or (is_list and not passages.has_negatives(record))):
-        adapted = Adapted(record)
-        adapted.private = ("text", "score")
-        adapted.names["query"], adapted["query"] = find(record, passages.QUERY)
-        adapted["candidates"], adapted.names["candidates"] = candidates, name
-        adapted["positives"] = None
-        adapted.used.update((name, adapted.names["query"]))
+    if inference and (column := _candidates_column(record)):
+        adapted = _with_candidates(record, column)
     else:
         adapted = passages.adapt(record, inference=inference)
-        if is_list and name not in adapted.used:
-            adapted.notes.append(_UNJUDGED)
-        adapted["candidates"] = None
-    for role in ("positives", "negatives", "candidates"):
+        if is_filled(record.get("candidates")):  # the other lists are refused as unread columns
+            problem = "they are read only in inference, and there only without negatives"
+            cure = "If they are negatives, say so with Source(rename={'negatives': 'candidates'}), or else drop= them"
+            raise Fault("unread column", "candidates", problem, cure)
+    for role in ("positives", "negatives"):
         members = adapted.get(role)
         adapted[role] = list(map(as_passage, members)) if isinstance(members, list | tuple) else as_passage(members)
     # A member may lack the first segment of a pair, as it may a title. A query is not optional.
     if adapted["query"] is None:
         raise missing(adapted.names["query"], record)
-    if not str(adapted["query"]).strip():
-        raise Fault("empty text", adapted.names["query"], "it is blank", "Fill it in, or skip it with on_error='skip'")
+    passages.refuse_blank(adapted["query"], adapted.names["query"])
     return adapted
 
 
+def _candidates_column(record: Record) -> str | None:
+    """A run is reranked as it is, without the judged passages that it missed."""
+    if isinstance(lookup(record, f"{passages.RUN}.id"), list):
+        return passages.RUN
+    name, candidates = find(record, _CANDIDATES)
+    is_whole_list = isinstance(candidates, list | tuple) and not passages.has_negatives(record)
+    return name if candidates is not None and (is_whole_list or find(record, passages.POSITIVES)[1] is None) else None
+
+
+def _with_candidates(record: Record, column: str) -> Adapted:
+    adapted = Adapted(record)
+    adapted.private = ("text", "score")
+    adapted.names["query"], adapted["query"] = find(record, passages.QUERY)
+    adapted.names["candidates"] = column
+    adapted.used.update((column, adapted.names["query"]))
+    block = block_of(record[column], column)
+    if not block.size:
+        raise Fault("too few members", column, "it has no candidates", "Add some, or skip it with on_error='skip'")
+    candidates = [dict(as_passage(member)) for member in block.as_objects()]
+    if not block.objects:
+        adapted.names["candidates.text"] = column
+    for place, grade in _grades(adapted, candidates).items():
+        candidates[place][COUNTS_AS] = "positives" if grade > 0 else "negatives"
+    if scores := _one_for_each(adapted, ("scores", "score"), len(candidates)):
+        for candidate, score in zip(candidates, scores, strict=True):
+            candidate["score"] = score
+    is_bare = not block.objects  # parallel lists stay so, since only there a bare value may be an id
+    adapted["candidates"] = _as_lists(candidates) if is_bare else candidates
+    adapted["positives"] = None
+    if column == passages.RUN:
+        adapted["negatives"] = None
+    return adapted
+
+
+def _grades(adapted: Adapted, candidates: list[dict[str, Any]]) -> dict[int, float]:
+    """From a list of labels, or else from the record's positives, or else from the candidates themselves."""
+    if labels := _one_for_each(adapted, ("labels", "label"), len(candidates)):
+        return graded(labels)
+    name, given = find(adapted.source, passages.POSITIVES)
+    if given is None:
+        return own_grades(candidates)
+    adapted.used.add(name)
+    positives = set().union(*(_names_of(as_passage(member)) for member in block_of(given, name).as_objects()))
+    return {place: float(not positives.isdisjoint(_names_of(each))) for place, each in enumerate(candidates)}
+
+
+def _one_for_each(adapted: Adapted, aliases: tuple[str, ...], count: int) -> list[Any]:
+    name, given = find(adapted.source, aliases)
+    adapted.used.add(name)
+    values = as_list(given) if is_filled(given) else []
+    if len(values) not in (0, count):
+        problem = f"it must have an entry for each of the {count} candidates, unlike {show(given)}"
+        raise Fault("unequal lists", name, problem, "Correct it, or leave it out with Source(drop=)")
+    return values
+
+
+def _names_of(passage: Record) -> set[str]:
+    """Its id and its text, which as a bare value may be an id."""
+    return {name for name in (id_of(passage), id_text(passage.get("text"))) if name}
+
+
+def _as_lists(members: list[dict[str, Any]]) -> dict[str, list[Any]]:
+    return {key: [member.get(key) for member in members] for key in set().union(*members)}
+
+
 RERANKING = passages.RETRIEVAL._replace(
-    record=adapt, columns=(*passages.RETRIEVAL.columns, *_CANDIDATES), table_row=as_passage
+    record=adapt,
+    needed=Needed(frozenset(_LISTS), passages.TRAINING_WORDS),
+    table_row=as_passage,
 )

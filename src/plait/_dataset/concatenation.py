@@ -106,7 +106,9 @@ def _joined_columns(stores: Sequence[Store], compiled: Compiled) -> Columns:
     """Tokens stay where they are. The columns that index them are joined in a temporary file, and mapped from there."""
     if len(stores) == 1:
         return stores[0].columns
-    pieces = [store.columns for store in stores]
+    pieces: list[Columns] = [store.columns for store in stores]
+    for group in compiled.groups:
+        pieces = list(map(group.candidates.completed, pieces))
     names = {name for name in pieces[0] if all(name in piece for piece in pieces)}
     names = {name for name in names if name != ROWS and not name.startswith("/tables/")}
     of_tokens = (name for node in compiled.nodes for name in node.token_columns)

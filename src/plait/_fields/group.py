@@ -14,19 +14,22 @@ from plait._core.errors import SpecError, show, suggest
 from plait._core.footprint import Footprint
 from plait._core.hashing import mix
 from plait._core.options import suggests_options
-from plait._core.ragged import Array, Ragged, extents, offsets_of, owners, ranges
+from plait._core.ragged import Array, Ragged, extents, owners, ranges
 from plait._fields.drawing import Candidates, Drawn
 from plait._fields.ids import IdColumns
 from plait._fields.known_positives import KnownPositives
 from plait._fields.members import Members
 from plait._fields.node import BatchContext, EncodeState, Field, FieldColumns, FieldPath, Node, RowKeys
 from plait._fields.numbers import read_numbers
+from plait._fields.repeats import leave_out_repeats, refuse_equal_after_cut
 from plait._fields.rows import RecordRows, Rows, Subset
 from plait._fields.scope import combine, compile_fields, lay_out_all, require_distinct
 from plait._fields.stream import StreamNode
-from plait._fields.table import StoredTable
+from plait._fields.table import StoredTable, id_keys
 from plait._fields.take import Take
+from plait._fields.text import TextNode, identities_of
 from plait._fields.value import ValueNode
+from plait._fields.worst_case import worst_footprints
 
 
 @suggests_options
@@ -122,7 +125,7 @@ class GroupNode(Node):
         if self.table and table:
             members.link(self.table, table, table_columns)
         elif self.table:
-            members.note_bare_ids(self.table)
+            members.refuse_bare_ids(self.table)
         encoded = [
             _encode_with_table(node, members, table, state)
             if isinstance(table, StoredTable) and isinstance(node, StreamNode) and node in from_table
@@ -137,12 +140,29 @@ class GroupNode(Node):
         columns |= self.ids.encode_members(members.ids(), table_rows, state.deduplicator(self.path))
 
         sort_columns = [take._sort_column for take in self._declared_takes]
-        members.note_unread_keys([*sort_columns, *table_columns], training=not self.where.inference)
+        members.check_unread_keys([*sort_columns, *table_columns], state.kept, training=not self.where.inference)
         by_record = members.offsets[:: len(self.takes)]
+        if len(self.takes) > 1:
+            columns |= leave_out_repeats(rows, self._judged_keys(rows, members, encoded), self.candidates, columns)
+        if rows.adapted is not None and rows.adapted.members_differ:
+            for node, own in zip(self.nodes, encoded, strict=True):
+                if isinstance(node, TextNode) and own.row_keys:
+                    refuse_equal_after_cut(rows, by_record, own.row_keys, columns[node.names.ref])
         if self._needs_any:
             for row in (np.diff(by_record) == 0).nonzero()[0].tolist():
                 rows.fail_missing(row, self.list_names[0])
         return FieldColumns(columns, self._record_keys(encoded, columns, by_record) if state.needs_keys else None)
+
+    def _judged_keys(self, rows: RecordRows, members: Members, encoded: list[FieldColumns]) -> Array | None:
+        """Equal for members that a model sees alike. None unless a positive is to be told from negatives."""
+        if self.where.inference or rows.adapted is None or not rows.adapted.has_positives:
+            return None
+        constants = {column for take in self.takes for column in take.constants or ()}
+        if not constants:
+            return combine(encoded, len(members)).keys
+        texts = (column for node in self.nodes if isinstance(node, TextNode) for column in node.slots)
+        values = [[str(value or "") for value in members.column(name)] for name in texts if name not in constants]
+        return id_keys(identities_of(values, len(members)))  # the rows differ in their answers
 
     def _record_keys(self, encoded: list[FieldColumns], columns: Columns, by_record: Array) -> RowKeys:
         keys, cut = combine(encoded, by_record[-1])
@@ -206,7 +226,7 @@ class GroupNode(Node):
 
     def footprints(self, columns: Columns, rows: Array, epoch: Epoch | None, seed: int) -> dict[str, Footprint]:
         if epoch is None and self.varies:
-            return self._worst_footprints(columns, rows)
+            return worst_footprints(self.nodes, self.candidates, columns, rows)
         members, _ = self.candidates.draw(columns, rows, 0 if epoch is None else epoch, seed)
         return self.footprints_of(columns, members, epoch, seed)
 
@@ -223,21 +243,6 @@ class GroupNode(Node):
             for path, stream in node.footprints(columns, members.values, epoch, seed).items()
         }
 
-    def _worst_footprints(self, columns: Columns, records: Array) -> dict[str, Footprint]:
-        worst: dict[str, Footprint] = {}
-        for role, take in enumerate(self.takes):
-            members = self.candidates.drawable(columns, records, role)
-            sizes = take._sizes(self.candidates.available(columns, records, role))
-            for node in self.nodes:
-                for path, stream in node.footprints(columns, members.values, None, 0).items():
-                    longest = Ragged(stream.longest, members.offsets).reduce(np.maximum)
-                    rows, tokens = (_largest_sum(each, members.lengths, sizes) for each in (stream.rows, stream.tokens))
-                    if before := worst.get(path):
-                        rows, tokens = rows + before.rows, tokens + before.tokens
-                        longest = np.maximum(longest, before.longest)
-                    worst[path] = replace(stream, rows=rows, longest=longest, tokens=tokens)
-        return worst
-
 
 def _encode_with_table(node: StreamNode, members: Members, table: StoredTable, state: EncodeState) -> FieldColumns:
     """Point at the table's encoded rows, and encode only the members that bring their own text."""
@@ -252,11 +257,3 @@ def _encode_with_table(node: StreamNode, members: Members, table: StoredTable, s
         cut = extents(table.columns[f"{names.cuts}.offsets"], stored)[1] > 0
     refs[inline], keys[inline], cut[inline] = columns[names.ref], own.keys, own.cut
     return FieldColumns(columns | {names.ref: refs}, RowKeys(keys, cut))
-
-
-def _largest_sum(values: Array, counts: Array, sizes: Array) -> Array:
-    """For each record, the sum of `sizes` of its `counts` values, taken from the largest down and round again."""
-    # One sort of 64-bit numbers, with the record above and the value's complement below, orders every record's values.
-    descending = ~np.sort(owners(counts) << 32 | ~values.astype(np.uint32)).astype(np.uint32)
-    picks = offsets_of(counts)[:-1].repeat(sizes) + ranges(0, sizes) % counts.repeat(sizes)
-    return Ragged.from_lengths(descending[picks].astype(np.int64), sizes).reduce(np.add)

@@ -1,85 +1,28 @@
-"""A group's members as rows, whatever shape their lists have in the record."""
+"""A group's members as rows."""
 
 from __future__ import annotations
 
 import re
 from bisect import bisect_right
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from itertools import accumulate, cycle
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from plait._core.errors import Fault, Overlong, show
 from plait._core.notes import Note
 from plait._core.ragged import Array
-from plait._core.unread import is_filled, seems_to_matter, unread
-from plait._fields.rows import Record, RecordRows, Rows, lookup, missing, paths_in, refuse_list_as_text
-from plait._fields.table import ID_COLUMNS, Table, id_of, id_text
+from plait._core.unread import is_filled, is_needed, is_weight, unread
+from plait._fields.blocks import NO_MEMBERS, Block, own_ids, pop_ids, read_block
+from plait._fields.rows import COUNTS_AS, Record, RecordRows, Rows, lookup, missing, paths_in
+from plait._fields.table import ID_COLUMNS, Table, id_text
 from plait._fields.take import Take
 
-_SEQUENCES = (list, tuple, np.ndarray)
 _ID_LIKE = re.compile(r"(?=.*\d)[\w#:./-]{1,64}", re.ASCII)
-_ID_LISTS = (*ID_COLUMNS, "text")
-_KNOWN_KEYS = frozenset({*ID_COLUMNS, "contents"})
-
-
-class Block(NamedTuple):
-    """The members of one Take in one record: parallel `lists`, or else `objects`."""
-
-    size: int
-    lists: dict[str, Any]
-    objects: Sequence[Record] = ()
-
-    def column(self, path: str) -> Sequence[Any] | None:
-        if self.objects:
-            return [lookup(member, path) for member in self.objects]
-        if path in self.lists or "." not in path:
-            return self.lists.get(path)
-        head, _, rest = path.partition(".")
-        return [lookup(value, rest) for value in self.lists[head]] if head in self.lists else None
-
-
-_EMPTY = Block(0, {})
-
-
-def read_block(records: RecordRows, row: int, take: Take) -> Block:
-    record, name = records.records[row], take._columns[0]
-    value = lookup(record, name)
-    if type(value) is dict and isinstance(take.column, str) and set(map(type, value.values())) == {list}:
-        return _parallel(value.copy(), name)  # as ids with scores come, by the million
-    if value is None:
-        if not take.optional:
-            records.fail_missing(row, name)
-        return _EMPTY
-    refuse_list_as_text(value, name)
-    if not isinstance(take.column, str):
-        lists = {}
-        for own, column in take.column.items():
-            if (found := value if column == name else lookup(record, column)) is not None:
-                lists[own] = found if isinstance(found, _SEQUENCES) else [found]
-    elif isinstance(value, _SEQUENCES):
-        if {*map(type, value)} <= {str, int} or not any(isinstance(member, dict) for member in value):
-            return Block(len(value), {"text": value})
-        return Block(len(value), {}, [member if isinstance(member, dict) else {"text": member} for member in value])
-    elif isinstance(value, dict | Mapping):
-        lists = {}
-        for key, found in value.items():
-            if isinstance(found, _SEQUENCES):
-                lists[key] = found
-            elif found is not None:
-                return Block(1, {}, [value])
-    else:
-        return _EMPTY if take.optional and isinstance(value, str) and not value.strip() else Block(1, {"text": [value]})
-    return _parallel(lists, name)
-
-
-def _parallel(lists: dict[str, Any], name: str) -> Block:
-    sizes = set(map(len, lists.values()))
-    if len(sizes) > 1:
-        problem = f"its parallel lists differ in length: {show({key: len(found) for key, found in lists.items()})}"
-        raise Fault("unequal lists", name, problem, "Give each list one entry for each member")
-    return Block(sizes.pop(), lists) if sizes else _EMPTY
+_LONG_ID = re.compile(r"\d{5}|[\da-f]{16}")
+_KNOWN_KEYS = frozenset({*ID_COLUMNS, "contents", COUNTS_AS})
+_SCORE = frozenset({"score"})
 
 
 class Members(Rows):
@@ -106,7 +49,7 @@ class Members(Rows):
         named = np.array(is_named, np.bool_).repeat(np.diff(self.offsets))
         ids: list[Any] = []
         for block, has_ids in zip(self._blocks, is_named, strict=True):
-            ids.extend(_pop_ids(block) if has_ids else [None] * block.size)
+            ids.extend(pop_ids(block) if has_ids else [None] * block.size)
         if (kinds := set(map(type, ids))) - {str}:
             ids = list(map(str if kinds <= {str, int} else id_text, ids))
         self.table_rows, self._table_columns = table.find(ids), table_columns
@@ -122,39 +65,54 @@ class Members(Rows):
         """The id by which each member names its table's row, or else the one that it has beside its own text."""
         if self._linked_ids is not None and all(take.table for take in self._takes):
             return self._linked_ids
-        own = [id for block in self._blocks for id in _own_ids(block)]
+        own = [id for block in self._blocks for id in own_ids(block)]
         return [linked or id for linked, id in zip(self._linked_ids, own, strict=True)] if self._linked_ids else own
 
-    def note_bare_ids(self, table: str) -> None:
+    def refuse_bare_ids(self, table: str) -> None:
         """For a group that could take its members from a table, and was given none. One alone may be a year."""
-        note = Note(
-            "members that look like ids are read as texts",
-            f"If they are ids, give their table with tables={{{table!r}: FILE}}, or --table {table}=FILE",
-        )
+        cure = f"{_give_the_table(table)}. If they are texts, write each as {{'text': ...}}"
         for record in range(len(self._records)):
             blocks = self._blocks[record * len(self._takes) : (record + 1) * len(self._takes)]
-            texts = (text for block in blocks if block.size for text in block.lists.get("text", [""]))
-            if sum(block.size for block in blocks) > 1 and all(_ID_LIKE.fullmatch(str(text)) for text in texts):
-                self._records.note(record, note)
+            named = [block for block, take in zip(blocks, self._takes, strict=True) if take.table and block.size]
+            lists = [block.lists.get("text", [""]) for block in named]
+            if not lists or not all(_ID_LIKE.fullmatch(str(text)) for texts in lists for text in texts):
+                continue
+            first = lists[0][0]
+            if sum(map(len, lists)) > 1 or isinstance(first, int) or _LONG_ID.search(str(first)):
+                problem = f"its members look like ids, such as {show(first)}, and there is no table"
+                self._records.fail(record, Fault("missing table", None, problem, cure))
 
-    def note_unread_keys(self, also_read: Collection[str], *, training: bool) -> None:
-        """Going by the first member of each list."""
-        read = _KNOWN_KEYS.union(path.partition(".")[0] for path in (*self._asked, *also_read))
+    def check_unread_keys(self, also_read: Collection[str], kept: Collection[str], *, training: bool) -> None:
+        """Count the members' keys that nothing reads, and refuse those that they would be misread without."""
+        read = frozenset(path.partition(".")[0] for path in (*self._asked, *also_read))
+        kept = {path.partition(".")[0] for path in kept}
         for number, block in enumerate(self._blocks):
-            first = block.objects[0] if block.objects else block.lists
-            for key in first.keys() - read:
+            for key in sorted(map(str, block.member_keys() - read - _KNOWN_KEYS)):
                 record, take = divmod(number, len(self._takes))
-                name = f"{self._records.source_name(record, self._takes[take]._columns[0])}.{key}"
-                is_plain = str(key).isalpha()  # DPR's `title_score` is no score of the passage
-                matters = is_plain and is_filled(first[key]) and seems_to_matter(str(key), read, training=training)
-                self._records.note(record, unread("column", name, matters=matters))
+                column = self._records.source_name(record, self._takes[take]._columns[0])
+                self._records.note(record, unread("column", f"{column}.{key}", matters=False))
+                if column not in kept and self._is_needed(block, key, read, training) and _has(block, key):
+                    self._records.fail(record, _passed_over(column, key))
+
+    def _is_needed(self, block: Block, key: str, read: frozenset[str], training: bool) -> bool:
+        if training and is_weight(key):
+            return True
+        if (adapted := self._records.adapted) is None:  # the user has named each column that is read
+            return False
+        if is_needed(key, read - _SCORE, frozenset()):
+            return True
+        return training and adapted.has_positives and is_needed(key, _SCORE, _SCORE) and not _has(block, "score")
 
     def own_column(self, path: str) -> list[Any]:
         self._asked.add(path)
         values: list[Any] = []
         constants = [(take.constants or {}).get(path) for take in self._takes]
+        pairs = zip(self._takes, constants, strict=True)
+        by_column = {take._columns[0]: constant for take, constant in pairs if constant is not None}
         for block, constant in zip(self._blocks, cycle(constants)):
             own = block.column(path) if constant is None else None
+            if by_column and any(columns := block.column(COUNTS_AS) or ()):
+                own = list(map(by_column.get, columns))
             values.extend([constant] * block.size if own is None else own)
         return values
 
@@ -212,8 +170,7 @@ class Members(Rows):
         fault, present = missing(column, self.present(row)), self.present(row)
         table = self._takes[self._place(row)[0] % len(self._takes)].table
         if table and self._linked_ids is None and not set(present).isdisjoint(ID_COLUMNS):
-            cure = f"Give the table with tables={{{table!r}: FILE}}, or --table {table}=FILE"
-            fault = Fault("missing table", None, "the member has an id but no text", cure)
+            fault = Fault("missing table", None, "the member has an id but no text", _give_the_table(table))
         self.fail(row, fault)
 
     def _place(self, row: int) -> tuple[int, int]:
@@ -222,7 +179,7 @@ class Members(Rows):
 
     def _block(self, row: int, take: Take) -> Block:
         if row in self.faults:
-            return _EMPTY
+            return NO_MEMBERS
         try:
             block = read_block(self._records, row, take)
             if take.short == "error" and block.size < take._needed and (block.size or not take.optional):
@@ -230,22 +187,20 @@ class Members(Rows):
                 raise Fault("too few members", take._columns[0], problem, "Add more, or skip it with on_error='skip'")
         except Fault as fault:
             self._records.fail(row, fault)
-            return _EMPTY
+            return NO_MEMBERS
         return block
 
 
-def _own_ids(block: Block) -> list[str | None]:
-    if block.objects:
-        return [None if member.keys().isdisjoint(ID_COLUMNS) else id_of(member) for member in block.objects]
-    column = next((name for name in ID_COLUMNS if name in block.lists), None)
-    return [None] * block.size if column is None else list(map(id_text, block.lists[column]))
+def _has(block: Block, key: str) -> bool:
+    values = block.column(key)
+    return values is not None and any(map(is_filled, values))
 
 
-def _pop_ids(block: Block) -> Sequence[Any]:
-    """The members' ids. A list of them leaves the block, so that a bare value which served as one is no text."""
-    if block.objects:
-        return list(map(id_of, block.objects))
-    for column in _ID_LISTS:
-        if column in block.lists:
-            return block.lists.pop(column)
-    return [None] * block.size
+def _give_the_table(table: str) -> str:
+    return f"Give the table with tables={{{table!r}: FILE}}, or --table {table}=FILE"
+
+
+def _passed_over(column: str, key: str) -> Fault:
+    problem = "nothing reads this key, and the members may mean something else without it"
+    cure = f"Rename or remove it with map=, or hand the list on with keep=[{show(column)}]"
+    return Fault("unread column", f"{column}.{key}", problem, cure)

@@ -96,6 +96,7 @@ class EncodeState:
         needs_keys: False for a single batch with no random draw, which never reads its records' keys.
         is_table: A table's rows are found by their number, so equal ones may not be merged.
         today: For chat templates that print the date.
+        kept: The columns that the spec hands on as they are.
         siblings: The current chunk's streams that other fields stand on, by their paths.
     """
 
@@ -104,6 +105,7 @@ class EncodeState:
     needs_keys: bool = True
     is_table: bool = False
     today: datetime.date = field(default_factory=datetime.date.today)
+    kept: Sequence[str] = ()
     siblings: dict[str, Sibling] = field(default_factory=dict)
     _deduplicators: dict[str, Deduplicator] = field(default_factory=dict)
 

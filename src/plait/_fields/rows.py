@@ -12,6 +12,8 @@ from plait._core.errors import Fault, show
 from plait._core.notes import Note
 
 Record = Mapping[str, Any]
+COUNTS_AS = "/counts_as"
+"""A key that an adapter may give a member: the column of another Take, whose constants the member then has."""
 _OBJECTS = (dict, Mapping)  # the first is checked much faster
 _LIST_AS_TEXT = re.compile(r"""\[\s*(\]|\{.*\}\s*\]|(["']).*["']\s*\])\Z""", re.DOTALL)
 
@@ -89,9 +91,13 @@ class Adapted(dict[str, Any]):
     Attributes:
         used: The source's columns that went into the adapter's own.
         private: Columns that a group's members do not inherit.
+        has_positives: Whether a group's first Take holds positives, which the later ones must not repeat.
+        members_differ: Whether a group's members are told apart, so that no cut may make two of them equal.
     """
 
     private: Collection[str] = ()
+    has_positives = False
+    members_differ = False
 
     def __init__(self, source: Record) -> None:
         super().__init__(source)
@@ -102,10 +108,14 @@ class Adapted(dict[str, Any]):
 
 
 class RecordRows(Rows):
-    """`asked` holds the paths that fields have read, and `notes` the rows that have each note."""
+    """`asked` holds the paths that fields have read, and `notes` the rows that have each note.
+
+    All records have the same adapter, or are faulty and empty, so the one in `adapted` speaks for all.
+    """
 
     def __init__(self, records: Sequence[Record], faults: dict[int, Fault]) -> None:
         self.records, self.faults = records, faults
+        self.adapted = next((record for record in records if isinstance(record, Adapted)), None)
         self.asked: set[str] = set()
         self.notes: dict[Note, set[int]] = defaultdict(set)
 
@@ -119,9 +129,9 @@ class RecordRows(Rows):
         return [record.get(path) for record in self.records]
 
     def inherited(self, path: str) -> list[Any]:
-        """The column as a member sees it. All records have the same adapter, or are faulty and empty."""
-        private = next((record.private for record in self.records if isinstance(record, Adapted)), ())
-        return [None] * len(self) if path.partition(".")[0] in private else self.column(path)
+        """The column as a member sees it."""
+        is_private = self.adapted is not None and path.partition(".")[0] in self.adapted.private
+        return [None] * len(self) if is_private else self.column(path)
 
     def owner(self, row: int) -> int:
         return row

@@ -16,6 +16,7 @@ from plait._core.ragged import Array, Ragged
 from plait._fields.rows import Record
 
 ID_COLUMNS = ("id", "_id", "docid", "doc_id")
+_EXACT_IN_A_FLOAT = 1 << 53  # a larger one may have been rounded to another row's id
 
 
 def id_of(row: Record) -> str | None:
@@ -25,7 +26,7 @@ def id_of(row: Record) -> str | None:
 
 
 def id_text(value: object) -> str | None:
-    if isinstance(value, float) and value.is_integer():
+    if isinstance(value, float) and value.is_integer() and abs(value) < _EXACT_IN_A_FLOAT:
         value = int(value)
     return str(value) if isinstance(value, str | int | np.integer) and value != "" else None
 

@@ -11,9 +11,8 @@ from typing import Any, Literal
 import numpy as np
 
 from plait._core.columns import Columns
-from plait._core.errors import SpecError, require_one_of, show, suggest
+from plait._core.errors import SourceFault, SpecError, require_one_of, show, suggest
 from plait._core.hashing import row_keys
-from plait._core.notes import Note
 from plait._core.options import suggests_options
 from plait._core.ragged import Array, Ragged, offsets_of
 from plait._fields.annotation import Annotation
@@ -35,9 +34,9 @@ from plait._text.template import Column, Template, column_names
 from plait._text.token_row import TokenRow
 from plait._text.tokenizer import BARE, Tokenizer, TokenizerLike
 
-_BEHIND_THE_TITLE = Note(
-    "the words that open the template stand behind a title",
-    "Place the title in the template yourself, as in 'passage: {title} {text}'",
+_BEHIND_THE_TITLE = (
+    "it has a title, which would stand before the words that open the template",
+    "Place the title in the template, as in 'passage: {title} {text}'",
 )
 
 
@@ -220,13 +219,13 @@ class TextNode(RenderedNode):
             if self.may_be_empty and not any(own[name] for name in texts):
                 return RenderedText([""], [], BARE[1])
             untitled = bool(self._title) and not any(own[name].strip() for name in self._title)
+            if self._hides_a_prefix and not untitled:
+                raise SourceFault("title before the prefix", None, *_BEHIND_THE_TITLE)
             rendered = self.template.render(own, first=int(untitled))
             rendered.unescaped = self._mask_token
             # Annotations and offsets count a column's characters from its first, so there its slot must stay whole.
             if self._has_unescaped and rendered.spans and not (self.served or self._offsets):
                 adopt_own_markers(rendered, self.tokenizer)
-            if self._hides_a_prefix and not untitled:
-                rendered.notes = [_BEHIND_THE_TITLE]
             if lists:
                 rendered.word_starts = {
                     name: starts for name, column in lists.items() if (starts := column[row].starts) is not None

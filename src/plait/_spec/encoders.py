@@ -46,7 +46,8 @@ class Encoder:
         fast: bool,
         needs_keys: bool = True,
     ) -> None:
-        self._compiled, self._state = compiled, EncodeState(tables, fast, needs_keys, today=today)
+        self._compiled = compiled
+        self._state = EncodeState(tables, fast, needs_keys, today=today, kept=compiled.keep)
 
     def encode(self, records: Sequence[Record | Fault]) -> Encoded:
         compiled, state = self._compiled, self._state

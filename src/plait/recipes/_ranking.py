@@ -29,7 +29,7 @@ def retrieval(
     passage_template: str = "{text}",
     keep: Sequence[str] = (),
     negative_ranks: Sequence[int | None] | None = None,
-    known_positives: bool = False,
+    known_positives: bool = True,
     escape: Escape = True,
     **options: Unpack[LayoutOptions],
 ) -> Spec:
