@@ -12,7 +12,7 @@ from support import BERT, GPT2, tokenizer, write_jsonl
 from templates import all_of, quietly
 
 import plait
-from plait import Spec, recipes
+from plait import recipes
 
 RECORDS = [
     {"text": "a", "id": "x", "weight": None, "images": []},
@@ -109,8 +109,3 @@ def test_a_tables_unread_column_is_noted():
     tables = {"corpus": [{"id": 1, "contents": "owl", "image": "owl.png"}]}
     notes = notes_of([{"query": "a", "pos": [1]}], recipes.retrieval(tokenizer(BERT)), tables=tables)
     assert notes == {"unread column 'image', in the table 'corpus'": 1}
-
-
-def test_ids_that_are_padded_already_are_noted():
-    records = [{"input_ids": [5, 6], "attention_mask": mask} for mask in ([1, 1], [1, 0], [0, 1])]
-    assert [*notes_of(records, Spec({"ids": plait.Tokens()})).values()] == [2]

@@ -162,3 +162,13 @@ def test_inference_and_fillers_have_no_targets(tmp_path):
 def test_masking_that_cannot_work_is_refused(declare, message):
     with pytest.raises(plait.SpecError, match=message):
         declare()
+
+
+@pytest.mark.parametrize("text", ["猫头鹰在夜间捕食，河水结冰。", "นกฮูกล่าเหยื่อตอนกลางคืน"])
+@pytest.mark.parametrize("name", [ROBERTA, XLMR])
+def test_a_text_without_spaces_is_not_one_word(name, text):
+    batch = masked(
+        [{"text": f"{number} {text * 9}"} for number in range(20)], tokenizer(name), rate=0.3, whole_word=True
+    )
+    shares = (batch["labels"] != -100).sum(1) / batch["attention_mask"].sum(1)
+    assert 0.05 < shares.min() <= shares.max() < 0.6

@@ -106,12 +106,10 @@ def test_positions_follow_into_every_window_that_holds_them(options):
     assert at["sizes"].tolist() == [6, 6, 6, 6, 6, 5]
 
 
-def test_a_span_that_no_window_holds_is_noted_or_refused():
+def test_a_span_that_no_window_holds_is_refused():
     record = {"text": "owls hunt at night while rivers freeze", "span": [5, 31]}
-    with pytest.warns(UserWarning, match="lies in no window"):
+    with pytest.raises(plait.RecordError, match=r"no window holds all of place 0\. Raise overlap"):
         collate(Spec({"x": windowed(max_length=5), "at": Positions("span", "x")}), [record])
-    with pytest.raises(plait.RecordError, match="Raise overlap"):
-        collate(Spec({"x": windowed(max_length=5), "at": Positions("span", "x", cut="error")}), [record])
 
 
 def test_another_slot_is_cut_only_if_the_window_could_not_move_on():

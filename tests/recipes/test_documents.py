@@ -34,3 +34,13 @@ def test_documents_are_padded_unless_they_are_to_be_packed():
     )
     assert (len(padded["input_ids"]), len(packed["input_ids"])) == (2, 1)
     assert padded["input_ids"][padded["attention_mask"] == 1].tolist() == packed["input_ids"][0].tolist()
+
+
+@pytest.mark.filterwarnings("ignore:Skipped")
+@pytest.mark.parametrize("recipe", [plait.recipes.pretraining, plait.recipes.masked_lm])
+def test_a_blank_document_is_counted_and_gives_no_row_to_train_on(recipe):
+    records, spec = [{"text": ""}, {"text": "Owls hunt."}, {"text": " \n"}], recipe(BERT, max_length=16)
+    data = plait.prepare(records, spec)
+    assert (data.summary.kept, data.summary.reasons) == (1, {"blank": 2})
+    assert len(spec.collate(records, epoch=0, return_tensors="np")["input_ids"]) == 3
+    assert plait.prepare(records, spec.for_inference()).summary.kept == 3

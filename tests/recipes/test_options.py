@@ -25,6 +25,38 @@ def test_a_causal_row_is_the_prompt_a_space_and_the_supervised_option():
     assert (batch["label"].tolist(), batch["options"]["sizes"].tolist()) == ([1], [3])
 
 
+@pytest.mark.parametrize(
+    ("prompt", "option", "row", "learnt"),
+    [
+        ("Owls hunt ", "mice", "Owls hunt mice", " mice"),
+        ("Owls hunt", " mice", "Owls hunt mice", " mice"),
+        ("Answer:\n", "Mice", "Answer:\nMice", "Mice"),
+        ("", "Owls hunt.", "<|endoftext|>Owls hunt.", "Owls hunt."),
+    ],
+)
+def test_an_option_goes_on_from_a_prompt_of_any_ending(prompt, option, row, learnt):
+    record, tok = {"prompt": prompt, "choices": [option, "no"], "label": 0}, tokenizer(GPT2)
+    text = collate(recipes.multiple_choice(GPT2), [record])["options"]["text"]
+    assert unpadded(text)[0] == tok(row).input_ids
+    assert tok.decode([id for id in text["labels"][0, 1:] if id != -100]) == learnt
+
+
+def test_an_encoders_options_are_not_cut_until_they_are_equal():
+    record = {"prompt": "When?", "choices": ["only ever at noon", "only ever at night", "never", "never"], "label": 1}
+    with pytest.raises(plait.RecordError, match="no difference between two of its members"):
+        collate(recipes.multiple_choice(BERT, max_length=8), [record])
+    collate(recipes.multiple_choice(BERT, max_length=11), [record | {"prompt": "When do owls hunt mice?"}])
+
+
+@pytest.mark.parametrize(
+    ("columns", "labels"), [({"choices": OPTIONS}, [1, 3]), ({"option1": "a", "option2": "b"}, [1, 0])]
+)
+def test_labels_that_count_from_elsewhere_stop_a_run_that_skips_bad_records(columns, labels):
+    records = [{"prompt": "When?", **columns, "answer": label} for label in labels]
+    with pytest.raises(plait.RecordError, match=r"record 1.*count from"):
+        plait.prepare(records, recipes.multiple_choice(BERT), on_error="skip")
+
+
 def test_a_long_prompt_loses_its_start_alike_for_all_options():
     record = {"prompt": "one two three four five six", "choices": OPTIONS}
     text = collate(recipes.multiple_choice(GPT2, max_length=5).for_inference(), [record])["options"]["text"]
@@ -58,6 +90,8 @@ def spread(names):
         ({**dict(reversed(spread("ending0 ending1 ending2").items())), "label": 1}, "choices"),
         ({**spread("choice1 choice2 choice3 choice4"), "label": 1}, "choices"),
         ({**spread("A B C"), "answer": "b"}, "choices"),
+        ({**spread("option1 option2 option3"), "answer": "2"}, "choices"),
+        ({"choices": OPTIONS, "label": 1, "answer": "As they see well.", "question": "When"}, "choices"),
         ({**spread("reply_9 reply_10 reply_11"), "label": 1.0}, "reply"),
         ({**spread("x y z"), "label": 1}, ["x", "y", "z"]),
     ],
@@ -73,7 +107,11 @@ def test_choices_come_in_the_layouts_of_the_benchmarks(columns, choices):
     ("columns", "message"),
     [
         ({"choices": OPTIONS, "label": 3}, "names none of its 3 choices"),
-        ({"option1": "a", "option2": "b", "answer": "1"}, "may mean the choice at place 0 or at 1"),
+        ({"option1": "2", "option2": "1", "answer": "1"}, "may mean the choice at place 0 or at 1"),
+        ({"choices": OPTIONS, "label": 2, "answer": "at night"}, "it names 'never', but 'answer' names 'at night'"),
+        ({"choices": OPTIONS, "label": 1, "answerKey": "A"}, "but 'answerKey' names 'at noon'"),
+        ({"choices": {"yes": 1, "never": 0}, "label": 0}, "choices with their scores"),
+        ({"choices": OPTIONS, "label": 1, "passage": "Owls hunt at night."}, "field 'passage': nothing reads"),
         ({"choices": ["B", "A"], "answer": "A"}, "may mean"),
         ({"choices": [1, 2, 3], "answer": 2}, "may mean"),
         ({"choices": ["a", ""], "label": 0}, "blank"),

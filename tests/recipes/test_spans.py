@@ -261,10 +261,41 @@ def test_squad_files_run_as_they_are(tmp_path):
         plait.prepare(tmp_path / "line.json", spec)
 
 
-def test_an_answer_that_no_window_holds_is_noted():
+def answers_in(batch, name):
+    bounds = zip(batch["input_ids"], batch["start_positions"], batch["end_positions"], strict=True)
+    return [tokenizer(name).decode(ids[first : last + 1]).strip() if first else None for ids, first, last in bounds]
+
+
+def test_an_answer_that_no_row_holds_is_not_taught_as_none():
     record = {"question": "why", "context": "owl " * 30, "answers": [[0, 100]]}
-    with pytest.warns(UserWarning, match="no window holds all of the answer"):
-        assert not collate(recipes.extraction(BERT, max_length=16, overlap=2), [record])["end_positions"].any()
+    with pytest.raises(plait.RecordError, match=r"no window holds all of the answer\. Raise overlap"):
+        collate(recipes.extraction(BERT, max_length=16, overlap=2), [record])
+    fields = {"text": plait.Text("{context}", BERT, max_length=16), "answer": plait.Answer("answers", "text")}
+    with pytest.raises(plait.RecordError, match=r"the cut takes the answer\. Raise max_length"):
+        collate(plait.Spec(fields, main="text"), [record])
+    assert len(collate(recipes.extraction(BERT, max_length=16, overlap=2).for_inference(), [record])["input_ids"]) > 1
+
+
+def test_each_window_learns_the_first_answer_that_it_holds():
+    context = "at night " + "owl " * 20 + "after dark"
+    places = {"by moonlight": -1, "night": 3, "at night": 0, "at dusk": 2, "after dark": 89}
+    record = {
+        "question": "when",
+        "context": context,
+        "answers": {"text": [*places], "answer_start": [*places.values()]},
+    }
+    batch = collate(recipes.extraction(BERT, max_length=14, overlap=2), [record])
+    assert answers_in(batch, BERT) == ["night", None, "after dark"]
+
+
+@pytest.mark.parametrize("name", [BERT, ROBERTA, XLMR])
+def test_white_space_around_an_answer_or_before_its_question_costs_nothing(name):
+    answers = [{"text": " at night ", "answer_start": 9}]
+    record = {"question": " " * 999 + "When?", "context": "Owls hunt at night and rest.", "answers": answers}
+    assert answers_in(collate(recipes.extraction(name), [record]), name) == ["at night"]
+
+
+def test_a_row_for_extraction_must_be_padded_on_the_right():
     with pytest.raises(plait.SpecError, match="padded on the right"):
         recipes.extraction(BERT, padding_side="left")
 
@@ -273,6 +304,7 @@ def test_an_answer_that_no_window_holds_is_noted():
     ("columns", "message"),
     [
         ({"answers": [{"start": 0, "end": 4, "text": "hunt"}]}, "'hunt' does not stand from character 0 to 4"),
+        ({"answers": [{"answer_start": -1, "text": "prey"}]}, "'prey' does not stand at character -1"),
         ({"answers": [], "is_impossible": False}, "not impossible, yet has no answer"),
     ],
 )

@@ -15,6 +15,8 @@ def adapt(record: Record, *, inference: bool) -> Adapted:
     """A question that `is_impossible` has no answer. Its `plausible_answers` are wrong ones."""
     adapted = Adapted(record)
     adapted.used.update(_COLUMNS)
+    if isinstance(question := record.get("question"), str):
+        adapted["question"] = question.lstrip()  # some in SQuAD open with more spaces than a row has room for
     answers = record.get("answers")
     has_answer = any(answers.values()) if isinstance(answers, dict) else is_filled(answers)
     if record.get("is_impossible") is False and not (has_answer or inference):

@@ -11,7 +11,7 @@ from typing import Any
 from plait._adapters.aliases import as_list, find
 from plait._adapters.built_in import BuiltIn
 from plait._adapters.labels import spelling
-from plait._core.errors import Fault, show
+from plait._core.errors import Fault, SourceFault, show
 from plait._core.unread import Needed
 from plait._fields.classes import truth_places
 from plait._fields.rows import Adapted, Record, lookup, missing, paths_in, refuse_list_as_text
@@ -23,7 +23,8 @@ _LABELS = ("label", "answerKey", "answer_index", "answer", "gold")
 _COLUMN = re.compile(r"(.*?)[ _]?(\d{1,4}|[A-J]|(?<=_)[a-j])")
 
 _COMMON_NAMES = (*_LISTS[1:], *_LABELS[1:], *_LETTERS)
-_COLUMNS = (*_LISTS, *_LABELS, *_LETTERS)
+_GROUNDS = ("question", "context", "passage", "article", "paragraph", "story", "premise")  # what an answer rests on
+_COLUMNS = (*_LISTS, *_LABELS, *_LETTERS, *_GROUNDS)
 
 
 def _named(*, choices: str | Sequence[str], prompt: Sequence[str]) -> tuple[str, ...]:
@@ -40,6 +41,8 @@ def adapt(record: Record, *, choices: str | Sequence[str], prompt: Sequence[str]
     for column in prompt:  # a member may lack the first segment of a pair, as it may a title
         if lookup(record, column) is None:
             raise missing(column, paths_in(record))
+    adapted.members_differ = True
+    adapted.used.update(_quoted_in(prompt, record))
     name, texts, keys = _options(adapted, choices)
     if len(texts) < 2:
         problem = f"it has {len(texts)} choices, and needs two or more"
@@ -51,7 +54,34 @@ def adapt(record: Record, *, choices: str | Sequence[str], prompt: Sequence[str]
     column, label = find(record, _LABELS)
     adapted["label"], adapted.names["label"] = _place(label, column, texts, keys), column
     adapted.used.add(column)
+    _require_one_answer(record, column, adapted["label"], texts, keys)
     return adapted
+
+
+def _quoted_in(prompt: Sequence[str], record: Record) -> list[str]:
+    """The columns whose text the prompt has already. Any other of the `_GROUNDS` is refused as unread."""
+    grounds = {
+        column: text for column in _GROUNDS if column not in prompt and isinstance(text := record.get(column), str)
+    }
+    shown = " ".join(str(lookup(record, column)) for column in prompt) if grounds else ""
+    return [column for column, text in grounds.items() if text.strip() in shown]
+
+
+def _require_one_answer(
+    record: Record, column: str, place: int | None, texts: Sequence[Any], keys: Sequence[str]
+) -> None:
+    """A letter or a text beside a number shows if that counts from 1."""
+    for other in _LABELS:
+        label = record.get(other)
+        if place is None or other == column or not isinstance(label, str) or spelling(label).isdecimal():
+            continue
+        try:
+            named = _place(label, other, texts, keys)
+        except Fault:
+            continue  # it may be an explanation
+        if named is not None and texts[named] != texts[place]:
+            problem = f"it names {show(texts[place])}, but {other!r} names {show(texts[named])}"
+            raise Fault("wrong label", column, problem, "Leave the wrong one out with Source(drop=)")
 
 
 def _stems(choices: str) -> tuple[str, ...]:
@@ -66,7 +96,7 @@ def _options(adapted: Adapted, choices: str | Sequence[str]) -> tuple[str, list[
         if value is not None:
             adapted.used.add(name.partition(".")[0])
             refuse_list_as_text(value, name)
-            return name, *_texts_and_keys(value)
+            return name, *_texts_and_keys(value, name)
         keys = _spread_over(tuple(map(str, record)), choices)
         if not keys:
             raise missing(name, paths_in(record))
@@ -81,11 +111,14 @@ def _options(adapted: Adapted, choices: str | Sequence[str]) -> tuple[str, list[
     return next(iter(keys)), texts, [key for key in keys.values() if key]
 
 
-def _texts_and_keys(value: Any) -> tuple[list[Any], list[str]]:
+def _texts_and_keys(value: Any, column: str) -> tuple[list[Any], list[str]]:
     if isinstance(value, Mapping) and "text" in value:
         return as_list(value["text"]), list(map(spelling, as_list(value.get("label"))))
     if isinstance(value, Mapping):
         filled = {str(key): text for key, text in value.items() if text is not None}  # Arrow adds other records' keys
+        if all(isinstance(text, int | float) for text in filled.values()) and any(len(key) > 2 for key in filled):
+            problem = f"{show(value)} looks like choices with their scores, and not like keys with their choices"
+            raise Fault("wrong type", column, problem, "Make it a list, and give the record a 'label', with map=")
         return list(filled.values()), list(filled)
     members = as_list(value)
     if members and all(isinstance(member, Mapping) and "text" in member for member in members):
@@ -112,12 +145,14 @@ def _place(label: Any, column: str, texts: Sequence[Any], keys: Sequence[str]) -
     if isinstance(label, bool) and label in (truths := truth_places(texts)):
         return truths[label]
     readings = set()
-    if given.isdecimal() and column != "answerKey":
+    if given.isdecimal() and column != "answerKey" and not (column == "answer" and _are_numbers(keys)):
         readings.add(int(given))
     if not (readings and column in ("label", "answer_index", "gold")):
         known = list(keys or ascii_uppercase)
         readings.update([known.index(given.upper())] if given.upper() in known else [])
-        if given.isdecimal() and not readings:  # an answerKey with no keys beside it counts from 1
+        if (
+            given.isdecimal() and not readings and column == "answerKey"
+        ):  # an answerKey with no keys beside it counts from 1
             readings.add(int(given) - 1)
         # MMLU's answers are numbers that mean places, among texts that may spell numbers too.
         alike = [place for place, text in enumerate(texts) if isinstance(label, str) or not isinstance(text, str)]
@@ -129,8 +164,17 @@ def _place(label: Any, column: str, texts: Sequence[Any], keys: Sequence[str]) -
         raise Fault("wrong label", column, problem, "Give the record a 'label' that counts from 0, with map=")
     if not readings or not 0 <= min(readings) < len(texts):
         problem = f"{show(label)} names none of its {len(texts)} choices"
-        raise Fault("wrong label", column, problem, "Labels count from 0: if these count from 1, lower all with map=")
+        # One past an end shows that the other labels, which do name a choice, are off by one too.
+        if given == "0":
+            raise SourceFault("wrong label", column, problem, "If these count from 0, rename the column to 'label'")
+        kind = SourceFault if given == str(len(texts)) else Fault
+        raise kind("wrong label", column, problem, "Labels count from 0: if these count from 1, lower all with map=")
     return readings.pop()
+
+
+def _are_numbers(keys: Sequence[str]) -> bool:
+    """As in WinoGrande, whose `answer` "2" means `option2`."""
+    return bool(keys) and all(map(str.isdecimal, keys))
 
 
 OPTIONS = BuiltIn(adapt, _COLUMNS, common_names=_COMMON_NAMES, needed=Needed(), named_columns=_named)

@@ -100,6 +100,12 @@ class Overlong(Fault):
         return cls("too long", field, problem, "Raise max_length, or pass too_long='cut'")
 
 
+class Blank(Fault):
+    """A document without text, as corpora have between their paragraphs. A batch of these would have no target."""
+
+    expected = True
+
+
 _LONGEST_NAME = 200
 _SHORT = reprlib.Repr()
 _SHORT.maxstring = _SHORT.maxother = 60

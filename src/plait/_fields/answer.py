@@ -2,23 +2,19 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import numpy as np
 
-from plait._core.errors import SpecError
-from plait._core.notes import Note
+from plait._core.errors import Fault, SpecError
 from plait._core.options import suggests_options
 from plait._core.ragged import Array, owners
-from plait._fields.node import BatchContext, Field, FieldPath, get_ragged
-from plait._fields.positions import Positions, PositionsNode
-from plait._fields.rows import Rows
+from plait._fields.node import BatchContext, Field, FieldPath, Sibling, get_ragged
+from plait._fields.positions import Located, Positions, PositionsNode
 from plait._layouts.padded import PaddedCanvas
-
-_TAUGHT_AS_NONE = "so the record teaches that there is none"
-_IN_NO_WINDOW = Note(f"no window holds all of the answer, {_TAUGHT_AS_NONE}", "Raise overlap")
-_CUT_AWAY = Note(f"the cut takes the answer, {_TAUGHT_AS_NONE}", "Give its slot cut='window', or raise max_length")
 
 
 @suggests_options
@@ -26,8 +22,9 @@ _CUT_AWAY = Note(f"the cut takes the answer, {_TAUGHT_AS_NONE}", "Give its slot 
 class Answer(Field):
     """`start_positions` and `end_positions`: the first and the last token of a span in the sibling `stream`.
 
-    `column` holds character spans in the text of `slot`, as for `Positions`, and the first is the one to learn. Both
-    positions are 0 in a row that does not hold all of it. In inference there are none, and the stream has `offsets`.
+    `column` holds character spans in the text of `slot`, as for `Positions`, and a row learns the first that it
+    holds as a whole. Both positions are 0 in a row with none, and a record whose answers no row holds is a bad one.
+    In inference there are no positions, and the stream has `offsets`.
     """
 
     column: str
@@ -46,11 +43,19 @@ class AnswerNode(PositionsNode):
         super().__init__(field, where)
         self.keys = self.model_keys = () if where.inference else ("start_positions", "end_positions")
 
-    def _places(self, value: Any, text: Any) -> list[tuple[int, int]]:
-        return [] if self.where.inference else super()._places(value, text)[:1]
-
-    def _lose(self, rows: Rows, row: int, index: int, *, has_windows: bool) -> None:
-        rows.note(row, _IN_NO_WINDOW if has_windows else _CUT_AWAY)
+    def _locate_all(self, stream: Sibling, row: int, value: Any, text: Any) -> list[Located]:
+        """For each window, the first answer that it holds. Only the first answer with a place must have a right one."""
+        answers = [] if self.where.inference else self._listed(value)
+        if not answers:
+            return []
+        first = next((index for index, answer in enumerate(answers) if not _has_no_place(answer)), 0)
+        found = self._locate(stream, row, answers[first], first, text)
+        for index in range(first + 1, len(answers)):
+            with suppress(Fault, IndexError):
+                found += self._locate(stream, row, answers[index], index, text)
+        if not found:  # the rows would teach that there is none
+            raise self._lost("the answer", has_windows=stream.windows[row] > 1)
+        return list({located[0]: located for located in reversed(found)}.values())
 
     def lay_out(self, rows: Array, batch: BatchContext, out: dict[str, Any]) -> None:
         canvas = batch.canvases[self.stream_path]
@@ -66,3 +71,8 @@ class AnswerNode(PositionsNode):
             out[key][owners(places.lengths)] = places.values[:, part]
             if batch.filler:
                 out[key][:] = width  # which the heads ignore
+
+
+def _has_no_place(answer: Any) -> bool:
+    """As a data set marks an answer that is worded otherwise than its context."""
+    return isinstance(answer, Mapping) and answer.get("answer_start") == -1

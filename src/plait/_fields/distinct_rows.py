@@ -94,6 +94,12 @@ class NewRows:
                 rows.note(row, note)
 
 
+def identities_of(columns: list[list[str]], count: int) -> list[str]:
+    if len(columns) < 2:
+        return columns[0] if columns else [""] * count
+    return [f"{[*map(len, texts)]}{''.join(texts)}" for texts in zip(*columns, strict=True)]
+
+
 def short_identity(identity: str) -> str:
     """For the many rows of one long record. A text that is not valid Unicode stays, to be refused."""
     digest = _digest(identity)

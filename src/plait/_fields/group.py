@@ -15,6 +15,7 @@ from plait._core.footprint import Footprint
 from plait._core.hashing import mix
 from plait._core.options import suggests_options
 from plait._core.ragged import Array, Ragged, extents, owners, ranges
+from plait._fields.distinct_rows import identities_of
 from plait._fields.drawing import Candidates, Drawn
 from plait._fields.ids import IdColumns
 from plait._fields.known_positives import KnownPositives
@@ -27,7 +28,7 @@ from plait._fields.scope import combine, compile_fields, lay_out_all, require_di
 from plait._fields.stream import StreamNode
 from plait._fields.table import StoredTable, id_keys
 from plait._fields.take import Take
-from plait._fields.text import TextNode, identities_of
+from plait._fields.text import TextNode
 from plait._fields.value import ValueNode
 from plait._fields.worst_case import worst_footprints
 

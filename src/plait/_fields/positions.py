@@ -10,7 +10,6 @@ import numpy as np
 
 from plait._core.columns import Columns
 from plait._core.errors import Fault, require_one_of, show
-from plait._core.notes import Note
 from plait._core.options import suggests_options
 from plait._core.ragged import Array, Ragged, offsets_of, owners, ranges
 from plait._fields.annotation import Annotation
@@ -20,12 +19,14 @@ from plait._fields.node import (
     Field,
     FieldColumns,
     FieldPath,
+    Sibling,
     get_ragged,
     ragged_columns,
 )
 from plait._fields.rows import Rows
 
-_IN_NO_WINDOW = Note("a span lies in no window as a whole, and is lost", "Raise overlap to the longest span's tokens")
+Located = tuple[int, int, int, int]
+"""A place in one window: that window, the place's first token and its last, and its index in the column."""
 
 
 @suggests_options
@@ -36,7 +37,7 @@ class Positions(Field):
     For `Tokens`, `column` holds token indices. For `Text` it holds character spans in the text of `slot`, each
     [start, end], {"start", "end"} or SQuAD's {"answer_start", "text"}. A span's `col` is its first token and `last`
     its last. `index` is each place's number in the column, since a place that is `cut` away is dropped, unless
-    that is to be an "error".
+    that is to be an "error". A span that no window holds as a whole is always one.
     """
 
     column: str
@@ -66,19 +67,15 @@ class PositionsNode(Annotation):
         column, stream = self.field.column, state.siblings[self.stream_path]
         texts = rows.column(self.slot) if self.slot else [None] * len(rows)
         first_windows = offsets_of(stream.windows).tolist()
-        found: list[list[tuple[int, int, int]]] = [[] for _ in range(first_windows[-1])]
+        found: list[list[list[int]]] = [[] for _ in range(first_windows[-1])]
         for row, value in enumerate(rows.column(column)):
             if value is None and not self.reads[column]:
                 rows.fail_missing(row, column)
             if value is None or rows.owner(row) in rows.faults:
                 continue
             try:
-                for index, (start, end) in enumerate(self._places(value, texts[row])):
-                    located = stream.locate(row, self.slot, start, end)
-                    for window, first, stop in located:
-                        found[first_windows[row] + window].append((first, stop - 1, index))
-                    if not located:
-                        self._lose(rows, row, index, has_windows=stream.windows[row] > 1)
+                for window, *place in self._locate_all(stream, row, value, texts[row]):
+                    found[first_windows[row] + window].append(place)
             except IndexError as error:
                 rows.fail(row, Fault("bad position", column, f"{show(value)} is not within {error}", "Correct it"))
             except Fault as fault:
@@ -86,22 +83,32 @@ class PositionsNode(Annotation):
         places = np.array([place for own in found for place in own], np.int32).reshape(-1, 3)
         return FieldColumns(ragged_columns(self._column, Ragged.from_lengths(places, [len(own) for own in found])))
 
-    def _lose(self, rows: Rows, row: int, index: int, *, has_windows: bool) -> None:
-        if self.field.cut == "error":
-            problem = f"no window holds all of place {index}" if has_windows else f"the cut takes place {index}"
-            cure = "Raise overlap" if has_windows else "Raise max_length"
-            raise Fault("position cut away", self.field.column, problem, cure)
-        if has_windows:
-            rows.note(row, _IN_NO_WINDOW)
+    def _locate_all(self, stream: Sibling, row: int, value: Any, text: Any) -> list[Located]:
+        found = []
+        for index, place in enumerate(self._listed(value)):
+            located = self._locate(stream, row, place, index, text)
+            if not located and (stream.windows[row] > 1 or self.field.cut == "error"):
+                raise self._lost(f"place {index}", has_windows=stream.windows[row] > 1)
+            found += located
+        return found
 
-    def _places(self, value: Any, text: Any) -> list[tuple[int, int]]:
+    def _locate(self, stream: Sibling, row: int, place: Any, index: int, text: Any) -> list[Located]:
+        located = stream.locate(row, self.slot, *self._place(place, text))
+        return [(window, first, stop - 1, index) for window, first, stop in located]
+
+    def _lost(self, what: str, *, has_windows: bool) -> Fault:
+        problem = f"no window holds all of {what}" if has_windows else f"the cut takes {what}"
+        cure = "Raise overlap to its length in tokens" if has_windows else "Raise max_length, or use cut='window'"
+        return Fault("position cut away", self.field.column, problem, f"{cure}, or skip it with on_error='skip'")
+
+    def _listed(self, value: Any) -> list[Any]:
         value = value.tolist() if hasattr(value, "tolist") else value
         if isinstance(value, Mapping) and all(isinstance(inner, list) for inner in value.values()):
             if len({len(inner) for inner in value.values()}) > 1:
                 raise self._malformed(value)
             value = [dict(zip(value, member, strict=True)) for member in zip(*value.values(), strict=True)]
         is_one = not isinstance(value, list | tuple) or (self.slot and value and isinstance(value[0], int))
-        return [self._place(place, text) for place in ([value] if is_one else value)]
+        return [value] if is_one else list(value)
 
     def _place(self, place: Any, text: Any) -> tuple[int, int]:
         match place:

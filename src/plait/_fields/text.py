@@ -5,20 +5,19 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property, partial
-from itertools import pairwise
 from typing import Any, Literal
 
 import numpy as np
 
 from plait._core.columns import Columns
-from plait._core.errors import SourceFault, SpecError, require_one_of, show, suggest
+from plait._core.errors import Blank, SourceFault, SpecError, require_one_of, show, suggest
 from plait._core.hashing import row_keys
 from plait._core.options import suggests_options
-from plait._core.ragged import Array, Ragged, offsets_of
+from plait._core.ragged import Array, Ragged
 from plait._fields.annotation import Annotation
-from plait._fields.distinct_rows import Reading
+from plait._fields.distinct_rows import Reading, identities_of
 from plait._fields.masking import Masker, Masking
-from plait._fields.node import BatchContext, EncodeState, FieldPath, Node
+from plait._fields.node import BatchContext, EncodeState, FieldColumns, FieldPath, Node
 from plait._fields.rendered import Rendered, RenderedNode
 from plait._fields.rows import Rows, read_texts
 from plait._fields.stream import Stream
@@ -27,17 +26,13 @@ from plait._fields.word_lists import read_words
 from plait._layouts import Canvas
 from plait._text.backend import backend_of
 from plait._text.encoding import Rules, encode_texts
+from plait._text.literals import spell_template
 from plait._text.markers import adopt_own_markers
 from plait._text.rendered import Kind, RenderedText
 from plait._text.slot import Escape, Slot
 from plait._text.template import Column, Template, column_names
 from plait._text.token_row import TokenRow
 from plait._text.tokenizer import BARE, Tokenizer, TokenizerLike
-
-_BEHIND_THE_TITLE = (
-    "it has a title, which would stand before the words that open the template",
-    "Place the title in the template, as in 'passage: {title} {text}'",
-)
 
 
 @suggests_options
@@ -129,8 +124,8 @@ class TextNode(RenderedNode):
         self._scope = self.path.removesuffix(self.name)
         # A wholly supervised stream beside the main one is a target, which inference may lack.
         self.may_be_empty = field.supervise and where.inference and not (answers or where.main or where.in_group)
-        self._title = {name for name in _title_columns(whole) if where.in_group or whole.columns[name].optional}
-        self._hides_a_prefix = _hides_a_prefix(whole)
+        self._title = {name for name in whole.title_columns if where.in_group or whole.columns[name].optional}
+        self._hides_a_prefix = whole.hides_a_prefix
         self.slots = dict(self.template.columns)
         self._has_unescaped = not all(slot.escape for slot in self.slots.values())
         fills_masks = field.masking and where.inference and all(slot.escape is True for slot in self.slots.values())
@@ -153,8 +148,10 @@ class TextNode(RenderedNode):
             self.row_bounds, self._rules = self.names.row_bounds, replace(self._rules, windows=True, whole=True)
         if field.masking and not where.inference:
             self._mask(field.masking)
-        if field.offsets:
-            self.give_offsets([window] if window and field.offsets is True else _named(field.offsets, self.slots))
+        if isinstance(field.offsets, str):
+            self.give_offsets([field.offsets])
+        elif field.offsets:
+            self.give_offsets([window] if window else self.slots)
 
     def _mask(self, masking: Masking) -> None:
         self._masker, self.varies = Masker(masking, self.tokenizer, self.names), True
@@ -199,6 +196,14 @@ class TextNode(RenderedNode):
         elif isinstance(sibling, TextNode) and sibling.tokenizer.traits.digest != self.tokenizer.traits.digest:
             raise SpecError(f"{sibling.name!r} borrows the tokens of {self.name!r}, which has another tokenizer.")
 
+    def encode(self, rows: Rows, state: EncodeState) -> FieldColumns:
+        columns = super().encode(rows, state)
+        if self.where.main and not self.where.inference and (self._masker or self._learns_windows):
+            for row, texts in enumerate(zip(*map(rows.column, self.slots), strict=True)):
+                if all(isinstance(text, str) and (not text or text.isspace()) for text in texts):
+                    rows.fail(row, Blank("blank", next(iter(self.slots)), "it has nothing to learn", "Leave it out"))
+        return columns
+
     def _read(self, rows: Rows, state: EncodeState) -> Reading:
         backend, inference = partial(backend_of, self.tokenizer), self.where.inference
         lists = {name: read_words(rows, name, backend, inference=inference) for name in self.word_lists}
@@ -220,7 +225,9 @@ class TextNode(RenderedNode):
                 return RenderedText([""], [], BARE[1])
             untitled = bool(self._title) and not any(own[name].strip() for name in self._title)
             if self._hides_a_prefix and not untitled:
-                raise SourceFault("title before the prefix", None, *_BEHIND_THE_TITLE)
+                problem = "it has a title, which would stand before the words that open the template"
+                cure = "Place the title in the template, as in 'passage: {title} {text}'"
+                raise SourceFault("title before the prefix", None, problem, cure)
             rendered = self.template.render(own, first=int(untitled))
             rendered.unescaped = self._mask_token
             # Annotations and offsets count a column's characters from its first, so there its slot must stay whole.
@@ -256,7 +263,7 @@ class TextNode(RenderedNode):
 
     def token_kinds(self, columns: Columns, places: Array, texts: Sequence[str]) -> Array:
         kinds = super().token_kinds(columns, places, texts)
-        return kinds if self._has_kinds else np.where(_spell_template(self.template, texts), Kind.TEMPLATE, kinds)
+        return kinds if self._has_kinds else np.where(spell_template(self.template, texts), Kind.TEMPLATE, kinds)
 
     def are_blank(self, columns: Columns, stored: Array) -> Array:
         if self._has_kinds:
@@ -289,45 +296,3 @@ def _window_column(template: Template, node: TextNode) -> str | None:
             "Lower it, or raise max_length."
         )
     return name
-
-
-def _named(offsets: bool | str, slots: Collection[str]) -> Collection[str]:
-    return [offsets] if isinstance(offsets, str) else slots
-
-
-def _title_columns(template: Template) -> list[str]:
-    """Those that only the first segment of a pair has."""
-    return sorted(template.columns_of(0) - template.columns_of(1)) if len(template.segments) > 1 else []
-
-
-def _spell_template(template: Template, texts: Sequence[str]) -> Array:
-    """Which tokens spell the template's own words, found by searching for those."""
-    words = [_squashed(text) for text in texts]
-    whole, bounds = "".join(words), offsets_of([len(word) for word in words]).tolist()
-    pieces = [piece for segment in template.segments for piece in segment]
-    literal, cursor = np.zeros(len(whole), np.bool_), 0
-    for number, piece in enumerate(pieces, 1):
-        if isinstance(piece, str) and (sought := _squashed(piece)):
-            found = whole.rfind(sought, cursor) if number == len(pieces) else whole.find(sought, cursor)
-            if found >= 0:
-                cursor = found + len(sought)
-                literal[found:cursor] = True
-    return np.array([start < stop and literal[start:stop].all() for start, stop in pairwise(bounds)], np.bool_)
-
-
-def _squashed(text: str) -> str:
-    return "".join(text.lower().split())
-
-
-def _hides_a_prefix(template: Template) -> bool:
-    """As in the pair of an optional "{title}" and "passage: {text}", whose first word is first only with no title."""
-    match template.segments:
-        case [[Column(slot=title)], [str(prefix), *_]]:
-            return title.optional and bool(prefix.strip())
-    return False
-
-
-def identities_of(columns: list[list[str]], count: int) -> list[str]:
-    if len(columns) < 2:
-        return columns[0] if columns else [""] * count
-    return [f"{[*map(len, texts)]}{''.join(texts)}" for texts in zip(*columns, strict=True)]

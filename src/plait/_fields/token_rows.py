@@ -76,6 +76,9 @@ def as_sibling(token_rows: list[TokenRow | None], shift: int) -> Sibling:
             return []
         if not 0 <= start < end <= span.end - span.start:
             raise IndexError(f"the {span.end - span.start} characters of {slot!r}")
+        text = token_row.source.rendered.segments[span.segment][span.start + start : span.start + end]
+        if not text.isspace():  # white space at an edge may belong to a neighbour's token
+            start, end = end - len(text.lstrip()), start + len(text.rstrip())
         first, stop = token_row.touching(span.segment, span.start + start, span.start + end)
         if first >= stop:
             raise IndexError(f"any token of {slot!r}")

@@ -12,7 +12,6 @@ import numpy as np
 from plait._core.columns import Columns
 from plait._core.errors import Fault, Overlong, SpecError, require_count, require_one_of, show
 from plait._core.hashing import row_keys
-from plait._core.notes import Note
 from plait._core.options import suggests_options
 from plait._core.padding import IGNORED
 from plait._core.ragged import Array, Ragged, offsets_of, ranges
@@ -26,17 +25,13 @@ from plait._fields.value import Value
 from plait._layouts import Canvas
 from plait._text.cutting import lost_range
 
-_MASK, _LABELS = "attention_mask", ("labels", "shift_labels")
-_PADDED = Note(
-    "the ids are padded already, going by 'attention_mask', and the padding counts as tokens",
-    "Remove the padding with map=",
-)
+_LABELS = ("labels", "shift_labels")
 
 
 @suggests_options
 @dataclass(frozen=True)
 class Tokens(Stream):
-    """The list of ids in `column`.
+    """The list of ids in `column`. If `input_ids` come with an `attention_mask`, they lose their padding.
 
     Args:
         pad_id: The id that fills a short row.
@@ -75,7 +70,8 @@ class TokensNode(StreamNode):
             raise SpecError(f"{self.name!r} makes {show(sorted(taken))} itself. Leave that out of aligned=.")
         self.inputs = (*self._structure_keys(), *self.aligned)
         self.reads = {field.column: False} | {v.column: v.optional or where.inference for v in self.aligned.values()}
-        self.also_reads = (_MASK,) if field.column == "input_ids" else ()
+        mask = field.column.replace("input_ids", "attention_mask")
+        self.also_reads = () if mask in self.reads else (mask,)
         self.token_columns = (self.names.ids, *map(self.names.aligned, range(len(self.aligned))))
         labels = (self.names.aligned(number) for number, key in enumerate(self.aligned) if key in _LABELS)
         self._labels_column = next(labels, None)
@@ -84,11 +80,12 @@ class TokensNode(StreamNode):
         return rows
 
     def encode(self, rows: Rows, state: EncodeState) -> FieldColumns:
-        whole = _read_ids(rows, self.field.column)
-        for row, mask in enumerate(rows.column(_MASK) if self.also_reads else ()):
-            if isinstance(mask, list | tuple | np.ndarray) and len(mask) and 0 in (mask[0], mask[-1]):
-                rows.note(row, _PADDED)
-        lengths = whole.lengths
+        whole = given = _read_ids(rows, self.field.column)
+        padding, lengths = _real_tokens(rows, given.lengths, *self.also_reads)
+        real: Array | slice = slice(None)
+        if lengths.sum() < len(given.values):
+            real = ranges(given.starts + padding, lengths)
+            whole = Ragged.from_lengths(given.values[real], lengths)
         over = lengths > self.limit if self.limit else np.zeros(len(rows), np.bool_)
         lost = {row: self._lost(rows, row, int(lengths[row])) for row in over.nonzero()[0].tolist()}
         ids, kept = whole, slice(None)
@@ -103,9 +100,13 @@ class TokensNode(StreamNode):
             **ragged_columns(self.names.cuts, Ragged(cuts, offsets_of(over))),
         }
         for number, (key, value) in enumerate(self.aligned.items()):
-            columns[self.names.aligned(number)] = self._read_aligned(rows, key, value, lengths.tolist())[kept]
+            entries = self._read_aligned(rows, key, value, given.lengths.tolist())[real]
+            columns[self.names.aligned(number)] = entries[kept]
+            if lost and key in _LABELS and not self.where.inference:
+                _require_a_label(rows, value.column, Ragged(entries, whole.offsets), Ragged(entries[kept], ids.offsets))
 
         def locate(row: int, slot: str | None, start: int, end: int) -> list[tuple[int, int, int]]:
+            start, end = start - int(padding[row]), end - int(padding[row])
             if not 0 <= start < end <= lengths[row]:
                 raise IndexError(f"its {lengths[row]} tokens")
             first, stop = lost.get(row, (0, 0))
@@ -172,6 +173,30 @@ class TokensNode(StreamNode):
 
 def _padding_of(key: str) -> int:
     return IGNORED if key in _LABELS else 0
+
+
+def _real_tokens(rows: Rows, lengths: Array, mask_column: str | None = None) -> tuple[Array, Array]:
+    """For each row, how much padding stands before its real tokens, and how many those are."""
+    padding, counts = np.zeros_like(lengths), lengths.copy()
+    for row, mask in enumerate(rows.column(mask_column, inherit=False) if mask_column else ()):
+        mask = mask.tolist() if hasattr(mask, "tolist") else mask
+        if not isinstance(mask, list | tuple) or (ones := mask.count(1)) == len(mask) == lengths[row]:
+            continue
+        first = mask.index(1) if ones else 0
+        if ones + mask.count(0) == len(mask) == lengths[row] and 0 not in mask[first : first + ones]:
+            padding[row], counts[row] = first, ones
+        else:
+            problem = f"it must mark one run of the {lengths[row]} tokens with 1 and the rest with 0: {show(mask)}"
+            cure = "Split or mend the row with map=, or leave the mask out with Source(drop=)"
+            rows.fail(row, Fault("wrong mask", mask_column, problem, cure))
+    return padding, counts
+
+
+def _require_a_label(rows: Rows, column: str, whole: Ragged, cut: Ragged) -> None:
+    had, has = (Ragged(labels.values != IGNORED, labels.offsets).reduce(np.logical_or) for labels in (whole, cut))
+    for row in (had & ~has).nonzero()[0].tolist():
+        cure = "Raise max_length, cut elsewhere with cut=, or pass too_long='skip'"
+        rows.fail(row, Fault("too long", column, "the cut takes all its labels", cure))
 
 
 def _read_ids(rows: Rows, column: str) -> Ragged:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from plait._core.errors import Fault, Origin, SpecError, require_count, show
+from plait._core.errors import Blank, Fault, Origin, SpecError, require_count, show
 from plait._core.ragged import Ragged, owners, ranges
 from plait._fields.rows import Record
 from plait._fields.table import MemoryTable, id_of
@@ -42,7 +42,8 @@ def collate(
     encoder = Encoder(compiled, bound, datetime.date.today(), fast=False, needs_keys=compiled.varies)
     columns, faults, notes = encoder.encode(records)
     for row, fault in faults.items():
-        raise fault.at(Origin(None, "record", row))
+        if not isinstance(fault, Blank):  # it does no harm in a batch that the caller chose
+            raise fault.at(Origin(None, "record", row))
     for note in notes:
         if note.warns:  # with no count, so that Python shows it once and not for every batch
             warnings.warn(f"In some records, plait went on past this: {note.kind}. {note.cure}.", stacklevel=3)

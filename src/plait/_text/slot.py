@@ -105,6 +105,8 @@ class Slot:
         overlap: The tokens that a window shares with the one before. Supervised windows share one more, since a row's
             first token is no target.
         suffix: What follows the text unless that is empty, such as a line break after an optional title.
+        continues: The answer goes on from a text of any ending. The template's space before it is left out where
+            that text is empty or either brings white space, and an answer that opens its row gets a token before it.
     """
 
     cut: Literal["end", "start", "middle", "never", "window"] | None = None
@@ -116,6 +118,7 @@ class Slot:
     escape: Escape = True
     overlap: int = 0
     suffix: str = ""
+    continues: bool = False
 
     def __post_init__(self) -> None:
         if self.choices is not None:
@@ -140,6 +143,8 @@ class Slot:
             )
         if self.choices is not None and self.cut != "never":
             raise SpecError("A slot with choices cannot be cut. Leave out cut=.")
+        if self.continues and (self.choices is not None or not self.supervise):
+            raise SpecError("continues is for an answer without choices. Pass supervise=True, or leave it out.")
         if self.chunks is not None and self.supervise:
             raise SpecError("A slot with chunks holds only placeholders, so it cannot be supervised.")
 

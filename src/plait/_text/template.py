@@ -14,7 +14,7 @@ from plait._core.ragged import Array
 from plait._text.backend import HOLE
 from plait._text.rendered import Context, RenderedText, Span
 from plait._text.slot import Slot
-from plait._text.tokenizer import BARE, Tokenizer
+from plait._text.tokenizer import BARE, Frame, Tokenizer
 
 _PIECE = re.compile(r"\{\{|\}\}|\{([^{}]+)\}|[{}]|[^{}]+")
 _BORROWED = re.compile(r"@([^\[\]]+)(?:\[(-?\d+)?:(-?\d+)?\])?")
@@ -85,6 +85,19 @@ class Template:
     def columns_of(self, segment: int) -> set[str]:
         return {piece.name for piece in self.segments[segment] if isinstance(piece, Column)}
 
+    @property
+    def title_columns(self) -> set[str]:
+        """Those that only the first segment of a pair has."""
+        return self.columns_of(0) - self.columns_of(1) if len(self.segments) > 1 else set()
+
+    @property
+    def hides_a_prefix(self) -> bool:
+        """As in the pair of an optional "{title}" and "passage: {text}", whose first word is first without a title."""
+        match self.segments:
+            case [[Column(slot=title)], [str(prefix), *_]]:
+                return title.optional and bool(prefix.strip())
+        return False
+
     @classmethod
     def build(
         cls, texts: Sequence[str], slots: Mapping[str, Slot], tokenizer: Tokenizer, frame: str | None, add_eos: bool
@@ -113,9 +126,10 @@ class Template:
         """`values` has each column's text and, under "@name", each borrowed stream's ids."""
         texts, spans = [], []
         holes: list[Array | Context] = []
+        frame = self.frames[len(self.segments) - first - 1]
         for number, pieces in enumerate(self.segments[first:]):
             text = ""
-            for piece in pieces:
+            for place, piece in enumerate(pieces):
                 if isinstance(piece, str):
                     text += piece
                 elif not isinstance(piece, Column):
@@ -125,12 +139,30 @@ class Template:
                     holes.append(Context(values[piece.name], *piece))
                     text += HOLE
                 else:
+                    if piece.slot.continues and place and isinstance(pieces[place - 1], str):
+                        text = _before_continuation(text, values[piece.name])
+                    if piece.slot.continues and not (number or text.strip()):
+                        frame = self._with_a_start(frame)
                     start = len(text)
                     text += values[piece.name]
                     spans.append(Span(number, start, len(text), *piece))
                     text += piece.slot.suffix if values[piece.name].strip() else ""
             texts.append(text)
-        rendered = RenderedText(texts, spans, self.frames[len(texts) - 1], holes)
+        rendered = RenderedText(texts, spans, frame, holes)
         if self.stops:
             rendered.stop_before_answer()
         return rendered
+
+    def _with_a_start(self, frame: Frame) -> Frame:
+        """Nothing predicts a row's first token, so a text that is scored from there needs one before it."""
+        traits = self.tokenizer.traits
+        start = traits.eos_id if traits.bos_id is None else traits.bos_id
+        if frame.ids[0] or start is None:
+            return frame
+        return Frame([[start], *frame.ids[1:]], [frame.types[1], *frame.types[1:]])
+
+
+def _before_continuation(text: str, answer: str) -> str:
+    """The text without the template's space at its end, unless that is all that parts it from the answer."""
+    bare = text.removesuffix(" ")
+    return bare if not bare or bare[-1].isspace() or answer[:1].isspace() else text

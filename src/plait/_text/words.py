@@ -16,6 +16,15 @@ STAND_IN_WORD = "\N{WHITE SQUARE}"
 
 _LAST_SPACE = 0x3000
 _IS_SPACE = np.array([chr(code).isspace() for code in range(_LAST_SPACE + 2)])
+# Where the blocks of scripts that put no spaces between their words start and stop.
+_UNSPACED = np.array(
+    [
+        *(0x0E00, 0x10A0),  # Thai, Lao, Tibetan, Myanmar
+        *(0x1780, 0x1800),  # Khmer
+        *(0x3001, 0x3100),  # CJK punctuation, Hiragana, Katakana
+        *(0x3400, 0xA000, 0xF900, 0xFB00, 0x20000, 0x40000),  # CJK ideographs
+    ]
+)
 
 
 class SlotTokens(NamedTuple):
@@ -37,21 +46,29 @@ def slot_tokens(token_row: TokenRow, span: Span) -> SlotTokens:
     own = slice(first - base, stop - base)
     starts, ends = (np.clip(bounds[own] - span.start, 0, len(text)) for bounds in offsets.of_all())
 
-    is_space = _IS_SPACE.take(np.frombuffer(text.encode("utf-32-le"), "<u4"), mode="clip")
+    characters = np.frombuffer(text.encode("utf-32-le"), "<u4")
+    is_space = _IS_SPACE.take(characters, mode="clip")
     others = np.append(np.flatnonzero(~is_space), len(text))
     trimmed = np.minimum(others[others.searchsorted(starts)], ends)
     if rendered.word_starts and span.name in rendered.word_starts:
         words = (rendered.word_starts[span.name] - 1).searchsorted(starts, "right") - 1  # with the space before each
     else:
-        words = _words(offsets.words()[own], trimmed, ends, is_space)
+        words = _words(offsets.words()[own], trimmed, ends, is_space, None if text.isascii() else characters)
     return SlotTokens(slice(first, stop), trimmed, ends, words)
 
 
-def _words(own_words: Array, starts: Array, ends: Array, is_space: Array) -> Array:
-    """The tokenizer's words, split further at white space, since some tokenizers take a whole text for one word."""
-    spaces = np.append(0, is_space.cumsum())
-    follows_space = (spaces[starts[1:]] > spaces[ends[:-1]]) & (starts[:-1] < ends[:-1])
-    return np.append(0, ((np.diff(own_words) != 0) | follows_space).cumsum())[: len(starts)]
+def _words(own_words: Array, starts: Array, ends: Array, is_space: Array, characters: Array | None) -> Array:
+    """The tokenizer's words, split further, since some tokenizers take a whole text for one word.
+
+    They are split at white space and, in a script without spaces, between any two tokens that share no character.
+    `characters` is None for ASCII.
+    """
+    spaces, is_filled = np.append(0, is_space.cumsum()), starts[:-1] < ends[:-1]
+    parts = spaces[starts[1:]] > spaces[ends[:-1]]
+    if characters is not None:
+        is_unspaced = _UNSPACED.searchsorted(characters.take(starts, mode="clip"), "right") % 2 == 1
+        parts |= (is_unspaced[:-1] | is_unspaced[1:]) & (starts[1:] >= ends[:-1])
+    return np.append(0, ((np.diff(own_words) != 0) | (parts & is_filled)).cumsum())[: len(starts)]
 
 
 def without_tokens(words: Sequence[str], backend: Backend) -> set[str]:

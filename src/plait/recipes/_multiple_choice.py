@@ -44,7 +44,7 @@ def multiple_choice(
         )
     tok = Tokenizer.of(tok)
     if is_causal(tok) if causal is None else causal:
-        slots = {name: Slot(cut="start") for name in columns} | {"option": Slot(supervise=True)}
+        slots = {name: Slot(cut="start") for name in columns} | {"option": Slot(supervise=True, continues=True)}
         template = before_answer(prompt) + "{option}"
         text = Text(template, tok, max_length=max_length, slots=slots, share_cut=True, escape=escape, **options)
     else:
