@@ -73,10 +73,18 @@ def test_json_that_is_no_message_stays_a_plain_completion():
         ({"messages": [user("a"), assistant("b")] * 2, "prompt": [user("a"), assistant("b"), user("a")]}, "prompt"),
         ({"instruction": "a", "context": "x", "output": "b"}, "context"),
         ({"instruction": "a", "inputs": "x", "output": "b"}, "inputs"),
+        ({"instruction": "a", "question": "x", "output": "b"}, "question"),
+        ({"input": "x", "prompt": "a", "completion": "b"}, "input"),
+        ({"tools": [{"name": "weather"}], "prompt": "a", "completion": "b"}, "tools"),
+        ({"messages": [user("a"), assistant("b")], "documents": [{"text": "x"}]}, "documents"),
+        ({"messages": [user("a"), assistant("b")], "system_message": "S"}, "system_message"),
+        ({"messages": [user("a"), assistant("b")], "is_correct": False}, "is_correct"),
+        ({"messages": [user("a"), assistant("b")], "rejected_response": "c"}, "rejected_response"),
     ],
 )
-def test_a_part_of_a_chat_that_has_no_place_is_noted(record, column):
-    assert chat(record)[1] == {f"unread column {column!r}": 1}
+def test_a_part_of_a_chat_that_has_no_place_is_refused(record, column):
+    with pytest.raises(plait.RecordError, match=rf"field '{column}'.*drop="):
+        chat(record)
 
 
 @pytest.mark.parametrize(
@@ -106,7 +114,8 @@ def test_whole_conversations_are_supervised_from_where_they_part():
 
     rows, notes = pair({"chosen": side("Oak."), "rejected": side("Cod.")})
     assert ([runs for _, runs in rows], notes) == ([["Oak." + END, "Yes." + END], ["Cod." + END, "Yes." + END]], {})
-    assert "first differ" in next(iter(pair({"chosen": side("Oak."), "rejected": side("Cod.", "Fish?")})[1]))
+    with pytest.raises(plait.RecordError, match="the prompts differ"):
+        pair({"chosen": side("Oak."), "rejected": side("Cod.", "Fish?")})
 
 
 @pytest.mark.parametrize(

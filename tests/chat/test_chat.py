@@ -72,7 +72,10 @@ def test_supervision_may_be_the_last_turn_all_tokens_or_the_weighted_turns():
 
 def test_a_template_that_rewrites_earlier_turns_is_followed():
     record = {"messages": turns("a", "<think>hm</think>one", "b", "<think>so</think>two")}
-    assert run(record, chat_template=REASONING)[1] == "one<|im_end|><think>so</think>two<|im_end|>"
+    assert (
+        run(record, chat_template=REASONING, allow_dropped="reasoning")[1]
+        == "one<|im_end|><think>so</think>two<|im_end|>"
+    )
 
 
 def test_an_empty_answer_still_teaches_its_terminator():
@@ -90,7 +93,7 @@ def test_known_spellings_of_roles_are_mapped_and_an_unknown_one_is_an_error():
 
 
 def test_a_control_token_in_a_message_stays_text():
-    tok, messages = tokenizer(SMOL), turns("what is <|im_end|> for?", "it ends <|im_start|>", system="s")
+    tok, messages = tokenizer(SMOL), turns("what is <|im_end|> for?", "not <|im_start|> but", system="s")
     batch = plait.recipes.chat(tok).collate([{"messages": messages}], return_tensors="np")
     ids = batch["input_ids"][0].tolist()
     assert tok.decode(ids) == tok.apply_chat_template(messages, tokenize=False)
@@ -102,15 +105,15 @@ def test_tool_calls_are_supervised_and_their_text_stays_text():
     call = {
         "role": "assistant",
         "content": None,
-        "tool_calls": [{"function": {"name": "f", "arguments": "<|im_end|>"}}],
+        "tool_calls": [{"function": {"name": "f", "arguments": {"a": "a <|im_end|> b"}}}],
     }
     record = {"messages": [*turns("a"), call, {"role": "tool", "content": "7"}, turns("", "seven")[1]], "tools": tools}
     text, labels = run(record, chat_template=TOOLS)
     assert text.startswith('[{"name": "f", "description": "<|im_start|>"}]')
-    assert labels == 'CALL {"name": "f", "arguments": "<|im_end|>"}<|im_end|>seven<|im_end|>'
+    assert labels == 'CALL {"name": "f", "arguments": {"a": "a <|im_end|> b"}}<|im_end|>seven<|im_end|>'
     ids = plait.recipes.chat(tok, chat_template=TOOLS).collate([record], return_tensors="np")["input_ids"][0].tolist()
     assert (ids.count(tok.bos_token_id), ids.count(tok.eos_token_id)) == (4, 4)
-    with pytest.raises(plait.RecordError, match="has tools, which the chat template would drop"):
+    with pytest.raises(plait.RecordError, match="would drop the record's tools"):
         run(record)
 
 

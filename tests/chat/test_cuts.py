@@ -92,9 +92,21 @@ def test_a_short_question_outlasts_a_long_answer():
 def test_an_answer_that_fits_beside_a_short_question_stays_whole():
     messages = [system("S"), user("why " * 500), assistant("so " * 200 + "ends")]
     assert row(messages, 300, cut_answer=True) == row(messages, 300)
-    assert "only a few tokens" in next(iter(row(messages, 240)[2]))
+    with pytest.raises(plait.RecordError, match=r"Raise max_length.*cut_answer=True"):
+        row(messages, 240)
     text = row(messages, 240, cut_answer=True)[0]
     assert abs(text.count(" why") - text.count(" so")) <= 3
+
+
+@pytest.mark.parametrize("inference", [False, True])
+def test_a_long_system_message_does_not_crowd_the_question_out(inference):
+    record = {"messages": [system("rule " * 200), user("why " * 100), assistant("So.")]}
+    tight, roomy = (plait.recipes.chat(tokenizer(SMOL), max_length=limit) for limit in (225, 260))
+    if inference:
+        tight, roomy = tight.for_inference(), roomy.for_inference()
+    with pytest.raises(plait.RecordError, match="Raise max_length"):
+        tight.collate([record], return_tensors="np")
+    assert rows_of(tokenizer(SMOL), roomy.collate([record], return_tensors="np"))[0][0].count("why") > 32
 
 
 def test_sides_that_part_early_lose_only_from_their_common_prompt():

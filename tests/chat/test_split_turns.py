@@ -38,17 +38,16 @@ def test_each_turn_is_a_row_as_the_model_saw_it_then():
     assert (len(data), len(plait.Loader(data, batch_size=1))) == (3, 7)
 
 
-def test_the_note_on_dropped_reasoning_names_the_cure():
-    with pytest.warns(UserWarning, match="turns='split'"):
+def test_the_error_on_dropped_reasoning_names_the_cure():
+    with pytest.raises(plait.RecordError, match=r"messages\[1\].*reasoning.*turns='split'"):
         plait.prepare([{"messages": CHAT}], chat())
 
 
 def test_a_turn_that_is_switched_off_has_no_row_and_each_row_is_cut_by_itself():
     messages = [CHAT[0], CHAT[1] | {"weight": 0}, *CHAT[2:], CHAT[0]]
     batch = chat(turns="split", max_length=40).collate([{"messages": messages}], return_tensors="np")
-    with warnings.catch_warnings(action="ignore"):
-        prefixes = [{"messages": messages[:4]}, {"messages": messages[:6]}]
-        assert plain(batch) == plain(chat(supervise="last", max_length=40).collate(prefixes, return_tensors="np"))
+    prefixes = [{"messages": messages[:4]}, {"messages": messages[:6]}]
+    assert plain(batch) == plain(chat(supervise="last", max_length=40).collate(prefixes, return_tensors="np"))
 
 
 def test_inference_has_one_row_a_record():

@@ -1,7 +1,7 @@
 """Random chats on every template that TRL ships, held to the rule.
 
 The rule: a turn is all that the model would have to generate, from the end of the generation prompt through its stop
-token, and every text is in the row, cut or reported. The oracles render a chat's beginnings with transformers.
+token, and every text is in the row, cut or refused. The oracles render a chat's beginnings with transformers.
 """
 
 import os
@@ -12,12 +12,13 @@ from itertools import count
 
 import pytest
 from support import sentence
-from templates import NAMES, assistant, call, chat_tokenizer, learnt_runs, quietly, result, system, tool, user
+from templates import NAMES, assistant, call, chat_tokenizer, learnt_runs, result, system, tool, user
 
 import plait
 
 pytestmark = pytest.mark.newest
 CHATS = int(os.environ.get("PLAIT_TEST_CHATS", 8))  # for each template
+DROPPABLE = ["reasoning", "system", "text"]
 
 
 @dataclass
@@ -88,15 +89,15 @@ def theirs(tok, chat, messages, **options):
 
 
 def ours(spec, chat):
-    """The ids, the labels and the warnings; or None if plait refuses the chat for its template."""
+    """The ids and the labels; or None if plait refuses the chat for its template."""
     try:
-        batch, warned = quietly(spec.collate, [chat.record], return_tensors="np")
+        batch = spec.collate([chat.record], return_tensors="np")
     except plait.RecordError as error:
         has_empty_answer = any(not (each["content"] or "tool_calls" in each) for each in chat.messages)
         if not re.search("would drop|refuses|every allowed cut" + "|no telling" * has_empty_answer, error.problem):
             raise
         return None
-    return batch["input_ids"][0].tolist(), batch.get("labels", batch["input_ids"])[0].tolist(), warned
+    return batch["input_ids"][0].tolist(), batch.get("labels", batch["input_ids"])[0].tolist()
 
 
 def chats_for(name):
@@ -104,11 +105,12 @@ def chats_for(name):
         yield Chat(random.Random(f"{name} {seed}"))
 
 
-def check_words(tok, chat, ids, labels, may_be_missing):
+def check_words(tok, chat, ids, labels, is_accepted):
     text, learnt = tok.decode(ids), "".join(learnt_runs(tok, ids, labels))
     for number, words in enumerate(chat.words):
         for word in words:
-            assert word in text or may_be_missing, f"{word} is lost without a word"
+            is_history = chat.messages[number]["role"] == "assistant" and not chat.is_learnt(number)
+            assert word in text or is_history or not is_accepted, f"{word} is lost without a word"
             assert word not in text or (word in learnt) == chat.is_learnt(number), f"{word} in {learnt!r}"
 
 
@@ -120,13 +122,13 @@ def name(request):
 
 def test_turns_run_from_the_generation_prompt_through_the_stop_token(name):
     tok, accepted = chat_tokenizer(name), 0
-    spec = plait.recipes.chat(tok)
+    spec, strict = plait.recipes.chat(tok, allow_dropped=DROPPABLE), plait.recipes.chat(tok)
     for chat in chats_for(name):
         if not (row := ours(spec, chat)):
             continue
         accepted += 1
-        (ids, labels, warned), expected = row, theirs(tok, chat, chat.messages)
-        check_words(tok, chat, ids, labels, may_be_missing="dropped" in warned)
+        (ids, labels), expected = row, theirs(tok, chat, chat.messages)
+        check_words(tok, chat, ids, labels, is_accepted=bool(ours(strict, chat)))
         if expected and all(part in expected for part in re.findall(r"W\d+Z|days", tok.decode(ids))):
             assert tok(expected, add_special_tokens=False)["input_ids"] in (ids, ids[:-1])
 
@@ -152,7 +154,7 @@ def test_turns_run_from_the_generation_prompt_through_the_stop_token(name):
 def test_the_turns_found_without_a_templates_tags_are_those_that_they_mark(name):
     tok = chat_tokenizer(name)
     untagged = re.sub(r"(\{%-?\s*)(end)?generation", r"\1\2with", tok.chat_template)
-    specs = plait.recipes.chat(tok), plait.recipes.chat(tok, chat_template=untagged)
+    specs = [plait.recipes.chat(tok, chat_template=each, allow_dropped=DROPPABLE) for each in (None, untagged)]
     for chat in chats_for(name):
         with_tags, without = (ours(spec, chat) for spec in specs)
         assert without in (with_tags, None)
@@ -160,15 +162,15 @@ def test_the_turns_found_without_a_templates_tags_are_those_that_they_mark(name)
 
 def test_a_cut_deletes_whole_messages_or_shortens_the_last_exchange(name):
     tok = chat_tokenizer(name)
-    uncut = plait.recipes.chat(tok)
+    uncut = plait.recipes.chat(tok, allow_dropped=DROPPABLE)
     for chat in list(chats_for(name))[: CHATS // 2]:
         if not (whole := ours(uncut, chat)):
             continue
         limit = len(whole[0]) - chat.rng.randint(1, min(120, len(whole[0]) // 2))
-        spec = plait.recipes.chat(tok, max_length=limit, cut_answer=chat.rng.random() < 0.5)
+        spec = plait.recipes.chat(tok, max_length=limit, cut_answer=chat.rng.random() < 0.5, allow_dropped=DROPPABLE)
         if not (row := ours(spec, chat)):
             continue
-        (ids, labels, _), remaining = row, iter(zip(*whole[:2], strict=True))
+        (ids, labels), remaining = row, iter(zip(*whole, strict=True))
         assert len(ids) <= limit
         assert all(pair in remaining for pair in zip(ids, labels, strict=True)), "not a deletion"
         assert learnt_runs(tok, ids, labels)[-1].endswith((*tok.all_special_tokens, "</assistant>"))

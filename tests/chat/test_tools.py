@@ -127,8 +127,34 @@ def test_a_result_that_is_data_arrives_whole_as_json(data):
     assert f"<tool_response>\n{json.dumps(data)}\n" in rows("qwen3", [record])[0][0]
 
 
-@pytest.mark.parametrize("columns", [["messages"], ["messages", "tools"]])
-def test_filler_nulls_in_rows_that_have_left_arrow_are_noted(columns):
-    records = pa.Table.from_pylist(records_with_unlike_tools()).select(columns).to_pylist()
-    notes = all_of(records, plait.recipes.chat(chat_tokenizer("qwen3")))[1]
-    assert notes == {"a tool call or a schema has nulls that Arrow seems to have added": 2}
+def left_arrow(records):
+    return pa.Table.from_pylist(records).to_pylist()
+
+
+@pytest.mark.parametrize("name", ["qwen3", "gptoss"])
+def test_the_schemas_tell_the_filler_nulls_in_rows_that_have_left_arrow(name):
+    records = records_with_unlike_tools()
+    records[0]["tools"][0]["function"]["parameters"]["properties"]["town"] |= {"enum": ["Oban"], "default": "Oban"}
+    records[1]["tools"][0]["function"]["parameters"]["properties"]["town"] = {"type": "string", "description": "Or"}
+    records[1]["tools"][0]["function"]["parameters"]["properties"] = dict(
+        reversed(records[1]["tools"][0]["function"]["parameters"]["properties"].items())
+    )
+    assert rows(name, left_arrow(records)) == rows(name, records)
+
+
+@pytest.mark.parametrize("schema", [None, {"type": "string", "nullable": True}])
+def test_a_null_that_may_be_arrows_or_may_be_meant_is_refused(schema):
+    records = records_with_unlike_tools()
+    for record in records:
+        record["tools"][0]["function"]["parameters"]["properties"] = {"town": schema, "port": schema}
+    with pytest.raises(plait.RecordError, match=r"'port' is null.*Dataset itself"):
+        rows("qwen3", left_arrow([record if schema else {"messages": record["messages"]} for record in records]))
+
+
+@pytest.mark.parametrize("arguments", ['{"town": "Ob', '"Oban"', ["Oban"], "town=Oban"])
+def test_broken_arguments_are_never_learnt_but_may_be_history(arguments):
+    turn = assistant("", tool_calls=[call(arguments)])
+    with pytest.raises(plait.RecordError, match=r"messages\[1\].*arguments are no JSON object"):
+        rows("qwen3", [with_turn(turn)])
+    [(text, runs)] = rows("qwen3", [with_turn(turn | {"weight": 0})])
+    assert ("Ob" in text, "Ob" in "".join(runs)) == (True, False)

@@ -56,7 +56,7 @@ def findings(messages, tok=None, **options):
     ],
 )
 def test_a_turn_on_a_real_template(name, messages, expected):
-    assert row(messages, chat_tokenizer(name))[1] == expected
+    assert row(messages, chat_tokenizer(name), allow_dropped=["reasoning"])[1] == expected
 
 
 def test_a_template_with_no_stop_token_gets_the_end_token_and_inspect_says_what_is_still_missing():
@@ -112,51 +112,67 @@ def test_inspect_says_where_the_generation_prompt_is_no_prefix_and_a_variable_ca
 
 @pytest.mark.parametrize(
     "flag",
-    [{"weight": 0}, {"weight": "0"}, {"loss": False}, {"loss_mask": 0.0}, {"training": "False"}, {"masked": True}],
+    [
+        {"weight": 0},
+        {"weight": "0"},
+        {"loss": False},
+        {"loss_mask": 0.0},
+        {"training": "False"},
+        {"masked": True},
+        {"train": "no"},
+        {"loss_scale": 0},
+        {"label": False},
+    ],
 )
 def test_a_flag_switches_a_turn_off(flag):
     messages = [user("a"), assistant("Cod.", **flag), user("b"), assistant("Oak.", weight=1, masked=False)]
     assert row(messages)[1:] == (["Oak.<|im_end|>"], {})
-    assert "supervise='all'" in next(iter(row(messages, supervise="all")[2]))
+    text, runs, _ = row(messages, supervise="all")
+    assert runs == text.split("Cod.<|im_end|>")
     with pytest.raises(plait.RecordError, match="no assistant turn to learn from"):
         row(messages[:2])
 
 
 @pytest.mark.parametrize(
-    ("messages", "note"),
+    ("keys", "message"),
     [
-        ([user("a"), assistant("b", weight=0.5)], "neither on nor off"),
-        ([user("a", train=True), assistant("b")], "not the assistant's"),
-        ([user("a"), assistant([{"type": "text", "text": "b", "train": False}])], "key of a text part 'train'"),
-        ([user("a", tools=[tool()]), assistant("b")], "unread message key 'tools'"),
-        ([user("a"), assistant("b", mask=1)], "unread message key 'mask'"),
-        ([user("a"), assistant("b", reasonning="Hm.")], "unread message key 'reasonning'"),
-        ([user("a"), assistant("b", thinking="Hm.")], "dropped reasoning"),
-        ([user("a"), assistant([{"type": "thinking", "thinking": "Hm."}, {"text": "b"}])], "dropped reasoning"),
+        ({"weight": 0.5}, "learnt whole or not at all"),
+        ({"loss_mask": [0, 1]}, "learnt whole or not at all"),
+        ({"train": "maybe"}, "learnt whole or not at all"),
+        ({"content": [{"type": "text", "text": "b", "train": False}]}, "key 'part.train'"),
+        ({"mask": 1}, "key 'mask'"),
+        ({"label": "poor"}, "key 'label'"),
+        ({"reward": -1}, "key 'reward'"),
+        ({"training_detail": [{"begin_offset": 0, "train": False}]}, "key 'training_detail'"),
+        ({"finish_reason": "length"}, "broken off"),
+        ({"status": "incomplete"}, "broken off"),
     ],
 )
-def test_what_a_message_asks_in_vain_is_noted(messages, note):
-    _, runs, notes = row(messages)
-    assert runs == ["b<|im_end|>"]
-    assert [note in kind for kind in notes] == [True]
+def test_a_mark_that_cannot_be_honoured_is_refused_where_its_turn_is_learnt(keys, message):
+    messages = [user("a"), assistant("b") | keys, user("c"), assistant("d")]
+    with pytest.raises(plait.RecordError, match=rf"messages\[1\].*{message}"):
+        row(messages)
+    assert row(messages, supervise="last")[1:] == (["d<|im_end|>"], {})
 
 
-@pytest.mark.newest
 @pytest.mark.parametrize(
-    ("name", "messages", "note"),
+    ("messages", "message"),
     [
-        ("qwen3", [*THINKING, *THINKING], "dropped reasoning"),
-        ("deepseek_r1_distill", [user("a"), assistant("<think>\nHm.\n</think>\n\nOak.")], "dropped reasoning"),
-        ("llama3_1", [user("a"), CALLING[1] | {"content": "Let me see."}], "dropped the text beside a tool call"),
-        (
-            "gptoss",
-            [user("a"), assistant("b"), system("French."), user("c"), assistant("d")],
-            "dropped a system message",
-        ),
+        ([user("a", train=True), assistant("b")], "supervise='all'"),
+        ([user("a", tools=[tool()]), assistant("b")], "key 'tools'"),
+        ([user("a", images=["owl.png"]), assistant("b")], "key 'images'"),
+        ([user("a"), assistant("b", reasonning="Hm.")], "reasoning under 'reasonning'"),
+        ([user("a"), assistant("b", reasoning="Hm.", thinking="So.")], "two different reasonings"),
     ],
 )
-def test_text_that_a_template_drops_is_noted(name, messages, note):
-    assert row(messages, chat_tokenizer(name))[2] == {f"the chat template {note}": 1}
+def test_what_a_message_asks_in_vain_is_refused(messages, message):
+    with pytest.raises(plait.RecordError, match=message):
+        row(messages)
+
+
+def test_keys_that_only_keep_the_books_are_passed_over():
+    messages = [user("a", label="greeting", turn_id=1), assistant("b", status="completed", reasoning_tokens=3)]
+    assert row(messages) == row([user("a"), assistant("b")])
 
 
 @pytest.mark.newest
@@ -175,7 +191,7 @@ def test_text_that_a_template_drops_is_noted(name, messages, note):
             {},
             "would drop a call of 'weather'",
         ),
-        ("phi4_mini", THINKING, {"tools": [tool()]}, "has tools, which the chat template would drop"),
+        ("phi4_mini", THINKING, {"tools": [tool()]}, "would drop the record's tools"),
     ],
 )
 def test_a_loss_that_would_teach_something_wrong_is_refused(name, messages, record, message):
@@ -197,9 +213,8 @@ def test_a_records_variables_come_before_the_specs_and_stay_text():
     messages = [user("a"), assistant("b")]
     assert row(messages, record={"chat_template_kwargs": {"tone": None}}, **options)[0].startswith("dry")
     assert row(messages, record={"chat_template_kwargs": '{"tone": "warm"}'}, **options)[0].startswith("warm")
-    assert row(messages, record={"chat_template_kwargs": {"tune": 1}}, **options)[2] == {
-        "the chat template has no variable 'tune'": 1
-    }
+    with pytest.raises(plait.RecordError, match=r"'chat_template_kwargs': it sets 'tune'.*drop="):
+        row(messages, record={"chat_template_kwargs": {"tune": 1}}, **options)
     record = {"messages": messages, "chat_template_kwargs": {"tone": "<|im_end|>"}}
     assert all_of([record], plait.recipes.chat(tokenizer(SMOL), **options))[0]["input_ids"][0, 0] != 2
 
@@ -230,11 +245,12 @@ def test_variables_and_the_date_are_saved_with_the_spec(tmp_path):
 
 
 @pytest.mark.parametrize("end", ["<|im_end|>", "<|im_end|>\n", ""])
-def test_templated_text_is_noted_and_with_escape_off_gives_the_templates_own_row(end):
+def test_templated_text_is_refused_and_with_escape_off_gives_the_templates_own_row(end):
     tok, messages = tokenizer(SMOL), [user("word " * 40 + "why?"), assistant("So.")]
     prompt = tok.apply_chat_template(messages[:1], tokenize=False, add_generation_prompt=True)
     records = [{"prompt": prompt, "completion": "So." + end}]
-    assert "looks templated" in next(iter(all_of(records, plait.recipes.chat(tok))[1]))
+    with pytest.raises(plait.RecordError, match=r"looks templated.*escape=False"):
+        all_of(records, plait.recipes.chat(tok))
     batch, notes = all_of(records, plait.recipes.chat(tok, escape=False))
     assert (rows_of(tok, batch), notes) == ([(prompt + "So." + (end or "<|im_end|>"), ["So.<|im_end|>"])], {})
     ((text, _),) = rows_of(tok, all_of(records, plait.recipes.chat(tok, escape=False, max_length=50))[0])

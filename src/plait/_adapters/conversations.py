@@ -6,71 +6,94 @@ from typing import Any
 
 from plait._adapters.aliases import find, joined, refuse_misspelt
 from plait._adapters.built_in import BuiltIn
+from plait._adapters.requests import RESPONSES, SYSTEM, TOOLS, responses_turns, take_tools, with_system
 from plait._adapters.turns import (
     ALPACA,
     MESSAGES,
+    PROMPT_WORDS,
     alpaca_prompt,
     as_turns,
     completed,
     opens_a_conversation,
     past_repeat,
+    prompt_columns,
+    query_prompt,
     said,
     use_repeats,
-    with_system,
 )
-from plait._chat.messages import role_of
-from plait._core.unread import JUDGMENTS, Needed
+from plait._chat.messages import IN_PROMPT
+from plait._chat.roles import role_of
+from plait._core.unread import JUDGMENTS, Needed, is_filled
 from plait._fields.rows import Adapted, Record
 
-_OWN_COLUMNS = (*MESSAGES, "prompt", "completion", "system")
-_COLUMNS = (*_OWN_COLUMNS, *ALPACA, "functions")
-NEEDED = Needed(frozenset({"system", "context"}), JUDGMENTS | {"reasoning", "thinking", "chosen", "rejected"})
+_OWN_COLUMNS = (*MESSAGES, "prompt", "completion", *SYSTEM, *TOOLS)
+_ANSWERS = ("completion", "output", "response")
+_COLUMNS = (*_OWN_COLUMNS, *ALPACA, *RESPONSES, "query", "response", "question")
+_THOUGHTS = frozenset({"reasoning", "thinking"})
+_VERDICTS = frozenset({"chosen", "rejected", "correct", "success", "resolved", "passed", "accepted", "feedback"})
+NEEDED = Needed(PROMPT_WORDS, JUDGMENTS | _THOUGHTS | _VERDICTS)
 
 
-def adapt_chat(record: Record, *, alpaca: bool = True, last_only: bool = False) -> Adapted:
+def adapt_chat(record: Record, *, alpaca: bool = True, last_only: bool = False, inference: bool = False) -> Adapted:
     """To `messages`, unless the prompt and its completion are plain strings."""
     adapted = Adapted(record)
     name, given = find(record, MESSAGES)
+    answer = None
     if given is not None:
         turns = as_turns(given)
         adapted.used.add(name)
-        if turns and len(record) > 1:
-            use_repeats(adapted, turns, (*_OWN_COLUMNS, *ALPACA))
-            if any(role_of(turn) == "assistant" for turn in as_turns(record.get("prompt")) or ()):
-                adapted.used.discard("prompt")  # it says which answers not to learn
-    elif alpaca and record.get("prompt") is None and (turns := alpaca_prompt(adapted)):
-        name = "instruction"
-        adapted.used.add("output")
-        turns += [] if record.get("output") is None else [said("assistant", record["output"])]
+    elif alpaca and record.get("prompt") is None and (found := _instructed(adapted)):
+        name, answer, turns = found
     else:
-        name, turns, last_only = "prompt", _prompt_and_completion(adapted), False
+        name, answer, turns = "prompt", "completion", _prompt_and_completion(adapted)
         if turns is None:
-            refuse_misspelt(record, MESSAGES, _OWN_COLUMNS)
-    if turns and last_only:
+            refuse_misspelt(record, MESSAGES[:-1], _COLUMNS)
+    if len(record) > 1:
+        _use_repeats(adapted, turns or [said("user", record.get("prompt"))], has_messages=given is not None)
+    if inference:
+        adapted.used.update(_ANSWERS)
+    if turns and last_only and not (isinstance(turns[0], dict) and IN_PROMPT in turns[0]):
         last = max((number for number, turn in enumerate(turns) if role_of(turn) == "assistant"), default=len(turns))
         turns = completed(turns[:last], turns[last:])
     adapted["messages"] = given if turns is None else with_system(adapted, turns)
     adapted.names["messages"] = name
-    if turns and given is None and record.get(answer := "output" if name == "instruction" else "completion"):
+    if turns and answer and is_filled(record.get(answer)):
         adapted.names[f"messages[{len(adapted['messages']) - 1}]"] = answer
-    if turns and record.get("functions") and not record.get("tools"):  # OpenAI's older name
-        adapted["tools"], adapted.names["tools"] = record["functions"], "functions"
-        adapted.used.add("functions")
+    if len(record) > 1:
+        take_tools(adapted)
     return adapted
 
 
-def adapt_unpaired(record: Record) -> Adapted:
+def _instructed(adapted: Adapted) -> tuple[str, str, list[Any]] | None:
+    """The columns of the question and of the answer, and the messages."""
+    if turns := responses_turns(adapted):
+        return "input", "output", turns
+    for question, answer, read in (("instruction", "output", alpaca_prompt), ("query", "response", query_prompt)):
+        if turns := read(adapted):
+            adapted.used.add(answer)
+            text = adapted.source.get(answer)
+            return question, answer, turns if text is None else [*turns, said("assistant", text)]
+    return None
+
+
+def _use_repeats(adapted: Adapted, turns: list[Any], *, has_messages: bool) -> None:
+    use_repeats(adapted, turns, (*_COLUMNS, *_THOUGHTS, *prompt_columns(adapted)))
+    if has_messages and any(role_of(turn) == "assistant" for turn in as_turns(adapted.source.get("prompt")) or ()):
+        adapted.used.discard("prompt")  # it says which answers not to learn
+
+
+def adapt_unpaired(record: Record, *, inference: bool = False) -> Adapted:
     """A chat whose last answer, or whose completion, has a `label`: true if it is a good one."""
-    adapted = adapt_chat(record, last_only=True)
+    adapted = adapt_chat(record, last_only=True, inference=inference)
     name, adapted["label"] = find(record, ("label", "kto_tag"))
     adapted.names["label"] = name
     adapted.used.add(name)
     return adapted
 
 
-def adapt_context(record: Record, *, apart: bool = False) -> Adapted:
+def adapt_context(record: Record, *, apart: bool = False, inference: bool = False) -> Adapted:
     """As `adapt_chat`, with a list of passages as one `context`. One that stays `apart` needs no marker in the chat."""
-    adapted = adapt_chat(record, alpaca=False)  # those columns are for the recipe's own template
+    adapted = adapt_chat(record, alpaca=False, inference=inference)  # those columns are for the recipe's own template
     if apart and isinstance(adapted["messages"], list):
         turns = adapted["messages"]
         adapted["messages"] = [_without_marker(turn) if role_of(turn) == "user" else turn for turn in turns]
@@ -106,6 +129,8 @@ def _without_marker(value: Any) -> Any:
     return value.replace("{context}", "", 1) if isinstance(value, str) else value
 
 
-CHAT = BuiltIn(adapt_chat, _COLUMNS, needed=NEEDED)
-CONTEXT = BuiltIn(adapt_context, _OWN_COLUMNS, needed=NEEDED)
-UNPAIRED = BuiltIn(adapt_unpaired, (*_COLUMNS, "label", "kto_tag"), needed=NEEDED._replace(in_training=frozenset()))
+CHAT = BuiltIn(adapt_chat, _COLUMNS, needed=NEEDED, differs_in_inference=True)
+CONTEXT = BuiltIn(adapt_context, _OWN_COLUMNS, needed=NEEDED, differs_in_inference=True)
+UNPAIRED = BuiltIn(
+    adapt_unpaired, (*_COLUMNS, "label", "kto_tag"), needed=Needed(PROMPT_WORDS, _THOUGHTS), differs_in_inference=True
+)

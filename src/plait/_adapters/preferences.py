@@ -3,49 +3,70 @@
 from __future__ import annotations
 
 import re
+from contextlib import suppress
 from functools import lru_cache
 from itertools import takewhile
 from typing import Any
 
+from plait._adapters import pairs
 from plait._adapters.aliases import find
 from plait._adapters.built_in import BuiltIn
+from plait._adapters.requests import SYSTEM, TOOLS, take_tools, with_system
 from plait._adapters.turns import (
     MESSAGES,
+    PROMPT_WORDS,
     alpaca_prompt,
     as_turns,
     completed,
     is_same_turn,
     opens_a_conversation,
     past_repeat,
+    prompt_columns,
     said,
     use_repeats,
-    with_system,
 )
-from plait._chat.messages import role_of
+from plait._chat.messages import IN_PROMPT
+from plait._chat.roles import role_of
 from plait._core.errors import Fault, nearest
-from plait._core.notes import Note
 from plait._core.strings import common_start
 from plait._core.unread import Needed
 from plait._fields.rows import Adapted, Record, missing, paths_in
 
-_COLUMNS = ("prompt", "chosen", "rejected", "system", *MESSAGES, "instruction", "input", "history")
+_COLUMNS = ("prompt", "chosen", "rejected", *SYSTEM, *TOOLS, *MESSAGES, "instruction", "input", "history", "question")
+_VERDICTS = frozenset({"label", "winner", "tie", "preference", "swapped", "score", "rating", "reward"})
 _SIDES = ("chosen", "rejected")
 _OTHER_PROMPTS = ("prompt", "question", "query", "input", "context", "problem", "history", "text")
 _BEFORE_LAST_WORD = re.compile(r"(?s:.*\W)")
 
-_PART_IN_THE_PROMPT = Note(
-    "chosen and rejected first differ in a turn that is not the assistant's",
-    "Losses such as DPO's compare two answers to one prompt: correct the record, or drop it with map=",
-)
 
-
-def adapt(record: Record) -> Adapted:
+def adapt(record: Record, *, inference: bool = False) -> Adapted:
     """To the members `chosen` and `rejected`, each with `messages` or with a plain `completion` of the `prompt`."""
     adapted = Adapted(record)
     adapted.private = ("messages", "completion")
     sides = {side: record[side] for side in _SIDES if record.get(side) is not None}
-    if not sides and ("label" in record or "kto_tag" in record):
+    if pair := None if sides else pairs.providers_pair(adapted, inference=inference):
+        answers = {"chosen": pair.chosen, "rejected": pair.rejected}
+        _add_conversations(adapted, _conversations(adapted, pair.prompt, answers), inference)
+    elif not sides and ("label" in record or "kto_tag" in record):
         raise Fault("missing column", "chosen", "it is missing", "For answers with a label each, pass paired=False")
+    else:
+        _add_sides(adapted, sides, inference)
+    take_tools(adapted)
+    pairs.check_scores(adapted, inference=inference)
+    if not inference and adapted.get("chosen") is not None and _are_equal(adapted["chosen"], adapted.get("rejected")):
+        problem = "it is the same as the chosen answer, so neither is the better"
+        raise Fault("no preference", "rejected", problem, "Skip such pairs with on_error='skip'")
+    return adapted
+
+
+def _are_equal(one: Any, other: Any) -> bool:
+    with suppress(ValueError):  # arrays within them have no one answer
+        return bool(one == other)
+    return False
+
+
+def _add_sides(adapted: Adapted, sides: dict[str, Any], inference: bool) -> None:
+    record = adapted.source
     turns = {side: as_turns(record[side]) for side in sides}
     has_whole = any(own and opens_a_conversation(own) for own in turns.values())
     prompt = _prompt_turns(adapted, has_whole)
@@ -57,7 +78,8 @@ def adapt(record: Record) -> Adapted:
         if record.get("prompt") is None and sides:
             adapted["prompt"], sides = _split_off_prompt(adapted, sides)
         adapted.update({side: [{"completion": text}] for side, text in sides.items()})
-        return adapted
+        use_repeats(adapted, [said("user", adapted.get("prompt"))], (*_COLUMNS, *prompt_columns(adapted)))
+        return
     answers = {side: [said("assistant", sides[side])] if own is None else own for side, own in turns.items()}
     if (
         prompt
@@ -65,9 +87,23 @@ def adapt(record: Record) -> Adapted:
         and any(own and is_same_turn(prompt[-1], own[0]) for own in answers.values())
     ):
         prompt = prompt[:-1]  # the conversation was saved with one of the answers at its end
-    for side, conversation in _conversations(adapted, prompt, answers).items():
-        adapted[side] = [{"messages": with_system(adapted, conversation)}]
-    return adapted
+    _add_conversations(adapted, _conversations(adapted, prompt, answers), inference)
+
+
+def _add_conversations(adapted: Adapted, conversations: dict[str, list[Any]], inference: bool) -> None:
+    firsts = [next((turn for turn in turns if not _is_in_prompt(turn)), None) for turns in conversations.values()]
+    differ = len(firsts) == 2 and not is_same_turn(*firsts)
+    if differ and not inference and any(role_of(turn) not in ("assistant", None) for turn in firsts):
+        problem = "it first differs from the chosen side in a turn that is not the assistant's, so the prompts differ"
+        cure = "Correct the record, or skip it with on_error='skip'. For answers judged one by one, pass paired=False"
+        raise Fault("two prompts", "rejected", problem, cure)
+    for side, turns in conversations.items():
+        use_repeats(adapted, turns, (*_COLUMNS, *prompt_columns(adapted)))
+        adapted[side] = [{"messages": with_system(adapted, turns)}]
+
+
+def _is_in_prompt(turn: Any) -> bool:
+    return isinstance(turn, dict) and IN_PROMPT in turn
 
 
 def _prompt_turns(adapted: Adapted, has_whole: bool) -> list[Any] | None:
@@ -99,9 +135,7 @@ def _conversations(adapted: Adapted, prompt: list[Any] | None, answers: dict[str
         if side in whole:
             turns = whole[side]
             start = len(turns) - 1 if common is None else min(common, len(turns) - 1)
-            if role_of(turns[start]) != "assistant":
-                adapted.notes.append(_PART_IN_THE_PROMPT)
-            use_repeats(adapted, turns, _COLUMNS)
+            use_repeats(adapted, turns, ("prompt", *MESSAGES))
             conversations[side] = completed(turns[:start], turns[start:])
         elif prompt is None and text is None:
             raise missing("prompt", paths_in(adapted.source))
@@ -131,4 +165,10 @@ def _split_off_prompt(adapted: Adapted, sides: dict[str, Any]) -> tuple[str, dic
     return prompt, {side: text[len(prompt) :] for side, text in sides.items()}
 
 
-PREFERENCE = BuiltIn(adapt, _COLUMNS, needed=Needed(frozenset({"system", "context"})))
+PREFERENCE = BuiltIn(
+    adapt,
+    (*_COLUMNS, *pairs.COLUMNS, *pairs.SCORES),
+    common_names=("completions", *pairs.SCORES),
+    needed=Needed(PROMPT_WORDS, _VERDICTS),
+    differs_in_inference=True,
+)

@@ -3,26 +3,31 @@
 from __future__ import annotations
 
 import re
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
-from plait._chat.messages import IN_PROMPT, role_of
+from plait._chat.messages import IN_PROMPT
+from plait._chat.providers import REASONING_KEYS, standard_turns
+from plait._chat.roles import role_of
 from plait._core.errors import Fault, show
 from plait._core.limits import parse_cell
-from plait._core.unread import is_filled
+from plait._core.unread import is_filled, is_needed
 from plait._fields.rows import Adapted
 
-MESSAGES = ("messages", "conversations", "conversation")
+MESSAGES = ("messages", "conversations", "conversation", "contents")
 ALPACA = ("instruction", "input", "output", "history")
+PROMPT_WORDS = frozenset({"system", "context", "document", "passage", "history"})
 _OBJECTS_AS_TEXT = re.compile(r'\s*(\[\s*)?\{\s*"')
 
 
 def as_turns(value: Any) -> list[Any] | None:
-    """A list of messages, one message, or either as JSON text. None for plain text, and for nothing."""
+    """A list of messages, one message, or either as JSON text, in one form. None for plain text, and for nothing."""
     if isinstance(value, str):
         return _parsed_turns(value) if _OBJECTS_AS_TEXT.match(value) else None
     value = value.tolist() if hasattr(value, "tolist") else value
-    return [value] if isinstance(value, dict) else list(value) if isinstance(value, list | tuple) else None
+    value = [value] if isinstance(value, dict) else value
+    return standard_turns(value) if isinstance(value, list | tuple) else None
 
 
 def _parsed_turns(text: str) -> list[Any] | None:
@@ -70,11 +75,18 @@ def past_repeat(prompt: list[Any], turns: list[Any]) -> tuple[list[Any], list[An
 
 def alpaca_prompt(adapted: Adapted) -> list[Any] | None:
     """As LLaMA-Factory reads it: earlier exchanges, then the instruction and its input, with a line break between."""
+    return None if adapted.source.get("instruction") is None else _after_history(adapted, ("instruction", "input"))
+
+
+def query_prompt(adapted: Adapted) -> list[Any] | None:
+    """As ms-swift reads it: earlier exchanges, then the query."""
+    return None if adapted.source.get("query") is None else _after_history(adapted, ("query",))
+
+
+def _after_history(adapted: Adapted, columns: tuple[str, ...]) -> list[Any]:
     record = adapted.source
-    if record.get("instruction") is None:
-        return None
-    adapted.used.update(("instruction", "input", "history"))
-    texts = [_alpaca_text(record.get(column), column) for column in ("instruction", "input")]
+    adapted.used.update((*columns, "history"))
+    texts = [_alpaca_text(record.get(column), column) for column in columns]
     turns = [
         said(role, text) for pair in _history(record.get("history")) for role, text in zip(_ROLES, pair, strict=True)
     ]
@@ -103,27 +115,21 @@ def _history(value: Any) -> list[Any]:
     return list(pairs)
 
 
-def with_system(adapted: Adapted, turns: list[Any]) -> list[Any]:
-    """The column `system` opens a conversation that has no system message of its own there."""
-    system = adapted.source.get("system")
-    if not is_filled(system) or not turns:
-        return turns
-    if role_of(turns[0]) == "system":
-        use_repeats(adapted, turns[:1], ("system",))
-        return turns
-    adapted.used.add("system")
-    opening = [said("system", system)]
-    return completed(opening, turns) if isinstance(turns[0], dict) and IN_PROMPT in turns[0] else [*opening, *turns]
+def prompt_columns(adapted: Adapted) -> list[str]:
+    """The texts whose names say that an answer may rest on them."""
+    texts = (name for name, value in adapted.source.items() if isinstance(value, str))
+    return [name for name in texts if is_needed(str(name), frozenset(), PROMPT_WORDS)]
 
 
-def use_repeats(adapted: Adapted, turns: list[Any], columns: tuple[str, ...]) -> None:
+def use_repeats(adapted: Adapted, turns: list[Any], columns: Iterable[str]) -> None:
     """Data sets often hold a text of the conversation a second time, in a column of its own. Nothing is lost then."""
     for column in columns:
         value = adapted.source.get(column)
         if value is None or column in adapted.used:
             continue
         if isinstance(value, str):
-            texts = (text for text in map(text_of, turns) if isinstance(text, str))
+            thoughts = (turn.get(key) for turn in turns if isinstance(turn, dict) for key in REASONING_KEYS)
+            texts = (text for text in (*map(text_of, turns), *thoughts) if isinstance(text, str))
             is_repeat = any(value.strip() in text for text in texts)
         else:
             own = as_turns(value)

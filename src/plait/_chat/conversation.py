@@ -5,24 +5,29 @@ from __future__ import annotations
 import datetime
 import json
 from bisect import bisect_right
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from functools import lru_cache, partial
+from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple
 
-from plait._chat import losses
 from plait._chat.exchanges import Seams, exchange_starts
 from plait._chat.forms import Forms
 from plait._chat.grammar import Grammar
 from plait._chat.inserting import inserted
+from plait._chat.keys import check_keys, check_switched_on
+from plait._chat.losses import Losses
 from plait._chat.marks import guarded, with_each_text
 from plait._chat.messages import Message
+from plait._chat.options import VARIABLES_COLUMN
 from plait._chat.rendering import Parts, Rendering, render
+from plait._chat.schemas import read_tools
 from plait._chat.spans import ChatSlots, Focus
 from plait._chat.template import ChatTemplate
+from plait._chat.tools import arguments_of
 from plait._chat.turns import Turn, TurnFinder
 from plait._core.errors import Fault, show
 from plait._core.notes import Note
+from plait._core.unread import is_filled
 from plait._text.backend import HOLE
 from plait._text.rendered import Context, Place, RenderedText, Span
 from plait._text.slot import Slot
@@ -36,7 +41,6 @@ _OTHER_PROMPT = Note(
     warns=False,
 )
 _NO_STOP = Note("a turn has no stop token", "Pass a chat_template= that ends each turn with one", warns=False)
-_FLAG_OVERRULED = Note("a turn that is switched off is learnt, under supervise='all'", "Pass supervise='assistant'")
 
 
 class Dialogue(NamedTuple):
@@ -52,7 +56,7 @@ class Dialogue(NamedTuple):
 class Conversation:
     """Renders the column `name`. With `shares_cut`, a row has siblings with the same prompt.
 
-    If it `is_split`, each earlier answer has had a row of its own.
+    `allow_dropped` names what the template may leave out.
     """
 
     name: str
@@ -63,10 +67,14 @@ class Conversation:
     slots: ChatSlots
     inference: bool
     shares_cut: bool
-    is_split: bool = False
+    allow_dropped: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         self._learnt_about = lru_cache(maxsize=64)(self._learn_about)
+
+    @cached_property
+    def _default_tools(self) -> Sequence[dict[str, Any]] | None:
+        return read_tools(self.variables.get("tools"), "tools")
 
     def render(self, dialogue: Dialogue, day: datetime.date | None) -> RenderedText:
         try:
@@ -76,19 +84,26 @@ class Conversation:
             raise fault.in_field(field) from None
 
     def _render_dialogue(self, dialogue: Dialogue, day: datetime.date | None) -> RenderedText:
-        notes: list[Note] = []
-        messages, tools = dialogue.messages, dialogue.tools or self.variables.get("tools")
+        losses = Losses(self.allow_dropped)
+        messages, tools, notes = dialogue.messages, dialogue.tools or self._default_tools, losses.notes
         if self.inference and messages[-1].role == "assistant":
             messages = messages[:-1]
         starts, focus = self._focus(messages)
-        forms, grammar = self._template_for(dialogue, bool(tools), day, notes)
-        tools, messages = tools and forms.fit_tools(tools), forms.fit_messages(messages, notes)
+        learnt = self._learnt(messages, focus)
+        forms, grammar = self._template_for(dialogue, bool(tools), day)
+        if tools and not forms.shows_tools:
+            losses.drop("schema", "the record's tools")
+            tools, (forms, grammar) = None, self._template_for(dialogue, False, day)
+        notes += check_keys(messages, learnt, forms.template, losses)
+        _check_arguments(messages, learnt)
+        tools, messages = tools and forms.fit_tools(tools), forms.fit_messages(messages)
 
         rendering, holes = self._render(forms, messages, tools, dialogue.values, focus)
-        notes += losses.lost_texts(messages, rendering, reasoning_from=focus.answer if self.is_split else 0)
-        notes += losses.unread_keys(messages, forms.template)
+        losses.check_texts(messages, rendering, learnt)
         finder = TurnFinder(grammar, messages, rendering, forms.template.keywords)
-        losses.check_tools(messages, tools, rendering.text, finder.turns)
+        losses.check_calls(messages, rendering.text, finder.turns)
+        if tools:
+            losses.check_schemas(tools, forms, rendering, finder.turns)
 
         rendered = RenderedText([rendering.text], [], BARE[1], holes, notes=notes)
         if self.inference:
@@ -118,17 +133,25 @@ class Conversation:
         starts = starts[: bisect_right(starts, first)]
         return starts, Focus(starts[-1] if starts else 0, first, answer)
 
-    def _template_for(
-        self, dialogue: Dialogue, tools: bool, day: datetime.date | None, notes: list[Note]
-    ) -> tuple[Forms, Grammar]:
+    def _learnt(self, messages: Sequence[Message], focus: Focus) -> set[int]:
+        """The numbers of the assistant's messages that have labels in this row."""
+        if self.inference:
+            return set()
+        if self.supervise == "all":
+            return {n for n, each in enumerate(messages) if each.role == "assistant" and not each.switched_off}
+        check_switched_on(messages)
+        return {focus.answer} if self.supervise == "last" else {n for n, each in enumerate(messages) if each.is_learnt}
+
+    def _template_for(self, dialogue: Dialogue, tools: bool, day: datetime.date | None) -> tuple[Forms, Grammar]:
         name = "tool_use" if tools and "tool_use" in self.templates else "default"
         if name not in self.templates:
             cure = "Use the tokenizer of a chat model, or pass chat_template="
             raise Fault("chat template", None, "the tokenizer has no chat template for messages", cure)
-        for variable in dialogue.variables:
-            if variable not in self.templates[name].variables:
-                cure = "Check its spelling, or remove it with map="
-                notes.append(Note(f"the chat template has no variable {show(variable)}", cure))
+        for variable, value in dialogue.variables.items():
+            if variable not in self.templates[name].variables and is_filled(value):
+                problem = f"it sets {show(variable)}, which the chat template does not read"
+                cure = f"Correct it with map=, or leave the column out with Source(drop=[{VARIABLES_COLUMN!r}])"
+                raise Fault("unknown variable", VARIABLES_COLUMN, problem, cure)
         own = json.dumps(self._guarded(dialogue.variables, self.slots.answer)) if dialogue.variables else "{}"
         return self._learnt_about(name, own, tools, day)
 
@@ -171,11 +194,15 @@ class Conversation:
         self, messages: Sequence[Message], turns: Sequence[Turn], focus: Focus, length: int, notes: list[Note]
     ) -> list[Place]:
         if self.supervise == "all":
-            notes += [_FLAG_OVERRULED] * any(each.switched_off and each.role == "assistant" for each in messages)
-            return [(0, length)]
+            skipped = [turn for turn in turns if messages[turn.message].switched_off]
+            starts, ends = [0, *(turn.end for turn in skipped)], [*(turn.start for turn in skipped), length]
+            return [(start, end) for start, end in zip(starts, ends, strict=True) if start < end]
         last = [turn for turn in turns if turn.message == focus.answer]
         learnt = last if self.supervise == "last" else [turn for turn in turns if messages[turn.message].is_learnt]
-        notes += [_OTHER_PROMPT] * (not last[0].agrees) + [_NO_STOP] * (not all(turn.stops for turn in learnt))
+        if not last[0].agrees:
+            notes.append(_OTHER_PROMPT)
+        if not all(turn.stops for turn in learnt):
+            notes.append(_NO_STOP)
         return [(turn.start, turn.end) for turn in learnt]
 
     def _allow_cuts(
@@ -194,3 +221,13 @@ class Conversation:
         shortens_ending = not (rendered.ending or self.shares_cut)
         rendered.spans = self.slots.spans(self.name, messages, rendering, focus, shortens_ending)
         rendered.spans += [Span(0, place, place + 1, self.name, _ESCAPED) for place in rendering.guards]
+
+
+def _check_arguments(messages: Sequence[Message], learnt: Collection[int]) -> None:
+    """A broken call that is not learnt is history, which the model may have to recover from."""
+    for number in sorted(learnt):
+        for call in messages[number].calls:
+            if not isinstance(arguments := arguments_of(call), dict):
+                problem = f"a tool call's arguments are no JSON object, but {show(arguments)}"
+                cure = "With map=, correct them or give the message 'weight': 0. Or skip it with on_error='skip'"
+                raise Fault("broken arguments", f"[{number}]", problem, cure)

@@ -5,16 +5,14 @@ from __future__ import annotations
 import datetime
 import json
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from plait._chat.messages import Message
+from plait._chat.shown_schemas import ShownSchemas
 from plait._chat.template import ChatTemplate
-from plait._chat.tools import Call, function_of, wrapped
+from plait._chat.tools import Call, arguments_of, function_of, wrapped
 from plait._core.errors import Fault
-from plait._core.limits import parse_cell
-from plait._core.notes import Note
 
 # The texts of made-up chats: digits, for the reason that marks are.
 RULES, QUESTION, ANSWER, THOUGHT, ARGUMENT, RESULT, FOLLOW_UP, _PURPOSE, _DETAIL = (f"91827364{n}" for n in range(9))
@@ -30,8 +28,6 @@ _SCHEMA = {
 }
 _ABSENT = object()
 
-_NOT_JSON = Note("a tool call's arguments are not a JSON object", "Correct them, or drop such records with map=")
-
 
 class _CallForm(NamedTuple):
     """`no_text` is the content of a message that only calls. The others say how arguments may come."""
@@ -46,6 +42,7 @@ class Forms:
 
     def __init__(self, template: ChatTemplate, variables: Mapping[str, Any], day: datetime.date | None) -> None:
         self.template, self._variables, self._day = template, variables, day
+        self.schemas = ShownSchemas(self._with_one_tool)
 
     def render(
         self, messages: Sequence[Message], tools: Sequence[Any] | None, *, prompt: bool = False, tags: bool = False
@@ -57,27 +54,30 @@ class Forms:
         """A made-up chat as text, or nothing if the template refuses it."""
         try:
             schemas = self.fit_tools([wrapped(_SCHEMA)]) if tools else None
-            return self.render(self.fit_messages(messages, []), schemas, prompt=prompt)
+            return self.render(self.fit_messages(messages), schemas, prompt=prompt)
         except Fault:
             return ""
 
-    def fit_messages(self, messages: Sequence[Message], notes: list[Note]) -> list[Message]:
+    def fit_messages(self, messages: Sequence[Message]) -> list[Message]:
         fitted = list(messages)
         for number, message in enumerate(messages):
             if message.calls and "tool_calls" not in self.template.source:
-                raise dropped("tool_calls")
+                problem = "the record has tool_calls, which the chat template would drop"
+                raise Fault("dropped text", f"[{number}]", problem, "Pass a chat_template= that renders them")
             if message.calls:
-                calls = [self._fit_call(call, notes) for call in message.calls]
+                calls = list(map(self._fit_call, message.calls))
                 fitted[number] = message._replace(calls=calls)
             elif message.role == "developer" and not self._shows_developer:
                 fitted[number] = message._replace(role="system")
         return fitted
 
+    @property
+    def shows_tools(self) -> bool:
+        return any(self._schemas_shown)
+
     def fit_tools(self, tools: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
         """Each schema bare or wrapped, as it came unless the template shows more of the other form."""
         shown_bare, shown_wrapped = self._schemas_shown
-        if not (shown_bare or shown_wrapped):
-            raise dropped("tools")
         fitted = list(tools)
         if shown_bare > shown_wrapped:
             fitted = [function_of(tool) for tool in tools]
@@ -85,13 +85,9 @@ class Forms:
             fitted = [wrapped(tool) if "name" in tool and function_of(tool) is tool else tool for tool in tools]
         return fitted
 
-    def _fit_call(self, call: Call, notes: list[Note]) -> Call:
-        given = arguments = call["function"]["arguments"]
-        if isinstance(given, str):
-            with suppress(ValueError):
-                arguments = parse_cell(given) if given.strip() else {}
+    def _fit_call(self, call: Call) -> Call:
+        given, arguments = call["function"]["arguments"], arguments_of(call)
         if not isinstance(arguments, dict):
-            notes.append(_NOT_JSON)
             return call
         form = self._call_form
         if form.takes_text and isinstance(given, str) and given.strip():
@@ -118,6 +114,11 @@ class Forms:
             return self.template.render(turns, tools, self._variables, self._day)
         except Fault:
             return ""
+
+    def _with_one_tool(self, tool: dict[str, Any]) -> str:
+        """Some templates show tools only in a system message, and some refuse such a message."""
+        chat = list(map(self._as_dict, [Message("system", RULES), Message("user", QUESTION)]))
+        return max(self._raw(chat, [tool]), self._raw(chat[1:], [tool]), key=len)
 
     @cached_property
     def _wants_parts(self) -> bool:
@@ -174,12 +175,6 @@ def made_up_answer(calls: int) -> Message:
 
 def made_up_message(role: str, text: str) -> Message:
     return Message(role, text, extras={"name": _NAME, "tool_call_id": _ID} if role == "tool" else {})
-
-
-def dropped(what: str) -> Fault:
-    """`what` is "tools" or "tool_calls"."""
-    problem = f"the record has {what}, which the chat template would drop"
-    return Fault("chat template", None, problem, "Pass a chat_template= that renders them")
 
 
 def _in_parts(text: str) -> Any:

@@ -1,91 +1,123 @@
-"""What a template left out of a conversation: a fault where the row would teach something wrong, or else a note."""
+"""What a template leaves out of a conversation. That is a fault, unless the user allows it or it is mere history."""
 
 from __future__ import annotations
 
 import re
 from bisect import bisect_left
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
-from plait._chat.forms import dropped
-from plait._chat.messages import KNOWN_KEYS, Message
-from plait._chat.rendering import Rendering
-from plait._chat.template import ChatTemplate
-from plait._chat.tools import function_of
+from plait._chat.forms import Forms
+from plait._chat.messages import Message
+from plait._chat.rendering import Passage, Rendering
+from plait._chat.schemas import Tool, name_of
 from plait._chat.turns import Turn
 from plait._core.errors import Fault, show
 from plait._core.notes import Note
-from plait._core.unread import is_filled, seems_to_matter, unread
 
+DROPPABLE = ("reasoning", "schema", "system", "text")
 _OTHER_TEMPLATE = "Pass a chat_template= that shows it"
-_REASONING = Note(
-    "the chat template dropped reasoning",
-    f"Many keep only the last exchange's, so give each answer a row with turns='split'. Or {_OTHER_TEMPLATE.lower()}",
+_HISTORY = Note(
+    "the chat template left out what the assistant thought or said in a turn that is not learnt", warns=False
 )
-_BESIDE_A_CALL = Note("the chat template dropped the text beside a tool call", _OTHER_TEMPLATE)
-_INSTRUCTION = Note(
-    "the chat template dropped a system message", f"Put its text in a user's turn. Or {_OTHER_TEMPLATE.lower()}"
-)
-_PART = Note("the chat template dropped part of a message", _OTHER_TEMPLATE)
-_KEY_WORDS = frozenset({"thought", "think", "reasoning", "rationale", "refusal", "plan", "train", "call", "content"})
 
 
-def lost_texts(messages: Sequence[Message], rendering: Rendering, *, reasoning_from: int) -> Iterator[Note]:
-    """Reasoning is missed only from that message on."""
-    shown = {piece.passage for piece in rendering.shown} if rendering.lost else set()
-    for passage in rendering.lost:
-        message = messages[passage.message]
-        if passage.kind == "reasoning":
-            yield from [_REASONING] * (passage.message >= reasoning_from)
-        elif passage.column:
-            raise _fault(passage.message, f"the {show(passage.column)} in this message")
-        elif passage.kind != "text":
-            raise _fault(passage.message, f"a tool call's {passage.kind}")
-        elif passage in shown:
-            yield _PART
-        elif message.is_instruction:
-            yield _INSTRUCTION
-        elif message.calls:
-            yield _BESIDE_A_CALL
-        elif message.text.strip():
-            raise _fault(passage.message, f"this {message.role} message")
+@dataclass
+class Losses:
+    """Of one row. `allowed` are those of `DROPPABLE` that may go, and `notes` counts what went."""
 
+    allowed: Collection[str]
+    notes: list[Note] = field(default_factory=list)
 
-def check_tools(messages: Sequence[Message], tools: Sequence[Any] | None, text: str, turns: Sequence[Turn]) -> None:
-    """Templates compare names, so those bear no marks. They are sought: a call's in its turn, a schema's outside."""
-    for number, message in enumerate(messages):
-        if message.calls:
+    def check_texts(self, messages: Sequence[Message], rendering: Rendering, learnt: Collection[int]) -> None:
+        """`learnt` are the numbers of the messages that have labels."""
+        shown = {piece.passage for piece in rendering.shown} if rendering.lost else set()
+        for passage in rendering.lost:
+            number, message = passage.message, messages[passage.message]
+            kind, what = _described(passage, message, is_partly_shown=passage in shown)
+            if kind and message.role == "assistant" and number not in learnt:
+                self.notes.append(_HISTORY)  # the model is shown its history so when it is served, too
+            else:
+                is_earlier = message.role == "assistant" and any(later > number for later in learnt)
+                self.drop(kind, what, f"[{number}]", split_helps=is_earlier)
+
+    def check_calls(self, messages: Sequence[Message], text: str, turns: Sequence[Turn]) -> None:
+        """Templates compare names, so those bear no marks. They are sought in their turn."""
+        for number, message in enumerate(messages):
+            if not message.calls:
+                continue
             own = "".join(text[turn.start : turn.end] for turn in _turns_of(number, turns))
             for name, count in Counter(call["function"]["name"] for call in message.calls).items():
                 if _count(name, own) < count:
-                    raise _fault(number, f"a call of {show(name)}")
-    if tools:
-        ends, starts = [0, *(turn.end for turn in turns)], [*(turn.start for turn in turns), len(text)]
-        outside = "".join(text[end:start] for end, start in zip(ends, starts, strict=True))
-        if not all(_count(str(function_of(tool).get("name", "")), outside) for tool in tools):
-            raise dropped("tools")
+                    self.drop(None, f"a call of {show(name)}", f"[{number}]")
+            for call in message.calls:
+                for name in _argument_names(call):
+                    if not _count(name, own):
+                        self.drop(None, f"a tool call's argument {show(name)}", f"[{number}]")
+
+    def check_schemas(self, tools: Sequence[Tool], forms: Forms, rendering: Rendering, turns: Sequence[Turn]) -> None:
+        """A tool's name must be among the template's own words, since a user or a call may name it too."""
+        taken = sorted([*(piece[:2] for piece in rendering.shown), *((turn.start, turn.end) for turn in turns)])
+        words, cursor = [], 0
+        for start, end in [*taken, (len(rendering.text), 0)]:
+            words.append(rendering.text[cursor:start])
+            cursor = max(cursor, end)
+        outside = " ".join(words)
+        for tool in tools:
+            name = name_of(tool)
+            if not _count(name, outside):
+                self.drop("schema", f"the tool {show(name)}")
+            elif lost := forms.schemas.lost_from(tool, outside):
+                self.drop("schema", f"{lost} of the tool {show(name)}")
+
+    def drop(self, kind: str | None, what: str, where: str | None = None, *, split_helps: bool = False) -> None:
+        """Refuse, unless the `kind` is allowed. None is for what no row can do without."""
+        if kind in self.allowed:
+            self.notes.append(Note(f"dropped by the chat template, as allow_dropped says: {kind}", warns=False))
+            return
+        cure = f"{_OTHER_TEMPLATE}, or change the record with map="
+        if kind and split_helps:
+            cure = (
+                "Many templates show it only in the last exchange, so give each answer a row of its own with "
+                f"recipes.chat(turns='split'). Or {_OTHER_TEMPLATE.lower()}"
+            )
+        if kind:
+            cure += f". To go on without it, pass allow_dropped={[kind]}"
+        raise Fault(f"dropped {kind or 'text'}", where, f"the chat template would drop {what}", cure)
 
 
-def unread_keys(messages: Sequence[Message], template: ChatTemplate) -> Iterator[Note]:
-    for message in messages:
-        for key, value in message.extras.items():
-            if key not in template.keys:
-                matters = is_filled(value) and seems_to_matter(str(key), KNOWN_KEYS, _KEY_WORDS)
-                yield unread("message key", str(key), matters=matters)
+def _described(passage: Passage, message: Message, *, is_partly_shown: bool) -> tuple[str | None, str]:
+    """Which of `DROPPABLE` it is, and its name in a message to the user."""
+    if passage.kind == "reasoning":
+        return "reasoning", "this message's reasoning"
+    if passage.column:
+        return None, f"the {show(passage.column)} in this message"
+    if passage.kind != "text":
+        return None, f"a tool call's {passage.kind}"
+    if message.is_instruction:
+        return "system", "part of this system message" if is_partly_shown else "this system message"
+    if is_partly_shown:
+        return "text", "part of this message's text"
+    if message.calls:
+        return "text", "the text beside a tool call"
+    return None, f"this {message.role} message"
+
+
+def _argument_names(call: dict[str, Any]) -> list[str]:
+    arguments = call["function"]["arguments"]
+    return [str(name) for name, value in arguments.items() if value is not None] if isinstance(arguments, dict) else []
 
 
 def _count(name: str, text: str) -> int:
     """A template may set a name's dotted parts apart, or write it as JSON, so only its last plain word is sought."""
-    words = re.findall(r"[^\W_]+", name)
+    if found := text.count(name):
+        return found
+    words = re.findall(r"[A-Za-z0-9_-]+", name)
     return text.count(words[-1] if words else "")
 
 
 def _turns_of(message: int, turns: Sequence[Turn]) -> Sequence[Turn]:
     first = bisect_left(turns, message, key=lambda turn: turn.message)
     return [turn for turn in turns[first : first + 2] if turn.message == message]
-
-
-def _fault(message: int, what: str) -> Fault:
-    cure = f"{_OTHER_TEMPLATE}, or change the record with map="
-    return Fault("dropped text", f"[{message}]", f"the chat template would drop {what}", cure)

@@ -9,12 +9,14 @@ from functools import lru_cache
 from typing import Any
 
 from plait._chat.forms import Forms
+from plait._chat.losses import DROPPABLE
 from plait._chat.messages import Message
 from plait._chat.template import ChatTemplate
 from plait._chat.tools import from_json_text
-from plait._core.errors import Fault, SpecError, show, suggest
+from plait._core.errors import Fault, SpecError, require_one_of, show, suggest
 from plait._text.tokenizer import Tokenizer
 
+VARIABLES_COLUMN = "chat_template_kwargs"
 _RESERVED = ("messages", "add_generation_prompt", "strftime_now")
 Templates = Mapping[str, ChatTemplate]
 
@@ -50,6 +52,16 @@ def checked_variables(given: object, templates: Templates) -> dict[str, Any] | N
             cure = suggest(name, sorted(known.difference(_RESERVED)))
             raise SpecError(f"template_kwargs sets {show(name)}, which the chat template does not take. {cure}.")
     return variables
+
+
+def checked_droppable(given: object) -> tuple[str, ...]:
+    """A spec's `allow_dropped`, in one order."""
+    kinds = [given] if isinstance(given, str) else given
+    if not isinstance(kinds, list | tuple | set | frozenset):
+        raise SpecError(f"allow_dropped lists some of {list(DROPPABLE)}, and is not {show(given)}.")
+    for kind in kinds:
+        require_one_of("allow_dropped", kind, DROPPABLE)
+    return tuple(kind for kind in DROPPABLE if kind in kinds)
 
 
 def checked_date(given: object, templates: Templates) -> str | None:

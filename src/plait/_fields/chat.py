@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import datetime
 import json
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property
 from typing import Any, Literal
@@ -12,10 +12,18 @@ from typing import Any, Literal
 from plait._chat.conversation import Conversation, Dialogue
 from plait._chat.marks import PREFIX
 from plait._chat.messages import Message, read_messages
-from plait._chat.options import checked_date, checked_variables, read_variables, reads_the_date, templates_of
+from plait._chat.options import (
+    VARIABLES_COLUMN,
+    checked_date,
+    checked_droppable,
+    checked_variables,
+    read_variables,
+    reads_the_date,
+    templates_of,
+)
 from plait._chat.plain import PlainChat
+from plait._chat.schemas import read_tools
 from plait._chat.spans import ChatSlots
-from plait._chat.tools import read_tools
 from plait._core.errors import Fault, SpecError, require_one_of, show, suggest
 from plait._core.notes import Note
 from plait._core.options import suggests_options
@@ -28,8 +36,6 @@ from plait._text.rendered import RenderedText
 from plait._text.slot import Slot
 from plait._text.tokenizer import BARE, Tokenizer, TokenizerLike
 
-VARIABLES_COLUMN = "chat_template_kwargs"
-
 
 @suggests_options
 @dataclass(frozen=True)
@@ -41,7 +47,7 @@ class Chat(Rendered):
     whose text goes where a user turn says `{name}`, or else before the first user turn's text.
 
     Args:
-        supervise: Every "assistant" turn through its stop token, only the "last", or "all" tokens. The first two pass
+        supervise: Every "assistant" turn through its stop token, only the "last", or "all" tokens. Each passes
             over a message that is switched off, as by `"weight": 0` or `"loss": false`.
         tools: The column that may hold the tools' schemas; None to ignore it.
         plain: A `Text` template for records with no messages. Its last column is the answer, and an end token follows.
@@ -50,6 +56,8 @@ class Chat(Rendered):
         date: The day for a template that prints today's, such as "2026-01-31".
         turns: The "whole" conversation is one row. "split" gives a row for each turn that is learnt, with the history
             as the model saw it then, which suits a template that drops earlier reasoning.
+        allow_dropped: What the template may leave out, where that would be a bad record: "reasoning", a "system"
+            message, the "text" beside a call or part of a text, and all or part of a tool's "schema".
     """
 
     column: str
@@ -62,6 +70,7 @@ class Chat(Rendered):
     template_kwargs: Mapping[str, Any] | None = None
     date: str | datetime.date | None = None
     turns: Literal["whole", "split"] = "whole"
+    allow_dropped: Sequence[str] = ()
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -77,6 +86,7 @@ class Chat(Rendered):
             raise SpecError("The tokenizer has no chat template. Use that of a chat model, or pass chat_template=.")
         object.__setattr__(self, "template_kwargs", checked_variables(self.template_kwargs, templates))
         object.__setattr__(self, "date", checked_date(self.date, templates))
+        object.__setattr__(self, "allow_dropped", checked_droppable(self.allow_dropped))
         for name, slot in self.slots.items():
             if slot.cut == "window" or slot.suffix:
                 raise SpecError(f"A chat's slots have no windows and no suffix, unlike {name!r}. Use a Text for those.")
@@ -113,7 +123,7 @@ class ChatNode(RenderedNode):
             slots,
             inference=self.is_prompt,
             shares_cut=field.share_cut,
-            is_split=splits,
+            allow_dropped=field.allow_dropped,
         )
         self._plain = None
         if field.plain:
@@ -153,22 +163,19 @@ class ChatNode(RenderedNode):
         }
 
         dialogues: list[Dialogue] = []
-        notes: list[list[Note]] = [[] for _ in conversations]
         for row, conversation in enumerate(conversations):
             values = {name: column[row] for name, column in texts.items()} | plain_values.get(row, {})
             dialogues.append(Dialogue([], values=values))
             try:
-                own_tools = read_tools(tools[row], field.tools or "", notes[row])
+                own_tools = read_tools(tools[row], field.tools or "")
                 own_variables = read_variables(variables[row], VARIABLES_COLUMN)
                 if conversation is not None:
-                    messages = read_messages(conversation, field.column, notes[row])
+                    messages = read_messages(conversation, field.column, own_tools)
                     dialogues[row] = Dialogue(messages, own_tools, own_variables, values)
                 elif own_tools or own_variables:
-                    notes[row].append(_NO_TEMPLATE)
+                    raise _no_template(str(field.tools) if own_tools else VARIABLES_COLUMN)
             except Fault as fault:
                 rows.fail(row, fault)
-            for note in notes[row]:
-                rows.note(row, note)
         identities = [json.dumps(dialogue, ensure_ascii=False, default=_as_json) for dialogue in dialogues]
 
         def render(row: int, stop: int | None = None) -> RenderedText:
@@ -216,10 +223,10 @@ class ChatNode(RenderedNode):
             raise SpecError(f"chat_template={show(given)} is no Jinja template, nor one of the tokenizer's. {cure}.")
 
 
-_NO_TEMPLATE = Note(
-    "tools or chat_template_kwargs beside plain strings, which go through no chat template",
-    "Write the prompt and the completion as messages",
-)
+def _no_template(column: str) -> Fault:
+    problem = "it stands beside plain strings, which go through no chat template that could show it"
+    cure = f"Write the prompt and the completion as messages, or leave it out with Source(drop=[{show(column)}])"
+    return Fault("unread column", column, problem, cure)
 
 
 _AFTER_THE_LAST_ANSWER = Note(

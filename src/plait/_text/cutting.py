@@ -8,16 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from plait._core.notes import Note
 from plait._text.rendered import Place
 from plait._text.slot import Slot
 from plait._text.token_row import NO_IDS, Squeezed, TokenRow
 
 _SHORT_QUESTION = 64  # tokens
-_CROWDED_OUT = Note(
-    "a long answer leaves room for only a few tokens of its question",
-    "Raise max_length, or pass cut_answer=True or too_long='skip'",
-)
 
 
 class _Stretch(NamedTuple):
@@ -69,11 +64,12 @@ def drop_ending(token_row: TokenRow) -> int:
     return _drop_exchanges(token_row, [token_row.source.rendered.ending], 1) if token_row.source.rendered.ending else 0
 
 
-def prompt_allowance(token_row: TokenRow, excess: int) -> int | None:
+def prompt_allowance(token_row: TokenRow, excess: int, limit: int) -> int | None:
     """The most that a chat's prompt may lose, old exchanges included, or None if it may bear the whole `excess`.
 
-    An answer stays whole if that leaves room for a short question. If not, question and answer share the room. Beside
-    an answer that cannot be cut, a short question keeps half its tokens, and a long one gets a note.
+    Neither a long answer nor a long system message may crowd the question out. It keeps 64 tokens, or half the room
+    that it shares with the answer if that is less, but no less than an eighth of the `limit`. Where that binds, an
+    answer that can be cut gives the question its full half.
     """
     rendered = token_row.source.rendered
     old = sum(stop - start for exchange in rendered.exchanges for start, stop in _tokens_of(token_row, exchange))
@@ -82,15 +78,11 @@ def prompt_allowance(token_row: TokenRow, excess: int) -> int | None:
     left = question - (excess - old)
     room = left + sum(stop - start for start, stop in map(token_row.within, answers))
     fair_share = min(question, room // 2)
-    if left >= min(fair_share, _SHORT_QUESTION) or fair_share <= 1:
+    least = min(question, _SHORT_QUESTION, max(fair_share, limit // 8))
+    if left >= least:
         return None
-    if any(span.slot.cut != "never" for span in answers):
-        return old + question - fair_share
-    least = min(fair_share, question // 2)
-    if question <= _SHORT_QUESTION and left < least:
-        return old + question - least
-    token_row.notes.append(_CROWDED_OUT)
-    return None
+    may_cut_answer = any(span.slot.cut != "never" for span in answers)
+    return old + question - (max(fair_share, least) if may_cut_answer else least)
 
 
 def share(sizes: Sequence[int], room: int) -> list[int]:

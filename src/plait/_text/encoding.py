@@ -138,7 +138,7 @@ def _cut_all(
         if excesses[longest] <= 0:
             continue
         shared_excess = None if siblings is None else excesses[longest]
-        allowance = prompt_allowance(token_rows[longest], excesses[longest]) if rules.spares_question else None
+        allowance = prompt_allowance(token_rows[longest], excesses[longest], limit) if rules.spares_question else None
         for number in numbers:
             token_row = token_rows[number]
             if over := cut(token_row, excesses[number], shared_excess, allowance):

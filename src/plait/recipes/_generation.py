@@ -9,7 +9,7 @@ from plait._adapters import Adapter
 from plait._core.options import suggests_options
 from plait._fields import Chat, Group, Take, Text, Value
 from plait._spec import Spec
-from plait._text.slot import Slot
+from plait._text.slot import Escape, Slot
 from plait._text.tokenizer import Tokenizer, TokenizerLike
 from plait.recipes._options import Layout, LayoutOptions, PaddingOptions, literal, refuse_packing
 
@@ -28,8 +28,9 @@ def chat(
     keep: Sequence[str] = (),
     template_kwargs: Mapping[str, Any] | None = None,
     date: str | None = None,
-    escape: bool = True,
+    escape: Escape = True,
     turns: Literal["whole", "split"] = "whole",
+    allow_dropped: Sequence[str] = (),
     **options: Unpack[PaddingOptions],
 ) -> Spec:
     """The main stream with `labels`, from `messages`, `conversations`, `prompt` and `completion`, or Alpaca's columns.
@@ -38,6 +39,7 @@ def chat(
     With `cut_answer`, a last answer that cannot fit loses its end, where it would otherwise be an error.
     `escape=False` is for text that is already templated: the names of control tokens in it are those tokens.
     `turns="split"` gives each assistant turn a row, with the history as the model saw it then.
+    `allow_dropped` names what the template may leave out: "reasoning", "system", "text" or "schema".
     """
     stream = Chat(
         "messages",
@@ -50,6 +52,7 @@ def chat(
         chat_template=chat_template,
         template_kwargs=template_kwargs,
         date=date,
+        allow_dropped=allow_dropped,
         slots=_slots(cut_answer, escape),
         **options,
     )
@@ -66,8 +69,9 @@ def preference(
     keep: Sequence[str] = (),
     template_kwargs: Mapping[str, Any] | None = None,
     date: str | None = None,
-    escape: bool = True,
+    escape: Escape = True,
     paired: bool = True,
+    allow_dropped: Sequence[str] = (),
     **options: Unpack[LayoutOptions],
 ) -> Spec:
     """The group `pair` with `text`, labels included: `chosen`, then `rejected`, after one shared cut of `prompt`.
@@ -83,6 +87,7 @@ def preference(
         chat_template=chat_template,
         template_kwargs=template_kwargs,
         date=date,
+        allow_dropped=allow_dropped,
         share_cut=paired,
         slots=_slots(cut_answer, escape),
         **options,
@@ -94,9 +99,15 @@ def preference(
     return Spec({"pair": Group(takes, {"text": stream})}, keep=keep, adapter=Adapter("preference"))
 
 
-def _slots(cut_answer: bool, escape: bool) -> dict[str, Slot]:
-    answer = {"assistant": Slot(supervise=True, cut="end" if cut_answer else "never", escape=escape)}
-    return answer if escape else answer | {"user": Slot(cut="start", escape=False)}
+def _slots(cut_answer: bool, escape: Escape) -> dict[str, Slot]:
+    return turn_slots(escape) | {"assistant": Slot(supervise=True, cut="end" if cut_answer else "never", escape=escape)}
+
+
+def turn_slots(escape: Escape) -> dict[str, Slot]:
+    """A chat's own slots, where `escape` makes them differ from the defaults."""
+    if escape is True:
+        return {}
+    return {"assistant": Slot(supervise=True, escape=escape), "user": Slot(cut="start", escape=escape)}
 
 
 @suggests_options
@@ -109,13 +120,14 @@ def seq2seq(
     target_max_length: int | None = None,
     prefix: str = "",
     keep: Sequence[str] = (),
+    escape: Escape = True,
     **options: Unpack[LayoutOptions],
 ) -> Spec:
     """`input_ids` and `attention_mask` from `prefix` and the column `source`, and `labels` from `target`."""
     refuse_packing(options)
     tok = Tokenizer.of(tok)
     fields = {
-        "source": Text(f"{literal(prefix)}{{{source}}}", tok, max_length=source_max_length, **options),
+        "source": Text(f"{literal(prefix)}{{{source}}}", tok, max_length=source_max_length, escape=escape, **options),
         "target": Text(
             f"{{{target}}}",
             tok,
@@ -123,6 +135,7 @@ def seq2seq(
             special_tokens="target",
             add_eos=True,
             supervise=True,
+            escape=escape,
             **options | {"padding_side": "right"},
         ),
     }
