@@ -6,7 +6,6 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from plait._check_packing.sequences import Sequence, find_stream, random_sequences, sequences_of
 from plait._layouts import Layout, Packed
 from plait._spec import Spec
 
@@ -59,7 +58,8 @@ def check_packing(
         tables: As for `spec.collate`.
         tolerance: The relative difference that still matches. By default it follows the model's precision.
     """
-    from plait._check_packing.trial import Finding, Trial
+    from plait._check_packing.sequences import find_stream, random_sequences, sequences_of
+    from plait._models.pack_trial import Finding, Trial, sliding_reach
     from plait._models.trials import evaluating
 
     node = find_stream(spec, stream)
@@ -73,13 +73,16 @@ def check_packing(
     if first is None:
         first = node.tokenizer.traits.first_position if node.tokenizer else 0
     sequences = random_sequences(node, config) if records is None else sequences_of(spec, node, records, tables)
+    reach = sliding_reach(config)
+    exceeds_window = reach is not None and max(len(each["input_ids"]) for each in sequences) > reach + 1
     with evaluating(model):
         trial = Trial(model, sequences, tolerance)
 
         def compare(packed: Packed, first: int) -> Finding:
             found = trial.compare(Layout(first_position=first, packed=packed))
             # In half precision, rounding can hide that a sequence sees too far back into itself.
-            if found.matches and tolerance is None and trial.is_rough and _lacks_window(config, packed, sequences):
+            lacks_window = exceeds_window and packed.mask and not packed.window
+            if found.matches and tolerance is None and trial.is_rough and lacks_window:
                 return Finding(False, found.difference, "the mask does not repeat the model's sliding window")
             return found
 
@@ -116,14 +119,6 @@ def _other_layouts(config: Any, dtype: Any, packed: Packed, first: int) -> Itera
     pad_id = getattr(config, "pad_token_id", None)
     positions = dict.fromkeys([first, 0, 2 if pad_id is None else pad_id + 1])
     return ((other, position) for other in layouts for position in positions if (other, position) != (packed, first))
-
-
-def _lacks_window(config: Any, packed: Packed, sequences: list[Sequence]) -> bool:
-    layers = getattr(config, "layer_types", None)
-    if not packed.mask or packed.window or (layers and "sliding_attention" not in layers):
-        return False
-    reach = (getattr(config, "local_attention", None) or 0) // 2 or getattr(config, "sliding_window", None)
-    return bool(reach) and max(len(sequence["input_ids"]) for sequence in sequences) > (reach or 0) + 1
 
 
 def _has_flash_attention(config: Any) -> bool:

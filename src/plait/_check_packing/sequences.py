@@ -9,16 +9,12 @@ from typing import Any
 import numpy as np
 
 from plait._core.errors import SpecError, show, suggest
-from plait._core.hashing import below, mix
-from plait._core.ragged import Array
 from plait._fields.stream import StreamNode
+from plait._models.pack_trial import Sequence
+from plait._models.trials import random_rows
 from plait._spec import Spec
 from plait._spec.spec import compiled_of
 
-Sequence = dict[str, Array]
-"""One sequence's `input_ids`, and its `token_type_ids` if the stream has them."""
-
-_LENGTHS = (9, 5, 14, 6)
 _MOST_SEQUENCES = 6
 _WIDEST_WINDOW = 4096
 
@@ -37,13 +33,8 @@ def find_stream(spec: Spec, name: str | None) -> StreamNode:
 def random_sequences(node: StreamNode, config: Any) -> list[Sequence]:
     """If a row can be longer than the model's sliding window, one of them is."""
     window = getattr(config, "local_attention", None) or getattr(config, "sliding_window", None)
-    lengths = [*_LENGTHS, window + 8] if window and window <= _WIDEST_WINDOW else list(_LENGTHS)
-    limit = min(filter(None, (node.limit, getattr(config, "max_position_embeddings", None), max(lengths))))
-    lengths = [min(length, limit) for length in lengths]
-    ids = below(mix(np.arange(sum(lengths)), 0), getattr(config, "vocab_size", 100) - 1)
-    if (pad_id := getattr(config, "pad_token_id", None)) is not None:
-        ids += ids >= pad_id  # RoBERTa would not count its position
-    return [{"input_ids": row} for row in np.split(ids, np.cumsum(lengths)[:-1])]
+    longer = window + 8 if window and window <= _WIDEST_WINDOW else None
+    return [{"input_ids": row} for row in random_rows(config, longer=longer, limit=node.limit)]
 
 
 def sequences_of(

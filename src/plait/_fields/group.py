@@ -14,6 +14,7 @@ from plait._core.errors import SpecError, show, suggest
 from plait._core.footprint import Footprint
 from plait._core.hashing import mix
 from plait._core.options import suggests_options
+from plait._core.padding import IGNORED
 from plait._core.ragged import Array, Ragged, extents, owners, ranges
 from plait._fields.distinct_rows import identities_of
 from plait._fields.drawing import Candidates, Drawn
@@ -39,7 +40,7 @@ class Group(Field):
     """Members from each of `takes` in turn, each with its own `fields`.
 
     The batch is flat over the members. Records with 3 and 1 of them give `sizes` [3, 1] and `owner` [0, 0, 0, 1];
-    `role` numbers each member's Take, and `key` is equal for members with equal tokens.
+    `role` numbers each member's Take, and `key` is equal for members with equal tokens, or -100 in a filler.
 
     Args:
         positives_of: The stream or value that holds a record's query. The group then has `positives`: the keys of
@@ -218,7 +219,7 @@ class GroupNode(Node):
             "sizes": drawn.sizes.copy(),
             "owner": owners(drawn.sizes),
             "role": drawn.roles.copy(),
-            "key": drawn.keys.copy(),
+            "key": np.full_like(drawn.keys, IGNORED) if batch.filler else drawn.keys.copy(),
         }
         if self._query:
             group["positives"] = self._known.lay_out(batch.columns, self._query.content_keys(batch.columns, rows))

@@ -72,10 +72,10 @@ def is_masked_lm(head: Any) -> bool:
 
 def reads_padding(head: Any, arguments: Mapping[str, Any]) -> bool:
     """Whether the head's own result may need an output at a masked place."""
-    return "start_positions" in arguments or labels_read_padding(head, arguments) or _pools_padding(head, arguments)
+    return "start_positions" in arguments or labels_read_padding(head, arguments) or pools_padding(head, arguments)
 
 
-def _pools_padding(head: Any, arguments: Mapping[str, Any]) -> bool:
+def pools_padding(head: Any, arguments: Mapping[str, Any]) -> bool:
     """A decoder's classifier reads each row's last token that is not its padding id, or else the last column."""
     mask, ids = arguments.get("attention_mask"), arguments.get("input_ids")
     is_classifier = any("SequenceClassification" in kind.__name__ for kind in type(head).__mro__)
@@ -99,6 +99,21 @@ def labels_read_padding(head: Any, arguments: Mapping[str, Any]) -> bool:
     if predicts_next(head) and not is_shifted:  # the label's own place counts too, as a few such heads do not shift
         masked[:, 1:] |= masked[:, :-1].clone()
     return bool(((labels != IGNORED) & masked).any())
+
+
+def is_stock(model: Any) -> bool:
+    """Whether its `forward` is that of transformers, or of code that came with the weights."""
+    return str(type(model).forward.__module__).startswith(("transformers.", "transformers_modules."))
+
+
+def is_sharded(model: Module) -> bool:
+    """Whether all ranks must call it together: its weights are DeepSpeed's, DTensors, or parts of FSDP's."""
+    marks = ("ds_id", "device_mesh", "_fsdp_flattened")
+    return any(hasattr(weight, mark) for weight in model.parameters() for mark in marks)
+
+
+def is_compiled(model: Module) -> bool:
+    return hasattr(model, "_orig_mod") or getattr(model, "_compiled_call_impl", None) is not None
 
 
 def input_device(model: Module) -> torch.device:

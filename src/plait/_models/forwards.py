@@ -63,6 +63,7 @@ def replaced_forward(module: Module, stand_in: Callable[..., Any]) -> Iterator[N
                 return forward(*args, **kwargs)
             return stand_in(forward, *args, **kwargs)
 
+        vars(replacement)["__wrapped__"] = forward  # `generate` and trainers choose their arguments by its signature
         module.forward = replacement
         try:
             yield

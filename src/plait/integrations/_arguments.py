@@ -11,9 +11,10 @@ from plait._core.errors import Error
 
 def loader_options(args: Any) -> dict[str, Any]:
     """Those that training and evaluation share."""
+    by_length = args.train_sampling_strategy == "group_by_length" or getattr(args, "sortish_sampler", False)
     return {
         "seed": args.seed if args.data_seed is None else args.data_seed,
-        "group_by_length": args.train_sampling_strategy == "group_by_length" or None,
+        "group_by_length": by_length or None,
         "num_workers": args.dataloader_num_workers,
         "prefetch": (args.dataloader_prefetch_factor or 0) * args.dataloader_num_workers,
         "start_method": getattr(args, "dataloader_multiprocessing_context", None),
@@ -40,47 +41,38 @@ def refuse_unsupported(trainer: Any) -> None:
             raise Error(f"plait's Trainer does not take {problem}.")
 
 
-def warn_of_idle(args: Any, given: Mapping[str, Any]) -> None:
-    """`given` are the Trainer's other arguments, by name."""
+def refuse_idle(args: Any, given: Mapping[str, Any]) -> None:
+    """Refuse what asks for another result than the run would give. `given` are the Trainer's other arguments."""
     has = {name for name, value in given.items() if value is not None}
-    sized = any((given["loader_options"] or {}).get(name) for name in ("batch_size", "max_tokens"))
-    generates, sharding = getattr(args, "predict_with_generate", False), args.accelerator_config
+    several_ranks = args.world_size > 1
     idle = [
-        ("data_collator", "data_collator" in has, "the spec makes the batches"),
+        ("data_collator", "data_collator" in has, "the spec makes the batches, and can pad and mask them"),
         ("compute_loss_func", {"compute_loss_func", "loss_fn"} <= has, "loss_fn is the loss"),
         (
             "label_smoothing_factor",
             args.label_smoothing_factor and has & {"compute_loss_func", "loss_fn"},
-            "the loss is yours",
+            "the loss is yours, so smooth the labels there",
         ),
-        ("predict_with_generate", generates and "predict_fn" in has, "predict_fn gives the predictions"),
-        ("auto_find_batch_size", args.auto_find_batch_size and sized, "loader_options fix the batches' size"),
+        (
+            "predict_with_generate",
+            getattr(args, "predict_with_generate", False) and "predict_fn" in has,
+            "predict_fn gives the predictions",
+        ),
         (
             "average_tokens_across_devices=False",
-            args.world_size > 1 and not args.average_tokens_across_devices,
+            several_ranks and not args.average_tokens_across_devices,
             "every target has the same weight",
         ),
-        (
-            "remove_unused_columns=False",
-            not args.remove_unused_columns,
-            "the model gets the main stream and what its forward names",
-        ),
-        ("length_column_name", args.length_column_name != "length", "the lengths are in the store"),
-        (
-            "sortish_sampler",
-            getattr(args, "sortish_sampler", False),
-            'train_sampling_strategy="group_by_length" does that',
-        ),
         ("eval_do_concat_batches=False", not args.eval_do_concat_batches, "predictions have a row for each record"),
-        ("dataloader_persistent_workers", args.dataloader_persistent_workers, "workers start afresh for each pass"),
-        (
-            "dataloader_in_order=False",
-            not getattr(args, "dataloader_in_order", True),
-            "batches come in the plan's order",
-        ),
-        ("split_batches", sharding.split_batches, "the batch size is each rank's own"),
-        ("dispatch_batches", sharding.dispatch_batches, "each rank builds its own batches"),
+        ("split_batches", several_ranks and args.accelerator_config.split_batches, "the batch size is each rank's own"),
     ]
     for name, is_set, reason in idle:
         if is_set:
-            warnings.warn(f"{name} has no effect in plait's Trainer: {reason}.", stacklevel=3)
+            raise Error(f"{name} would have no effect in plait's Trainer: {reason}. Leave it out.")
+
+
+def warn_of_costs(args: Any, options: Mapping[str, Any]) -> None:
+    if args.auto_find_batch_size and (options.get("batch_size") or options.get("max_tokens")):
+        warnings.warn("auto_find_batch_size saves no memory, as loader_options fix the batches' size.", stacklevel=3)
+    if args.dataloader_persistent_workers:
+        warnings.warn("dataloader_persistent_workers saves no time: workers start afresh for each pass.", stacklevel=3)

@@ -102,14 +102,17 @@ class ExactEpochs(transformers.Trainer):  # type: ignore[misc]
         if not (checkpoint / _STATE_FILE).is_file():
             raise Error(
                 f"{checkpoint} has no {_STATE_FILE}, so another trainer saved it and the place in the data is unknown. "
-                "Load its weights with from_pretrained, and start a new run."
+                "Resume with that trainer. A new run from its weights would repeat the records that it has seen."
             )
         saved = json.loads((checkpoint / _STATE_FILE).read_text(encoding="utf-8"))
         self._updates_before = saved["global_step"]
         if self.args.ignore_data_skip:
             self._loader.set_epoch(saved["loader"]["epoch"])
             return
-        self._loader.load_state_dict(saved["loader"])
+        try:
+            self._loader.load_state_dict(saved["loader"])
+        except Error as error:
+            raise Error(f"{error} In the Trainer, ignore_data_skip=True does that, with the same repeats.") from None
         if not self._progress()[1]:
             self._loader.set_epoch(self._loader.epoch + 1)
 

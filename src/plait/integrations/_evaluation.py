@@ -10,9 +10,11 @@ import torch
 from torch import Tensor
 from transformers.trainer_utils import EvalPrediction, denumpify_detensorize
 
+from plait._core.padding import IGNORED
 from plait._loader import Loader, Outputs
 from plait._loader.collect import Collector
 from plait._loader.outputs import map_leaves
+from plait._models.padding_side import is_left_padded
 from plait._spec.batch import Batch
 from plait.integrations._figures import Figures
 
@@ -41,6 +43,25 @@ class Evaluation:
             usable = stacked if len(rows) == len(outputs) else map_leaves(lambda leaf: leaf[rows], stacked)
             metrics |= denumpify_detensorize(compute_metrics(EvalPrediction(*usable)))
         return stacked[0], stacked[1], metrics
+
+
+def from_first_token(model: Any, batch: Batch, logits: Any, labels: Any) -> tuple[Any, Any]:
+    """Move the logits and labels of left-padded rows to the start, so that no place depends on the batch's width."""
+    mask: Any = batch.get("attention_mask")
+    is_by_token = isinstance(logits, Tensor) and logits.ndim == 3 and is_left_padded(mask)
+    if (
+        not is_by_token
+        or logits.shape[:2] != mask.shape
+        or getattr(getattr(model, "config", None), "is_encoder_decoder", False)
+    ):
+        return logits, labels
+    real = mask.bool()
+
+    def moved(values: Tensor, fill: float) -> Tensor:
+        return torch.full_like(values, fill).index_put_((real.flip(1),), values[real])
+
+    has_labels_by_token = isinstance(labels, Tensor) and labels.shape == mask.shape
+    return moved(logits, torch.nan), moved(labels, IGNORED) if has_labels_by_token else labels
 
 
 def _by_record(leaf: Any, batch: Batch) -> Any:

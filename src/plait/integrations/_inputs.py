@@ -3,21 +3,19 @@
 from __future__ import annotations
 
 import inspect
-import warnings
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from plait._check_packing import check_packing
 from plait._core.errors import Error, show
 from plait._core.padding import IGNORED
-from plait._core.unread import seems_to_matter
-from plait._dataset import Dataset, records_of
-from plait._mix import Mix
-from plait._spec.batch import Batch
-from plait._spec.classes import classes_held
+from plait._core.unread import is_weight, seems_to_matter
+from plait._models.anatomy import is_stock, unwrapped
+from plait._models.padding_side import with_positions
+from plait._spec.batch import MODEL_INPUTS, Batch
+from plait.integrations._calls import streams_in
 
 
 def known_labels(batch: Batch) -> Tensor:
@@ -49,42 +47,20 @@ def model_inputs(model: Any, batch: Batch, *, needs_loss: bool) -> dict[str, Any
                 "Some records have no labels, which a loss over floats cannot leave out. select() those that have "
                 "them, or pass a loss_fn that reads labels_mask."
             )
-    return inputs
+    return inputs if unwrapped(model) is None else with_positions(model, inputs)
 
 
-def require_same_classes(trained: Dataset | Mix | None, evaluated: Dataset) -> None:
-    if isinstance(trained, Dataset) and isinstance(evaluated, Dataset):
-        learnt, own = (classes_held(data.spec.fields) for data in (trained, evaluated))
-        for name in learnt.keys() & own.keys():
-            if tuple(own[name][0]) != tuple(learnt[name][0])[: len(own[name][0])]:
-                raise Error(
-                    f"This dataset numbers the classes of {name!r} as {show(own[name][0])}, and the training set as "
-                    f"{show(learnt[name][0])}. Prepare it with the training set's spec."
-                )
-
-
-def warn_of_unused(batch: Batch, used: Collection[str]) -> None:
-    """Of values such as `weight`, which look as if the loss should read them."""
-    for name in batch.keys() - {*used, "labels_mask", "attention_mask"}:
-        if seems_to_matter(name, frozenset()) and not name.endswith("_mask"):
-            message = f"The batch's {name!r} has no effect on the model's own loss. Pass a loss_fn that reads it."
-            warnings.warn(message, stacklevel=2)
-
-
-def warn_of_unsafe_packs(model: Any, data: Dataset | Mix | None) -> None:
-    datasets = data.datasets.values() if isinstance(data, Mix) else [data] if isinstance(data, Dataset) else []
-    for spec in {each.spec for each in datasets if _has_packed_main(each)}:
-        try:
-            check = check_packing(model, spec)
-        except Error as error:  # a head that takes a whole row for one record
-            warnings.warn(f"The main stream is packed. {error}", stacklevel=3)
-        except Exception:  # it cannot run yet: it needs more than tokens, or the autocast that training brings
-            return
-        else:
-            if not check:
-                warnings.warn(str(check), stacklevel=3)
-
-
-def _has_packed_main(data: Dataset) -> bool:
-    compiled = records_of(data).compiled
-    return compiled.main is not None and compiled.streams[compiled.main].layout.packed is not None
+def require_all_read(model: Any, batch: Batch, inputs: Mapping[str, Any], also_read: Collection[str]) -> None:
+    """Refuse a second stream, or a value such as `weight`, that the model's own loss would pass over."""
+    named = inspect.signature(model.forward).parameters
+    read = {key for key in inputs if key in named or key in MODEL_INPUTS or not is_stock(model)}.union(also_read)
+    for name, value in batch.items():
+        if name in read:
+            continue
+        is_stream = isinstance(value, dict) and any(streams_in(value))
+        if is_stream or is_weight(name) or (seems_to_matter(name, frozenset()) and not name.endswith("_mask")):
+            rename = " The model takes its targets as 'labels'." if name == "label" and "labels" not in batch else ""
+            raise Error(
+                f"The model's own loss would pass over the batch's {name!r}.{rename} Pass a loss_fn that reads it, or "
+                "leave it out of the spec. If it is only for the metrics, add it to label_names."
+            )

@@ -29,5 +29,6 @@ def run(model: Any, batch: Batch) -> tuple[Any, Tensor]:
 
 def loss_of(logits: Tensor, is_real: Tensor, labels: Tensor, smoothing: float) -> Tensor:
     log_probs = logits.float().log_softmax(-1).masked_fill(~is_real, 0)
-    right, even = log_probs.gather(1, labels[:, None])[:, 0], log_probs.sum(1) / is_real.sum(1)
+    # Only a filler has the label -100, and its loss gets no weight.
+    right, even = log_probs.gather(1, labels.clamp(min=0)[:, None])[:, 0], log_probs.sum(1) / is_real.sum(1)
     return -((1 - smoothing) * right + smoothing * even).mean()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 from plait._core.padding import IGNORED
 from plait._models import trials
 from plait._models.anatomy import input_device, is_masked_lm, labels_read_padding, predicts_next, unwrapped
+from plait._models.guard import unchecked
 from plait.ops import label_log_probs
 
 
@@ -25,12 +27,29 @@ def is_cross_entropy(model: Any) -> bool:
         return False
     ids = torch.arange(4, 12, device=input_device(head))[None]
     inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": ids.flip(1)}
-    with trials.evaluating(model):
+    with unchecked(), trials.evaluating(model):
         try:
             own, ours = model(**inputs, return_dict=True)["loss"], cross_entropy(model, inputs)
         except Exception:  # it needs more than tokens, and keeps its own loss
             return False
     return ours is not None and bool(torch.isclose(own.float(), ours.float(), rtol=2e-6, atol=0))
+
+
+def shifts_of(head: Any) -> dict[str, int]:
+    """By how many places a causal model's own loss shifts "labels" and "shift_labels", where a trial shows that."""
+    if not predicts_next(head):
+        return {}
+    ids = torch.arange(4, 12, device=input_device(head))[None]
+    labels, shifts = ids.flip(1), {}
+    for key in ("labels", "shift_labels"):
+        with unchecked(), trials.evaluating(head), suppress(Exception):  # it may need more than tokens
+            output = head(input_ids=ids, **{"labels": labels, key: labels}, return_dict=True)
+            logits, loss = output["logits"][0].float(), output["loss"].float()
+            unshifted = abs(torch.nn.functional.cross_entropy(logits, labels[0]) - loss)
+            shifted = abs(torch.nn.functional.cross_entropy(logits[:-1], labels[0, 1:]) - loss)
+            if 100 * min(unshifted, shifted) < max(unshifted, shifted):
+                shifts[key] = int(shifted < unshifted)
+    return shifts
 
 
 def cross_entropy(model: Any, inputs: Mapping[str, Any]) -> Tensor | None:

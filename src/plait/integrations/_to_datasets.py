@@ -13,6 +13,7 @@ import pyarrow as pa
 from plait._core.errors import SpecError, require_count
 from plait._core.hashing import fingerprint
 from plait._core.options import suggests_options
+from plait._core.padding import IGNORED
 from plait._core.ragged import Array, Ragged, offsets_of
 from plait._dataset import Dataset, RecordSet, records_of
 from plait._fields.stream import StreamNode
@@ -101,6 +102,12 @@ def _columns(batch: Batch, per_token: Collection[str]) -> dict[str, pa.Array]:
     if "attention_mask" not in batch:
         raise SpecError("to_datasets needs the attention_mask among the spec's outputs. Leave outputs= out.")
     real, columns = batch.pop("attention_mask").astype(np.bool_), {}
+    if "labels_mask" in batch:  # other trainers would learn the 0 that stands for a missing label
+        missing = ~batch["labels_mask"]
+        if missing.any() and batch["labels"].dtype.kind != "i":
+            raise SpecError("Some records have no labels, which other trainers would read as 0. select() the others.")
+        if missing.any():
+            batch["labels"][missing] = IGNORED
     for key, values in batch.items():
         if isinstance(values, dict):
             raise SpecError(f"to_datasets cannot give {key!r}, which is no column of numbers. Leave that field out.")

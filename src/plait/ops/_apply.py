@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeVar
@@ -13,6 +14,7 @@ from torch import Tensor
 from plait._core.errors import Error, require_count, show
 from plait._core.padding import IGNORED
 from plait.ops._cutting import Budget, plan_parts
+from plait.ops._heads import checked_call
 from plait.ops._joining import join_results
 from plait.ops._recomputing import recomputed
 from plait.ops._running import Inputs, first_twins, lengths_and_side, run_parts
@@ -42,7 +44,8 @@ def apply(
 
     Args:
         fn: Takes a part's tensors as keywords. A row's result must not depend on other rows or on its padding.
-        stream: Tensors with an `attention_mask`, padded on either side. It need not come from plait.
+        stream: Tensors with an `attention_mask`, padded on either side. It need not come from plait. Padding on the
+            left is left out only if there are `position_ids`, since the tokens would otherwise move.
         parts: The most calls to make. By default, as many as repay their cost. With several ranks each makes exactly
             this many, by default six, as DDP requires.
         per_row: More keywords for `fn`, with one entry a row. They are split like the rows and never trimmed.
@@ -56,6 +59,8 @@ def apply(
     require_count("parts", parts, optional=True)
     require_count("pad_to_multiple_of", pad_to_multiple_of, optional=True)
     require_count("max_tokens", max_tokens, optional=True)
+    if is_packed(stream) and isinstance(fn, torch.nn.Module):
+        fn = partial(_call_on_pack, fn)
     per_row, fn = per_row or {}, recomputed(fn) if checkpoint else fn
     if parts and max_tokens:
         raise Error("parts and max_tokens both decide the number of calls. Pass one of them.")
@@ -69,6 +74,9 @@ def apply(
     mask = _padding_mask(stream)
     by_token, by_row, constants = _sort_arguments(stream, per_row, mask)
     lengths, left = lengths_and_side(mask)
+    if left and "position_ids" not in stream:
+        warnings.warn("apply keeps the padding on the left, as the stream has no position_ids.", stacklevel=2)
+        lengths, left = lengths_and_side(mask, may_be_left=False)
     twins = first_twins([*by_token.values(), *by_row.values()]) if unique else np.arange(len(mask))
     budget = Budget(mask.device, parts, max_tokens, pad_to_multiple_of or 1, with_ranks=world_size() > 1)
     plan = plan_parts(lengths, mask.shape[1], twins, budget)
@@ -77,6 +85,10 @@ def apply(
         by_token = {key: _stand_in(key, value.sum(1, dtype=value.dtype), 1, widest) for key, value in by_token.items()}
         by_row = {key: _stand_in(key, value, 1) for key, value in by_row.items()}
     return run_parts(partial(fn, **constants), Inputs(by_token, by_row, twins, mask.shape[1], left), plan)
+
+
+def _call_on_pack(model: torch.nn.Module, /, **inputs: Any) -> Any:
+    return checked_call(model, inputs)
 
 
 def _padding_mask(stream: Stream) -> Tensor:

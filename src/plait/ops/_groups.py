@@ -45,10 +45,12 @@ def in_batch_targets(group: Mapping[str, Any], *, all_ranks: bool = False) -> tu
     `cross_entropy` ignores, if it has none. The mask [B, N] marks every other column that equals one of them, or
     with `Group(positives_of=...)` any positive that the dataset knows for the record's query.
 
+    A filler has no positive, and its members are masked for every other record.
+
     With `all_ranks`, the columns are those of `gather_ranks(members)`, and every rank must make this call.
     """
     sizes, owner, keys = group["sizes"], group["owner"], group["key"]
-    positive = group["role"] == 0
+    positive = (group["role"] == 0) & (keys != IGNORED)
     columns = starts_of(sizes)
     all_keys = keys
     if all_ranks:
@@ -59,4 +61,5 @@ def in_batch_targets(group: Mapping[str, Any], *, all_ranks: bool = False) -> tu
     if isinstance(group.get("positives"), Mapping) and "key" in group["positives"]:
         known, known_owner = group["positives"]["key"], torch.repeat_interleave(group["positives"]["sizes"])
     equal = sum_into((known[:, None] == all_keys).int(), known_owner, len(sizes)) > 0
+    equal |= (all_keys == IGNORED) & (keys != IGNORED).any()
     return columns, equal & (torch.arange(len(all_keys), device=keys.device) != columns[:, None])

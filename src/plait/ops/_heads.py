@@ -17,8 +17,9 @@ import torch
 from torch import Tensor
 
 from plait._core.errors import Error
-from plait._models.anatomy import parameters_of, stacks_of, unwrapped
+from plait._models.anatomy import is_compiled, parameters_of, stacks_of, unwrapped
 from plait._models.forwards import replaced_forward
+from plait._models.guard import check_call, checked_calls, unchecked
 from plait.ops._recomputing import recomputed
 
 _MOST_LOGITS = 2**26  # at a time: 256 MB in float32
@@ -46,13 +47,28 @@ def reduce_logits(model: Callable[..., Any], inputs: Mapping[str, Any], places: 
     stacks = list(stacks_of(head).values()) if head is not None else []
     if head is not None and "use_cache" in parameters_of(head):
         inputs = {"use_cache": False, **inputs}
-    if stacks and head not in stacks and not _is_compiled(head):
-        stand_in = _Head(stacks, places, reduce, head.config.get_text_config().vocab_size)
+    if stacks and head not in stacks and not is_compiled(head):
+        stand_in = _Head(head, stacks, places, reduce)
         with replaced_forward(head, stand_in):
             output = model(**inputs)
         # A wrapper may hold on to the `forward` that the head had, as PEFT's adaption prompts do.
-        return output if stand_in.was_called else _from_all_logits(output, places, reduce)
-    return _from_all_logits(model(**inputs), places, reduce)
+        if stand_in.was_called:
+            return output
+        check_call(head, head, inputs)
+        return _from_all_logits(output, places, reduce)
+    return _from_all_logits(checked_call(model, inputs), places, reduce)
+
+
+def checked_call(model: Callable[..., Any], inputs: Mapping[str, Any]) -> Any:
+    """`model(**inputs)`, refused if a transformers model in it would misread a pack or the padding."""
+    if not isinstance(model, torch.nn.Module):
+        return model(**inputs)
+    if not is_compiled(model):
+        with checked_calls(model):
+            return model(**inputs)
+    if (head := unwrapped(getattr(model, "_orig_mod", model))) is not None:  # a stand-in would have it compiled anew
+        check_call(head, head.forward, inputs)
+    return model(**inputs)
 
 
 def _from_all_logits(output: Any, places: Places, reduce: Reduce) -> dict[str, Any]:
@@ -66,9 +82,9 @@ def _result(reduced: Tensor, output: Any) -> dict[str, Any]:
 class _Head:
     """Stands in for the head's `forward` during one call."""
 
-    def __init__(self, stacks: list[Any], places: Places, reduce: Reduce, vocabulary: int) -> None:
-        self._stacks, self._places, self._reduce = stacks, places, reduce
-        self._step = max(_MOST_LOGITS // vocabulary, 1)
+    def __init__(self, head: Any, stacks: list[Any], places: Places, reduce: Reduce) -> None:
+        self._head, self._stacks, self._places, self._reduce = head, stacks, places, reduce
+        self._step = max(_MOST_LOGITS // head.config.get_text_config().vocab_size, 1)
         self._outputs: dict[Any, Any] = {}
         self._last = stacks[-1]
         self._states = torch.empty(0)
@@ -76,6 +92,8 @@ class _Head:
 
     def __call__(self, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> dict[str, Any]:
         self.was_called = True
+        if not check_call(self._head, forward, kwargs) and len(self._stacks) == 1:
+            check_call(self._last, self._last, kwargs)
         call = partial(forward, *args, **kwargs | {"return_dict": True})
         first = slice(0, self._step)
         output = self._try(call, first)
@@ -102,7 +120,7 @@ class _Head:
         return output if self._last in self._outputs and _logits_in(output).shape[:2] == expected else None
 
     def _run(self, call: Callable[[], Any], chosen: slice) -> Any:
-        with ExitStack() as stand_ins:
+        with unchecked(), ExitStack() as stand_ins:
             for stack in self._stacks:
                 stand_ins.enter_context(replaced_forward(stack, partial(self._stack_output, stack, chosen)))
             return call()
@@ -133,7 +151,3 @@ def _logits_in(output: Any) -> Tensor:
     if not isinstance(logits, Tensor) or logits.ndim != 3:
         raise Error("The model gives no logits for each token. Load it with its head, as AutoModelForCausalLM does.")
     return logits
-
-
-def _is_compiled(head: Any) -> bool:
-    return getattr(head, "_compiled_call_impl", None) is not None

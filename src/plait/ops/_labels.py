@@ -11,7 +11,8 @@ from torch.nn.functional import cross_entropy
 
 from plait._core.errors import Error, show
 from plait._core.padding import IGNORED
-from plait._models.anatomy import predicts_next, transformers_models
+from plait._models.anatomy import predicts_next, transformers_models, unwrapped
+from plait._models.padding_side import with_positions
 from plait.ops._choices import Choices, target_log_probs
 from plait.ops._heads import Places, reduce_logits
 from plait.ops._streams import Stream, is_packed, require_own_labels, widened
@@ -38,6 +39,8 @@ def label_log_probs(model: Callable[..., Any], stream: Stream, *, choices: Choic
     labels = stream[key]
     head = next(iter(transformers_models(model).values()), None) if isinstance(model, torch.nn.Module) else None
     inputs = _inputs(head, stream)
+    if unwrapped(model) is not None:
+        inputs = with_positions(head, inputs)
     is_causal = "decoder_input_ids" not in inputs if head is None else predicts_next(head)
     shift = int(is_causal and key == "labels")
     if shift and head is None and ((labels != IGNORED) & (labels != inputs.get("input_ids", labels))).any():

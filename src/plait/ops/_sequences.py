@@ -55,6 +55,11 @@ def _targets(stream: Stream) -> tuple[Tensor, Tensor, int]:
         return stream["shift_labels"].where(numbers >= 0, IGNORED), numbers, count
     require_own_labels(stream)
     tokens = stream["labels" if "labels" in stream else "input_ids"]
+    if "input_ids" in stream and ((tokens != IGNORED) & (tokens != stream["input_ids"]) & (numbers >= 0)).any():
+        raise Error(
+            "The labels are not the inputs' own tokens, so they may be a decoder's or a masked model's. Name labels "
+            "that line up with the logits shift_labels, or add the decoder_input_ids that they belong to."
+        )
     targets = torch.full_like(tokens, IGNORED)
     continues = (numbers[:, :-1] == numbers[:, 1:]) & (numbers[:, 1:] >= 0)
     targets[:, :-1] = tokens[:, 1:].where(continues, IGNORED)

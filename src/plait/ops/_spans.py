@@ -13,7 +13,9 @@ from plait._core.errors import Error, require_count
 from plait._core.padding import IGNORED
 from plait.ops._streams import widened
 
-_TAG = re.compile(r"(?:([BIMELSU])[-_]|([BI])$)?(.*)", re.DOTALL)
+_MARK_FIRST = re.compile(r"(?P<mark>[BIMELSU](?=[-_])|[BI]$)[-_]?(?P<label>.*)", re.DOTALL)
+_ANY_MARK_FIRST = re.compile(_MARK_FIRST.pattern, re.DOTALL | re.IGNORECASE)
+_MARK_LAST = re.compile(r"(?P<label>.*)[-_](?P<mark>[BIMELSU])", re.DOTALL | re.IGNORECASE)
 _OPENING, _CLOSING = ("B", "S", "U"), ("E", "L", "S", "U")
 
 
@@ -71,9 +73,13 @@ def word_tags(tags: Any, offsets: Any, word_ids: Any) -> Tensor:
 def entities(tags: Any, offsets: Any, word_ids: Any, classes: Sequence[str] | Mapping[int, str]) -> list[Entity]:
     """The entities in one record, from what `word_tags` takes and the tags' names, such as `model.config.id2label`.
 
-    Names may follow BIO, BIOES, BMES or BILOU. An "I-" that continues nothing starts an entity, as in CoNLL's own
-    scoring, and neighbours with the same bare name are one. "O" is no entity.
+    Names may follow BIO, BIOES, BMES or BILOU, in either case and with the mark first or last. An "I-" that continues
+    nothing starts an entity, as in CoNLL's own scoring, and neighbours with the same bare name are one. "O" is none.
     """
+    names = [str(classes[number]) for number in range(len(classes))]
+    if names and all(name == f"LABEL_{number}" for number, name in enumerate(names)):
+        raise Error("The classes are transformers' stand-ins, such as 'LABEL_0'. Pass the names of the spec's tags.")
+    marked = _marks_and_labels(names)
     found: list[Entity] = []
     is_open = False
     for word, (tag, start, end) in enumerate(
@@ -83,18 +89,27 @@ def entities(tags: Any, offsets: Any, word_ids: Any, classes: Sequence[str] | Ma
             raise Error(f"A tag is {tag}, but there are only {len(classes)} classes. Pass the model's own.")
         if tag >= 0 and start >= end:  # white space that the tokenizer takes for a word
             continue
-        if tag < 0 or classes[tag] == "O":
+        if tag < 0 or names[tag] in ("O", "o"):
             is_open = False
             continue
-        match = _TAG.fullmatch(str(classes[tag]))
-        assert match is not None
-        mark, label = match[1] or match[2], match[3]
+        mark, label = marked[tag]
         if is_open and mark not in _OPENING and found[-1].label == label:
             found[-1] = found[-1]._replace(end=end, words=range(found[-1].words.start, word + 1))
         else:
             found.append(Entity(start, end, label, range(word, word + 1)))
         is_open = mark not in _CLOSING
     return found
+
+
+def _marks_and_labels(names: Sequence[str]) -> list[tuple[str, str]]:
+    """The set of names decides how they are marked, so that a bare "e-mail" is not taken for the end of a "mail"."""
+
+    def read(pattern: re.Pattern[str]) -> list[tuple[str, str]]:
+        matches = zip(map(pattern.fullmatch, names), names, strict=True)
+        return [(match["mark"].upper(), match["label"]) if match else ("", name) for match, name in matches]
+
+    readings = [read(pattern) for pattern in (_MARK_FIRST, _ANY_MARK_FIRST, _MARK_LAST)]
+    return next((each for each in readings if any(mark in ("B", "I") for mark, _ in each)), readings[0])
 
 
 def _words(tags: Any, offsets: Any, word_ids: Any) -> tuple[Tensor, Tensor, Tensor]:

@@ -1,0 +1,47 @@
+"""Rows that are padded on the left, whose tokens stand in other columns than they would alone."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from plait._models import trials
+from plait._models.anatomy import input_device, parameters_of
+
+_PADDING = 7
+
+
+def is_left_padded(mask: Any) -> bool:
+    return isinstance(mask, Tensor) and mask.ndim == 2 and bool(((mask[:, :1] == 0) & (mask[:, -1:] != 0)).any())
+
+
+def with_positions(head: Any, inputs: Mapping[str, Any]) -> dict[str, Any]:
+    """Add `position_ids` that count from each row's first token, as `generate` does, where the model needs them."""
+    mask = inputs.get("attention_mask")
+    if "position_ids" in inputs or "position_ids" not in parameters_of(head) or not is_left_padded(mask):
+        return dict(inputs)
+    counts_itself = any(hasattr(getattr(each, "embeddings", None), "padding_idx") for each in head.modules())  # RoBERTa
+    if counts_itself or head.config.is_encoder_decoder:
+        return dict(inputs)
+    return {**inputs, "position_ids": (inputs["attention_mask"].long().cumsum(1) - 1).clamp(min=0)}
+
+
+def minds_left_padding(model: Any, call: Callable[..., Any], pad_id: int, first_position: int | None) -> bool:
+    """Whether the first output for a row changes when padding is put before it. None is for no `position_ids`."""
+
+    def run(ids: Tensor, padding: int) -> Tensor:
+        mask = torch.nn.functional.pad(torch.ones_like(ids), (padding, 0))
+        inputs = {"input_ids": torch.nn.functional.pad(ids, (padding, 0), value=pad_id), "attention_mask": mask}
+        if first_position is not None:
+            inputs["position_ids"] = (mask.cumsum(1) - 1 + first_position) * mask
+        return trials.tensors_in(call(**inputs))[0][0]
+
+    rows = [torch.from_numpy(row)[None].to(input_device(model)) for row in trials.random_rows(model.config)]
+    with trials.noting_dtypes() as dtypes:
+        alone = [run(ids, 0) for ids in rows]
+    padded = [run(ids, _PADDING)[-len(own) :] for ids, own in zip(rows, alone, strict=True)]
+    actual, expected = (torch.cat(each).reshape(sum(map(len, alone)), -1) for each in (padded, alone))
+    return bool(trials.difference(actual, expected) > trials.MARGIN * trials.rounding(model, expected, dtypes))
