@@ -38,9 +38,8 @@ _OTHER_PROMPT = Note(
     "the template's generation prompt is no prefix of its training text",
     "Inference follows the template, and labels start where the two part. A variable such as enable_thinking, in "
     "template_kwargs=, may bring them together",
-    warns=False,
 )
-_NO_STOP = Note("a turn has no stop token", "Pass a chat_template= that ends each turn with one", warns=False)
+_NO_STOP = Note("a turn has no stop token", "Pass a chat_template= that ends each turn with one")
 
 
 class Dialogue(NamedTuple):

@@ -20,7 +20,8 @@ from plait._core.notes import Note
 DROPPABLE = ("reasoning", "schema", "system", "text")
 _OTHER_TEMPLATE = "Pass a chat_template= that shows it"
 _HISTORY = Note(
-    "the chat template left out what the assistant thought or said in a turn that is not learnt", warns=False
+    "the chat template left out what the assistant thought or said in a turn that is not learnt",
+    "A model that is served sees its history in the same way",
 )
 
 
@@ -75,7 +76,7 @@ class Losses:
     def drop(self, kind: str | None, what: str, where: str | None = None, *, split_helps: bool = False) -> None:
         """Refuse, unless the `kind` is allowed. None is for what no row can do without."""
         if kind in self.allowed:
-            self.notes.append(Note(f"dropped by the chat template, as allow_dropped says: {kind}", warns=False))
+            self.notes.append(Note(f"the chat template dropped {kind}", "allow_dropped= allows it", in_summary=True))
             return
         cure = f"{_OTHER_TEMPLATE}, or change the record with map="
         if kind and split_helps:

@@ -10,14 +10,17 @@ _MOST_KINDS = 200  # kinds name columns, and some files give every record column
 
 
 class Note(NamedTuple):
-    """`kind` is a few fixed words, by which records are counted. `cure` starts with a capital, and has no full stop.
+    """Something that changes no result, such as a column that nothing reads. `inspect` shows them all.
 
-    A note that `warns` goes into `Summary.notes`. The others are harmless as a rule, and only `inspect` shows them.
+    Attributes:
+        kind: A few fixed words, by which records are counted.
+        cure: Starts with a capital, and has no full stop. An unread column or key that looks harmless has none.
+        in_summary: Whether `Summary.notes` has it too. Those that are common in clean data are left out.
     """
 
     kind: str
     cure: str = ""
-    warns: bool = True
+    in_summary: bool = False
 
 
 class Noted(NamedTuple):
@@ -28,7 +31,7 @@ class Noted(NamedTuple):
     records: list[int]
 
 
-_MORE = Note("more kinds of note than can be listed", "Mend those that are listed, and look again")
+_MORE = Note("more kinds of note than can be listed", "Mend those that are listed, and look again", in_summary=True)
 
 
 class Tally:
@@ -47,7 +50,7 @@ class Tally:
         """`records` count from `first_record`."""
         if note not in self._found and len(self._found) >= _MOST_KINDS and not note.cure:
             return
-        if note not in self._found and len(self._found) >= 2 * _MOST_KINDS and note.warns:
+        if note not in self._found and len(self._found) >= 2 * _MOST_KINDS and note.in_summary:
             note = _MORE
         before = self._found.get(note) or Noted(note, 0, [])
         examples = [*before.records, *(first_record + record for record in records[:_EXAMPLES])]

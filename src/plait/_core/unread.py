@@ -80,5 +80,8 @@ def is_filled(value: Any) -> bool:
 @lru_cache(maxsize=4096)
 def unread(what: str, name: str, *, matters: bool, can_be_kept: bool = False) -> Note:
     """`what` is such as "column" or "message key"."""
+    kind = f"unread {what} {show(name)}"
+    if not matters:
+        return Note(kind)
     cure = "Have the spec read it, or name it in keep=" if can_be_kept else "Give it a name that is read"
-    return Note(f"unread {what} {show(name)}", f"{cure}. If it means nothing, remove it with map=" * matters, matters)
+    return Note(kind, f"{cure}. If it means nothing, leave it out with Source(drop=)", in_summary=True)

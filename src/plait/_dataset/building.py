@@ -32,6 +32,7 @@ from plait._spec.classes import Found, find_classes
 from plait._spec.encoders import SAMPLE, raw_columns, table_streams
 from plait._spec.one_stream import field_at
 from plait._spec.spec import compiled_of, declaration_of, with_classes
+from plait._spec.split_columns import refuse_mixed_records
 from plait._store.files import Bytes
 from plait._store.folder import StagedEdition
 from plait._store.joining import Streamed, join
@@ -116,6 +117,7 @@ class Build:
         joined = {name: self._table(job, name, staged) for name in self.tables}
         job = replace(job, key=fingerprint(key, self._table_digests, self.part_records), tables=joined)
         parts, noted = self._parts(job, self.source, self.name)
+        refuse_mixed_records(self.name, noted)
 
         tally = Tally()
         for name, table in joined.items():

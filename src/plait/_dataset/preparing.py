@@ -23,7 +23,7 @@ from plait._dataset.dataset import Dataset, load, records_of
 from plait._dataset.progress import progress
 from plait._dataset.record_set import RecordSet
 from plait._dataset.stored import LISTING, SPEC, Stored
-from plait._dataset.summary import Summary, noted_in
+from plait._dataset.summary import Summary
 from plait._reading import Scan, Source, SourceLike, scan
 from plait._spec import Spec
 from plait._spec.classes import as_before
@@ -102,7 +102,6 @@ def prepare(
     remember_classes(spec, classes)
     data = Dataset(Stored(store, with_classes(build.spec, classes)))
     _warn_of_skips(data.summary, store)
-    _warn_of_notes(data.summary)
     return data
 
 
@@ -201,15 +200,3 @@ def _warn_of_skips(summary: Summary, store: Store) -> None:
             f"Skipped {counts}. summary.skipped_records() lists them, as does {listing}.",
             stacklevel=4,
         )
-
-
-def _warn_of_notes(summary: Summary) -> None:
-    lines = [
-        f"  {note.kind}: {total:,}{f', first in record {records[0]}' if records else ''}. {note.cure}."
-        for note, total, records in noted_in(summary)
-        if note.warns
-    ]
-    if lines:
-        lines[_MOST_NOTES:] = [f"  and {len(lines) - _MOST_NOTES:,} more kinds."] * (len(lines) > _MOST_NOTES)
-        opening = "Noted what may harm training. summary.notes counts it, and plait.inspect shows the records."
-        warnings.warn("\n".join([opening, *map(visible, lines)]), stacklevel=4)

@@ -30,7 +30,7 @@ class Summary:
     """Each record of the source is `kept` whole, `cut` to fit, or `skipped`, and `reasons` counts the skipped ones.
 
     `dropped` counts the input for which the source's `map` returned nothing, which never became a record. `notes`
-    counts the records in which plait ignored something that may matter, or a chat template dropped something.
+    counts the records in which something was left out: an unread `label`, say, or what `allow_dropped` names.
     """
 
     kept: int
@@ -45,7 +45,7 @@ class Summary:
     def __post_init__(self) -> None:
         notes: Counter[str] = Counter()
         for note, total, _ in self._noted:
-            notes[note.kind] += total * note.warns
+            notes[note.kind] += total * note.in_summary
         object.__setattr__(self, "notes", dict(+notes))
 
     def skipped_records(self) -> Iterator[Skipped]:
@@ -61,7 +61,7 @@ class Summary:
 
 
 def noted_in(summary: Summary) -> Sequence[Noted]:
-    """All notes, with their first records, also those that do not warn."""
+    """All notes, with their first records, also those that `notes` leaves out."""
     return summary._noted  # noqa: SLF001
 
 

@@ -230,7 +230,7 @@ def _no_template(column: str) -> Fault:
 
 
 _AFTER_THE_LAST_ANSWER = Note(
-    "messages after the last answer are in no row", "End the conversation with an answer to learn", warns=False
+    "messages after the last answer are in no row", "End the conversation with an answer to learn"
 )
 
 

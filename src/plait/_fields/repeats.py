@@ -15,7 +15,9 @@ from plait._fields.drawing import Candidates
 from plait._fields.node import RowKeys
 from plait._fields.rows import RecordRows
 
-_POSITIVE_AGAIN = Note("a negative repeats a positive of its record, and is never drawn", warns=False)
+_POSITIVE_AGAIN = Note(
+    "a negative repeats a positive of its record, and is never drawn", "Remove it from the negatives", in_summary=True
+)
 
 
 def leave_out_repeats(

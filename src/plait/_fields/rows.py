@@ -104,7 +104,6 @@ class Adapted(dict[str, Any]):
         self.source = source
         self.names: dict[str, str] = {}
         self.used: set[str] = set()
-        self.notes: list[Note] = []
 
 
 class RecordRows(Rows):

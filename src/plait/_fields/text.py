@@ -16,12 +16,14 @@ from plait._core.options import suggests_options
 from plait._core.ragged import Array, Ragged
 from plait._fields.annotation import Annotation
 from plait._fields.distinct_rows import Reading, identities_of
+from plait._fields.languages import Languages
 from plait._fields.masking import Masker, Masking
 from plait._fields.node import BatchContext, EncodeState, FieldColumns, FieldPath, Node
 from plait._fields.rendered import Rendered, RenderedNode
 from plait._fields.rows import Rows, read_texts
 from plait._fields.stream import Stream
 from plait._fields.token_offsets import TokenOffsets
+from plait._fields.window_slot import window_column
 from plait._fields.word_lists import read_words
 from plait._layouts import Canvas
 from plait._text.backend import backend_of
@@ -30,7 +32,7 @@ from plait._text.literals import spell_template
 from plait._text.markers import adopt_own_markers
 from plait._text.rendered import Kind, RenderedText
 from plait._text.slot import Escape, Slot
-from plait._text.template import Column, Template, column_names
+from plait._text.template import Template, column_names
 from plait._text.token_row import TokenRow
 from plait._text.tokenizer import BARE, Tokenizer, TokenizerLike
 
@@ -120,6 +122,8 @@ class TextNode(RenderedNode):
         if len(whole.contexts) > 1:
             raise SpecError(f"A slot with chunks may stand only once in the template of {self.name!r}.")
         self.template = whole.up_to_answer() if self.is_prompt else whole
+        self._languages = Languages(field.tokenizer, whole.frame)
+        self.also_reads = self._languages.columns
         self.needs = tuple(self.template.borrowed)
         self._scope = self.path.removesuffix(self.name)
         # A wholly supervised stream beside the main one is a target, which inference may lack.
@@ -144,7 +148,7 @@ class TextNode(RenderedNode):
             name: slot.optional or self.may_be_empty or name in self._title or name not in self.template.columns
             for name, slot in self.slots.items()
         }
-        if window := _window_column(self.template, self):
+        if window := window_column(self.template, self):
             self.row_bounds, self._rules = self.names.row_bounds, replace(self._rules, windows=True, whole=True)
         if field.masking and not where.inference:
             self._mask(field.masking)
@@ -170,13 +174,18 @@ class TextNode(RenderedNode):
         """Whether a row's tokens depend on its own columns only, so that a table can hold them."""
         return not (self.served or self.needs or self._share_cut)
 
+    @property
+    def opening(self) -> str:
+        """The template's own words before its first column."""
+        pieces = self.template.segments[-1 if self._hides_a_prefix else 0]
+        return pieces[0] if pieces and isinstance(pieces[0], str) else ""
+
     @cached_property
     def prompt(self) -> list[int]:
-        opening = self.template.segments[-1 if self._hides_a_prefix else 0][:1]
-        if not opening or not isinstance(opening[0], str):
+        if not self.opening:
             return []
         frame = self.template.frames[0]
-        [token_row], _ = encode_texts([RenderedText([opening[0]], [], frame)], Rules(self.tokenizer))
+        [token_row], _ = encode_texts([RenderedText([self.opening], [], frame)], Rules(self.tokenizer))
         return token_row.edited_ids()[: len(token_row) - len(frame.ids[-1])].tolist()
 
     def serve(self, sibling: Node) -> None:
@@ -218,6 +227,8 @@ class TextNode(RenderedNode):
         for name in self.needs:
             ids = values[f"@{name}"] = list(map(state.siblings[self._scope + name].ids, range(len(rows))))
             parts.append([row.tobytes().hex() for row in ids])
+        if languages := self._languages.read(rows, inference=inference):
+            parts.append(languages)
 
         def render(row: int) -> RenderedText:
             own = {name: column[row] for name, column in values.items()}
@@ -230,6 +241,8 @@ class TextNode(RenderedNode):
                 raise SourceFault("title before the prefix", None, problem, cure)
             rendered = self.template.render(own, first=int(untitled))
             rendered.unescaped = self._mask_token
+            if languages and languages[row]:
+                rendered.frame = self._languages.frame_with(languages[row], rendered.frame)
             # Annotations and offsets count a column's characters from its first, so there its slot must stay whole.
             if self._has_unescaped and rendered.spans and not (self.served or self._offsets):
                 adopt_own_markers(rendered, self.tokenizer)
@@ -275,24 +288,3 @@ class TextNode(RenderedNode):
         token_rows, _ = encode_texts(blanks, Rules(self.tokenizer))
         keys = row_keys(Ragged.from_lists(token_row.edited_ids().tolist() for token_row in token_rows))
         return np.isin(columns[self.names.key].take(stored), keys)
-
-
-def _window_column(template: Template, node: TextNode) -> str | None:
-    """The one that has windows, if the stream can have them."""
-    columns = [piece for segment in template.segments for piece in segment if isinstance(piece, Column)]
-    windows = [column for column in columns if column.slot.cut == "window"]
-    if not windows:
-        return None
-    if len(windows) > 1 or node.context:
-        raise SpecError(f"{node.name!r} may have one slot with windows, once in its template, and none with chunks.")
-    if node.where.in_group:
-        raise SpecError(f"{node.name!r} is in a group, whose members have one row each. Give it no cut='window'.")
-    if node.limit is None:
-        raise SpecError(f"The windows of {node.name!r} need a size, and its tokenizer has no limit. Pass max_length.")
-    [(name, slot)] = windows
-    if slot.overlap + template.frames[len(template.segments) - 1].size >= node.limit:
-        raise SpecError(
-            f"overlap={slot.overlap} leaves a window of {node.limit} tokens no room to move on. "
-            "Lower it, or raise max_length."
-        )
-    return name

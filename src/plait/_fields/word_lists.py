@@ -17,7 +17,6 @@ from plait._text.words import STAND_IN_WORD, without_tokens
 _STOOD_IN = Note(
     f"a word gives no token, so {STAND_IN_WORD} stands in for it and bears its tag",
     "Remove such words and their tags with map=",
-    warns=False,
 )
 
 

@@ -13,7 +13,7 @@ from plait._spec.spec import declaration_of
 
 _DIFFERENCES = {"data": "other data", "spec": "another spec"}
 # A spec may gain these in the middle of a run, from a newer recipe or to pin a day. The state's plan then decides.
-_MAY_BE_GAINED = ("positives_of", "continues", "classes", "date")
+_MAY_BE_GAINED = ("positives_of", "continues", "classes", "date", "lacks_target_language")
 
 
 def differences(saved: Mapping[str, Any], records: RecordSet) -> list[str]:

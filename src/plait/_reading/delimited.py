@@ -18,7 +18,9 @@ from plait._reading.records import Entry, carry
 from plait._reading.slices import Piece
 from plait._reading.source import Request
 
-_REPEATED_HEADER = Note("a row that repeats the header was left out", warns=False)
+_REPEATED_HEADER = Note(
+    "a row that repeats the header was left out", "Files that were joined have such rows", in_summary=True
+)
 
 
 def pieces(file: File, stored: IO[bytes], request: Request) -> Iterator[Piece]:

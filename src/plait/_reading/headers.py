@@ -21,7 +21,7 @@ _LONGEST_NAME = 200
 _DECLARED_DELIMITER = re.compile(r'"?sep=(.)"?[,;\t]*\n', re.IGNORECASE)
 _NUMBER = re.compile(r"\s*[-+]?\d[\d.,]*\s*")
 _NAME = re.compile(r"\s*([^\W\d]|#)[\w #.-]{0,30}")
-_TITLE = Note("the rows above the header were taken for a title", warns=False)
+_TITLE = Note("the rows above the header were taken for a title", "None of them has the shape of a record")
 
 
 class Header(NamedTuple):

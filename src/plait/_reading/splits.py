@@ -21,11 +21,11 @@ _HELD_OUT = re.compile(r"(h[eo]ld)[-_ ](out)", re.IGNORECASE)
 def split_words(path: str) -> frozenset[str]:
     """`en/Dev-00001.parquet` gives {"dev"}, and `latest.jsonl` nothing."""
     words = map(str.lower, _WORD.findall(_HELD_OUT.sub(lambda found: f"{found[1]}{found[2]}".lower(), path)))
-    return frozenset(word for word in words if _split_of(word))
+    return frozenset(word for word in words if split_of(word))
 
 
 def is_held_out(path: str) -> bool:
-    splits = set(map(_split_of, split_words(path)))
+    splits = set(map(split_of, split_words(path)))
     return bool(splits) and "train" not in splits
 
 
@@ -35,7 +35,7 @@ def refuse_mixed_splits(name: str, paths: Sequence[str]) -> None:
     shared = frozenset.intersection(*words) if words else frozenset()
     examples: dict[frozenset[str | None], str] = {}
     for path, own in zip(paths, words, strict=True):
-        examples.setdefault(frozenset(map(_split_of, own - shared)), path)
+        examples.setdefault(frozenset(map(split_of, own - shared)), path)
     held_out = next((path for splits, path in examples.items() if splits - {"train"}), None)
     if held_out is not None and len(examples) > 1:
         other = examples.get(frozenset({"train"})) or next(path for path in examples.values() if path != held_out)
@@ -46,5 +46,6 @@ def refuse_mixed_splits(name: str, paths: Sequence[str]) -> None:
         )
 
 
-def _split_of(word: str) -> str | None:
+def split_of(word: str) -> str | None:
+    """The word "dev" gives "validation", and a word that names no split None."""
     return next((split for split, spellings in _SPLITS.items() if spellings.fullmatch(word)), None)

@@ -179,11 +179,11 @@ class Skips:
 
 @dataclass(frozen=True)
 class NoteCount:
-    """What plait went on past. One that `warns` is in `Summary.notes`; one with no `cure` is only listed."""
+    """What plait went on past. One with no `cure` is only listed."""
 
     kind: str
     cure: str
-    warns: bool
+    in_summary: bool
     count: int
     records: list[int]
 

@@ -9,6 +9,7 @@ from functools import cached_property
 from plait._core.errors import Fault, show
 from plait._core.unread import Needed, is_filled, is_needed, is_weight, seems_to_matter, unread
 from plait._fields.rows import Adapted, RecordRows
+from plait._spec.split_columns import split_note
 
 
 @dataclass(frozen=True)
@@ -19,7 +20,7 @@ class Watch:
         known: The columns that the spec reads, of which another may be a near miss.
         needed: Which columns a record would be misread without. None where the user names each column that is read.
         hints: For a column that is known and left unread, how to use it.
-        learns: Whether the batch has targets, so that a record's weight must not be passed over.
+        learns: Whether the batch has targets, so that a record's weight or split must not be passed over.
     """
 
     known: frozenset[str]
@@ -52,6 +53,9 @@ class Watch:
                 if column in read or column in used or _names_a_class(column, source):
                     continue
                 if column in self.known and not is_filled(value):  # other records may have it, and have it read
+                    continue
+                if self.learns and (says_split := split_note(column, value)):
+                    rows.note(row, says_split)
                     continue
                 matters = self(column) and is_filled(value) and not _is_a_copy(column, source, {*read, *used})
                 if matters and self._refuses(str(column)):

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import datetime
-import warnings
 from collections.abc import Mapping, Sequence
 from itertools import islice
 from typing import Any
@@ -40,13 +39,10 @@ def collate(
     compiled.check_tables(tables)
     bound = {name: _in_memory(compiled, name, table) for name, table in tables.items()}
     encoder = Encoder(compiled, bound, datetime.date.today(), fast=False, needs_keys=compiled.varies)
-    columns, faults, notes = encoder.encode(records)
+    columns, faults, _ = encoder.encode(records)
     for row, fault in faults.items():
         if not isinstance(fault, Blank):  # it does no harm in a batch that the caller chose
             raise fault.at(Origin(None, "record", row))
-    for note in notes:
-        if note.warns:  # with no count, so that Python shows it once and not for every batch
-            warnings.warn(f"In some records, plait went on past this: {note.kind}. {note.cure}.", stacklevel=3)
     numbers = np.arange(len(records))
     for node in compiled.nodes:
         columns |= node.dataset_columns(columns, numbers)

@@ -9,6 +9,7 @@ from typing import Any
 
 from plait._adapters import Adapter, conversations
 from plait._core.errors import SpecError, show, suggest
+from plait._core.unread import JUDGMENTS, Needed
 from plait._fields.chat import ChatNode
 from plait._fields.group import Group, GroupNode
 from plait._fields.node import Field, FieldPath, Node
@@ -19,6 +20,7 @@ from plait._fields.text import TextNode
 from plait._reading import Wanted
 from plait._spec.accounting import Watch
 from plait._spec.batch import MODEL_INPUTS
+from plait._spec.split_columns import SPLIT_COLUMNS
 
 
 class Compiled:
@@ -111,9 +113,17 @@ class Compiled:
         known = _tops([column for node in self.nodes for column in (*node.reads, *node.also_reads)])
         training, learns = not self.inference, self._has_targets and not self.inference
         if self.adapter is None:
-            return Watch(known, conversations.NEEDED if self._has_chats else None, {}, training, learns)
+            return Watch(known, self._needed_without_adapter, {}, training, learns)
         own = self.adapter.built_in
         return Watch(known.union(own.columns).difference(own.common_names), own.needed, own.hints, training, learns)
+
+    @property
+    def _needed_without_adapter(self) -> Needed | None:
+        """An answer that is judged bad must not be learnt, whether it is in a chat or a stream of its own."""
+        if self._has_chats:
+            return conversations.NEEDED
+        has_target = any("labels" in node.inputs and not node.where.main for node in self.streams.values())
+        return Needed(in_training=JUDGMENTS) if has_target and self.main else None
 
     @property
     def _has_chats(self) -> bool:
@@ -121,9 +131,9 @@ class Compiled:
 
     @property
     def _has_targets(self) -> bool:
-        """Whether there is more than plain streams, which could only be embedded."""
+        """Whether there is more than one plain stream, which could only be embedded."""
         has_labels = any({"labels", "shift_labels"}.intersection(node.inputs) for node in self.streams.values())
-        return has_labels or len(self.nodes) > len(self.streams)
+        return has_labels or len(self.nodes) > min(len(self.streams), 1)
 
     def source_columns(self) -> Wanted:
         """Every top-level column that a record may be asked for."""
@@ -131,6 +141,7 @@ class Compiled:
         read = _tops([*(column for node in self.nodes for column in node.reads), *self.sort_columns])
         read = read.union(adapter.columns if adapter else ())
         read = read.union(column for node in self.nodes for column in node.also_reads)
+        read = read.union(SPLIT_COLUMNS if self.watch.learns else ())
         slots = {column for node in self.nodes if isinstance(node, TextNode) for column in node.slots}
         kept = _tops(list(self.keep))
         return Wanted(

@@ -16,7 +16,7 @@ from plait._core.notes import Note
 from plait._core.ragged import Array, Ragged
 from plait._fields.ids import RECORD_IDS
 from plait._fields.node import EncodeState, Node, ragged_columns
-from plait._fields.rows import Adapted, Record, RecordRows, lookup, paths_in
+from plait._fields.rows import Record, RecordRows, lookup, paths_in
 from plait._fields.scope import combine
 from plait._fields.table import ID_COLUMNS, Table, id_keys, id_of
 from plait._fields.text import TextNode
@@ -172,11 +172,7 @@ def rows_of(records: Sequence[Any], adapt: Any) -> RecordRows:
         except Fault as fault:
             faults[row] = fault
             ready.append({})
-    rows = RecordRows(ready, faults)
-    for row, record in enumerate(ready if adapt else ()):
-        for note in record.notes if isinstance(record, Adapted) else ():
-            rows.note(row, note)
-    return rows
+    return RecordRows(ready, faults)
 
 
 def _usable(rows: RecordRows) -> Array:

@@ -24,7 +24,6 @@ from plait._text.windows import split_into_windows
 _MENTIONED = Note(  # ordinary text may mention one, and then means the letters
     "the name of a control token in a text was spelt out",
     "If it is meant as that token, pass escape=False to the recipe or the Slot",
-    warns=False,
 )
 
 

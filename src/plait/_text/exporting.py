@@ -35,6 +35,8 @@ def export(tokenizer: Tokenizer, folder: Path) -> None:
     }
     if traits.frames["target"] != traits.frames["single"]:
         settings[OWN_SETTINGS]["target"] = traits.frames["target"]
+    if traits.lacks_target_language:
+        settings[OWN_SETTINGS]["lacks_target_language"] = True
     if traits.max_length:
         settings["model_max_length"] = traits.max_length
     if isinstance(template, str):

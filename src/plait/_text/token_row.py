@@ -22,7 +22,6 @@ _LONGEST_SPACE = 32
 _MERGED = Note(
     "the answer's start changes the prompt's last token, so inference will see another prompt",
     "Strip the start of the answer, or put a space between the prompt and the answer",
-    warns=False,
 )
 
 

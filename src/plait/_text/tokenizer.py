@@ -73,6 +73,7 @@ class Traits:
     chat_template: str | Mapping[str, str] | None
     named_tokens: Mapping[str, str]
     truncation_side: str = "right"
+    lacks_target_language: bool = False
 
 
 @dataclass(eq=False)
@@ -145,7 +146,8 @@ def _capture(tokenizer: Any) -> Tokenizer:
     definition, size, (single, pair), added, unknown = _dissect(tokenizer.backend_tokenizer.to_str())
     own = tokenizer.init_kwargs.get(OWN_SETTINGS, {})
     target = Frame(**own["target"]) if "target" in own else single
-    if getattr(tokenizer, "tgt_lang", None):  # translation models mark the target's language
+    has_source_language, has_target_language = (bool(getattr(tokenizer, key, None)) for key in ("src_lang", "tgt_lang"))
+    if has_target_language:  # translation models mark the target's language
         encoding = copy.deepcopy(tokenizer)(text_target="a").encodings[0]
         target = _frame_of(encoding)
 
@@ -172,6 +174,7 @@ def _capture(tokenizer: Any) -> Tokenizer:
         chat_template=copy.copy(tokenizer.chat_template),
         named_tokens={name: text for name, text in tokenizer.special_tokens_map.items() if isinstance(text, str)},
         truncation_side=tokenizer.truncation_side,
+        lacks_target_language=own.get("lacks_target_language", has_source_language and not has_target_language),
     )
     return Tokenizer(traits, definition)
 

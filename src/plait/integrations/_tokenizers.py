@@ -26,7 +26,7 @@ def require_same_tokenizer(compiled: Compiled, processing_class: Any) -> None:
     given, own = getattr(processing_class, "tokenizer", processing_class), _tokenizers_of(compiled)
     if not own or not hasattr(given, "backend_tokenizer"):
         return
-    differences = [_difference(each, given) for each in own]
+    differences = [difference(each, given) for each in own]
     if all(differences):
         raise Error(
             f"The data was prepared with another tokenizer than the Trainer's processing_class: {differences[0]}. "
@@ -66,8 +66,11 @@ def _tokenizers_of(compiled: Compiled) -> list[Tokenizer]:
     return [node.tokenizer for node in streams if node.tokenizer]
 
 
-def _difference(own: Tokenizer, given: Any) -> str | None:
-    """`given` may have gained special tokens, such as one to pad with, since no text becomes those."""
+def difference(own: Tokenizer, given: Any) -> str | None:
+    """How two tokenizers differ, or None.
+
+    `given` may have gained special tokens, such as one to pad with, since no text becomes those.
+    """
     backend, vocabulary = backend_of(own), given.get_vocab()
     special = {id for id, token in given.added_tokens_decoder.items() if token.special}
     for token, id in vocabulary.items():

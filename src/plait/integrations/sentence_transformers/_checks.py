@@ -3,22 +3,18 @@
 from __future__ import annotations
 
 import inspect
-import warnings
-from collections.abc import Iterator
 from typing import Any
 
-from sentence_transformers.base.modules import Router
 from sentence_transformers.base.trainer import BaseTrainer
 
 from plait._core.errors import SpecError, show
 from plait._dataset import RecordSet
-from plait._fields.stream import StreamNode
 from plait._mix import Mixture
+from plait.integrations.sentence_transformers._encoding import check_model
 
 _IDLE = {
     "prompts": "Put each prompt into the spec's template, as in query_template='query: {query}'",
-    "router_mapping": "All columns take the model's default route",
-    "max_length": "The spec's limits apply",
+    "max_length": "Give the spec those limits",
 }
 
 
@@ -35,40 +31,22 @@ def calling_trainer() -> Any:
 def check_trainer(trainer: Any, data: RecordSet | Mixture) -> None:
     for name, cure in _IDLE.items():
         if getattr(trainer.args, name, None):
-            warnings.warn(f"The training argument {name} has no effect on prepared data. {cure}.", stacklevel=3)
+            raise SpecError(f"The training argument {name} would have no effect on prepared data. {cure}.")
     bound = getattr(trainer.args.batch_sampler, "keywords", {})
     if overridden := [name for name in ("batch_size", "drop_last", "seed") if name in bound]:
-        warnings.warn(
-            f"The trainer's arguments override {show(overridden)} of the Sampler. For a mix, pass it batch_sizes=.",
-            stacklevel=3,
-        )
-    if any(getattr(module, "query_expansion", None) for module in trainer.model.modules()):
         raise SpecError(
-            "The model expands its queries with mask tokens as it tokenizes them, which prepared data would skip. "
-            "Train it on texts, with the library's own collator."
+            f"The trainer's arguments would override {show(overridden)} of the Sampler. Set them there. "
+            "For a mix, pass the Sampler batch_sizes=."
         )
-    if any(isinstance(module, Router) for module in trainer.model.modules()):
-        warnings.warn("Prepared data names no route, so all columns take the Router's default one.", stacklevel=3)
-    for records in data.datasets if isinstance(data, Mixture) else [data]:
-        for difference in _unlike_encode(trainer.model, list(records.compiled.all_streams.values())):
-            warnings.warn(f"Training will differ from encode: {difference}.", stacklevel=3)
+    routes = getattr(trainer.data_collator, "router_mapping", None) or {}
+    if (asked := getattr(trainer.args, "router_mapping", None)) and asked != routes:
+        raise SpecError(
+            "The trainer gives router_mapping only to a collator of its own, so no column would take its route. "
+            f"Pass Collator(router_mapping={show(asked)})."
+        )
+    check_model(trainer.model, data, routes)
     if isinstance(trainer.loss, dict):
         _check_losses(list(trainer.loss), data)
-
-
-def _unlike_encode(model: Any, streams: list[StreamNode]) -> Iterator[str]:
-    """What the model does to texts as it tokenizes them, and the spec does not."""
-    has_prompt = any(node.prompt for node in streams)
-    if not has_prompt and (getattr(model, "prompts", None) or {}).get(getattr(model, "default_prompt_name", None)):
-        yield "the model has a default prompt, and no template opens with one. Put it there"
-    pools_without_prompt = any(getattr(module, "include_prompt", True) is False for module in model.modules())
-    if pools_without_prompt and any("prompt" in node.reads and not node.prompt for node in streams):
-        yield "the model pools without its prompt, but one from a column is pooled. Write it into the template"
-    limit = getattr(model, "max_seq_length", None)
-    if limit and any((node.limit or limit) > limit for node in streams):
-        yield f"the model cuts texts to {limit} tokens, and the spec allows more. Give both one limit"
-    if any(getattr(module, "processing_kwargs", None) for module in model.modules()):
-        yield "the model's processing_kwargs have no effect on prepared data. Give the spec the same options"
 
 
 def _check_losses(names: list[str], data: RecordSet | Mixture) -> None:

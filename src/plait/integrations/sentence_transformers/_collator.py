@@ -20,32 +20,47 @@ class Collator:
     So `recipes.retrieval` gives anchor, positive and negatives. The label is a value named label(s) or score(s), of
     shape [records, members] if it is a group's, and is left out of a batch in which any is missing. The words that
     open a stream's template are its prompt, which a model may leave out of its pool.
+
+    Args:
+        router_mapping: For a model with a `Router`, the route of each field, such as `{"passages": "document"}`. For
+            a mix it may hold such a mapping under each dataset's name.
     """
 
-    def __init__(self) -> None:
-        self.valid_label_columns = list(_LABELS)
+    def __init__(self, *, router_mapping: Mapping[str, Any] | None = None) -> None:
+        self.valid_label_columns, self.router_mapping = list(_LABELS), dict(router_mapping or {})
 
     def __call__(self, batch: Batch) -> dict[str, Any]:
         prompts, label = prompts_of(batch), _label(batch)
-        columns = [_column(batch.main, prompts)] if "input_ids" in batch else []
+        dataset = batch.info.datasets[0] if hasattr(batch, "info") and batch.info.datasets else ""
+        parts: list[tuple[str, Mapping[str, Tensor], slice]] = [("", batch.main, _ALL)] if "input_ids" in batch else []
         for name, field in batch.items():
             if isinstance(field, Mapping) and "owner" in field:
                 size = _group_size(name, field["sizes"])
                 streams = {f"{name}.{key}": each for key, each in field.items() if _is_stream(each)}
                 for member in range(size):
-                    rows = slice(member, None, size)
-                    columns += [_column(each, prompts, path, rows) for path, each in streams.items()]
+                    parts += [(path, each, slice(member, None, size)) for path, each in streams.items()]
                 if label is None and (scores := _label(field)) is not None:
                     label = scores.unflatten(0, (-1, size))
             elif _is_stream(field):
-                columns.append(_column(field, prompts, name))
+                parts.append((name, field, _ALL))
         # The trainer groups keys by prefix, so the fields' own names would not do: "doc" is a prefix of "doc_neg".
-        flat = {f"text{number}_{key}": value for number, each in enumerate(columns) for key, value in each.items()}
+        flat: dict[str, Any] = {}
+        for number, (path, stream, rows) in enumerate(parts):
+            flat |= {f"text{number}_{key}": value for key, value in _column(stream, prompts, path, rows).items()}
+            if route := route_of(self.router_mapping, dataset, path):
+                flat[f"text{number}_task"] = route
         if label is not None:
             flat["label"] = label
-        if hasattr(batch, "info") and batch.info.datasets:
-            flat["dataset_name"] = batch.info.datasets[0]
+        if dataset:
+            flat["dataset_name"] = dataset
         return flat
+
+
+def route_of(routes: Mapping[str, Any], dataset: str, path: str) -> str | None:
+    """By the stream's dotted path or its group's name. The main stream, whose path is "", goes by "main"."""
+    own = routes[dataset] if isinstance(routes.get(dataset), Mapping) else routes
+    route = own.get(path or "main") or own.get(path.partition(".")[0])
+    return route if isinstance(route, str) else None
 
 
 def _is_stream(field: object) -> bool:
@@ -53,7 +68,7 @@ def _is_stream(field: object) -> bool:
 
 
 def _column(
-    stream: Mapping[str, Tensor], prompts: Mapping[str, Sequence[int]], path: str = "", rows: slice = _ALL
+    stream: Mapping[str, Tensor], prompts: Mapping[str, Sequence[int]], path: str, rows: slice
 ) -> dict[str, Any]:
     """Some rows of a stream, without the columns that are padding in all of them."""
     if "cu_seq_lens_q" in stream:
