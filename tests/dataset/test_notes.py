@@ -1,4 +1,4 @@
-"""What plait goes on past is counted, warned of once and shown."""
+"""What plait goes on past is counted and shown."""
 
 import csv
 import multiprocessing
@@ -45,18 +45,11 @@ def test_a_datasets_unread_columns_are_counted_too():
     assert notes_of(dataset.select([0])) == {}
 
 
-def test_there_is_one_warning_also_from_a_reused_store_and_load_has_the_notes(tmp_path):
-    for _ in range(2):
-        with pytest.warns(UserWarning, match="unread column 'weight': 2, first in record 1") as caught:
-            plait.prepare([*RECORDS[:2], RECORDS[3]], recipes.text(tokenizer(GPT2)), out=tmp_path)
-        assert [(each.filename, "images" in str(each.message)) for each in caught] == [(__file__, True)]
+def test_a_note_gives_no_warning_and_is_kept_with_the_store(tmp_path):
+    spec = recipes.text(tokenizer(GPT2))
+    assert quietly(plait.prepare, [*RECORDS[:2], RECORDS[3]], spec, out=tmp_path)[1] == ""
+    assert quietly(spec.collate, RECORDS[:2], return_tensors="np")[1] == ""
     assert plait.load(tmp_path).summary.notes == NOTES
-
-
-def test_collate_warns_too():
-    with pytest.warns(UserWarning, match="unread column 'weight'") as caught:
-        recipes.text(tokenizer(GPT2)).collate(RECORDS[:2], return_tensors="np")
-    assert [each.filename for each in caught] == [__file__]
 
 
 def test_inspect_shows_a_record_for_each_note_and_lists_the_other_columns():
@@ -100,12 +93,11 @@ def test_clean_records_give_no_warning(name):
 
 def test_records_with_columns_of_their_own_give_a_bounded_list():
     records = [{"text": "a", f"label_{number}": 1, f"note_{number}": 1} for number in range(2000)]
-    data, warned = quietly(plait.prepare, records, recipes.text(tokenizer(GPT2)))
+    data = plait.prepare(records, recipes.text(tokenizer(GPT2)))
     assert (len(data.summary.notes) <= 401, sum(data.summary.notes.values())) == (True, 2000)
-    assert len(warned.splitlines()) < 20
 
 
 def test_a_tables_unread_column_is_noted():
-    tables = {"corpus": [{"id": 1, "contents": "owl", "image": "owl.png"}]}
+    tables = {"corpus": [{"id": 1, "contents": "owl", "mask": "barn"}]}
     notes = notes_of([{"query": "a", "pos": [1]}], recipes.retrieval(tokenizer(BERT)), tables=tables)
-    assert notes == {"unread column 'image', in the table 'corpus'": 1}
+    assert notes == {"unread column 'mask', in the table 'corpus'": 1}

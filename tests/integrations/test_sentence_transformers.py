@@ -13,8 +13,9 @@ import datasets
 from accelerate.data_loader import BatchSamplerShard, DataLoaderShard, skip_first_batches
 from lengths import loader, numbers
 from mixes import visits
+from sentence_transformers.base.modules import Router
 from sentence_transformers.sentence_transformer import losses, modules
-from support import BERT, sentence, tokenizer
+from support import BERT, GPT2, sentence, tokenizer
 from tiny import weights
 
 import plait
@@ -225,12 +226,13 @@ def test_what_a_mix_lacks_for_its_losses_is_said_before_the_first_step(tmp_path,
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"prompts": "query: "}, "prompts has no effect"),
+        ({"prompts": "query: "}, "prompts would have no effect"),
         ({"batch_sampler": partial(Sampler, batch_size=3)}, "override"),
+        ({"router_mapping": {"query": "query"}}, r"Pass Collator\(router_mapping="),
     ],
 )
-def test_an_argument_that_cannot_apply_gets_a_warning(tmp_path, new_model, shapes, options, words):
-    with pytest.warns(UserWarning, match=words):
+def test_an_argument_that_cannot_apply_is_refused(tmp_path, new_model, shapes, options, words):
+    with pytest.raises(plait.SpecError, match=words):
         mix_trainer(tmp_path, new_model(), plait.mix(shapes), **options).get_train_dataloader()
 
 
@@ -290,13 +292,63 @@ def test_skipping_padding_serves_a_loss_that_reads_every_layer(new_model):
     ("settings", "message"),
     [
         ({"max_seq_length": 8}, "cuts texts to 8 tokens"),
-        ({"prompts": {"query": "query: "}, "default_prompt_name": "query"}, "has a default prompt"),
+        ({"prompts": {"query": "query: "}, "default_prompt_name": "query"}, "with the prompt 'query: '"),
+        ({"prompts": {"passage": "passage: "}}, "'passages.text' would differ from encode"),
     ],
 )
-def test_what_the_model_would_do_to_a_text_and_the_spec_does_not_gets_a_warning(tmp_path, new_model, settings, message):
+def test_what_the_model_would_do_to_a_text_and_the_spec_does_not_is_refused(tmp_path, new_model, settings, message):
     model = new_model()
     for name, value in settings.items():
         setattr(model, name, value)
     trainer = trainer_for(tmp_path, model, Records(retrieval(tmp_path, triples(4))), Collator(), batch_sampler=Sampler)
-    with pytest.warns(UserWarning, match=message):
+    with pytest.raises(plait.SpecError, match=message):
         trainer.get_train_dataloader()
+
+
+def test_a_limit_that_no_row_reaches_is_no_difference(tmp_path, new_model):
+    model, data = new_model(), retrieval(tmp_path, triples(4), passage_max_length=500)
+    model.max_seq_length = 128
+    assert trainer_for(tmp_path, model, Records(data), Collator(), batch_sampler=Sampler).train().global_step == 1
+
+
+def test_another_tokenizer_than_the_models_is_refused(tmp_path, new_model):
+    data = plait.prepare(triples(4), plait.recipes.retrieval(GPT2))
+    with pytest.raises(plait.SpecError, match="another tokenizer"):
+        trainer_for(tmp_path, new_model(), Records(data), Collator(), batch_sampler=Sampler).train()
+
+
+def test_a_saved_model_encodes_with_the_prompts_that_it_was_trained_on(tmp_path, new_model):
+    data = retrieval(tmp_path, triples(4), query_template="find: {query}", passage_template="text: {text}")
+    trainer = trainer_for(tmp_path, new_model(), Records(data), Collator(), batch_sampler=Sampler)
+    trainer.train()
+    trainer.model.save(str(tmp_path / "saved"))
+    served = st.SentenceTransformer(str(tmp_path / "saved"), device="cpu")
+    assert served.encode_query("owls").tolist() == served.encode("find: owls").tolist()
+    assert served.encode_document("owls").tolist() == served.encode("text: owls").tolist()
+    served.prompts["query"] = "search: "
+    with pytest.raises(plait.SpecError, match="Give both one prompt"):
+        trainer_for(tmp_path, served, Records(data), Collator(), batch_sampler=Sampler).train()
+
+
+def test_a_routers_towers_learn_what_they_do_from_texts(tmp_path, new_model):
+    def towers():
+        return st.SentenceTransformer(modules=[Router.for_query_document([*new_model()], [*new_model()])], device="cpu")
+
+    rows = triples(8, negatives=0)
+    texts = datasets.Dataset.from_list([{"query": row["query"], "passages": row["pos"][0]} for row in rows])
+    routes, records = {"query": "query", "passages": "document"}, Records(retrieval(tmp_path, rows))
+    theirs = trainer_for(tmp_path, towers(), texts, router_mapping=routes)
+    ours = trainer_for(tmp_path, towers(), records, Collator(router_mapping=routes), batch_sampler=Sampler)
+    ours.train(), theirs.train()
+    torch.testing.assert_close(weights(ours.model), weights(theirs.model))
+    with pytest.raises(plait.SpecError, match="'query' has no route"):
+        trainer_for(tmp_path, towers(), records, Collator(), batch_sampler=Sampler).train()
+
+
+def test_a_multi_vector_models_limit_for_queries_holds(tmp_path):
+    model = st.MultiVectorEncoder("sentence-transformers/all-MiniLM-L6-v2")
+    model[0].query_length = 4
+    args = st.MultiVectorEncoderTrainingArguments(str(tmp_path), use_cpu=True, report_to=[], batch_sampler=Sampler)
+    records = Records(retrieval(tmp_path, triples(4)))
+    with pytest.raises(plait.SpecError, match="cuts texts to 4 tokens"):
+        st.MultiVectorEncoderTrainer(model, args, records, data_collator=Collator()).train()

@@ -1,7 +1,5 @@
 """Each argument of transformers' Trainer that touches data or the loss works, or says that it does not."""
 
-import warnings
-
 import numpy as np
 import pytest
 import transformers
@@ -24,7 +22,6 @@ from tiny import (
     sequences,
     weights,
 )
-from tiny_models import tiny
 
 import plait
 from plait.integrations import Trainer
@@ -219,21 +216,21 @@ def test_the_tokens_seen_are_those_of_all_streams_without_padding(tmp_path):
         ("data_collator", {}, {"data_collator": list}),
         ("compute_loss_func", {}, {"compute_loss_func": max, "loss_fn": max}),
         ("label_smoothing_factor", {"label_smoothing_factor": 0.1}, {"loss_fn": max}),
-        ("auto_find_batch_size", {"auto_find_batch_size": True}, {"loader_options": {"max_tokens": 9}}),
-        ("remove_unused_columns", {"remove_unused_columns": False}, {}),
-        ("length_column_name", {"length_column_name": "size"}, {}),
         ("eval_do_concat_batches", {"eval_do_concat_batches": False}, {}),
-        ("dataloader_persistent_workers", {"dataloader_persistent_workers": True}, {}),
-        ("split_batches", {"accelerator_config": {"split_batches": True}}, {}),
     ],
 )
-def test_an_argument_without_effect_gets_a_warning(tmp_path, name, options, keywords):
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        Trainer(language_model(), arguments(tmp_path))
+def test_an_argument_that_asks_for_another_result_is_refused(tmp_path, name, options, keywords):
+    with pytest.raises(plait.Error, match=f"^{name}.* would have no effect"):
         Trainer(language_model(), arguments(tmp_path, **options), **keywords)
-    [message] = [str(each.message) for each in caught if "has no effect" in str(each.message)]
-    assert message.startswith(name)
+
+
+@pytest.mark.parametrize(
+    ("name", "keywords"),
+    [("auto_find_batch_size", {"loader_options": {"max_tokens": 9}}), ("dataloader_persistent_workers", {})],
+)
+def test_an_argument_that_would_save_nothing_gets_a_warning(tmp_path, name, keywords):
+    with pytest.warns(UserWarning, match=f"{name} saves no"):
+        Trainer(language_model(), arguments(tmp_path, **{name: True}), **keywords)
 
 
 @pytest.mark.parametrize("fault", ["another signature", "no division", "its own epochs", "a fixed length"])
@@ -284,22 +281,6 @@ def test_the_default_loss_leaves_out_records_without_a_label(tmp_path):
     assert trainer.predict(labelled(rows)).label_ids.tolist() == [1] * 3 + [-100] * 5
     with pytest.raises(plait.Error, match="Some records have no labels"):
         Trainer(classifier(1), arguments(tmp_path), train_dataset=labelled(rows, "float32")).train()
-
-
-def test_a_weight_that_the_default_loss_ignores_gets_a_warning(tmp_path):
-    data = language_data(tmp_path, 4).with_values({"weight": [0.0, 1.0, 1.0, 1.0]})
-    with pytest.warns(UserWarning, match="'weight' has no effect on the model's own loss"):
-        Trainer(language_model(), arguments(tmp_path, max_steps=1), train_dataset=data).train()
-
-
-def test_packs_that_the_model_cannot_keep_apart_get_a_warning(tmp_path):
-    packed = language_data(tmp_path, 4, layout="packed")
-    with pytest.warns(UserWarning, match="does not pack safely"):
-        Trainer(tiny("bloom"), arguments(tmp_path), train_dataset=plait.mix({"a": packed}))
-    with pytest.warns(UserWarning, match="a pack would be one record"):
-        Trainer(classifier(), arguments(tmp_path), train_dataset=labelled(sequences(4), layout="packed"))
-    with warnings.catch_warnings(action="error", category=UserWarning):
-        Trainer(language_model(), arguments(tmp_path), train_dataset=packed)
 
 
 def test_an_evaluation_set_of_a_run_on_a_mix_has_its_name(tmp_path):
