@@ -98,5 +98,5 @@ def rows_of(tok, stream):
 def all_of(source, spec, **options):
     """A source's one batch, and its notes."""
     data, _ = quietly(plait.prepare, source, spec, **options)
-    (batch,) = plait.Loader(data, batch_size=len(data), shuffle=False, return_tensors="np")
+    (batch,) = plait.Loader(data, batch_size=100_000, shuffle=False, return_tensors="np")
     return batch, data.summary.notes

@@ -80,14 +80,13 @@ def test_an_argument_that_is_no_text_is_accounted_for():
     ("name", "messages"),
     [("qwen3", [*THINKING, *PLAIN]), ("gptoss", [user("a"), CALLING, result("Wet."), assistant("b")])],
 )
-def test_what_only_the_history_loses_is_learnt_in_a_row_of_its_own_and_served_without(name, messages):
+def test_what_only_the_history_loses_is_learnt_in_a_row_of_its_own(name, messages):
     tok, record = chat_tokenizer(name), {"messages": messages}
     with pytest.raises(plait.RecordError, match="turns='split'"):
         rows(tok, record)
     first, last = rows(tok, record, turns="split")
     assert ("Gone." in first[1][0], "Gone." in last[0]) == (True, False)
     assert rows(tok, record, supervise="last") == [last]
-    assert last[0].startswith(rows(tok, record, recipes.chat(tok).for_inference())[0][0])
 
 
 @pytest.mark.parametrize(

@@ -78,7 +78,6 @@ class TestTraining:
         [
             ("gpt2", {}, True),
             ("mixtral", {"output_router_logits": True}, False),  # adds a term
-            ("bart", {}, False),  # does not shift
         ],
     )
     def test_the_default_loss_computes_logits_at_the_labels_where_that_gives_the_same(
@@ -94,6 +93,10 @@ class TestTraining:
         torch.testing.assert_close(*ends)
         assert len(shapes[-1]) == 3
         assert shapes[-1][0] == (1 if saves else 6)
+
+    def test_a_model_that_does_not_shift_its_labels_is_refused(self, tmp_path):
+        with pytest.raises(plait.Error, match="does not shift its labels"):
+            Trainer(build("bart"), arguments(tmp_path), train_dataset=language_data(tmp_path, 6)).train()
 
     def test_a_batch_without_targets_adds_nothing(self, tmp_path):
         rows = [*sequences(2), {"ids": [9]}]

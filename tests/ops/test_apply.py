@@ -56,6 +56,14 @@ def test_widths_can_be_rounded_up():
     assert shapes_called(padded([3, 20, 9]), parts=3, pad_to_multiple_of=8) == [(1, 20), (1, 16), (1, 8)]
 
 
+def test_left_padding_stays_where_no_positions_say_where_a_token_stands():
+    model, stream = tiny("gpt2"), padded([2, 30], left=True)
+    del stream["position_ids"]
+    with pytest.warns(UserWarning, match="keeps the padding on the left"):
+        last = ops.apply(lambda **part: model(**part).logits[:, -1], stream, parts=2)
+    assert_same(last, model(**stream).logits[:, -1])
+
+
 def test_a_hole_in_a_row_is_not_taken_for_padding():
     stream = {"input_ids": torch.tensor([[5, 0, 6, 0], [5, 6, 7, 8]])}
     stream["attention_mask"] = stream["input_ids"] > 0

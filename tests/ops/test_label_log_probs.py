@@ -3,7 +3,7 @@ import pytest
 torch = pytest.importorskip("torch")
 
 from architectures import as_padded, assert_equal, batch_for, build, random_rows, without_labels
-from tiny_models import loss_and_gradients
+from tiny_models import loss_and_gradients, tiny
 
 import plait
 from plait import ops
@@ -41,12 +41,29 @@ def head_inputs(model):
 @pytest.mark.parametrize(("kind", "head", "options"), HEADS)
 def test_the_head_runs_at_the_labels_alone_and_gives_the_same(kind, head, options, compact):
     model = build(kind, head, **options)
-    batch = batch_for(model, left=compact)
+    left = compact and kind != "xlm"  # which takes the end of each row for its padding
+    batch = batch_for(model, left=left)
     batch["labels"][:, ::3] = -100
-    expected = with_gradients(model, from_all_logits(model, batch, int(head == "CausalLM")))
+    positions = {"position_ids": (batch["attention_mask"].cumsum(1) - 1).clamp(min=0)}
+    counted = batch if model.config.is_encoder_decoder or not left else batch | positions
+    expected = with_gradients(model, from_all_logits(model, counted, int(head == "CausalLM")))
     counts = head_inputs(plait.compact(model) if compact else model)
     assert_equal(with_gradients(model, ops.label_log_probs(model, batch)), expected)
+    counts.clear()  # the first call also tries the model out on left padding
+    ops.label_log_probs(model, batch)
     assert counts == [(batch["labels"] != -100).sum()]
+
+
+def test_a_pack_is_refused_for_a_model_that_reads_across_its_sequences_unless_it_is_compacted():
+    records = [{"ids": row} for row in ([5, 6, 7], [8, 9, 10, 11])]
+    packed, padded = (
+        plait.Spec({"lm": plait.Tokens("ids", aligned={"labels": "ids"}, layout=layout)}).collate(records)
+        for layout in ("packed", "padded")
+    )
+    with pytest.raises(plait.Error, match="does not keep a pack's sequences apart"):
+        ops.label_log_probs(tiny("bloom"), packed)
+    expected = ops.label_log_probs(tiny("bloom"), padded).sum()
+    torch.testing.assert_close(ops.label_log_probs(plait.compact(tiny("bloom")), packed).sum(), expected)
 
 
 @pytest.mark.parametrize(("kind", "head"), [("gpt2", "CausalLM"), ("t5", "Seq2SeqLM")])

@@ -145,3 +145,23 @@ def test_a_prefix_to_an_encoder_leaves_the_decoders_labels_alone():
     assert inputs["labels"].tolist() == inputs["decoder_input_ids"].tolist() == [[7, 8, 9], [7, -100, -100]]
     with pytest.raises(plait.Error, match="add decoder_input_ids"):
         ops.prepend(*arguments, stream | {"labels": stream["labels"][:, :2]})
+
+
+def test_a_filler_has_no_in_batch_target():
+    spec = plait.recipes.retrieval("google-bert/bert-base-uncased")
+    data = plait.prepare([{"query": "owls", "pos": ["They hunt."], "neg": ["Ice floats."]}], spec)
+    [real], [filler] = (plait.Loader(data, batch_size=1, rank=rank, world_size=2) for rank in (0, 1))
+    assert [ops.in_batch_targets(batch["passages"])[0].tolist() for batch in (real, filler)] == [[0], [-100]]
+
+
+def test_labels_that_are_not_the_inputs_tokens_are_not_shifted_on_a_guess():
+    stream = padded([4, 4])
+    with pytest.raises(plait.Error, match="decoder"):
+        ops.sequence_scores(torch.zeros(2, 4, 100), stream | {"labels": stream["input_ids"].flip(0)})
+
+
+@pytest.mark.parametrize("classes", [["o", "b-per", "i-per"], ["O", "per-B", "per-I"]])
+def test_entities_are_found_however_their_tags_are_marked(classes):
+    offsets = torch.tensor([[[0, 3], [4, 7], [8, 11], [12, 15]]])
+    found = ops.entities(torch.tensor([[1, 2, 1, 0]]), offsets, torch.tensor([[0, 1, 2, 3]]), classes)
+    assert [(each.start, each.end, each.label) for each in found] == [(0, 7, "per"), (8, 11, "per")]

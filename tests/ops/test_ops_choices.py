@@ -66,6 +66,8 @@ def test_the_loss_needs_logits_at_the_answers_places_alone(name):
     actual = ops.label_log_probs(plait.compact(model), batch.main, choices=batch["choices"])
     assert_same(loss_and_gradients(model, actual.sum()), expected)
     assert not actual[batch["labels"] == -100].any()
+    counts.clear()  # the first call also tries the model out on the stream's layout
+    ops.label_log_probs(model, batch.main, choices=batch["choices"])
     assert counts == [(1, len(batch["choices"]["row"]))]
 
 

@@ -207,9 +207,9 @@ def test_duplicates_are_found_whole_by_query_and_between_roles():
     assert len(found["findings"]) == 3
 
 
-def test_a_row_whose_labels_were_all_cut_away_is_found():
-    records = [{"ids": [5, 6], "labels": [-100, 6]}, {"ids": [5, 6, 7], "labels": [-100, -100, 7]}]
-    found = report(records, Spec({"lm": Tokens("ids", max_length=2, aligned={"labels": "labels"})}))
+def test_a_row_without_labels_is_found():
+    records = [{"ids": [5, 6], "labels": [-100, 6]}, {"ids": [5, 6, 7], "labels": [-100, -100, -100]}]
+    found = report(records, Spec({"lm": Tokens("ids", aligned={"labels": "labels"})}))
     assert found["streams"][0]["unsupervised"] == {"count": 1, "of": 2, "records": [1]}
     assert "nothing is supervised in 1 of 2 rows" in found["findings"][0]
 

@@ -54,7 +54,7 @@ def adapt(record: Record, *, choices: str | Sequence[str], prompt: Sequence[str]
     column, label = find(record, _LABELS)
     adapted["label"], adapted.names["label"] = _place(label, column, texts, keys), column
     adapted.used.add(column)
-    _require_one_answer(record, column, adapted["label"], texts, keys)
+    _require_one_answer(adapted, column, texts, keys)
     return adapted
 
 
@@ -67,14 +67,14 @@ def _quoted_in(prompt: Sequence[str], record: Record) -> list[str]:
     return [column for column, text in grounds.items() if text.strip() in shown]
 
 
-def _require_one_answer(
-    record: Record, column: str, place: int | None, texts: Sequence[Any], keys: Sequence[str]
-) -> None:
+def _require_one_answer(adapted: Adapted, column: str, texts: Sequence[Any], keys: Sequence[str]) -> None:
     """A letter or a text beside a number shows if that counts from 1."""
+    place = adapted["label"]
     for other in _LABELS:
-        label = record.get(other)
+        label = adapted.source.get(other)
         if place is None or other == column or not isinstance(label, str) or spelling(label).isdecimal():
             continue
+        adapted.used.add(other)
         try:
             named = _place(label, other, texts, keys)
         except Fault:
@@ -150,9 +150,7 @@ def _place(label: Any, column: str, texts: Sequence[Any], keys: Sequence[str]) -
     if not (readings and column in ("label", "answer_index", "gold")):
         known = list(keys or ascii_uppercase)
         readings.update([known.index(given.upper())] if given.upper() in known else [])
-        if (
-            given.isdecimal() and not readings and column == "answerKey"
-        ):  # an answerKey with no keys beside it counts from 1
+        if given.isdecimal() and not readings and column == "answerKey":  # with no keys beside it, it counts from 1
             readings.add(int(given) - 1)
         # MMLU's answers are numbers that mean places, among texts that may spell numbers too.
         alike = [place for place, text in enumerate(texts) if isinstance(label, str) or not isinstance(text, str)]

@@ -10,12 +10,12 @@ from dataclasses import dataclass
 from functools import cached_property, lru_cache, partial
 from typing import Any, NamedTuple
 
+from plait._chat.drops import Drops
 from plait._chat.exchanges import Seams, exchange_starts
 from plait._chat.forms import Forms
 from plait._chat.grammar import Grammar
 from plait._chat.inserting import inserted
 from plait._chat.keys import check_keys, check_switched_on
-from plait._chat.losses import Losses
 from plait._chat.marks import guarded, with_each_text
 from plait._chat.messages import Message
 from plait._chat.options import VARIABLES_COLUMN
@@ -83,26 +83,26 @@ class Conversation:
             raise fault.in_field(field) from None
 
     def _render_dialogue(self, dialogue: Dialogue, day: datetime.date | None) -> RenderedText:
-        losses = Losses(self.allow_dropped)
-        messages, tools, notes = dialogue.messages, dialogue.tools or self._default_tools, losses.notes
+        drops = Drops(self.allow_dropped)
+        messages, tools, notes = dialogue.messages, dialogue.tools or self._default_tools, drops.notes
         if self.inference and messages[-1].role == "assistant":
             messages = messages[:-1]
         starts, focus = self._focus(messages)
         learnt = self._learnt(messages, focus)
         forms, grammar = self._template_for(dialogue, bool(tools), day)
         if tools and not forms.shows_tools:
-            losses.drop("schema", "the record's tools")
+            drops.drop("schema", "the record's tools")
             tools, (forms, grammar) = None, self._template_for(dialogue, False, day)
-        notes += check_keys(messages, learnt, forms.template, losses)
+        notes += check_keys(messages, learnt, forms.template, drops)
         _check_arguments(messages, learnt)
         tools, messages = tools and forms.fit_tools(tools), forms.fit_messages(messages)
 
         rendering, holes = self._render(forms, messages, tools, dialogue.values, focus)
-        losses.check_texts(messages, rendering, learnt)
+        drops.check_texts(messages, rendering, learnt)
         finder = TurnFinder(grammar, messages, rendering, forms.template.keywords)
-        losses.check_calls(messages, rendering.text, finder.turns)
+        drops.check_calls(messages, rendering.text, finder.turns)
         if tools:
-            losses.check_schemas(tools, forms, rendering, finder.turns)
+            drops.check_schemas(tools, forms, rendering, finder.turns)
 
         rendered = RenderedText([rendering.text], [], BARE[1], holes, notes=notes)
         if self.inference:

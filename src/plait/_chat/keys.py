@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterator, Sequence
 
+from plait._chat.drops import Drops
 from plait._chat.flags import FLAGS
-from plait._chat.losses import Losses
 from plait._chat.messages import Message
+from plait._chat.providers import REASONING_KEYS
 from plait._chat.template import ChatTemplate
 from plait._core.errors import Fault, show
 from plait._core.notes import Note
@@ -26,7 +27,7 @@ _BROKEN_OFF = {
 
 
 def check_keys(
-    messages: Sequence[Message], learnt: Collection[int], template: ChatTemplate, losses: Losses
+    messages: Sequence[Message], learnt: Collection[int], template: ChatTemplate, drops: Drops
 ) -> Iterator[Note]:
     """Refuse a key that may hold a text, or that may say not to learn its turn. Note the others."""
     for number, message in enumerate(messages):
@@ -40,7 +41,7 @@ def check_keys(
             if is_filled(value) and is_needed(name, _READ, _TEXTS):
                 raise _unread(name, where, "a part of the chat")
             if _may_be_reasoning(name, value) and number in learnt and not message.reasoning:
-                losses.drop("reasoning", f"the reasoning under {show(name)}, a key that it does not read", where)
+                drops.drop("reasoning", f"the reasoning under {show(name)}, a key that it does not read", where)
             yield unread("message key", name, matters=False)
 
 
@@ -67,7 +68,7 @@ def _check_mark(name: str, value: object, where: str, *, is_read: bool) -> None:
 
 def _may_be_reasoning(name: str, value: object) -> bool:
     is_text = isinstance(value, str | list | tuple | dict) and bool(value)
-    return is_text and "signature" not in name.lower() and is_needed(name, frozenset({"reasoning_content"}), _THOUGHTS)
+    return is_text and "signature" not in name.lower() and is_needed(name, frozenset(REASONING_KEYS), _THOUGHTS)
 
 
 def _unread(name: str, where: str, meaning: str) -> Fault:

@@ -8,8 +8,8 @@ from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any
 
+from plait._chat.drops import DROPPABLE
 from plait._chat.forms import Forms
-from plait._chat.losses import DROPPABLE
 from plait._chat.messages import Message
 from plait._chat.template import ChatTemplate
 from plait._chat.tools import from_json_text

@@ -17,7 +17,7 @@ from plait._core.hashing import mix
 from plait._core.ragged import Array, Ragged, ranges
 from plait._fields.deduplicator import Deduplicator
 from plait._fields.rows import Rows
-from plait._fields.survey import Survey
+from plait._fields.survey import LabelCounts
 from plait._fields.table import Table
 from plait._layouts import Canvas
 from plait._text.token_row import TokenRow
@@ -206,10 +206,10 @@ class Node(ABC):
     def meet(self, siblings: Sequence[Node]) -> None:  # noqa: B027
         """Called once all the spec's top-level nodes exist."""
 
-    def survey(self, rows: Rows, survey: Survey) -> None:  # noqa: B027
+    def survey(self, rows: Rows, survey: LabelCounts) -> None:  # noqa: B027
         """Add the rows' labels."""
 
-    def may_be_classes(self, survey: Survey) -> bool:
+    def may_be_classes(self, survey: LabelCounts) -> bool:
         """Whether the names that the survey has seen may be numbered."""
         return True
 

@@ -14,7 +14,7 @@ _NO_LABEL = ("", "-1", "-100")
 
 
 @dataclass
-class Survey:
+class LabelCounts:
     """The labels of one field so far.
 
     Attributes:

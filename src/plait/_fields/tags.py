@@ -18,7 +18,7 @@ from plait._fields.annotation import Annotation
 from plait._fields.classes import Classes, checked_classes, class_name, count_classes
 from plait._fields.node import BatchContext, EncodeState, Field, FieldColumns, FieldPath, ragged_columns
 from plait._fields.rows import Rows
-from plait._fields.survey import Survey
+from plait._fields.survey import LabelCounts
 from plait._fields.token_rows import for_each, joined_windows, span_of, windows_of
 from plait._fields.word_lists import as_words
 from plait._text.token_row import TokenRow
@@ -68,7 +68,7 @@ class TagsNode(Annotation):
         self._column = f"{self.path}.tags"
         self.token_columns = (self._column,)
 
-    def survey(self, rows: Rows, survey: Survey) -> None:
+    def survey(self, rows: Rows, survey: LabelCounts) -> None:
         for tags, names in zip(*map(rows.column, (self.field.column, *self.also_reads)), strict=True):
             with suppress(Fault):  # `encode` reports it
                 survey.add(as_words(tags, self.field.column), names)

@@ -19,7 +19,7 @@ from plait._fields.classes import Classes, checked_classes, class_name, count_cl
 from plait._fields.node import BatchContext, EncodeState, Field, FieldColumns, FieldPath, Node, Numbers
 from plait._fields.numbers import exact_array, read_numbers
 from plait._fields.rows import Rows, refuse_list_as_text
-from plait._fields.survey import Survey
+from plait._fields.survey import LabelCounts
 
 DTYPES = ("bool", "uint8", "int8", "int16", "int32", "int64", "float16", "float32", "float64")
 LABEL_NAMES = ("label", "labels")
@@ -92,11 +92,11 @@ class ValueNode(Node):
         is_label = bool(field.classes) or (self.name in LABEL_NAMES and not where.in_group)
         self._is_class = is_label and field.dtype.startswith("int") and not (field.size or field.multi_label)
 
-    def survey(self, rows: Rows, survey: Survey) -> None:
+    def survey(self, rows: Rows, survey: LabelCounts) -> None:
         for label, name in zip(*map(rows.column, (self.field.column, *self.also_reads)), strict=True):
             survey.add(label, name)
 
-    def may_be_classes(self, survey: Survey) -> bool:
+    def may_be_classes(self, survey: LabelCounts) -> bool:
         """A float is a score, such as "0,5" or "50%", unless it is a yes or no, or a vector of them."""
         if not self.field.dtype.startswith("float") or survey.has_lists or self.field.multi_label:
             return True

@@ -8,7 +8,7 @@ from typing import Any
 from plait._core.errors import SpecError, show
 from plait._fields.classes import class_name
 from plait._fields.node import Field, Node
-from plait._fields.survey import Survey
+from plait._fields.survey import LabelCounts
 from plait._spec.compiled import Compiled
 from plait._spec.encoders import rows_of
 
@@ -27,7 +27,7 @@ def find_classes(
     `class_lists` gives those of the source's ClassLabel columns.
     """
     nodes = [node for node in compiled.nodes if node.finds_classes]
-    surveys = {node.name: Survey() for node in nodes}
+    surveys = {node.name: LabelCounts() for node in nodes}
     given = {name: _own_classes(each) for name, each in fields.items()}
 
     def is_open(node: Node) -> bool:

@@ -21,12 +21,12 @@ DROPPABLE = ("reasoning", "schema", "system", "text")
 _OTHER_TEMPLATE = "Pass a chat_template= that shows it"
 _HISTORY = Note(
     "the chat template left out what the assistant thought or said in a turn that is not learnt",
-    "A model that is served sees its history in the same way",
+    "That is how the template writes a history",
 )
 
 
 @dataclass
-class Losses:
+class Drops:
     """Of one row. `allowed` are those of `DROPPABLE` that may go, and `notes` counts what went."""
 
     allowed: Collection[str]
@@ -39,7 +39,7 @@ class Losses:
             number, message = passage.message, messages[passage.message]
             kind, what = _described(passage, message, is_partly_shown=passage in shown)
             if kind and message.role == "assistant" and number not in learnt:
-                self.notes.append(_HISTORY)  # the model is shown its history so when it is served, too
+                self.notes.append(_HISTORY)
             else:
                 is_earlier = message.role == "assistant" and any(later > number for later in learnt)
                 self.drop(kind, what, f"[{number}]", split_helps=is_earlier)
