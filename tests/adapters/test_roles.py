@@ -173,3 +173,11 @@ def test_a_run_is_reranked_as_it_is_and_trained_on_with_the_positive_that_it_mis
     [trained], [asked] = (batches(plait.prepare(records, each, tables=tables)) for each in (spec, spec.for_inference()))
     assert trained.info.ids["passages"] == ["a", "b", "d"]
     assert (asked.info.ids["passages"], asked["passages"]["choices"]["gold"].tolist()) == (["b", "c"], [0, 1])
+
+
+@pytest.mark.parametrize("mark", [{"is_impossible": True}, {"answers": {"text": [], "answer_start": []}}])
+def test_a_context_that_does_not_answer_its_question_is_no_positive(mark):
+    record, spec = {"question": "when", "context": "Ice floats."}, recipes.retrieval(BERT)
+    with pytest.raises(plait.RecordError, match=next(iter(mark))):
+        plait.prepare([record | mark], spec)
+    assert len(plait.prepare([record | {"answers": {"text": ["Ice"], "answer_start": [0]}}], spec)) == 1

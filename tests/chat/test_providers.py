@@ -325,3 +325,32 @@ def test_a_pairs_scores_are_read_from_parquet(tmp_path):
 )
 def test_a_column_that_only_repeats_part_of_the_prompt_is_no_loss(record, copy):
     assert rows(record | copy) == rows(record)
+
+
+@pytest.mark.parametrize(
+    "end", [{"finishReason": "SAFETY"}, {"stopReason": "max_tokens"}, {"finish_reason": "length"}, {"status": "failed"}]
+)
+def test_an_answer_that_was_broken_off_is_not_learnt_wherever_that_is_said(end):
+    spec, whole = recipes.chat(tokenizer(SMOL)), {"messages": [user("a"), assistant("The")]}
+    for record in (whole | end, {"messages": [user("a"), assistant("The", **end)]}):
+        with pytest.raises(plait.RecordError, match="broken off"):
+            plait.prepare([record], spec)
+        assert len(plait.prepare([record], spec.for_inference())) == 1
+    assert len(plait.prepare([whole | dict.fromkeys(end, "stop")], spec)) == 1
+
+
+def test_results_without_ids_follow_the_order_of_their_calls_by_name():
+    def chat(*names):
+        calls = [{"functionCall": {"name": name, "args": {}}} for name in ("tide", "now")]
+        results = [{"functionResponse": {"name": name, "response": {"of": name}}} for name in names]
+        turns = [[{"text": "a"}], calls, results, [{"text": "b"}]]
+        roles = ["user", "model"] * 2
+        record = {"contents": [{"role": role, "parts": parts} for role, parts in zip(roles, turns, strict=True)]}
+        return all_of([record], recipes.chat(chat_tokenizer("qwen3")))[0]["input_ids"].tolist()
+
+    assert chat("now", "tide") == chat("tide", "now")
+
+
+def test_a_responses_settings_are_no_reasoning():
+    record = {"input": "a", "output": [assistant("b")], "reasoning": {"effort": "low"}, "status": "completed"}
+    assert len(plait.prepare([record], recipes.chat(tokenizer(SMOL)))) == 1

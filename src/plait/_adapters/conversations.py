@@ -21,16 +21,20 @@ from plait._adapters.turns import (
     said,
     use_repeats,
 )
+from plait._chat.flags import END_KEYS, refuse_broken_off
 from plait._chat.messages import IN_PROMPT
 from plait._chat.roles import role_of
 from plait._core.unread import JUDGMENTS, Needed, is_filled
 from plait._fields.rows import Adapted, Record
 
-_OWN_COLUMNS = (*MESSAGES, "prompt", "completion", *SYSTEM, *TOOLS)
+_OWN_COLUMNS = (*MESSAGES, "prompt", "completion", *SYSTEM, *TOOLS, *END_KEYS)
 _ANSWERS = ("completion", "output", "response")
 _COLUMNS = (*_OWN_COLUMNS, *ALPACA, *RESPONSES, "query", "response", "question")
 _THOUGHTS = frozenset({"reasoning", "thinking"})
-_VERDICTS = frozenset({"chosen", "rejected", "correct", "success", "resolved", "passed", "accepted", "feedback"})
+_VERDICTS = frozenset(
+    {"chosen", "rejected", "correct", "correctness", "success", "resolved", "passed", "accepted", "valid", "verified"}
+    | {"feedback", "thumbs", "train", "trainable", "masked"}
+)
 NEEDED = Needed(PROMPT_WORDS, JUDGMENTS | _THOUGHTS | _VERDICTS)
 
 
@@ -52,6 +56,9 @@ def adapt_chat(record: Record, *, alpaca: bool = True, last_only: bool = False, 
         _use_repeats(adapted, turns or [said("user", record.get("prompt"))], has_messages=given is not None)
     if inference:
         adapted.used.update(_ANSWERS)
+    else:
+        for key in END_KEYS:
+            refuse_broken_off(key, record.get(key), key, f"leave that column out with Source(drop={[key]})")
     if turns and last_only and not (isinstance(turns[0], dict) and IN_PROMPT in turns[0]):
         last = max((number for number, turn in enumerate(turns) if role_of(turn) == "assistant"), default=len(turns))
         turns = completed(turns[:last], turns[last:])
@@ -129,8 +136,12 @@ def _without_marker(value: Any) -> Any:
     return value.replace("{context}", "", 1) if isinstance(value, str) else value
 
 
-CHAT = BuiltIn(adapt_chat, _COLUMNS, needed=NEEDED, differs_in_inference=True)
-CONTEXT = BuiltIn(adapt_context, _OWN_COLUMNS, needed=NEEDED, differs_in_inference=True)
+CHAT = BuiltIn(adapt_chat, _COLUMNS, common_names=END_KEYS, needed=NEEDED, differs_in_inference=True)
+CONTEXT = BuiltIn(adapt_context, _OWN_COLUMNS, common_names=END_KEYS, needed=NEEDED, differs_in_inference=True)
 UNPAIRED = BuiltIn(
-    adapt_unpaired, (*_COLUMNS, "label", "kto_tag"), needed=Needed(PROMPT_WORDS, _THOUGHTS), differs_in_inference=True
+    adapt_unpaired,
+    (*_COLUMNS, "label", "kto_tag"),
+    common_names=END_KEYS,
+    needed=Needed(PROMPT_WORDS, _THOUGHTS),
+    differs_in_inference=True,
 )

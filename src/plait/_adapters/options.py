@@ -11,10 +11,11 @@ from typing import Any
 from plait._adapters.aliases import as_list, find
 from plait._adapters.built_in import BuiltIn
 from plait._adapters.labels import spelling
+from plait._core.dotted import lookup
 from plait._core.errors import Fault, SourceFault, show
 from plait._core.unread import Needed
 from plait._fields.classes import truth_places
-from plait._fields.rows import Adapted, Record, lookup, missing, paths_in, refuse_list_as_text
+from plait._fields.rows import Adapted, Record, missing, paths_in, refuse_list_as_text
 
 _LISTS = ("choices", "options", "endings")
 _STEMS = ("choice", "option", "ending", "sol", "answer")

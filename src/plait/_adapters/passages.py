@@ -34,12 +34,13 @@ _POSITIVE_SCORES = ("pos_scores", "pos_score", "positive_scores", "positive_scor
 _NEGATIVE_SCORES = ("neg_scores", "neg_score", "negative_scores", "negative_score")
 _ANY_SCORES = frozenset({*_ALL_SCORES, *_OTHER_SCORES, *_POSITIVE_SCORES, *_NEGATIVE_SCORES})
 RUN = "run"  # `judged_queries` lists the passages there that a retriever found
-_COMMON_NAMES = (*_SECOND_COLUMNS, *_LISTS, "contents", RUN)
+_COMMON_NAMES = (*_SECOND_COLUMNS, *_LISTS, "contents", "answers", RUN)
 _KNOWN = frozenset({*QUERY, *POSITIVES, *_NEGATIVES, "negative_1", *_ANY_SCORES, *_COMMON_NAMES})
 PASSAGE_LISTS = ("candidates", *_LISTS, "ctxs", "contexts", "paragraphs", "hits")
 TRAINING_WORDS = frozenset(
     {"neg", "negative", "pos", "positive", "distractor", *PASSAGE_LISTS}
     | {"rel", "relevance", "relevant", "irrelevant", "selected", "label", "score", "similarity", "margin", "grade"}
+    | {"impossible", "answerable", "duplicate", "clicked"}
 )
 _HINTS = {
     "prompt": "It is FlagEmbedding's query instruction. To use it, pass query_template='{prompt} {query}'",
@@ -77,6 +78,7 @@ def adapt(record: Record, *, inference: bool) -> Adapted:
     if not inference:
         _check_roles(positives, negatives)
         refuse_blank(adapted["query"], adapted.names["query"])
+        _refuse_unanswered(record, positives)
 
     for role, side in (("positives", positives), ("negatives", negatives)):
         adapted[role], adapted.names[role] = _members(side), side.name
@@ -205,6 +207,14 @@ def _check_roles(positives: _Side, negatives: _Side) -> None:
         require_right_roles(names, graded(positives.scores), graded(negatives.scores))
     for place, passage in enumerate(as_list(positives.passages)):
         refuse_blank(passage, f"{positives.name}[{place}]")
+
+
+def _refuse_unanswered(record: Record, positives: _Side) -> None:
+    """SQuAD 2 gives a question that its context does not answer an empty list of answers."""
+    answers = record.get("answers")
+    if positives.name == "context" and isinstance(answers, dict) and not any(map(is_filled, answers.values())):
+        problem = "it would be the positive, though it has none of the question's 'answers'"
+        raise Fault("wrong role", "context", problem, "Skip such records with on_error='skip'")
 
 
 def _members(side: _Side) -> Any:

@@ -15,7 +15,7 @@ from plait._fields.rows import Adapted
 
 SYSTEM = ("system", "system_prompt", "systemInstruction", "system_instruction")
 TOOLS = ("functions", "toolConfig")
-RESPONSES = ("instructions", "previous_response_id")
+RESPONSES = ("instructions", "previous_response_id", "reasoning")
 
 
 def responses_turns(adapted: Adapted) -> list[Any] | None:
@@ -31,6 +31,8 @@ def responses_turns(adapted: Adapted) -> list[Any] | None:
         cure = "Put its items into 'input' with map=, and leave this out with Source(drop=['previous_response_id'])"
         raise Fault("missing history", "previous_response_id", problem, cure)
     adapted.used.update(("instructions", "input", "output"))
+    if isinstance(record.get("reasoning"), dict):  # the request's settings, such as its effort
+        adapted.used.add("reasoning")
     instructions = record.get("instructions")
     prompt = as_turns(instructions) or ([said("system", instructions)] if is_filled(instructions) else [])
     prompt += [said("user", record["input"])] if asked is None else asked

@@ -7,10 +7,11 @@ from typing import Any
 from plait._adapters import passages
 from plait._adapters.aliases import as_list, find
 from plait._adapters.grades import graded, own_grades
+from plait._core.dotted import lookup
 from plait._core.errors import Fault, show
 from plait._core.unread import Needed, is_filled
 from plait._fields.blocks import block_of
-from plait._fields.rows import COUNTS_AS, Adapted, Record, lookup, missing
+from plait._fields.rows import COUNTS_AS, Adapted, Record, missing
 from plait._fields.table import id_of, id_text
 
 _LISTS = ("candidates", "passages", "documents", "docs", "ctxs", "hits")

@@ -17,7 +17,7 @@ from plait._fields.rows import Adapted
 
 MESSAGES = ("messages", "conversations", "conversation", "contents")
 ALPACA = ("instruction", "input", "output", "history")
-PROMPT_WORDS = frozenset({"system", "context", "document", "passage", "history"})
+PROMPT_WORDS = frozenset({"system", "context", "document", "passage", "history", "tools", "functions", "definitions"})
 _OBJECTS_AS_TEXT = re.compile(r'\s*(\[\s*)?\{\s*"')
 
 

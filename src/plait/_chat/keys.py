@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Iterator, Sequence
 
 from plait._chat.drops import Drops
-from plait._chat.flags import FLAGS
+from plait._chat.flags import FLAGS, refuse_broken_off
 from plait._chat.messages import Message
 from plait._chat.providers import REASONING_KEYS
 from plait._chat.template import ChatTemplate
@@ -17,13 +17,6 @@ _READ = frozenset({"role", "content", "value", "tools", "tool_calls", "function_
 _TEXTS = frozenset({"refusal", "call", "content", "attachment", "document", "file"})
 _THOUGHTS = frozenset({"thought", "think", "thinking", "reasoning", "rationale", "plan"})
 _MARKS = JUDGMENTS | {"train", "training", "learn", "supervise", "ignore", "skip", "correct", "rejected", "feedback"}
-# How OpenAI's Responses, its chats, Anthropic and Gemini say that an answer was broken off.
-_BROKEN_OFF = {
-    "status": ("incomplete", "in_progress"),
-    "finish_reason": ("length", "content_filter"),
-    "stop_reason": ("max_tokens",),
-    "finishReason": ("MAX_TOKENS",),
-}
 
 
 def check_keys(
@@ -58,10 +51,7 @@ def _check_mark(name: str, value: object, where: str, *, is_read: bool) -> None:
     if name in FLAGS:
         problem = f"the key {name!r} is {show(value)}, and a turn is learnt whole or not at all"
         raise Fault("unclear flag", where, problem, "Make it true or false with map=")
-    if isinstance(value, str) and value in _BROKEN_OFF.get(name, ()):
-        problem = f"the answer was broken off, as its {name!r} is {value!r}, and would teach the model to stop there"
-        cure = "Skip such records with on_error='skip', or give the message 'weight': 0 with map="
-        raise Fault("incomplete answer", where, problem, cure)
+    refuse_broken_off(name, value, where, "give the message 'weight': 0 with map=")
     if not is_read and is_needed(name, frozenset(FLAGS), _MARKS):
         raise _unread(name, where, "that the turn is not to be learnt")
 

@@ -6,6 +6,7 @@ understood stays as it is, for `messages` to refuse.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -27,6 +28,14 @@ class _Piece(NamedTuple):
     turn: Any
     fragment: bool = False
     names_its_call: bool = False
+
+
+class _Asked(NamedTuple):
+    """A call that waits for its result."""
+
+    place: int
+    id: object
+    name: object
 
 
 def standard_turns(turns: Sequence[Any]) -> list[Any]:
@@ -175,21 +184,29 @@ def _finished(piece: _Piece) -> Any:
 
 def _with_results_in_order(pieces: list[_Piece]) -> list[_Piece]:
     """Most templates show no ids, so only its place says which call a result answers. Some ask for the tool's name."""
-    names: dict[str, object] = {}
-    keyed, run = [], 0
+    calls: list[_Asked] = []
+    keyed: list[tuple[int, float, _Piece]] = []
+    run = 0
     for piece in pieces:
         if not piece.names_its_call:
             run += 1
-            names = _names_by_id(piece.turn) if role_of(piece.turn) == "assistant" else names
+            calls = _calls_of(piece.turn) if role_of(piece.turn) == "assistant" else calls
             keyed.append((run, -1, piece))
-        elif (id := str(piece.turn.get("tool_call_id"))) in names:
-            keyed.append((run, list(names).index(id), piece._replace(turn={"name": names[id]} | piece.turn)))
+        elif call := _answered(calls, piece.turn):
+            calls.remove(call)
+            keyed.append((run, call.place, piece._replace(turn={"name": call.name} | piece.turn)))
         else:
-            keyed.append((run, len(names), piece))
+            keyed.append((run, math.inf, piece))
     return [piece for *_, piece in sorted(keyed, key=lambda entry: entry[:2])]
 
 
-def _names_by_id(turn: dict[str, Any]) -> dict[str, object]:
+def _calls_of(turn: dict[str, Any]) -> list[_Asked]:
     calls = turn["tool_calls"] if isinstance(turn.get("tool_calls"), list) else []
     known = (call for call in calls if isinstance(call, dict) and isinstance(call.get("function"), dict))
-    return {str(call["id"]): call["function"].get("name") for call in known if call.get("id")}
+    return [_Asked(place, call.get("id"), call["function"].get("name")) for place, call in enumerate(known)]
+
+
+def _answered(calls: list[_Asked], result: dict[str, Any]) -> _Asked | None:
+    """By its id or, as Gemini has none, the first call of that name."""
+    by_id = (call for call in calls if call.id and call.id == result.get("tool_call_id"))
+    return next(by_id, None) or next((call for call in calls if call.name == result.get("name")), None)

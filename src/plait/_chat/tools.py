@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from plait._chat.flags import is_switched_off
 from plait._chat.parts import without_nulls
 from plait._core.errors import Fault, show
 from plait._core.limits import parse_cell
@@ -70,6 +71,8 @@ def _call(call: Any, field: str) -> Call:
     if not isinstance(call, dict) or not isinstance(function_of(call).get("name"), str):
         problem = f"a tool call is an object with a name and arguments, not {show(call)}"
         raise Fault("wrong type", field, problem, "Correct the record")
+    if is_switched_off(call):
+        raise Fault("unclear flag", field, "one call is switched off", "Switch off its whole message with map=")
     call = without_nulls(call)
     function = without_nulls(function_of(call))
     if function.get("arguments") is None:

@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from plait._core.dotted import lookup
 from plait._core.errors import Fault, show
-from plait._fields.rows import Record, RecordRows, lookup, refuse_list_as_text
+from plait._fields.rows import Record, RecordRows, refuse_list_as_text
 from plait._fields.table import ID_COLUMNS, id_of, id_text
 from plait._fields.take import Take
 

@@ -10,12 +10,13 @@ from typing import Any
 
 import numpy as np
 
+from plait._core.dotted import lookup
 from plait._core.errors import Fault, Overlong, show
 from plait._core.notes import Note
 from plait._core.ragged import Array
 from plait._core.unread import is_filled, is_needed, is_weight, unread
 from plait._fields.blocks import NO_MEMBERS, Block, own_ids, pop_ids, read_block
-from plait._fields.rows import COUNTS_AS, Record, RecordRows, Rows, lookup, missing, paths_in
+from plait._fields.rows import COUNTS_AS, Record, RecordRows, Rows, missing, paths_in
 from plait._fields.table import ID_COLUMNS, Table, id_text
 from plait._fields.take import Take
 

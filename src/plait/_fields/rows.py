@@ -8,28 +8,14 @@ from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
+from plait._core.dotted import lookup
 from plait._core.errors import Fault, show
 from plait._core.notes import Note
 
 Record = Mapping[str, Any]
 COUNTS_AS = "/counts_as"
 """A key that an adapter may give a member: the column of another Take, whose constants the member then has."""
-_OBJECTS = (dict, Mapping)  # the first is checked much faster
 _LIST_AS_TEXT = re.compile(r"""\[\s*(\]|\{.*\}\s*\]|(["']).*["']\s*\])\Z""", re.DOTALL)
-
-
-def lookup(value: Any, path: str) -> Any:
-    """The value at a dotted path, or None. A key that itself holds dots comes first, and a number indexes a list."""
-    if isinstance(value, _OBJECTS):
-        found = value.get(path)
-        if found is not None or "." not in path:
-            return found
-        head, _, rest = path.partition(".")
-        return lookup(value.get(head), rest)
-    head, _, rest = path.partition(".")
-    if isinstance(value, list | tuple) and head.isdecimal() and int(head) < len(value):
-        return lookup(value[int(head)], rest) if rest else value[int(head)]
-    return None
 
 
 def refuse_list_as_text(value: Any, column: str) -> None:

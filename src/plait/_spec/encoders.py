@@ -11,12 +11,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from plait._core.columns import IS_CUT, IS_USABLE, KEPT_COLUMNS, QUERY_KEYS, RECORD_KEYS, Columns
+from plait._core.dotted import lookup
 from plait._core.errors import Fault, show
 from plait._core.notes import Note
 from plait._core.ragged import Array, Ragged
 from plait._fields.ids import RECORD_IDS
 from plait._fields.node import EncodeState, Node, ragged_columns
-from plait._fields.rows import Record, RecordRows, lookup, paths_in
+from plait._fields.rows import Record, RecordRows, paths_in
 from plait._fields.scope import combine
 from plait._fields.table import ID_COLUMNS, Table, id_keys, id_of
 from plait._fields.text import TextNode
