@@ -17,7 +17,7 @@ def marked(column, *splits):
     return [{"text": f"Owl {number}", column: split} for number, split in enumerate(splits)]
 
 
-@pytest.mark.parametrize("records", [marked("split", "train", "train", "test"), marked("set", "Dev", "TRAIN")])
+@pytest.mark.parametrize("records", [marked("split", "train_sft", "train", "test_sft"), marked("set", "Dev", "TRAIN")])
 def test_records_of_several_splits_are_not_one_training_set(tmp_path, records):
     pq.write_table(pa.Table.from_pylist(records), tmp_path / "a.parquet")
     for source in (records, write_jsonl(tmp_path / "a.jsonl", records), tmp_path / "a.parquet"):
@@ -31,6 +31,15 @@ def test_each_cure_for_several_splits_works():
     assert len(plait.prepare(plait.Source(records, drop=["split"]), documents())) == 3
     training = plait.Source(records, map=lambda record: record if record["split"] == "train" else None)
     assert len(plait.prepare(training, documents())) == 2
+
+
+def test_splits_that_are_class_labels_are_known_by_their_names():
+    dataset = pytest.importorskip("datasets").Dataset.from_list(marked("split", "train", "test"))
+    dataset = dataset.class_encode_column("split")
+    with pytest.raises(plait.RecordError, match=r"of different splits.*drop=\['split'\]"):
+        plait.prepare(dataset, documents())
+    assert len(plait.prepare(dataset, documents(keep=["split"]))) == 2
+    assert len(plait.prepare(plait.Source(dataset, drop=["split"]), documents())) == 2
 
 
 def test_splits_do_not_matter_where_nothing_is_learnt_or_none_is_named():

@@ -5,7 +5,7 @@ import pytest
 import transformers
 
 torch = pytest.importorskip("torch")
-pytest.importorskip("peft")
+peft = pytest.importorskip("peft")
 
 from support import BERT, GPT2, SMOL, tokenizer
 from tiny import arguments, language_data, language_model, sequences
@@ -60,6 +60,18 @@ class TestPacks:
     def test_a_head_that_takes_a_row_for_one_record_is_refused(self, tmp_path):
         with pytest.raises(plait.Error, match="a pack would be one record"):
             one_step(tmp_path, bert(), moods(layout="packed"))
+
+    @pytest.mark.parametrize("config", [peft.PromptTuningConfig, peft.PrefixTuningConfig])
+    def test_virtual_tokens_cannot_stand_before_each_sequence(self, tmp_path, config):
+        model = peft.get_peft_model(
+            plait.compact(language_model()), config(task_type="CAUSAL_LM", num_virtual_tokens=2)
+        )
+        packed = language_data(tmp_path, 4, layout="packed")
+        with pytest.raises(plait.Error, match="virtual tokens"):
+            one_step(tmp_path, model, packed)
+        with pytest.raises(plait.Error, match="virtual tokens"):
+            plait.ops.label_log_probs(model, packed[0].main)
+        assert one_step(tmp_path, model, language_data(tmp_path, 3)) > 0
 
     def test_the_trial_changes_no_draw_of_dropout(self, tmp_path):
         data = language_data(tmp_path, 4, layout="packed")
@@ -131,12 +143,19 @@ class TestTokenizers:
         with pytest.raises(plait.Error, match="another tokenizer than that of"):
             one_step(tmp_path, model, other)
 
+    def test_an_evaluation_set_must_have_the_training_sets(self, tmp_path):
+        with pytest.raises(plait.Error, match="another tokenizer than the training set"):
+            Trainer(bert(), arguments(tmp_path), train_dataset=moods(), eval_dataset=moods(name=GPT2))
+
     def test_a_template_that_would_not_be_saved_is_refused(self, tmp_path):
         messages = [{"role": "user", "content": "When?"}, {"role": "assistant", "content": "At night."}]
         spec = recipes.chat(tokenizer(SMOL), chat_template="Be brief. " + tokenizer(SMOL).chat_template)
         data = plait.prepare([{"messages": messages}], spec)
         with pytest.raises(plait.Error, match="chat template of its own"):
             Trainer(gpt2(), arguments(tmp_path), train_dataset=data, processing_class=tokenizer(SMOL))
+        Trainer(gpt2(), arguments(tmp_path), train_dataset=data).save_model(tmp_path / "model")
+        served = transformers.AutoTokenizer.from_pretrained(tmp_path / "model")
+        assert served.apply_chat_template(messages)["input_ids"] == data[0]["input_ids"][0].tolist()
 
 
 class TestPadding:

@@ -174,3 +174,9 @@ def test_numbered_tags_bring_their_names():
     lists.to_parquet("a.parquet")
     for source in (lists, "a.parquet", datasets.Dataset.from_list(ROWS).cast_column("labels", names)):
         assert tagged(source, classes=["B-LOC", "B-PER", "O"]) == SENTENCES
+
+
+def test_the_columns_that_an_error_suggests_give_the_likeliest_tags(tmp_path):
+    (path := tmp_path / "a.iob2").write_text("1\tAnn\tB-PER\t-\tsam\n2\tran\tO\t-\t-\n")
+    with pytest.raises(plait.RecordError, match=r"\['number', 'tokens', 'tags', 'column_4', 'column_5'\]"):
+        plait.prepare(path, plait.recipes.tagging(tokenizer(BERT)))

@@ -50,6 +50,10 @@ def unwrapped(model: Any) -> Any:
     return model if isinstance(model, PreTrainedModel) else None
 
 
+def is_peft(module: Module) -> bool:
+    return any(kind.__name__ == "PeftModel" for kind in type(module).__mro__)
+
+
 def parameters_of(module: Module) -> Mapping[str, inspect.Parameter]:
     """Those of its class's `forward`, without `self`."""
     return _parameters(type(module).forward)

@@ -18,7 +18,7 @@ from torch.nn import Module
 from plait._core.errors import Error
 from plait._layouts import Layout, Packed
 from plait._models import trials
-from plait._models.anatomy import is_sharded, is_stock, parameters_of, pools_padding, transformers_models
+from plait._models.anatomy import is_peft, is_sharded, is_stock, parameters_of, pools_padding, transformers_models
 from plait._models.forwards import installed, replaced_forward
 from plait._models.pack_trial import NoOutputsByToken, Trial, sliding_reach
 from plait._models.padding_side import is_left_padded, minds_left_padding
@@ -55,6 +55,20 @@ def unchecked() -> Iterator[None]:
         yield
     finally:
         _IS_COVERED.reset(token)
+
+
+def check_virtual_tokens(model: Any, stream: Mapping[str, Any]) -> None:
+    """PEFT's prompt and prefix tuning put their tokens once before each row, and so before its padding."""
+    is_packed = "cu_seq_lens_q" in stream
+    if not isinstance(model, Module) or not (is_packed or is_left_padded(stream.get("attention_mask"))):
+        return
+    adapters: list[Any] = [each.active_peft_config for each in model.modules() if is_peft(each)]
+    for adapter in adapters:
+        if adapter.is_prompt_learning and (is_packed or adapter.peft_type != "PREFIX_TUNING"):
+            raise Error(
+                "The adapter's virtual tokens would not stand right before each sequence, in a pack or before "
+                "padding. Use layout='padded' and padding_side='right'. For generate, take one row at a time."
+            )
 
 
 def check_call(

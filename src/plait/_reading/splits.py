@@ -11,7 +11,7 @@ from plait._core.errors import Error
 _SPELLINGS = {
     "train": "train|training|trn",
     "validation": "validation|validate|valid|val|dev|devel|development",
-    "test": "test|testing|tst|test[ab]|devtest|newstest|eval|evaluation|heldout|holdout",
+    "test": "test|testing|tst|test[ab]|testmini|devtest|newstest|eval|evaluation|heldout|holdout",
 }
 _SPLITS = {split: re.compile(f"({words})(set|data|split)?") for split, words in _SPELLINGS.items()}
 _WORD = re.compile(r"[A-Z]?[a-z]+|[A-Z]+(?![a-z])")

@@ -54,25 +54,23 @@ def names_by_place(rows: Sequence[Sequence[str]], wanted: Wanted) -> list[str]:
     if width == 1 or wanted.layout != "conll":
         return names
     first = columns[0]
+    spans = [place for place in range(1, width) if _has_span_tags(columns[place])]
+    likely = [place for place in spans if not any(map(_CHUNK_TAG.fullmatch, columns[place]))] or spans
+    tags = likely[0] if likely else width - 1
     if len(first) > 1 and _most(map(_NUMBER.fullmatch, first)):
-        raise _unclear("the first column numbers the words or the sentences", ["number", *names[:-2], "tags"], width)
+        raise _unclear("the first column numbers the words or the sentences", width, {0: "number", 1: "tokens"}, tags)
     if _has_span_tags(first) and not _has_span_tags(columns[-1]):
-        raise _unclear("the first column has tags, where words are usual", ["tags", *names[1:-1], "tokens"], width)
+        raise _unclear("the first column has tags, where words are usual", width, {width - 1: "tokens"}, 0)
     if width > 2 and len(first) > 2 and _most(one == other for one, other in pairwise(first)):
-        raise _unclear("the first column repeats itself, as an id does", ["sentence_id", *names[:-2], "tags"], width)
-    if width > 2 and wanted.tags == "tags":
-        spans = [place for place in range(1, width) if _has_span_tags(columns[place])]
-        entities = [place for place in spans if not any(map(_CHUNK_TAG.fullmatch, columns[place]))]
-        if (likely := entities or spans) != [width - 1]:
-            example = [f"column_{number}" if number > 1 else "tokens" for number in range(1, width + 1)]
-            example[likely[0] if likely else -1] = "tags"
-            raise _unclear(f"it is not clear which cell of {show(list(rows[0]))} is the tag", example, width)
+        raise _unclear("the first column repeats itself, as an id does", width, {0: "sentence_id", 1: "tokens"}, tags)
+    if width > 2 and wanted.tags == "tags" and likely != [width - 1]:
+        raise _unclear(f"it is not clear which cell of {show(list(rows[0]))} is the tag", width, {0: "tokens"}, tags)
     return names
 
 
-def _unclear(problem: str, example: list[str], width: int) -> Fault:
-    if "tokens" not in example:
-        example[-1] = "tokens"
+def _unclear(problem: str, width: int, names: dict[int, str], tags: int) -> Fault:
+    """`names` and `tags` are the likely places of the columns."""
+    example = [({tags: "tags"} | names).get(place, f"column_{place + 1}") for place in range(width)]
     cure = f"Name the {width} columns with columns= (--columns), as in columns={example}"
     return Fault("wrong column", None, problem, cure)
 

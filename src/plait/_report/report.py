@@ -112,7 +112,7 @@ def _open(data: Dataset | SourceLike, spec: Spec | None, tables: Mapping[str, So
         return data
     if spec is not None:
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Skipped |Noted ")  # the report says it better
+            warnings.filterwarnings("ignore", "Skipped ")  # the report says it better
             return prepare(data, spec, tables=tables, on_error="skip")
     if isinstance(data, str) and "://" in data:
         data = display_name(data)  # no store lies at a URL, so it serves only the message

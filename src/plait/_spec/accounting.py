@@ -50,12 +50,14 @@ class Watch:
             if read.issuperset(source):
                 continue
             for column, value in source.items():
-                if column in read or column in used or _names_a_class(column, source):
+                if column in read or column in used:
+                    continue
+                if self.learns and (note := split_note(column, value)) and column.removesuffix("_name") not in read:
+                    rows.note(row, note)
+                    continue
+                if _names_a_class(column, source):
                     continue
                 if column in self.known and not is_filled(value):  # other records may have it, and have it read
-                    continue
-                if self.learns and (says_split := split_note(column, value)):
-                    rows.note(row, says_split)
                     continue
                 matters = self(column) and is_filled(value) and not _is_a_copy(column, source, {*read, *used})
                 if matters and self._refuses(str(column)):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 import re
 from collections import ChainMap
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import MISSING, fields, is_dataclass
 from inspect import signature
 from itertools import chain
@@ -13,9 +13,10 @@ from pathlib import Path
 from typing import Any, TypedDict, TypeVar
 
 from plait._adapters import Adapter
+from plait._chat.options import templates_of
 from plait._core.conforming import require_types
 from plait._core.errors import SpecError, show
-from plait._fields import Masking, Take
+from plait._fields import Chat, Group, Masking, Take
 from plait._fields.node import FIELD_TYPES
 from plait._layouts import Packed
 from plait._text import exporting
@@ -68,7 +69,16 @@ def add_tokenizer(state: Mapping[str, Any], directory: Path) -> None:
     """Give the folder the spec's tokenizer in transformers' own files, if the spec has one and the folder has none."""
     tokenizers = tokenizers_in(state)
     if len({each.traits.digest for each in tokenizers}) == 1 and not exporting.has_tokenizer(directory):
-        exporting.export(tokenizers[0], directory)
+        exporting.export(tokenizers[0], directory, next(_own_chat_templates(state["fields"]), None))
+
+
+def _own_chat_templates(declared: Mapping[str, Any]) -> Iterator[str]:
+    """Those that chats have in place of their tokenizer's default."""
+    for field in declared.values():
+        if isinstance(field, Group):
+            yield from _own_chat_templates(field.fields)
+        elif isinstance(field, Chat) and field.chat_template:
+            yield templates_of(field.tokenizer, field.chat_template)["default"].source
 
 
 def load(directory: Path, build: Callable[[dict[str, Any]], T]) -> T:

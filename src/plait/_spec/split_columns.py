@@ -4,15 +4,23 @@ from __future__ import annotations
 
 from plait._core.errors import RecordError, show
 from plait._core.notes import Note, Tally
-from plait._reading.splits import split_of
+from plait._reading.splits import split_of, split_words
 
-SPLIT_COLUMNS = ("split", "data_split", "set", "subset", "partition")
+_NAMED_FOR_SPLITS = ("split", "Split", "data_split", "split_name")  # the last also holds a ClassLabel's names
+SPLIT_COLUMNS = (*_NAMED_FOR_SPLITS, "set", "subset", "partition", "fold", "dataset", "data_type")
 _HELD_OUT = ("validation", "test")
 
 
 def split_note(column: str, value: object) -> Note | None:
     """The note for an unread column that names a split. One record cannot show that there are others."""
-    split = split_of(value.strip().lower()) if column in SPLIT_COLUMNS and isinstance(value, str) else None
+    if column not in SPLIT_COLUMNS:
+        return None
+    name = value[0] if isinstance(value, list) and value else value  # a sentence has one for each word
+    if not isinstance(name, str):
+        return None
+    # "train_sft" is a split, but a `dataset` named "code_eval" need not be.
+    words = sorted(split_words(name)) if column in _NAMED_FOR_SPLITS else [name.strip().lower()]
+    split = next(filter(None, map(split_of, words)), None)
     return _note(column, split) if split else None
 
 
@@ -22,11 +30,11 @@ def refuse_mixed_records(source: str, tally: Tally) -> None:
         found = {split: counts[note] for split in ("train", *_HELD_OUT) if (note := _note(column, split)) in counts}
         if len(found) > 1:
             problem = f"the records are of different splits, {show(found)}, so held-out ones could be trained on"
+            own = column.removesuffix("_name") if Note("unread column 'split'") in counts else column
             cure = (
-                f"Choose one split with map=. If they are meant as one set, pass keep={[column]} "
-                f"or Source(drop={[column]})"
+                f"Choose one split with map=. If they are meant as one set, pass keep={[own]} or Source(drop={[own]})"
             )
-            raise RecordError(source, column, problem, cure)
+            raise RecordError(source, own, problem, cure)
 
 
 def _note(column: str, split: str) -> Note:

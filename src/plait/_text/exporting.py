@@ -21,9 +21,9 @@ def has_tokenizer(folder: Path) -> bool:
         return any(path for pattern in _TOKENIZER_FILES for path in folder.glob(pattern))
 
 
-def export(tokenizer: Tokenizer, folder: Path) -> None:
+def export(tokenizer: Tokenizer, folder: Path, chat_template: str | None) -> None:
     """Write it under the generic class, which takes the definition as it is. A model's own class may build another."""
-    traits, template = tokenizer.traits, tokenizer.traits.chat_template
+    traits, template = tokenizer.traits, chat_template or tokenizer.traits.chat_template
     definition = _definition_with_frames(tokenizer)
     settings: dict[str, Any] = {
         "tokenizer_class": "PreTrainedTokenizerFast",

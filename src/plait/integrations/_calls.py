@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from plait._models.anatomy import is_compiled
-from plait._models.guard import checked_calls
+from plait._models.guard import check_virtual_tokens, checked_calls
 from plait._spec.batch import Batch
 
 
@@ -24,6 +24,8 @@ class CallChecker:
         if forms <= self._passed:
             yield
             return
+        for stream in streams.values():
+            check_virtual_tokens(model, stream)
         packs = [each["input_ids"] for each in streams.values() if "cu_seq_lens_q" in each]
         uncompiled = torch.compiler.set_stance("force_eager") if is_compiled(model) else nullcontext()
         with uncompiled, checked_calls(model, packs):

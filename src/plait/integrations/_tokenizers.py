@@ -61,6 +61,15 @@ def require_models_vocabulary(compiled: Compiled, config: Any) -> None:
         )
 
 
+def require_trained_tokenizer(trained: Compiled, evaluated: Compiled) -> None:
+    learnt, own = (
+        {backend_of(each).encode([PROBE])[0].tobytes() for each in _tokenizers_of(spec)}
+        for spec in (trained, evaluated)
+    )
+    if learnt and own and learnt.isdisjoint(own):
+        raise Error("This dataset was prepared with another tokenizer than the training set. Use that one for both.")
+
+
 def _tokenizers_of(compiled: Compiled) -> list[Tokenizer]:
     streams = [compiled.streams[compiled.main]] if compiled.main else compiled.all_streams.values()
     return [node.tokenizer for node in streams if node.tokenizer]

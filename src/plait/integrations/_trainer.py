@@ -216,6 +216,8 @@ class Trainer(WeightedLoss):
             if each.spec in self._checked_specs:
                 continue
             compiled = records_of(each).compiled
+            if isinstance(self.train_dataset, Dataset) and not is_trained_on:
+                _tokenizers.require_trained_tokenizer(records_of(self.train_dataset).compiled, compiled)
             if self.processing_class is not None:
                 _tokenizers.require_same_tokenizer(compiled, self.processing_class)
             elif head is not None:

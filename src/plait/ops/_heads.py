@@ -19,7 +19,7 @@ from torch import Tensor
 from plait._core.errors import Error
 from plait._models.anatomy import is_compiled, parameters_of, stacks_of, unwrapped
 from plait._models.forwards import replaced_forward
-from plait._models.guard import check_call, checked_calls, unchecked
+from plait._models.guard import check_call, check_virtual_tokens, checked_calls, unchecked
 from plait.ops._recomputing import recomputed
 
 _MOST_LOGITS = 2**26  # at a time: 256 MB in float32
@@ -43,6 +43,7 @@ class Places(NamedTuple):
 
 def reduce_logits(model: Callable[..., Any], inputs: Mapping[str, Any], places: Places, reduce: Reduce) -> Any:
     """`reduce`'s results, end to end, as `logits`, and the `encoder_last_hidden_state` if there is one."""
+    check_virtual_tokens(model, inputs)
     head = unwrapped(model)
     stacks = list(stacks_of(head).values()) if head is not None else []
     if head is not None and "use_cache" in parameters_of(head):
