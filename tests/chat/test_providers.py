@@ -354,3 +354,11 @@ def test_results_without_ids_follow_the_order_of_their_calls_by_name():
 def test_a_responses_settings_are_no_reasoning():
     record = {"input": "a", "output": [assistant("b")], "reasoning": {"effort": "low"}, "status": "completed"}
     assert len(plait.prepare([record], recipes.chat(tokenizer(SMOL)))) == 1
+
+
+def test_only_the_rejected_side_of_a_pair_may_be_broken_off():
+    whole, broken = [assistant("b")], [assistant("The", finish_reason="length")]
+    spec = recipes.preference(tokenizer(SMOL))
+    assert len(plait.prepare([{"prompt": [user("a")], "chosen": whole, "rejected": broken}], spec)) == 1
+    with pytest.raises(plait.RecordError, match="broken off"):
+        plait.prepare([{"prompt": [user("a")], "chosen": broken, "rejected": whole}], spec)

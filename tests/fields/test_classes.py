@@ -131,7 +131,7 @@ def test_a_spec_that_has_found_classes_finds_no_others(tmp_path):
     assert Spec.from_pretrained(tmp_path) == train.spec
 
 
-@pytest.mark.parametrize("stray", ["Not spam", "not spam.", "not_spam", '"not spam"', "N/A", "#N/A", "null"])
+@pytest.mark.parametrize("stray", ["Not spam", "not spam.", "not_spam", '"not spam"', "N/A", "#N/A", "null", "-"])
 def test_a_stray_spelling_or_a_word_for_nothing_is_a_bad_record_and_no_class(stray):
     records = rows(stray, "not spam", "spam", "not spam")
     with pytest.raises(plait.RecordError, match=r"record 0.*list it in classes="):

@@ -143,9 +143,11 @@ class TestTokenizers:
         with pytest.raises(plait.Error, match="another tokenizer than that of"):
             one_step(tmp_path, model, other)
 
-    def test_an_evaluation_set_must_have_the_training_sets(self, tmp_path):
+    def test_all_datasets_of_a_run_must_have_one(self, tmp_path):
         with pytest.raises(plait.Error, match="another tokenizer than the training set"):
             Trainer(bert(), arguments(tmp_path), train_dataset=moods(), eval_dataset=moods(name=GPT2))
+        with pytest.raises(plait.Error, match="another tokenizer than the training set"):
+            Trainer(bert(), arguments(tmp_path), train_dataset=plait.mix({"a": moods(), "b": moods(name=GPT2)}))
 
     def test_a_template_that_would_not_be_saved_is_refused(self, tmp_path):
         messages = [{"role": "user", "content": "When?"}, {"role": "assistant", "content": "At night."}]

@@ -77,6 +77,7 @@ def spread(names):
     ("columns", "choices"),
     [
         ({"endings": OPTIONS, "label": "1"}, "choices"),
+        ({"choices": OPTIONS, "gold": [1]}, "choices"),
         ({"options": OPTIONS, "answer": "at night"}, "choices"),
         ({"options": dict(zip("ABC", OPTIONS, strict=True)), "answer": "B"}, "choices"),
         ({"choices": {"text": OPTIONS, "label": ["1", "2", "3"]}, "answerKey": "2"}, "choices"),

@@ -53,6 +53,8 @@ def adapt(record: Record, *, choices: str | Sequence[str], prompt: Sequence[str]
     adapted["options"] = {"option": texts}
     adapted.names |= {"options": name, "options.option": name}
     column, label = find(record, _LABELS)
+    if isinstance(label, list) and len(label) == 1:  # as AGIEval has it
+        [label] = label
     adapted["label"], adapted.names["label"] = _place(label, column, texts, keys), column
     adapted.used.add(column)
     _require_one_answer(adapted, column, texts, keys)

@@ -25,6 +25,7 @@ from plait._adapters.turns import (
     said,
     use_repeats,
 )
+from plait._chat.flags import END_KEYS
 from plait._chat.messages import IN_PROMPT
 from plait._chat.roles import role_of
 from plait._core.errors import Fault, nearest
@@ -99,7 +100,13 @@ def _add_conversations(adapted: Adapted, conversations: dict[str, list[Any]], in
         raise Fault("two prompts", "rejected", problem, cure)
     for side, turns in conversations.items():
         use_repeats(adapted, turns, (*_COLUMNS, *prompt_columns(adapted)))
+        if side == "rejected":  # that it was broken off may be why
+            turns = list(map(_without_end, turns))
         adapted[side] = [{"messages": with_system(adapted, turns)}]
+
+
+def _without_end(turn: Any) -> Any:
+    return {key: value for key, value in turn.items() if key not in END_KEYS} if isinstance(turn, dict) else turn
 
 
 def _is_in_prompt(turn: Any) -> bool:

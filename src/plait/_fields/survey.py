@@ -60,8 +60,10 @@ class LabelCounts:
                 "Say which class each number is with classes=."
             )
         by_spelling: dict[str, str] = {}
+        # SNLI writes "-" where its judges disagree. Among tags, or beside "+", it is a class.
+        missing = MISSING_WORDS if self.has_lists or "+" in self.labels else MISSING_WORDS | {"-"}
         for name, _ in self.labels.most_common():
-            if name.lower() not in MISSING_WORDS:
+            if name.lower() not in missing:
                 by_spelling.setdefault(plain_spelling(name), name)
         return sorted(by_spelling.values())
 

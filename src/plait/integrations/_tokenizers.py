@@ -67,7 +67,7 @@ def require_trained_tokenizer(trained: Compiled, evaluated: Compiled) -> None:
         for spec in (trained, evaluated)
     )
     if learnt and own and learnt.isdisjoint(own):
-        raise Error("This dataset was prepared with another tokenizer than the training set. Use that one for both.")
+        raise Error("One dataset was prepared with another tokenizer than the training set. Use one for all.")
 
 
 def _tokenizers_of(compiled: Compiled) -> list[Tokenizer]:

@@ -204,10 +204,9 @@ class Trainer(WeightedLoss):
 
     def _check_data(self, data: Any, *, is_trained_on: bool) -> None:
         """Refuse what is prepared for another model. Anything but prepared data is for the loader to refuse."""
-        datasets = data.datasets.values() if isinstance(data, Mix) else [data] if isinstance(data, Dataset) else []
-        head = unwrapped(self._bare_model)
+        head, trained = unwrapped(self._bare_model), _datasets_in(self.train_dataset)
         has_default_loss = not (self._loss_fn or self.compute_loss_func or self._has_own_compute_loss)
-        for each in datasets:
+        for each in _datasets_in(data):
             if isinstance(self.train_dataset, Dataset):
                 _classes.require_same_classes(self.train_dataset, each)
             has_a_head_each = isinstance(data, Mix) and data.separate and not has_default_loss
@@ -216,8 +215,9 @@ class Trainer(WeightedLoss):
             if each.spec in self._checked_specs:
                 continue
             compiled = records_of(each).compiled
-            if isinstance(self.train_dataset, Dataset) and not is_trained_on:
-                _tokenizers.require_trained_tokenizer(records_of(self.train_dataset).compiled, compiled)
+            # A loss of the user's own may give each dataset of a mix to a model of its own.
+            if trained and (has_default_loss or len(trained) == 1):
+                _tokenizers.require_trained_tokenizer(records_of(trained[0]).compiled, compiled)
             if self.processing_class is not None:
                 _tokenizers.require_same_tokenizer(compiled, self.processing_class)
             elif head is not None:
@@ -275,6 +275,10 @@ class Trainer(WeightedLoss):
         if options.get("max_tokens") is not None:
             options["batch_size"] = None
         return Loader(data, **options, rank=self.args.process_index, world_size=self.args.world_size)
+
+
+def _datasets_in(data: Any) -> list[Dataset]:
+    return list(data.datasets.values()) if isinstance(data, Mix) else [data] if isinstance(data, Dataset) else []
 
 
 def _refuse_mix(data: Any) -> None:
