@@ -1,5 +1,8 @@
 """No passage is learnt in the wrong role, and none that the record lists is passed over."""
 
+import random
+
+import numpy as np
 import pytest
 from pinned import FIXTURES
 from support import BERT, GPT2, tokenizer, unpadded
@@ -181,3 +184,20 @@ def test_a_context_that_does_not_answer_its_question_is_no_positive(mark):
     with pytest.raises(plait.RecordError, match=next(iter(mark))):
         plait.prepare([record | mark], spec)
     assert len(plait.prepare([record | {"answers": {"text": ["Ice"], "answer_start": [0]}}], spec)) == 1
+
+
+@pytest.mark.parametrize("queries", [5, 40, 10_000])
+def test_a_record_knows_the_positives_of_all_records_with_its_query(queries):
+    rng = random.Random(queries)
+    records = [
+        {"query": f"q {rng.randrange(queries)}", "pos": [f"p {rng.randrange(30)}" for _ in range(rng.randint(1, 3))]}
+        for _ in range(40)
+    ]
+    spec, texts = recipes.retrieval(BERT, pick="first"), [f"p {number}" for number in range(30)]
+    alone = spec.collate([{"query": "q", "pos": [text]} for text in texts], return_tensors="np")
+    keys = dict(zip(texts, alone["passages"]["key"].tolist(), strict=True))
+    for batch in plait.Loader(plait.prepare(records, spec), batch_size=7, return_tensors="np"):
+        known = batch["passages"]["positives"]
+        for number, own in zip(batch.info.records, np.split(known["key"], known["sizes"].cumsum()[:-1]), strict=True):
+            same_query = (each for each in records if each["query"] == records[number]["query"])
+            assert sorted(own.tolist()) == sorted({keys[text] for each in same_query for text in each["pos"]})

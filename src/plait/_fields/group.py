@@ -210,7 +210,8 @@ class GroupNode(Node):
     def dataset_columns(self, columns: Columns, rows: Array) -> dict[str, Array]:
         if self._query is None:
             return {}
-        return self._known.index(self._query.content_keys(columns, rows), self.distinct_keys(columns, rows))
+        queries = self._query.content_keys(columns, rows)
+        return self._known.index(queries, lambda places: self.distinct_keys(columns, rows[places]))
 
     def lay_out(self, rows: Array, batch: BatchContext, out: dict[str, Any]) -> None:
         drawn: Drawn = batch.members[self.name]
@@ -222,7 +223,8 @@ class GroupNode(Node):
             "key": np.full_like(drawn.keys, IGNORED) if batch.filler else drawn.keys.copy(),
         }
         if self._query:
-            group["positives"] = self._known.lay_out(batch.columns, self._query.content_keys(batch.columns, rows))
+            queries, own = self._query.content_keys(batch.columns, rows), self.distinct_keys(batch.columns, rows)
+            group["positives"] = self._known.lay_out(batch.columns, queries, own)
         members = replace(batch, epoch=of_members(batch.epoch, drawn.sizes)) if self._fields_vary else batch
         out[self.name] = lay_out_all(self.nodes, drawn.rows, members, group)
 
