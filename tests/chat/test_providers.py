@@ -339,6 +339,7 @@ def test_an_answer_that_was_broken_off_is_not_learnt_wherever_that_is_said(end):
     assert len(plait.prepare([whole | dict.fromkeys(end, "stop")], spec)) == 1
 
 
+@pytest.mark.newest
 def test_results_without_ids_follow_the_order_of_their_calls_by_name():
     def chat(*names):
         calls = [{"functionCall": {"name": name, "args": {}}} for name in ("tide", "now")]

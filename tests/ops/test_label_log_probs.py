@@ -1,3 +1,5 @@
+import inspect
+
 import pytest
 
 torch = pytest.importorskip("torch")
@@ -45,7 +47,8 @@ def test_the_head_runs_at_the_labels_alone_and_gives_the_same(kind, head, option
     batch = batch_for(model, left=left)
     batch["labels"][:, ::3] = -100
     positions = {"position_ids": (batch["attention_mask"].cumsum(1) - 1).clamp(min=0)}
-    counted = batch if model.config.is_encoder_decoder or not left else batch | positions
+    takes_positions = "position_ids" in inspect.signature(model.forward).parameters
+    counted = batch | positions if left and takes_positions and not model.config.is_encoder_decoder else batch
     expected = with_gradients(model, from_all_logits(model, counted, int(head == "CausalLM")))
     counts = head_inputs(plait.compact(model) if compact else model)
     assert_equal(with_gradients(model, ops.label_log_probs(model, batch)), expected)
@@ -54,6 +57,7 @@ def test_the_head_runs_at_the_labels_alone_and_gives_the_same(kind, head, option
     assert counts == [(batch["labels"] != -100).sum()]
 
 
+@pytest.mark.newest
 def test_a_pack_is_refused_for_a_model_that_reads_across_its_sequences_unless_it_is_compacted():
     records = [{"ids": row} for row in ([5, 6, 7], [8, 9, 10, 11])]
     packed, padded = (

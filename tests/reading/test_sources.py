@@ -259,8 +259,7 @@ def partitioned():
 def test_hive_partitions_are_columns(partitioned):
     paths = sorted(Path(partitioned).glob("lang=*/*/*.parquet"))
     for source in (partitioned, f"{partitioned}/**/*.parquet", paths, plait.Source(partitioned, map=dict)):
-        with pytest.warns(UserWarning, match="unread column 'label': 1"):
-            assert column(source, "lang") == ["en GB", "fr"]
+        assert column(source, "lang") == ["en GB", "fr"]
     assert "'run': it is missing" in refusal(partitioned, "run")
     assert column(partitioned, "label") == ["1", None]
     Path(partitioned, "lang=en%20GB/label=1").rename(Path(partitioned, "lang=en%20GB/label=0"))

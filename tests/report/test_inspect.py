@@ -204,7 +204,8 @@ def test_duplicates_are_found_whole_by_query_and_between_roles():
     counts = {each["kind"]: each["found"] for each in found["duplicates"]}
     assert counts["record"] == {"count": 1, "of": 6, "records": [1, 3]}
     assert (counts["stream"]["count"], counts["member"]["records"]) == (2, [5])
-    assert len(found["findings"]) == 3
+    assert len(found["findings"]) == 4
+    assert "is never drawn" in found["findings"][3]
 
 
 def test_a_row_without_labels_is_found():

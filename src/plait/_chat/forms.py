@@ -177,6 +177,11 @@ def made_up_message(role: str, text: str) -> Message:
     return Message(role, text, extras={"name": _NAME, "tool_call_id": _ID} if role == "tool" else {})
 
 
+def after_made_up_call(text: str) -> str:
+    """What follows the last mention of the made-up call's id or name, where a record has its own."""
+    return text.rpartition(_ID)[2].rpartition(_NAME)[2]
+
+
 def _in_parts(text: str) -> Any:
     return [{"type": "text", "text": text}]
 

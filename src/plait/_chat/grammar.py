@@ -17,6 +17,7 @@ from plait._chat.forms import (
     RULES,
     THOUGHT,
     Forms,
+    after_made_up_call,
     made_up_answer,
     made_up_message,
 )
@@ -90,6 +91,8 @@ class Grammar:
 
         before, _, cue = prompted.rpartition(FOLLOW_UP)
         cue, unprompted = (text.removeprefix(f" {keywords}" * bool(keywords)) for text in (cue, self._after(chat)))
+        if role == "tool":  # some templates name the call after its result
+            cue, unprompted = after_made_up_call(cue), after_made_up_call(unprompted)
         header = cue.removeprefix(self.common_start(cue, unprompted))
         starts = accumulate(self._words(header if header.strip() else cue))
         sought = [start for start in starts if start.strip() or not cue.strip()]

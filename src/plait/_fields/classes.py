@@ -88,7 +88,7 @@ class Classes:
         name, problem = class_name(label), f"{show(label)} is not among the {len(self)} classes"
         if twin := self._by_spelling.get(plain_spelling(name)):
             cure = f"Write it as {show(twin)}, or list it in classes= if it is a class of its own"
-        elif name.lower() in MISSING_WORDS:
+        elif name.lower() in MISSING_WORDS or name == "-":
             cure = "If it means no label, skip such records with on_error='skip'. If it is a class, list it in classes="
         else:
             return not_among("unknown class", column, problem, str(label), self._names)
