@@ -1,5 +1,3 @@
-import inspect
-
 import pytest
 
 torch = pytest.importorskip("torch")
@@ -43,12 +41,12 @@ def head_inputs(model):
 @pytest.mark.parametrize(("kind", "head", "options"), HEADS)
 def test_the_head_runs_at_the_labels_alone_and_gives_the_same(kind, head, options, compact):
     model = build(kind, head, **options)
-    left = compact and kind != "xlm"  # which takes the end of each row for its padding
+    # XLM takes the end of each row for its padding, and DistilBERT takes no positions on transformers 4.46.
+    left = compact and kind not in ("xlm", "distilbert")
     batch = batch_for(model, left=left)
     batch["labels"][:, ::3] = -100
     positions = {"position_ids": (batch["attention_mask"].cumsum(1) - 1).clamp(min=0)}
-    takes_positions = "position_ids" in inspect.signature(model.forward).parameters
-    counted = batch | positions if left and takes_positions and not model.config.is_encoder_decoder else batch
+    counted = batch if model.config.is_encoder_decoder or not left else batch | positions
     expected = with_gradients(model, from_all_logits(model, counted, int(head == "CausalLM")))
     counts = head_inputs(plait.compact(model) if compact else model)
     assert_equal(with_gradients(model, ops.label_log_probs(model, batch)), expected)
