@@ -1,22 +1,29 @@
 """Any of transformers' architectures at a toy size, and rows on which a wrong shortcut would show."""
 
+import copy
+
 import pytest
 import torch
 import transformers
 from tiny_models import loss_and_gradients
 
+import plait
+
 VOCABULARY, PAD, WINDOW = 120, 1, 7
-HAS_FLAT_ROUTE = hasattr(transformers, "AttentionMaskInterface")
+HAS_FLAT_ROUTE = hasattr(getattr(transformers, "AttentionInterface", None), "get_interface")
 _SIZES = {
-    VOCABULARY: "vocab_size",
+    VOCABULARY: "vocab_size vocab_size_per_layer_input",
     32: "hidden_size d_model n_embd dim embedding_size word_embed_proj_dim pooler_hidden_size",
     48: "intermediate_size ffn_dim d_ff hidden_dim encoder_ffn_dim decoder_ffn_dim",
-    16: "moe_intermediate_size",
-    8: "head_dim d_kv local_attention",
+    16: "moe_intermediate_size shared_expert_intermediate_size moe_shared_expert_intermediate_size",
+    8: "head_dim global_head_dim d_kv local_attention hidden_size_per_layer_input linear_key_head_dim "
+    "linear_value_head_dim mamba_d_state ssm_state_size mamba_chunk_size chunk_size mamba_d_head mamba_head_dim "
+    "mamba_num_heads mamba_n_heads",
     4: "num_attention_heads n_head n_heads num_heads encoder_attention_heads decoder_attention_heads rotary_dim "
-    "num_experts num_local_experts",
+    "num_experts num_local_experts n_routed_experts linear_num_value_heads linear_num_key_heads",
     2: "num_hidden_layers n_layer n_layers num_layers num_decoder_layers encoder_layers decoder_layers "
     "num_key_value_heads num_experts_per_tok bos_token_id",
+    1: "n_groups",
     3: "eos_token_id",
     WINDOW: "sliding_window",
     400: "max_position_embeddings n_positions",
@@ -42,6 +49,12 @@ def build(kind, head="CausalLM", **options):
             if not weight.any():  # a bias of zero would hide that it was left out
                 weight.normal_(0, 0.1)
     return model.eval()
+
+
+def twins(kind, head="CausalLM", share=None, **options):
+    """A compacted model, and a plain one with the same weights."""
+    model = build(kind, head, **options)
+    return plait.compact(copy.deepcopy(model), share=share), model
 
 
 def random_rows(seed=0, count=10, longest=70):
@@ -98,6 +111,12 @@ def outcome(model, batch):
     mask = batch.get("decoder_attention_mask", batch["attention_mask"]).bool()
     logits = output.logits[mask] if output.logits.ndim == 3 else output.logits
     return loss_and_gradients(model, output.loss) | {"logits": logits.detach()}
+
+
+def relative_difference(actual, expected):
+    """Of two outcomes as wholes, for half precision."""
+    actual, expected = (torch.cat([each[name].float().flatten() for name in expected]) for each in (actual, expected))
+    return (actual - expected).norm() / expected.norm()
 
 
 def assert_equal(actual, expected, tolerance=2e-4):

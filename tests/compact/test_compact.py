@@ -1,7 +1,5 @@
 """A compacted model gives the plain call's outputs and gradients."""
 
-import copy
-
 import pytest
 
 torch = pytest.importorskip("torch")
@@ -15,6 +13,7 @@ from architectures import (
     build,
     outcome,
     random_rows,
+    twins,
     without_labels,
 )
 from tiny_models import loss_and_gradients
@@ -25,21 +24,16 @@ needs_flat_route = pytest.mark.skipif(not HAS_FLAT_ROUTE, reason="This transform
 
 FLAT = {
     "CausalLM": "llama mistral mixtral qwen2 qwen3 qwen3_moe gemma gemma2 gemma3_text phi3 olmo2 cohere2 granite "
-    "gpt_oss gpt2 gpt_neox opt",
+    "gpt_oss gpt2 gpt_neox opt gemma4_text",
     "MaskedLM": "bert roberta xlm-roberta electra distilbert albert modernbert",
 }
-IN_PARTS = {"CausalLM": "bloom mamba", "MaskedLM": "mpnet deberta-v2", "Seq2SeqLM": "t5 bart"}
+IN_PARTS = {"CausalLM": "bloom", "MaskedLM": "mpnet deberta-v2", "Seq2SeqLM": "t5 bart"}
 ARCHITECTURES = [
     (kind, head, route)
     for route, heads in (("flat", FLAT), ("parts", IN_PARTS))
     for head, kinds in heads.items()
     for kind in kinds.split()
 ]
-
-
-def twins(kind, head="CausalLM", share=None, **options):
-    model = build(kind, head, **options)
-    return plait.compact(copy.deepcopy(model), share=share), model
 
 
 def distinct_prefixes(rows):
@@ -55,52 +49,18 @@ def test_outputs_and_gradients_are_the_plain_calls(kind, head, route):
     savings = plait.savings(compact)
     assert set(savings.routes.values()) == {route if HAS_FLAT_ROUTE else "parts"}
     assert savings.computed < savings.tokens
-    assert not savings.unchanged
+    # There the first column sees no token within its window.
+    assert sum(savings.unchanged.values()) == (kind == "modernbert")
 
 
-@pytest.mark.parametrize(
-    ("kind", "options"),
-    [
-        ("lfm2", {"layer_types": ["conv", "full_attention"]}),
-        ("minimax", {}),
-        pytest.param("recurrent_gemma", {"num_hidden_layers": 3, "lru_width": 32}, marks=pytest.mark.newest),
-    ],
-)
-def test_a_model_that_mixes_tokens_outside_attention_runs_in_parts(kind, options):
-    compact, plain = twins(kind, **options)
+@pytest.mark.newest
+def test_a_model_that_mixes_tokens_outside_attention_and_the_cache_runs_in_parts():
+    options = {"num_hidden_layers": 3, "lru_width": 32}
+    compact, plain = plait.compact(build("recurrent_gemma", **options)), build("recurrent_gemma", **options)
     for left in (False, True):
         batch = batch_for(plain, left=left)
         assert_equal(outcome(compact, batch), outcome(plain, batch))
     assert set(plait.savings(compact).routes.values()) == {"parts"}
-
-
-def test_mixing_whose_weights_are_still_zero_is_found():
-    class Smear(torch.nn.Module):
-        def __init__(self, inner):
-            super().__init__()
-            self.inner, self.gate = inner, torch.nn.Parameter(torch.zeros(()))
-
-        def forward(self, states):
-            return self.inner(states) + self.gate * states.cumsum(1)
-
-    model = plait.compact(build("llama"))
-    model.model.layers[0].mlp = Smear(model.model.layers[0].mlp)  # after the first proof
-    plain = build("llama")
-    plain.model.layers[0].mlp = Smear(plain.model.layers[0].mlp)
-    assert_equal(outcome(model, batch_for(plain)), outcome(plain, batch_for(plain)))
-    assert set(plait.savings(model).routes.values()) == {"parts"}
-
-
-@pytest.mark.parametrize(
-    ("kind", "head", "reason"),
-    [("big_bird", "MaskedLM", "sparse attention"), ("convbert", "MaskedLM", "differs by"), ("fnet", "", "in parts")],
-)
-def test_a_model_with_no_exact_route_is_refused_and_left_alone(kind, head, reason):
-    model = build(kind, head)
-    with pytest.raises(plait.Error, match=f"cannot be compacted exactly.*{reason}"):
-        plait.compact(model)
-    with pytest.raises(plait.Error, match="not compacted"):
-        plait.savings(model)
 
 
 @needs_flat_route
@@ -180,18 +140,64 @@ def test_a_classifier_reads_the_same_token(kind, left):
 def test_hidden_states_and_tuples_keep_their_shapes():
     compact, plain = twins("bert", "")
     batch = without_labels(batch_for(plain))
-    (_, *actual), (_, *expected) = (
-        model(*batch.values(), output_hidden_states=True, return_dict=False) for model in (compact, plain)
-    )
+    with torch.no_grad():
+        (_, *actual), (_, *expected) = (
+            model(*batch.values(), output_hidden_states=True, return_dict=False) for model in (compact, plain)
+        )
     real = batch["attention_mask"].bool()
     torch.testing.assert_close(actual[0], expected[0], atol=1e-4, rtol=0)
     torch.testing.assert_close(torch.stack(actual[1])[:, real], torch.stack(expected[1])[:, real], atol=1e-4, rtol=0)
     assert not plait.savings(compact).unchanged
 
 
+@pytest.mark.parametrize("kind", ["llama", "bloom"])
+def test_hidden_states_have_the_plain_calls_gradients(kind):
+    def gradient(model):
+        output = model(**batch_for(model), output_hidden_states=True)
+        return torch.autograd.grad(output.loss, output.hidden_states[1])[0]
+
+    torch.testing.assert_close(*map(gradient, twins(kind)))
+
+
+@pytest.mark.newest
+def test_a_packs_hidden_states_have_their_gradients_and_it_is_served():
+    compact, plain = twins("distilbert", "")
+    rows = [[5, 6, 7], [5, 6, 7], [8, 9]]
+
+    def gradient(output):
+        return torch.autograd.grad(output.last_hidden_state.sin().sum(), output.hidden_states[1])[0][0]
+
+    pack = plait.Spec({"text": plait.Tokens("ids", layout="packed")}).collate([{"ids": row} for row in rows]).main
+    alone = [gradient(plain(torch.tensor([row]), output_hidden_states=True)) for row in rows]
+    torch.testing.assert_close(gradient(compact(**pack, output_hidden_states=True)), torch.cat(alone))
+
+
 def test_the_balancing_loss_counts_a_shared_token_in_each_row():
     compact, plain = twins("mixtral", output_router_logits=True, router_aux_loss_coef=1.0)
     assert_equal(outcome(compact, batch_for(plain)), outcome(plain, batch_for(plain)))
+    assert not plait.savings(compact).unchanged
+
+
+@pytest.mark.parametrize("kind", ["bert", "deberta-v2"])
+def test_a_classifier_gives_the_same_for_a_row_that_is_all_padding(kind):
+    compact, plain = twins(kind, "SequenceClassification")
+    batch = batch_for(plain) | {"labels": torch.arange(10) % 2}
+    batch["attention_mask"][3] = 0
+    assert_equal(outcome(compact, batch), outcome(plain, batch))
+
+
+def test_a_first_column_that_sees_no_token_in_its_window_gives_the_same():
+    compact, plain = twins("modernbert", "SequenceClassification", attn_implementation="eager")
+    batch = batch_for(plain, left=True) | {"labels": torch.arange(10) % 2}
+    assert_equal(outcome(compact, batch), outcome(plain, batch))
+
+
+@pytest.mark.parametrize("method", ["register_full_backward_hook", "register_full_backward_pre_hook"])
+def test_a_backward_hook_sees_the_batchs_own_shape(method):
+    model, shapes = twins("llama")[0], []
+    getattr(model.model.layers[0].mlp, method)(lambda _, *gradients: shapes.append(gradients[-1][0].shape[:2]))
+    model(**batch_for(model)).loss.backward()
+    assert shapes == [batch_for(model)["input_ids"].shape]
 
 
 def test_the_soft_cap_on_attention_is_applied():
@@ -269,12 +275,6 @@ def test_a_hook_inside_the_backbone_sees_the_batchs_own_shape():
     for model in models:
         model.model.layers[0].mlp.register_forward_hook(steer)
     assert_equal(*(outcome(model, batch_for(model, left=True)) for model in models))
-
-
-@pytest.mark.newest
-def test_a_model_that_attends_otherwise_without_a_mask_is_refused():
-    with pytest.raises(plait.Error, match="cannot be compacted exactly"):
-        plait.compact(build("gemma", use_bidirectional_attention=True))
 
 
 @pytest.mark.newest

@@ -4,6 +4,7 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
+from architectures import assert_equal
 from tiny import after_one_step, language_model, language_spec, sequences, torchrun
 
 pytestmark = pytest.mark.newest
@@ -22,10 +23,16 @@ def test_a_step_is_that_of_one_process(ranks, way):
         torch.testing.assert_close(rank[way], after_one_step(sequences(5)))
 
 
-def test_compact_serves_a_sharded_model_but_must_come_first(ranks):
+def test_compact_serves_a_model_that_the_trainer_shards(ranks):
+    assert all(rank["served"] > 0 for rank in ranks)
+
+
+@pytest.mark.parametrize("kind", ["llama", "qwen3_5_text"])
+def test_ranks_stay_in_step_whatever_their_batches_hold(ranks, kind):
     for rank in ranks:
-        assert rank["served"] > 0
-        assert "Compact it before" in rank["too late"]
+        actual, expected, savings = rank[kind]
+        assert_equal(actual, expected, tolerance=2e-3)
+        assert "runs flat.\nComputed" in savings
 
 
 def test_every_rank_gets_all_predictions(ranks):

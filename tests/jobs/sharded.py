@@ -1,11 +1,13 @@
 """Train under FSDP on two CPU ranks, and save what each rank found: FOLDER."""
 
+import copy
 import sys
 from pathlib import Path
 
 import torch
 import transformers
 from accelerate import Accelerator, DistributedType, PartialState
+from architectures import batch_for, build
 from tiny import arguments, language_data, language_model
 from torch.distributed.fsdp import fully_shard
 
@@ -45,6 +47,24 @@ def trained(model, data, **options):
     return trainer
 
 
+def sharded_first(kind, options):
+    """In accelerate's units. The ranks differ in their calls' forks, and in their turns of the head."""
+    plain = build(kind, vocab_size=2**17, hidden_size=8, tie_word_embeddings=False, **options)
+    model, batches = copy.deepcopy(plain), [batch_for(plain, longest=12), batch_for(plain, seed=3, longest=90)]
+    for unit in (*model.model.layers, model.model.embed_tokens):
+        fully_shard(unit)
+    fully_shard([model.model.norm, model.lm_head], reshard_after_forward=False)
+    plait.compact(fully_shard(model)).train().gradient_checkpointing_enable()
+    rank = torch.distributed.get_rank()
+    for use_cache in (rank == 0, False):  # the first call of one rank goes through unchanged
+        model.zero_grad()
+        plait.ops.label_log_probs(model, batches[rank] | {"use_cache": use_cache}).sum().backward()
+    (sum(plait.ops.label_log_probs(plain, batch).sum() for batch in batches) / 2).backward()
+    actual = {name: weight.grad.full_tensor() for name, weight in model.named_parameters()}
+    expected = {name: weight.grad for name, weight in plain.named_parameters()}
+    return actual, expected, str(plait.savings(model))
+
+
 transformers.trainer.Accelerator = ShardingAccelerator
 folder, found = Path(sys.argv[1]), {}
 Accelerator(cpu=True)
@@ -56,8 +76,6 @@ found["compact"], found["served"] = whole_weights(trainer.model), plait.savings(
 found["predicted"] = trainer.predict(five).predictions
 found["in parts"] = whole_weights(trained(language_model(), five, loss_fn=loss_in_parts).model)
 found["at labels"] = whole_weights(trained(plait.compact(language_model()), five, loss_fn=loss_at_labels).model)
-try:
-    plait.compact(fully_shard(language_model()))
-except plait.Error as error:
-    found["too late"] = str(error)
+for kind, options in {"llama": {}, "qwen3_5_text": {"layer_types": ["linear_attention", "full_attention"]}}.items():
+    found[kind] = sharded_first(kind, options)
 torch.save(found, folder / f"{torch.distributed.get_rank()}.pt")

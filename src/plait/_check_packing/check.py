@@ -9,6 +9,7 @@ from typing import Any
 from plait._layouts import Layout, Packed
 from plait._spec import Spec
 
+_MOST_WITH_GRADIENTS = 1024  # tokens
 _PAD = "Use layout='padded', and plait.compact(model) to skip the padding."
 
 
@@ -48,7 +49,7 @@ def check_packing(
         if not check:
             raise SystemExit(check)  # "... It matches with layout=plait.Packed(mask='full')."
 
-    The model runs without gradients or dropout, and is left as it was.
+    The model runs without dropout, and is left as it was.
 
     Args:
         model: A torch module that takes the stream's keys, and gives logits or hidden states for each token.
@@ -56,10 +57,11 @@ def check_packing(
         records: The first few give the sequences. By default these are seeded random tokens.
         stream: Which one the model reads, such as "passages.text". By default the main one, or the first packed one.
         tables: As for `spec.collate`.
-        tolerance: The relative difference that still matches. By default it follows the model's precision.
+        tolerance: The relative difference that still matches. By default the model's rounding is measured.
     """
     from plait._check_packing.sequences import find_stream, random_sequences, sequences_of
-    from plait._models.pack_trial import Finding, Trial, sliding_reach
+    from plait._models.anatomy import has_flash_attention, sliding_reach
+    from plait._models.pack_trial import Finding, PackTrial
     from plait._models.trials import evaluating
 
     node = find_stream(spec, stream)
@@ -76,18 +78,19 @@ def check_packing(
     reach = sliding_reach(config)
     exceeds_window = reach is not None and max(len(each["input_ids"]) for each in sequences) > reach + 1
     with evaluating(model):
-        trial = Trial(model, sequences, tolerance)
+        trial = PackTrial(model, sequences, gradients=_can_afford_gradients(model, sequences))
 
         def compare(packed: Packed, first: int) -> Finding:
-            found = trial.compare(Layout(first_position=first, packed=packed))
+            found = trial.compare(Layout(first_position=first, packed=packed), tolerance=tolerance)
             # In half precision, rounding can hide that a sequence sees too far back into itself.
             lacks_window = exceeds_window and packed.mask and not packed.window
-            if found.matches and tolerance is None and trial.is_rough and lacks_window:
+            if found.matches and tolerance is None and trial.alone.is_rough and lacks_window:
                 return Finding(False, found.difference, "the mask does not repeat the model's sliding window")
             return found
 
         # Flash attention would index such a mask out of bounds, which on a GPU ends the process.
-        if packed.mask and _has_flash_attention(config):
+        takes_masks = not has_flash_attention(config)
+        if packed.mask and not takes_masks:
             found = Finding(False, float("inf"), "flash attention takes no such mask")
         else:
             found = compare(packed, first)
@@ -99,7 +102,7 @@ def check_packing(
         cures = (
             {"layout": other} | ({"first_position": position} if position != first else {})
             for other, position in _other_layouts(config, _mask_dtype(model), packed, first)
-            if compare(other, position).matches
+            if (takes_masks or not other.mask) and compare(other, position).matches
         )
         options: dict[str, Any] = next(cures, {"layout": "padded"})
     message = f"{name} does not pack safely: {found.problem}. {_cure(options)}"
@@ -115,14 +118,17 @@ def _other_layouts(config: Any, dtype: Any, packed: Packed, first: int) -> Itera
         masked.append(Packed(mask="full", window=window // 2))
     if (window := getattr(config, "sliding_window", None)) and window > 1:
         masked.append(Packed(mask="causal", window=window - 1))
-    layouts = [Packed(), *(replace(each, mask_dtype=dtype) for each in masked if not _has_flash_attention(config))]
+    layouts = [Packed(), *(replace(each, mask_dtype=dtype) for each in masked)]
     pad_id = getattr(config, "pad_token_id", None)
     positions = dict.fromkeys([first, 0, 2 if pad_id is None else pad_id + 1])
     return ((other, position) for other in layouts for position in positions if (other, position) != (packed, first))
 
 
-def _has_flash_attention(config: Any) -> bool:
-    return "flash" in str(getattr(config, "_attn_implementation", None))
+def _can_afford_gradients(model: Any, sequences: list[dict[str, Any]]) -> bool:
+    """A wrapper that keeps ranks in step would take a trial's backward pass for that of a step."""
+    from plait._models.anatomy import is_distributed
+
+    return sum(len(each["input_ids"]) for each in sequences) <= _MOST_WITH_GRADIENTS and not is_distributed(model)
 
 
 def _mask_dtype(model: Any) -> str:

@@ -1,24 +1,74 @@
-"""One call of a stack, read from its arguments."""
+"""One call of a backbone, read from its arguments."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-BY_TOKEN = ("input_ids", "inputs_embeds", "token_type_ids", "position_ids")
+from plait._models import trials
+from plait._models.anatomy import has_flash_attention, parameters_of
+from plait._models.forwards import plain_forward
+from plait._models.places import Places
+
+TYPES = ("token_type_ids", "mm_token_type_ids")
+BY_TOKEN = ("input_ids", "inputs_embeds", "position_ids", *TYPES)
 SOURCE = ("encoder_hidden_states", "encoder_attention_mask")
 BOUNDS = ("cu_seq_lens_q", "seq_idx")
+CACHES = ("cache", "cache_params", "past_key_values")
 _OF_A_PACK = (*BOUNDS, "cu_seq_lens_k", "max_length_q", "max_length_k")
-_FOR_THE_HEAD = ("labels", "shift_labels", "num_items_in_batch")
+# A backbone that is told of `logits_to_keep` may skip some columns. Its head keeps them itself if it gets all.
+_FOR_THE_HEAD = ("labels", "shift_labels", "num_items_in_batch", "logits_to_keep")
 _READ = frozenset({*BY_TOKEN, *SOURCE, *_OF_A_PACK, *_FOR_THE_HEAD, "attention_mask", "return_dict"})
 
 
 class Unserved(Exception):
     """The call must go through unchanged. The text says why, as a clause."""
+
+
+class LooksAhead(Unserved):
+    def __str__(self) -> str:
+        return "its attention looks ahead"
+
+
+@contextmanager
+def as_unserved(subject: str) -> Iterator[None]:
+    """Models fail on a route in many ways, and each is an answer."""
+    try:
+        yield
+    except (Unserved, torch.cuda.OutOfMemoryError):
+        raise
+    except Exception as error:
+        raise Unserved(f"{subject} raises {trials.first_line(error)}") from error
+
+
+class Backbone(NamedTuple):
+    """What serves a call: a stack, or the fusion around it. `forward` is its plain one, and `config` the stack's."""
+
+    module: Any
+    stack: Any
+    forward: Callable[..., Any]
+    config: Any
+
+    @classmethod
+    def of(cls, module: Any, stack: Any) -> Backbone:
+        return cls(module, stack, plain_forward(module), stack.config)
+
+    @property
+    def is_fusion(self) -> bool:
+        return self.module is not self.stack
+
+    @property
+    def takes(self) -> Collection[str]:
+        return parameters_of(self.module)
+
+    def plain(self, call: Call) -> Any:
+        mask = {} if call.mask is None else {"attention_mask": call.mask}
+        return self.forward(**call.by_token, **mask, **call.source, **call.options, return_dict=True)
 
 
 @dataclass(frozen=True)
@@ -30,6 +80,7 @@ class Call:
     bounds: Tensor | None
     source: Mapping[str, Tensor]
     options: Mapping[str, Any]
+    wanted: Places | None = None
 
     @property
     def tokens(self) -> Tensor:
@@ -45,10 +96,41 @@ class Call:
             return torch.ones(self.shape, dtype=torch.bool, device=self.tokens.device)
         return self.mask.bool()
 
+    def split_by_position(self) -> Call:
+        """As a pack, if it has neither a mask nor bounds, and positions that start again."""
+        if self.mask is not None or self.bounds is not None or "position_ids" not in self.by_token:
+            return self
+        bounds = _bounds_at(self.by_token["position_ids"].diff(dim=1) != 1)
+        return replace(self, bounds=bounds) if len(bounds) > self.shape[0] + 1 else self
+
+
+def cache_in(arguments: Mapping[str, Any]) -> Any:
+    given = [arguments[name] for name in CACHES if arguments.get(name) is not None]
+    return given[0] if given else None
+
+
+def options_in(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in arguments.items() if name not in _READ}
+
+
+def restarts(positions: Any) -> bool:
+    return isinstance(positions, Tensor) and positions.ndim == 2 and bool((positions.diff(dim=1) < 1).any())
+
+
+def without_full_mask(arguments: Mapping[str, Any], config: Any) -> Mapping[str, Any]:
+    """A mask of ones does not undo a pack's bounds. Flash attention ignores it in any case."""
+    mask = arguments.get("attention_mask")
+    if not isinstance(mask, Tensor) or mask.ndim != 2:
+        return arguments
+    is_ignored = arguments.keys() & BOUNDS or (has_flash_attention(config) and len(mask) == 1)
+    if is_ignored and bool((mask == 1).all()):
+        return {name: value for name, value in arguments.items() if name != "attention_mask"}
+    return arguments
+
 
 def why_unserved(arguments: Mapping[str, Any], config: Any) -> str | None:
     """The reasons that show in a head's arguments as they do in a stack's."""
-    if arguments.get("use_cache") or any(arguments.get(name) is not None for name in ("cache", "past_key_values")):
+    if arguments.get("use_cache") or cache_in(arguments) is not None:
         return "a cache was passed or asked for"
     if arguments.get("output_attentions", getattr(config, "output_attentions", False)):
         return "attentions were asked for"
@@ -67,11 +149,11 @@ def _jumps(positions: Any) -> bool:
     return bool(((positions.diff(dim=1) != 1) & (positions[:, 1:] > positions[:, :1])).any())
 
 
-def read_call(arguments: Mapping[str, Any], *, splits_by_position: bool) -> Call:
+def read_call(arguments: Mapping[str, Any], backbone: Backbone) -> Call:
     """From the arguments that are not None. A malformed call is unserved, so the model gives its own error."""
-    options = {name: value for name, value in arguments.items() if name not in _READ}
+    options = options_in(arguments)
     for name, value in options.items():
-        if not isinstance(value, bool | int | float | str):
+        if not _is_harmless(name, value, backbone):
             raise Unserved(f"{name} was passed")
     tensors = {name: arguments[name] for name in (*BY_TOKEN, *SOURCE, "attention_mask") if name in arguments}
     given = [name for name in ("input_ids", "inputs_embeds") if name in tensors]
@@ -87,10 +169,19 @@ def read_call(arguments: Mapping[str, Any], *, splits_by_position: bool) -> Call
         raise Unserved("the encoder's states are not one to a row")
     mask = tensors.get("attention_mask")
     if mask is None:
-        return Call(by_token, None, _bounds(arguments, by_token, splits_by_position), source, options)
+        return Call(by_token, None, _bounds(arguments, *shape), source, options)
     if mask.shape != shape or bool((mask != mask.bool()).any()):
         raise Unserved("attention_mask is not a 0 or a 1 for each token")
     return Call(by_token, mask, None, source, options)
+
+
+def _is_harmless(name: str, value: Any, backbone: Backbone) -> bool:
+    """A switch is part of the proof. A number that the backbone takes by name could count its columns."""
+    if isinstance(value, bool | str):
+        return True
+    if isinstance(value, int | float | list) and value == getattr(backbone.module.config, name, None):
+        return True  # a default, which the head has filled in
+    return isinstance(value, int | float) and name not in backbone.takes
 
 
 def _as_rows(name: str, values: Tensor, shape: torch.Size) -> Tensor:
@@ -99,20 +190,18 @@ def _as_rows(name: str, values: Tensor, shape: torch.Size) -> Tensor:
     return values.expand(*shape, *values.shape[2:])
 
 
-def _bounds(arguments: Mapping[str, Any], by_token: Mapping[str, Tensor], splits_by_position: bool) -> Tensor | None:
-    rows, width = next(iter(by_token.values())).shape[:2]
+def _bounds(arguments: Mapping[str, Any], rows: int, width: int) -> Tensor | None:
     if (bounds := arguments.get("cu_seq_lens_q")) is not None:
         bounds = torch.as_tensor(bounds).flatten().long().cpu()
         row_bounds = torch.arange(rows + 1) * width
         if not torch.isin(row_bounds, bounds).all() or bounds[-1] != rows * width or (bounds.diff() < 0).any():
             raise Unserved("cu_seq_lens_q does not cover the rows")
         return bounds
-    if isinstance(numbers := arguments.get("seq_idx"), Tensor) and numbers.shape == (rows, width):
-        return _bounds_at(numbers.diff(dim=1) != 0)
-    if not (splits_by_position and "position_ids" in by_token):
+    if (numbers := arguments.get("seq_idx")) is None:
         return None
-    bounds = _bounds_at(by_token["position_ids"].diff(dim=1) != 1)
-    return bounds if len(bounds) > rows + 1 else None
+    if not isinstance(numbers, Tensor) or numbers.shape != (rows, width):
+        raise Unserved("seq_idx does not have one entry for each token")
+    return _bounds_at(numbers.diff(dim=1) != 0)
 
 
 def _bounds_at(breaks: Tensor) -> Tensor:

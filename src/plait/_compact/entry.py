@@ -19,8 +19,8 @@ def compact(model: Model, *, share: bool | None = None) -> Model:
         model(**batch).loss.backward()
 
     The model is changed in place and returned. It takes the same batches, and gives the same outputs and gradients,
-    except that its outputs at padding mean nothing and that it returns a cache only when asked for one. It is first
-    tried against the plain call on a few tokens, and refused if no route is exact.
+    except that its outputs at padding mean nothing and that it returns a cache only when asked for one. It is tried
+    against the plain call on a few tokens, now and wherever it runs later, and refused if no route is exact.
 
     Args:
         model: A transformers model, or any torch module that holds some: PEFT's, DDP's or sentence-transformers'.
@@ -40,8 +40,8 @@ class Savings:
     """What `compact` has done for a model so far.
 
     Attributes:
-        routes: "flat" or "parts", for each backbone by its class and its name in the model.
-        reasons: For each of those that takes parts, why it cannot run flat.
+        routes: "flat", "parts" or "none", for each backbone by its class and its name in the model.
+        reasons: For each of those that does not run flat, why.
         tokens: The tokens that the served calls were given, padding included.
         computed: How many of them were computed.
         unchanged: The number of calls that went through as they were, for each reason.
@@ -54,10 +54,8 @@ class Savings:
     unchanged: Mapping[str, int]
 
     def __repr__(self) -> str:
-        lines = [
-            f"{name} runs in parts, since {self.reasons[name]}." if name in self.reasons else f"{name} runs flat."
-            for name in self.routes
-        ]
+        wordings = {"flat": "runs flat", "parts": "runs in parts, since ", "none": "has no route so far, since "}
+        lines = [f"{name} {wordings[route]}{self.reasons.get(name, '')}." for name, route in self.routes.items()]
         if self.tokens:
             share = f"{1 - self.computed / self.tokens:.0%}"
             lines.append(f"Computed {self.computed:,} of {self.tokens:,} tokens, which saved {share}.")
@@ -73,11 +71,17 @@ def savings(model: Any) -> Savings:
     stacks = compacted_stacks(model)
     if not stacks:
         raise Error("The model is not compacted. Call plait.compact(model) first.")
-    reasons = {name: stack.routes.why_not_flat for name, stack in stacks.items() if not stack.routes.flat}
+    routes, reasons = {}, {}
+    for name, stack in stacks.items():
+        found = stack.prover.latest
+        routes[name] = "flat" if found.flat else "parts" if found.parts else "none"
+        if not found.flat:
+            reasons[name] = found.why_not_flat if found.parts else found.why_not_parts
+    tallies = [stack.server.tally for stack in stacks.values()]
     return Savings(
-        routes={name: "parts" if name in reasons else "flat" for name in stacks},
+        routes=routes,
         reasons=reasons,
-        tokens=sum(stack.tokens for stack in stacks.values()),
-        computed=sum(stack.computed for stack in stacks.values()),
-        unchanged=dict(sum((stack.unchanged for stack in stacks.values()), Counter[str]())),
+        tokens=sum(tally.tokens for tally in tallies),
+        computed=sum(tally.computed for tally in tallies),
+        unchanged=dict(sum((tally.unchanged for tally in tallies), Counter[str]())),
     )

@@ -1,97 +1,124 @@
-"""The flat route: the distinct tokens run through the stack as one row, and only attention knows their sequences."""
+"""The flat route: the distinct tokens run through the stack as one row.
+
+Only attention and recurrent layers know which sequences they belong to.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from plait._compact.attention import AttentionForward, FlatRow, attending
-from plait._compact.calls import Call, Unserved
-from plait._compact.plan import plan_attention
+from plait._compact.attention.kernels import Kernel
+from plait._compact.calls import TYPES, Backbone, Call, Unserved
 from plait._compact.positions import Counting, column_reach, default_positions, pad_id_of, rope_reach
+from plait._compact.recurrent.layers import RowMask
+from plait._compact.recurrent.segments import plan_segments
+from plait._compact.row import FlatRow
+from plait._compact.spreading import spread
+from plait._compact.symbols import distinct_tokens
 from plait._core.parts import call_cost
 from plait._core.ragged import Array, Ragged
-from plait._core.trie import Sharing, TokenTrie
-from plait._models.forwards import installed
+from plait._core.trie import Sharing
+from plait._models.anatomy import sliding_reach
 
 _LEAST_SAVING = 0.05  # of the tokens: gathering for attention costs about that much
 
 
 @dataclass(frozen=True)
 class Flat:
-    """What the proof found. In a `causal` stack rows share prefixes, and in any other only whole rows."""
+    """What the proof found.
 
+    Attributes:
+        causal: Whether rows share prefixes. In any other stack only whole rows are shared.
+        counting: None for a stack that takes no positions.
+        carries_states: Whether the recurrent layers can go on from a state. If not, they get whole sequences.
+        takes_types: Whether token types may be given.
+    """
+
+    kernel: type[Kernel]
     causal: bool
-    counting: Counting
+    counting: Counting | None
+    is_recurrent: bool = False
+    carries_states: bool = False
+    takes_left_padding: bool = True
+    takes_holes: bool = True
+    takes_types: bool = True
 
 
-class _Tokens(NamedTuple):
-    """The cells to compute, numbered row by row, with their places in their sequences."""
+def run_flat(backbone: Backbone, call: Call, route: Flat, *, share: bool, cuts_all: bool = False) -> tuple[Any, int]:
+    """The backbone's output, and the number of tokens computed. `cuts_all` forks, also where that does not pay."""
+    from plait._compact.attention.dispatch import attending  # which needs a recent transformers
 
-    cells: Array
-    places: Array
-    visible: Array
-    trie: TokenTrie
-
-
-def run_flat(stack: Any, forward: Callable[..., Any], call: Call, route: Flat, *, share: bool) -> tuple[Any, int]:
-    """The stack's output, and the number of tokens computed."""
-    by_token, cell_count = dict(call.by_token), call.shape[0] * call.shape[1]
-    if "position_ids" not in by_token:
-        by_token["position_ids"] = default_positions(call, route.counting, pad_id_of(stack.config))
-    sharing: Sharing = "prefixes" if route.causal else "rows"
-    tokens = _tokens(call, by_token, route.causal, sharing if share and "input_ids" in by_token else "nothing")
-    count = len(tokens.trie)
-    if call.bounds is None and not 0 < count <= cell_count * (1 - _LEAST_SAVING):
-        mask = {} if call.mask is None else {"attention_mask": call.mask}
-        return forward(**call.by_token, **mask, **call.options, return_dict=True), cell_count
-
-    device, firsts = call.tokens.device, tokens.trie.firsts
-    chosen = torch.from_numpy(tokens.cells[firsts]).to(device)
-    inputs = {name: values.flatten(0, 1).index_select(0, chosen)[None] for name, values in by_token.items()}
-    _check_reach(stack.config, by_token["position_ids"], inputs["position_ids"])
-    back = np.full(cell_count, count)
-    back[tokens.cells] = tokens.trie.index
-    row = FlatRow(
-        plan_attention(tokens.trie, call_cost(device.type)),
-        tokens.places[firsts],
-        tokens.visible[firsts],
-        causal=route.causal,
-        own_attention=stack.config._attn_implementation,
-        device=device,
-    )
-    spread = _Spread(row.tensor(back), count, call.shape)
-    with attending(row, stack.config):
-        # With a mask, the model does not take the jumps in the positions for the bounds of a pack.
-        output = forward(**inputs, attention_mask=torch.ones_like(chosen[None]), **call.options, return_dict=True)
-    _prepare_second_pass(row)
-    return _at_full_shape(stack, output, spread), count
-
-
-def _tokens(call: Call, by_token: Mapping[str, Tensor], causal: bool, sharing: Sharing) -> _Tokens:
+    by_token, cell_count = _by_token(backbone, call, route), call.shape[0] * call.shape[1]
     real = call.real.cpu().numpy()
+    _check_padding(backbone, real, route)
+    sequences = _sequences(call, real, route.causal)
+    cells = sequences.values
+    places, visible = cells - cells[sequences.starts].repeat(sequences.lengths), real.ravel()[cells]
+    sharing: Sharing = "nothing" if not share else "prefixes" if route.causal else "rows"
+    trie = distinct_tokens(sequences, by_token, sharing, places, visible)
+    if call.bounds is None and not 0 < len(trie) <= cell_count * (1 - _LEAST_SAVING):
+        return backbone.plain(call), cell_count
+
+    device = call.tokens.device
+    chosen = torch.from_numpy(cells[trie.firsts]).to(device)
+    inputs = {name: values.flatten(0, 1).index_select(0, chosen)[None] for name, values in by_token.items()}
+    if "position_ids" in by_token:
+        _check_reach(backbone.config, by_token["position_ids"], inputs["position_ids"])
+    row = FlatRow(trie, places[trie.firsts], visible[trie.firsts], route.causal, call.shape[1], device)
+    # With a mask, the model does not take the jumps in the positions for the bounds of a pack.
+    mask: Any = torch.ones_like(chosen[None])
+    if route.is_recurrent:
+        least_saving = 0 if cuts_all else call_cost(device.type) / 4
+        mask = RowMask(plan_segments(row, least_saving if route.carries_states else np.inf))
+    with attending(row, route.kernel) as patterns:
+        output = backbone.forward(**inputs, attention_mask=mask, **call.options, return_dict=True)
+    if not (patterns or route.is_recurrent):
+        raise Unserved("its attention does not go through transformers' interface")
+
+    back = np.full(cell_count, len(trie))
+    back[cells] = trie.index
+    output = spread(output, call, back, len(trie))
+    if "pooler_output" in output:
+        output["pooler_output"] = _pooled(backbone.module, output["last_hidden_state"])
+    return output, len(trie)
+
+
+def _by_token(backbone: Backbone, call: Call, route: Flat) -> dict[str, Tensor]:
+    by_token = dict(call.by_token)
+    types = [name for name in TYPES if name in by_token]
+    if types and (not route.takes_types or (backbone.is_fusion and any(by_token[name].any() for name in types))):
+        raise Unserved(f"{types[0]} was passed")
+    if backbone.is_fusion:  # its types only tell text from images
+        by_token = {name: values for name, values in by_token.items() if name not in types}
+    if route.counting is None:
+        by_token.pop("position_ids", None)
+    elif "position_ids" not in by_token:
+        by_token["position_ids"] = default_positions(call, route.counting, pad_id_of(backbone.config))
+    return by_token
+
+
+def _check_padding(backbone: Backbone, real: Array, route: Flat) -> None:
+    firsts = real.argmax(1)
+    if firsts.any() and not route.takes_left_padding:
+        raise Unserved("its outputs depend on the padding on the left")
+    if not route.causal and firsts.max() > (sliding_reach(backbone.config) or np.inf):
+        raise Unserved("the first column is padding, and sees no token within its window")
+    if not route.takes_holes and (np.count_nonzero(real[:, 1:] > real[:, :-1], axis=1) + real[:, 0] > 1).any():
+        raise Unserved("its outputs depend on masked tokens within a row")
+
+
+def _sequences(call: Call, real: Array, causal: bool) -> Ragged:
+    """The cells to compute, numbered row by row."""
     computed = real.copy()
     if not causal:  # an encoder's heads read the first column, even where that is padding
         computed[:, 0] |= real.any(1)
-    cells = np.flatnonzero(computed)
     lengths = computed.sum(1) if call.bounds is None else call.bounds.diff().numpy()
-    sequences = Ragged.from_lengths(cells, lengths[lengths > 0])
-    places, visible = cells - cells[sequences.starts].repeat(sequences.lengths), real.ravel()[cells]
-    if sharing != "nothing" and len(cells):
-        features = [places, visible, *(values.cpu().numpy().ravel()[cells] for values in by_token.values())]
-        sequences = Ragged(_symbols(features), sequences.offsets)
-    return _Tokens(cells, places, visible, TokenTrie.of(sequences, sharing))
-
-
-def _symbols(features: list[Array]) -> Array:
-    """One number for each token, which two have in common only if they agree in every feature."""
-    digits = [values.astype(np.int64) - values.min() for values in features]
-    return np.ravel_multi_index(digits, [values.max() + 1 for values in digits])
+    return Ragged.from_lengths(np.flatnonzero(computed), lengths[lengths > 0])
 
 
 def _check_reach(config: Any, given: Tensor, flat: Tensor) -> None:
@@ -100,45 +127,6 @@ def _check_reach(config: Any, given: Tensor, flat: Tensor) -> None:
         raise Unserved("the model scales its positions by the last one, which is padding")
     if max(given.shape[1], flat.shape[1]) > column_reach(config):
         raise Unserved("the model scales its queries by their column")
-
-
-def _prepare_second_pass(row: FlatRow) -> None:
-    if not row.modules:
-        raise Unserved("its attention does not go through transformers' interface")
-    for module in row.modules:
-        if not installed(module):
-            AttentionForward(module).install()
-
-
-class _Spread(NamedTuple):
-    """From the flat row back to the call's cells. Those that were not computed get zeros."""
-
-    back: Tensor
-    computed: int
-    shape: tuple[int, int]
-
-    def __call__(self, values: Any, name: str) -> Any:
-        if isinstance(values, tuple | list):
-            return type(values)(self(each, name) for each in values)
-        if values is None:
-            return None
-        if isinstance(values, Tensor) and values.ndim == 3 and values.shape[:2] == (1, self.computed):
-            return self._of_rows(values.squeeze(0)).unflatten(0, self.shape)
-        if name == "router_logits" and values.ndim == 2 and len(values) == self.computed:
-            return self._of_rows(values)
-        raise Unserved(f"its {name} does not have one entry for each token")
-
-    def _of_rows(self, values: Tensor) -> Tensor:
-        return torch.cat([values, values.new_zeros(1, values.shape[1])]).index_select(0, self.back.to(values.device))
-
-
-def _at_full_shape(stack: Any, output: Any, spread: _Spread) -> Any:
-    for name, values in list(output.items()):
-        if name != "pooler_output":
-            output[name] = spread(values, name)
-    if "pooler_output" in output:
-        output["pooler_output"] = _pooled(stack, output["last_hidden_state"])
-    return output
 
 
 def _pooled(stack: Any, states: Tensor) -> Tensor:

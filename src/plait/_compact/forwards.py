@@ -2,146 +2,173 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
+from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 
-from plait._compact.calls import BOUNDS, Call, Unserved, read_call, why_unserved
-from plait._compact.flat import run_flat
-from plait._compact.parts import run_in_parts
-from plait._compact.proof import prove, proves_hidden_states
-from plait._compact.survey import Survey
-from plait._core.errors import Error
+from plait._compact.calls import BOUNDS, Backbone, Unserved, cache_in, why_unserved
+from plait._compact.packs import is_marked_as_pack, leak_error, leaks, may_be_pack
+from plait._compact.proof import Prover
+from plait._compact.serving import Server
+from plait._compact.tally import Alarm, Tally
 from plait._models.anatomy import parameters_of, reads_padding
-from plait._models.forwards import Forward, lock_of
+from plait._models.forwards import Forward, by_name, installed, lock_of, plain_forward
+
+_COMPILED = "the whole model is compiled"
 
 
 class _FromHead(NamedTuple):
+    """
+    Attributes:
+        pack: The bounds of the head's pack, which many heads do not hand on.
+        had_no_mask: Whether any mask that the stack gets is the model's own making.
+        is_served: Whether a fusion is doing the stack's work.
+    """
+
     unserved: str | None = None
-    pack: Mapping[str, Any] = {}  # its bounds, which many heads do not hand on
+    pack: Mapping[str, Any] = {}
+    had_no_mask: bool = False
+    is_served: bool = False
 
 
-_FROM_HEAD: ContextVar[_FromHead | None] = ContextVar("plait_from_head", default=None)
+_FROM_HEAD: ContextVar[_FromHead] = ContextVar("plait_from_head", default=_FromHead())  # noqa: B039
+
+
+class StackForward(Forward):
+    def __init__(self, stack: Any, alarm: Alarm, *, in_pair: bool) -> None:
+        super().__init__(stack)
+        self.server, self.prover = Server(stack, Tally(alarm)), Prover(in_pair=in_pair)
+        self.server.try_at_once(Backbone.of(stack, stack), self.prover)
+
+    def __call__(self, stack: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if _is_traced():
+            self.check_traced(stack, by_name(stack, args, kwargs))
+            return _traced_call(stack, args, kwargs)
+        from_head = _FROM_HEAD.get()
+        if from_head.is_served:
+            return plain_forward(stack)(*args, **kwargs)
+        backbone, arguments = Backbone.of(stack, stack), {**from_head.pack, **by_name(stack, args, kwargs)}
+        with lock_of(stack):  # a proof in another thread switches dropout off
+            try:
+                return self.server.serve(backbone, self.prover, arguments, from_head.unserved)
+            except Unserved as reason:
+                if from_head.had_no_mask:
+                    arguments.pop("attention_mask", None)
+                if may_be_pack(arguments):
+                    self._refuse_leak(backbone, arguments, str(reason))
+                    kwargs = _without_default_cache(stack, args, kwargs)
+                self.server.tally.add_unchanged(type(stack).__name__, str(reason))
+            return backbone.forward(*args, **kwargs)
+
+    def _refuse_leak(self, backbone: Backbone, arguments: Mapping[str, Any], reason: str) -> None:
+        if leaks(backbone, self.server.routes(backbone, self.prover, arguments), arguments):
+            raise leak_error(backbone, reason) from None
+
+    def check_traced(self, stack: Any, arguments: Mapping[str, Any]) -> None:
+        """The plan depends on the tokens, so a compiled or exported graph cannot hold it."""
+        if is_marked_as_pack(arguments):
+            backbone = Backbone.of(stack, stack)
+            if "is_causal" in arguments or leaks(backbone, self.prover.latest, arguments, reads_values=False):
+                raise leak_error(backbone, _COMPILED)
+        if torch.is_grad_enabled() and stack.training:
+            _warn_of_compiling(type(stack).__name__)
 
 
 class HeadForward(Forward):
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+    """`stacks` are the names of those within the head."""
+
+    def __init__(self, head: Any, stacks: list[str]) -> None:
+        super().__init__(head)
+        self._stacks = stacks
+
+    def __call__(self, head: Any, /, *args: Any, **kwargs: Any) -> Any:
+        arguments = by_name(head, args, kwargs)
         if _is_traced():
-            return self.plain(*args, **kwargs)
-        arguments = self.by_name(args, kwargs)
-        outer = _FROM_HEAD.get() or _FromHead()
-        reason = outer.unserved or why_unserved(arguments, self.module.config)
-        if not reason and reads_padding(self.module, arguments):
+            for name in self._stacks if is_marked_as_pack(arguments) else ():
+                installed(head.get_submodule(name)).check_traced(head.get_submodule(name), arguments)
+            return _traced_call(head, args, kwargs)
+        news = self._told(head, arguments)
+        if not news.unserved or may_be_pack(arguments):
+            kwargs = _without_default_cache(head, args, kwargs)
+        with _telling(news):
+            return self._call(head, args, kwargs)
+
+    def _call(self, head: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return plain_forward(head)(*args, **kwargs)
+
+    def _told(self, head: Any, arguments: Mapping[str, Any]) -> _FromHead:
+        outer = _FROM_HEAD.get()
+        reason = outer.unserved or why_unserved(arguments, head.config)
+        if not reason and reads_padding(head, arguments):
             reason = "the head reads outputs at padding"
-        by_keyword = list(parameters_of(self.module))[len(args) :]
-        if not reason and "use_cache" in by_keyword:
-            kwargs["use_cache"] = False  # or the head would put in the config's default
-        token = _FROM_HEAD.set(
-            _FromHead(reason, {name: arguments[name] for name in BOUNDS if name in arguments} or outer.pack)
-        )
-        try:
-            return self.plain(*args, **kwargs)
-        finally:
-            _FROM_HEAD.reset(token)
+        pack = {name: arguments[name] for name in BOUNDS if name in arguments} or outer.pack
+        return _FromHead(reason, pack, outer.had_no_mask or (bool(pack) and "attention_mask" not in arguments))
+
+
+class FusionForward(HeadForward):
+    """Serves calls with only text, as the stack cannot: it gets embeddings, and often masks that are ready-made."""
+
+    def __init__(self, fusion: Any) -> None:
+        super().__init__(fusion, ["language_model"])
+        self.prover = Prover()
+
+    def _call(self, head: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        from_head, stack = _FROM_HEAD.get(), head.language_model
+        server, arguments = installed(stack).server, {**from_head.pack, **by_name(head, args, kwargs)}
+        with lock_of(stack):
+            with suppress(Unserved), _telling(_FromHead(is_served=True)):
+                return server.serve(Backbone.of(head, stack), self.prover, arguments, from_head.unserved)
+            return plain_forward(head)(*args, **kwargs)
 
 
 class ExpanderForward(Forward):
     """For sentence-transformers' module around a stack. ColBERT reads its queries' outputs at masked places."""
 
-    def __call__(self, features: Mapping[str, Any], **kwargs: Any) -> Any:
+    def __call__(self, module: Any, /, features: Mapping[str, Any], **kwargs: Any) -> Any:
         if _is_traced() or "query_expansion_positions" not in features:
-            return self.plain(features, **kwargs)
-        token = _FROM_HEAD.set(_FromHead("an expanded query reads outputs at padding"))
-        try:
-            return self.plain(features, **kwargs)
-        finally:
-            _FROM_HEAD.reset(token)
+            return plain_forward(module)(features, **kwargs)
+        with _telling(_FromHead("an expanded query reads outputs at padding")):
+            return plain_forward(module)(features, **kwargs)
 
 
-class StackForward(Forward):
-    """`in_pair`, the stack is an encoder-decoder's encoder or its decoder."""
+@contextmanager
+def _telling(news: _FromHead) -> Iterator[None]:
+    token = _FROM_HEAD.set(news)
+    try:
+        yield
+    finally:
+        _FROM_HEAD.reset(token)
 
-    def __init__(self, module: Any, *, in_pair: bool) -> None:
-        super().__init__(module)
-        self.share: bool | None = None
-        self.tokens = self.computed = 0
-        self.unchanged: Counter[str] = Counter()
-        self._in_pair, self._survey = in_pair, Survey(module)
-        self._serves_hidden_states: bool | None = None
-        if self._survey.is_sharded:
-            raise Error(f"{type(module).__name__} is sharded, so one rank cannot try it out. Compact it before that.")
-        self.routes = prove(self.module, self.plain, in_pair=in_pair)
 
-    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
-        if _is_traced():
-            self._refuse_leak(kwargs, "the call is compiled")
-            return self.plain(*args, **kwargs)
-        from_head = _FROM_HEAD.get() or _FromHead()
-        arguments = {**from_head.pack, **self.by_name(args, kwargs)}
-        with lock_of(self.module):
-            try:
-                return self._serve(arguments, from_head.unserved)
-            except Unserved as reason:
-                self._refuse_leak(arguments, str(reason))
-                self.unchanged[str(reason)] += 1
-            return self.plain(*args, **kwargs)
+def _traced_call(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """A trace cannot see whether positions start again, so any without a mask may be a pack's."""
+    arguments = by_name(module, args, kwargs)
+    if "position_ids" in arguments and "attention_mask" not in arguments:
+        kwargs = _without_default_cache(module, args, kwargs)
+    return plain_forward(module)(*args, **kwargs)
 
-    def _refuse_leak(self, arguments: Mapping[str, Any], reason: str) -> None:
-        """Whoever packs for a compacted model counts on it to keep the sequences apart."""
-        is_pack = arguments.get("attention_mask") is None and any(arguments.get(name) is not None for name in BOUNDS)
-        if is_pack and not (self.routes.splits_by_position or "flash" in str(self.module.config._attn_implementation)):
-            raise Error(
-                f"{type(self.module).__name__} gets this pack unchanged, since {reason}, and would let its sequences "
-                "read each other. Pad the batch, or add the mask that check_packing names for the plain model."
-            )
 
-    def _serve(self, arguments: dict[str, Any], unserved: str | None) -> Any:
-        if reason := unserved or why_unserved(arguments, self.module.config):
-            raise Unserved(reason)
-        if "use_cache" in parameters_of(self.module):
-            arguments["use_cache"] = False
-        self._keep_proven()
-        if arguments.get("output_hidden_states", self.module.config.output_hidden_states):
-            self._require_hidden_states()
-        call = read_call(arguments, splits_by_position=self.routes.splits_by_position)
-
-        output, computed = self._run(call)
-        self.tokens += call.shape[0] * call.shape[1]
-        self.computed += computed
-        return output if arguments.get("return_dict", self.module.config.return_dict) else output.to_tuple()
-
-    def _keep_proven(self) -> None:
-        """The proof holds for the kinds of module that it saw. PEFT, for one, may have added others since."""
-        survey = self._survey.updated(self.module)
-        if survey.has_hooks:
-            raise Unserved("a hook inside the model may expect the batch's shape")
-        if not survey.kinds <= self._survey.kinds:
-            self.routes = prove(self.module, self.plain, in_pair=self._in_pair)
-            self._serves_hidden_states = None
-        self._survey = survey
-
-    def _require_hidden_states(self) -> None:
-        if self._serves_hidden_states is None:
-            self._serves_hidden_states = proves_hidden_states(
-                self.module, self.plain, self.routes, in_pair=self._in_pair
-            )
-        if not self._serves_hidden_states:
-            raise Unserved("its hidden states follow the width of the batch")
-
-    def _run(self, call: Call) -> tuple[Any, int]:
-        share = not self._survey.has_active_dropout() if self.share is None else self.share
-        if self.routes.flat and not call.source:
-            return run_flat(self.module, self.plain, call, self.routes.flat, share=share)
-        if not self.routes.parts or (call.source and not self.routes.parts.reads_source):
-            raise Unserved("an encoder's states were passed")
-        if self._survey.is_sharded:
-            raise Unserved("parts would put the ranks of a sharded model out of step")
-        return run_in_parts(self.module, self.plain, call, self.routes.parts, share=share)
+def _without_default_cache(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    """The config's default would make one, and with a cache transformers no longer knows a pack by its positions."""
+    may_say = "use_cache" in list(parameters_of(module))[len(args) :] and kwargs.get("use_cache") is None
+    return kwargs | {"use_cache": False} if may_say and cache_in(by_name(module, args, kwargs)) is None else kwargs
 
 
 def _is_traced() -> bool:
-    """The plan depends on the tokens, so a compiled or exported graph cannot hold it."""
     return torch.compiler.is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
+
+
+@cache
+def _alarm_for(name: str) -> Alarm:
+    return Alarm()
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _warn_of_compiling(name: str) -> bool:
+    """Runs while the model is traced, and is no part of its graph."""
+    _alarm_for(name).ring(name, f"{_COMPILED}. Compile its layers instead")
+    return True

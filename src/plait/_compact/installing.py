@@ -6,9 +6,10 @@ from typing import Any
 
 from torch.nn import Module
 
-from plait._compact.forwards import ExpanderForward, HeadForward, StackForward
+from plait._compact.forwards import ExpanderForward, FusionForward, HeadForward, StackForward
+from plait._compact.tally import Alarm
 from plait._core.errors import Error
-from plait._models.anatomy import is_within, stacks_of, transformers_models
+from plait._models.anatomy import fusions_of, is_within, stacks_of, transformers_models
 from plait._models.forwards import Forward, installed
 
 
@@ -22,17 +23,24 @@ def install(model: Any, share: bool | None) -> None:
         for name, head in transformers_models(model).items()
         if any(is_within(stack, name) for stack in stacks)
     }
-    forwards: list[Forward] = [HeadForward(head) for head in heads.values() if not installed(head)]
-    expanders = [module for module in model.modules() if "query_expansion" in dir(module)]
-    forwards += [ExpanderForward(module) for module in expanders if not installed(module)]
+    forwards: dict[Module, Forward] = {}
+    for name, head in heads.items():
+        forwards[head] = HeadForward(head, [each[len(name) :].lstrip(".") for each in stacks if is_within(each, name)])
+    for fusion in fusions_of(model).values():
+        forwards[fusion] = FusionForward(fusion)
+    for module in model.modules():
+        if "query_expansion" in dir(module):
+            forwards[module] = ExpanderForward(module)
+    alarm = Alarm()
     for name, stack in stacks.items():
         if not installed(stack):
             in_pair = any(head.config.is_encoder_decoder for outer, head in heads.items() if is_within(name, outer))
-            forwards.append(StackForward(stack, in_pair=in_pair))
-    for forward in forwards:
-        forward.install()
+            forwards[stack] = StackForward(stack, alarm, in_pair=in_pair)
+    for module, forward in forwards.items():
+        if not installed(module):
+            forward.install(module)
     for compacted in compacted_stacks(model).values():
-        compacted.share = share
+        compacted.server.share = share
 
 
 def compacted_stacks(model: Any) -> dict[str, StackForward]:

@@ -1,62 +1,76 @@
-"""The route by parts: the stack is called on a few tightly padded groups of rows, as `ops.apply` would call it."""
+"""The route by parts: the stack is called on a few tightly padded groups of sequences."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, replace
-from functools import partial
-from typing import Any
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from plait._compact.calls import Call, Unserved
+from plait._compact.calls import Backbone, Call, Unserved
+from plait._compact.gathering import on_device, selected
 from plait._compact.positions import rope_reach
-from plait.ops._cutting import Budget, plan_parts
+from plait._compact.spreading import spread
+from plait._compact.symbols import distinct_tokens
+from plait._core.parts import call_cost, cheapest_widths
+from plait._core.ragged import Array, Ragged, owners, ranges
 from plait.ops._joining import join_results
 from plait.ops._repeats import keeping_projections, repeat_rows
-from plait.ops._running import Inputs, first_twins, lengths_and_side, run_parts
-from plait.ops._streams import size_mask
+from plait.ops._running import lengths_and_side
 
 
 @dataclass(frozen=True)
 class Parts:
-    """What the proof found. `parts` is the number of calls, where the cost of a call is not to decide it."""
+    """What the proof found."""
 
     trims_left: bool = False
     reads_source: bool = False
     feeds_decoder: bool = False
-    parts: int | None = None
 
 
-def run_in_parts(stack: Any, forward: Callable[..., Any], call: Call, route: Parts, *, share: bool) -> tuple[Any, int]:
-    """The stack's output, and the number of tokens computed."""
-    if call.options.get("output_router_logits", getattr(stack.config, "output_router_logits", False)):
-        raise Unserved("router logits were asked for")
-    if _reach_needed(call) > rope_reach(stack.config):
+class _Sequences(NamedTuple):
+    """By their first cell, with the cells numbered row by row. If `left`, they are padded there."""
+
+    starts: Array
+    lengths: Array
+    left: bool
+
+
+class _Part(NamedTuple):
+    members: Array
+    cells: Array  # [members, width]
+    is_own: Array  # false for the cells that a part adds to a sequence
+
+
+def run_in_parts(
+    backbone: Backbone, call: Call, route: Parts, *, share: bool, cuts_all: bool = False
+) -> tuple[Any, int]:
+    """The stack's output, and the number of tokens computed. `cuts_all` lengths apart, also where that does not pay."""
+    if _reach_needed(call) > rope_reach(backbone.config):
         raise Unserved("the model scales its positions by the last one")
-    if call.bounds is not None:
-        return _run_pack(stack, forward, call, call.bounds, route, share)
+    if call.bounds is not None and call.source:
+        raise Unserved("a pack came with an encoder's states")
+    sequences = _sequences(call, route)
+    twins = _twins(call, sequences) if share and not call.source else np.arange(len(sequences.starts))
+    parts = _parts(call, sequences, np.unique(twins), 0 if cuts_all else call_cost(call.tokens.device.type))
+    count = sum(part.cells.size for part in parts)
+    if call.bounds is None and count == call.shape[0] * call.shape[1]:
+        return backbone.plain(call), count
 
-    by_token = {**call.by_token} | ({} if call.mask is None else {"attention_mask": call.mask})
-    lengths, left = lengths_and_side(call.real, may_be_left=route.trims_left)
-    can_share = share and "input_ids" in by_token and not call.source
-    twins = first_twins(list(by_token.values())) if can_share else np.arange(len(lengths))
-    plan = plan_parts(lengths, call.shape[1], twins, Budget(call.tokens.device, route.parts))
-    computed = sum(len(part.rows) * part.width for part in plan)
-    forward = partial(forward, **call.options, return_dict=True)
-    if len(plan) == 1 and len(plan[0].rows) == len(lengths):
-        return forward(**by_token, **call.source), computed
-
+    # Every part is cut before the first call, because copying row numbers to a GPU waits for the work queued on it.
     # A checkpoint's second pass must do what its first did, so neither may find a projection ready.
-    is_checkpointed = stack.training and any(map(_is_checkpointed, stack.modules()))
+    is_checkpointed = backbone.module.training and any(map(_is_checkpointed, backbone.module.modules()))
     with nullcontext() if is_checkpointed else keeping_projections(call.source.get("encoder_hidden_states")):
-        output = run_parts(forward, Inputs(by_token, call.source, twins, call.shape[1], left), plan)
-    if route.feeds_decoder and (twins != np.arange(len(twins))).any():
+        inputs = [_inputs(call, part) for part in parts]
+        outputs = [backbone.forward(**each, **call.options, return_dict=True) for each in inputs]
+    output = spread(_joined(outputs, call, sequences, parts, twins), call, _back(call, sequences, parts, twins), count)
+    if route.feeds_decoder and call.bounds is None and (twins != np.arange(len(twins))).any():
         output["last_hidden_state"] = repeat_rows(output[0], torch.from_numpy(twins).to(output[0].device))
-    return output, computed
+    return output, count
 
 
 def _reach_needed(call: Call) -> int:
@@ -67,22 +81,71 @@ def _is_checkpointed(module: Any) -> bool:
     return getattr(module, "gradient_checkpointing", False) or type(module).__name__ == "CheckpointWrapper"
 
 
-def _run_pack(
-    stack: Any, forward: Callable[..., Any], call: Call, bounds: Tensor, route: Parts, share: bool
-) -> tuple[Any, int]:
-    """The sequences become padded rows, and their outputs a pack again."""
-    if call.source:
-        raise Unserved("a pack came with an encoder's states")
-    lengths = bounds.diff()
-    mask = size_mask(lengths[lengths > 0]).to(call.tokens.device)
-    cells = (mask.flatten().cumsum(0) - 1).view_as(mask)  # a sequence's last token is also its padding
-    by_token = {name: values.flatten(0, 1)[cells] for name, values in call.by_token.items()}
-    output, computed = run_in_parts(
-        stack, forward, replace(call, by_token=by_token, mask=mask.long(), bounds=None), route, share=share
-    )
+def _sequences(call: Call, route: Parts) -> _Sequences:
+    if call.bounds is not None:
+        bounds = np.unique(call.bounds.numpy())
+        return _Sequences(bounds[:-1], np.diff(bounds), left=False)
+    lengths, left = lengths_and_side(call.real, may_be_left=route.trims_left)
+    lengths, row_starts = np.maximum(lengths, 1), np.arange(call.shape[0]) * call.shape[1]
+    return _Sequences(row_starts + call.shape[1] - lengths if left else row_starts, lengths, left)
 
-    def packed(pieces: Any, _name: str) -> Tensor:
-        values = pieces[0]
-        return values[mask].unflatten(0, call.shape) if values.ndim > 2 else values[:1]
 
-    return join_results([output], packed), computed
+def _twins(call: Call, sequences: _Sequences) -> Array:
+    """For each sequence, the equal one that is computed in its place."""
+    cells = Ragged.from_lengths(ranges(sequences.starts, sequences.lengths), sequences.lengths)
+    trie = distinct_tokens(cells, call.by_token, "rows", call.real.cpu().numpy().ravel()[cells.values])
+    return owners(sequences.lengths)[trie.firsts[trie.index[cells.starts]]]
+
+
+def _parts(call: Call, sequences: _Sequences, computed: Array, part_cost: int) -> list[_Part]:
+    widths = cheapest_widths(sequences.lengths[computed], part_cost)
+    part_of = np.searchsorted(widths, sequences.lengths[computed])
+    parts = []
+    for number, width in reversed(list(enumerate(widths))):
+        members = computed[part_of == number]
+        starts, lengths = sequences.starts[members, None], sequences.lengths[members, None]
+        steps = np.arange(width) - (width - lengths) * sequences.left
+        is_own = (steps >= 0) & (steps < lengths)
+        if call.bounds is not None:  # a sequence's last token is also its padding
+            steps = np.minimum(steps, lengths - 1)
+        parts.append(_Part(members, starts + steps, is_own))
+    return parts
+
+
+def _inputs(call: Call, part: _Part) -> dict[str, Tensor]:
+    members, cells, is_own = on_device(part, call.tokens.device)
+    inputs = {name: selected(values.flatten(0, 1), cells) for name, values in call.by_token.items()}
+    if call.bounds is not None:
+        inputs["attention_mask"] = is_own
+    elif call.mask is not None:
+        inputs["attention_mask"] = selected(call.mask.flatten(), cells)
+    return inputs | {name: values.index_select(0, members.to(values.device)) for name, values in call.source.items()}
+
+
+def _joined(outputs: list[Any], call: Call, sequences: _Sequences, parts: list[_Part], twins: Array) -> Any:
+    """The outputs for all tokens as one row, and those for each of the call's rows."""
+
+    def join(pieces: Sequence[Tensor], name: str) -> Tensor:
+        if "pooler_output" in name:
+            firsts = np.searchsorted(sequences.starts, np.arange(call.shape[0]) * call.shape[1])
+            order = np.zeros_like(twins)
+            order[np.concatenate([part.members for part in parts])] = np.arange(sum(map(len, pieces)))
+            return selected(torch.cat(list(pieces)), torch.from_numpy(order[twins[firsts]]))
+        if "router_logits" in name and pieces[0].ndim == 2:
+            return torch.cat(list(pieces))
+        if any(piece.shape[:2] != part.cells.shape for piece, part in zip(pieces, parts, strict=True)):
+            raise Unserved("an output does not have one entry for each token")
+        return torch.cat([piece.flatten(0, 1) for piece in pieces])[None]
+
+    return join_results(outputs, join)
+
+
+def _back(call: Call, sequences: _Sequences, parts: list[_Part], twins: Array) -> Array:
+    """The computed token of each cell."""
+    firsts, count = np.zeros_like(twins), 0
+    for members, cells, is_own in parts:
+        firsts[members] = count + np.arange(len(members)) * cells.shape[1] + is_own.argmax(1)
+        count += cells.size
+    back = np.full(call.shape[0] * call.shape[1], count)
+    back[ranges(sequences.starts, sequences.lengths)] = ranges(firsts[twins], sequences.lengths)
+    return back

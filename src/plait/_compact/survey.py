@@ -8,18 +8,22 @@ from typing import Any
 from torch.nn import Module
 from torch.nn.modules.dropout import _DropoutNd
 
+from plait._models.anatomy import is_sharded
+
 _RATE_OF_NOISE = re.compile("drop(?<!layerdrop)|noise|jitter")  # a dropped layer is dropped for all rows alike
-_SHARDED = ("FSDP", "FullySharded")
+_HOOK_TABLES = ("_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks")
+_HARMLESS_NAMES = ("make_inputs_require_grad", "cast_outputs_to_original_dtype")
 _HARMLESS_HOOKS = ("torch.", "deepspeed.", "transformers.utils.", "trl.models.activation_offloading")
 
 
 class Survey:
-    """`kinds` leaves out torch's own wrappers for sharding and checkpointing, which change no result."""
+    """`kinds` leaves out torch's own wrappers for sharding, checkpointing and compiling, which change no result."""
 
     def __init__(self, stack: Module) -> None:
         self._modules = list(stack.modules())
         self._classes = list(map(type, self._modules))
-        self.kinds = {_name(kind) for kind in set(self._classes) if not kind.__module__.startswith("torch.distributed")}
+        wrappers = ("torch.distributed", "torch._dynamo")
+        self.kinds = frozenset(_name(kind) for kind in set(self._classes) if not kind.__module__.startswith(wrappers))
         self._rates = [
             (module, name)
             for module in self._modules
@@ -27,6 +31,7 @@ class Survey:
             if isinstance(value, float) and (_RATE_OF_NOISE.search(name) or isinstance(module, _DropoutNd))
         ]
         self._sizes = self._attribute_counts()
+        self.is_sharded = is_sharded(stack)
 
     def updated(self, stack: Module) -> Survey:
         modules = list(stack.modules())
@@ -37,27 +42,20 @@ class Survey:
         return any(module.training and getattr(module, name) for module, name in self._rates)
 
     @property
-    def is_sharded(self) -> bool:
-        weight = next(self._modules[0].parameters())
-        is_a_shard = hasattr(weight, "ds_id") or hasattr(weight, "device_mesh")  # DeepSpeed's, or a DTensor
-        return is_a_shard or any(kind.__name__.startswith(_SHARDED) for kind in self._classes)
-
-    @property
     def has_hooks(self) -> bool:
         """A hook may steer a row's last token, scale noise by the width, or give each row its own adapter."""
-        inner = self._modules[1:]
-        hooks = (hook for each in inner for hook in (*each._forward_pre_hooks.values(), *each._forward_hooks.values()))
-        return not all(map(_is_harmless, hooks))
+        tables = (getattr(module, name) for module in self._modules[1:] for name in _HOOK_TABLES)
+        return not all(_is_harmless(hook) for table in tables for hook in table.values())
 
     def _attribute_counts(self) -> list[int]:
         return [len(vars(module)) for module in self._modules]
 
 
 def _is_harmless(hook: Any) -> bool:
-    """These shard, offload, record a layer's outputs or make the embeddings require gradients."""
+    """These shard, offload, record a layer's outputs, or make the embeddings require gradients or another type."""
     function = getattr(hook, "func", hook)
     name, module = (str(getattr(function, key, "")) for key in ("__name__", "__module__"))
-    return module.startswith(_HARMLESS_HOOKS) or name.startswith("make_inputs_require_grad")
+    return module.startswith(_HARMLESS_HOOKS) or name.startswith(_HARMLESS_NAMES)
 
 
 def _name(kind: type) -> str:

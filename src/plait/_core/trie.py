@@ -16,8 +16,8 @@ Sharing = Literal["prefixes", "rows", "nothing"]
 class TokenTrie:
     """Distinct tokens, numbered so that all that follows a token in any row comes right after it.
 
-    Rows [7, 8, 9], [5] and [7, 8, 6] have the distinct tokens [5, 7, 8, 6, 9]. Their `paths` are [0], [1, 2, 3] and
-    [1, 2, 4], of which 0, 0 and 2 tokens are `shared`.
+    Rows [7, 8, 9], [5] and [7, 8, 6] have the distinct tokens [7, 8, 9, 6, 5]. Their `paths` are [0, 1, 2], [0, 1, 3]
+    and [4], of which 0, 2 and 0 tokens are `shared`. The rest of a path is its branch.
 
     Attributes:
         index: The distinct token of each given token.
@@ -40,29 +40,42 @@ class TokenTrie:
             index = np.arange(lengths.sum())
             return cls(index, index, Ragged.from_lengths(index, lengths), np.zeros_like(lengths))
 
-        columns = np.arange(lengths.max())
-        table = np.full((len(filled), len(columns)), -1, np.int64)
-        table[columns < lengths[:, None]] = rows.flat
-        order = table.view(f"V{table.strides[0]}").ravel().argsort(kind="stable")
-        table, starts, lengths = table[order], starts[order], lengths[order]
-        shared = _shared_with_previous(table, lengths, sharing)
+        order = _sorted_order(rows.flat, starts, lengths)
+        given = ranges(starts[order], lengths[order])
+        ordered = Ragged.from_lengths(rows.flat[given], lengths[order])
+        shared = _shared_with_previous(ordered, sharing)
+        columns = ranges(0, ordered.lengths)
+        is_own = columns >= shared.repeat(ordered.lengths)
 
-        real = columns < lengths[:, None]
-        own = real & (columns >= shared[:, None])
-        numbers = np.zeros_like(table)
-        numbers[own] = np.arange(np.count_nonzero(own))
-        np.maximum.accumulate(numbers, out=numbers)  # a shared token takes the number from the row above
-        index = np.empty(lengths.sum(), np.int64)
-        index[ranges(starts, lengths)] = numbers[real]
-        adds = shared < lengths
-        paths = Ragged.from_lengths(numbers[real & adds[:, None]], lengths[adds])
-        return cls(index, ranges(starts + shared, lengths - shared), paths, shared[adds])
+        # Down each column, a shared token takes the number of the last one above it that is its row's own.
+        by_column = columns.argsort(kind="stable")
+        last_own = np.maximum.accumulate(np.where(is_own[by_column], np.arange(len(given)), 0))
+        index = np.empty(len(given), np.int64)
+        index[given[by_column]] = (is_own.cumsum() - 1)[by_column[last_own]]
+
+        adds = np.flatnonzero(shared < ordered.lengths)
+        return cls(index, given[is_own], Ragged(index[given], ordered.offsets).take(adds), shared[adds])
 
     def __len__(self) -> int:
         return len(self.firsts)
 
+    @property
+    def branch_lengths(self) -> Array:
+        return self.paths.lengths - self.shared
 
-def _shared_with_previous(table: Array, lengths: Array, sharing: Sharing) -> Array:
-    differs = table[1:] != table[:-1]
-    first_difference = differs.argmax(1) if sharing == "prefixes" else 0
-    return np.concatenate([[0], np.where(differs.any(1), first_difference, lengths[1:])])
+
+def _sorted_order(values: Array, starts: Array, lengths: Array) -> Array:
+    """Rows that begin alike become neighbours, and a row comes before those that are its prefixes."""
+    data, size = values.astype(">i8").tobytes(), 8
+    rows = [data[start:stop] for start, stop in zip(starts * size, (starts + lengths) * size, strict=True)]
+    return np.array(sorted(range(len(rows)), key=rows.__getitem__, reverse=True))
+
+
+def _shared_with_previous(rows: Ragged, sharing: Sharing) -> Array:
+    overlaps = np.minimum(rows.lengths[1:], rows.lengths[:-1])
+    differs = rows.values[ranges(rows.starts[1:], overlaps)] != rows.values[ranges(rows.starts[:-1], overlaps)]
+    stops = np.where(differs, ranges(0, overlaps), overlaps.repeat(overlaps))
+    shared = Ragged.from_lengths(stops, overlaps).reduce(np.minimum)
+    if sharing == "rows":
+        shared[shared < np.maximum(rows.lengths[1:], rows.lengths[:-1])] = 0
+    return np.concatenate([[0], shared])

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import inspect
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -27,29 +28,40 @@ def installed(module: Module) -> Any:
 
 
 class Forward:
-    """A lasting stand-in. Unlike a closure, it follows its module through `deepcopy` and pickling."""
+    """A lasting stand-in, whose `__call__` takes the module first.
 
-    def __init__(self, module: Any) -> None:
-        self.module, self._earlier = module, vars(module).get("forward")
+    The module holds it in a `partial`. Unlike a closure, that follows the module through `deepcopy`, pickling and the
+    shallow copies of accelerate's regional compilation.
+    """
 
-    def install(self) -> None:
-        self.module.forward = self.module._plait_forward = self
+    def __init__(self, module: Module) -> None:
+        self._kind = type(module)
 
-    def plain(self, /, *args: Any, **kwargs: Any) -> Any:
-        """The `forward` that the module had."""
-        if self._earlier is None:
-            return type(self.module).forward(self.module, *args, **kwargs)
-        return self._earlier(*args, **kwargs)
+    def __call__(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError
 
-    def by_name(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-        """The arguments that are not None."""
-        named = dict(zip(parameters_of(self.module), args, strict=False)) | kwargs
-        return {name: value for name, value in named.items() if value is not None}
+    def install(self, module: Any) -> None:
+        module._plait_earlier = vars(module).get("forward")
+        module._plait_forward = self
+        module.forward = partial(self, module)
 
     @property
     def __signature__(self) -> inspect.Signature:
         """`generate` and trainers choose their arguments by it."""
-        return inspect.Signature(list(parameters_of(self.module).values()))
+        return inspect.signature(self._kind.forward)
+
+
+def plain_forward(module: Any) -> Callable[..., Any]:
+    """The `forward` that the module had before it got a lasting stand-in."""
+    if not hasattr(module, "_plait_earlier"):
+        return module.forward
+    return partial(type(module).forward, module) if module._plait_earlier is None else module._plait_earlier
+
+
+def by_name(module: Module, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """The arguments of a call that are not None."""
+    named = {**dict(zip(parameters_of(module), args, strict=False)), **kwargs}
+    return {name: value for name, value in named.items() if value is not None}
 
 
 @contextmanager

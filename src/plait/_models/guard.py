@@ -18,10 +18,19 @@ from torch.nn import Module
 from plait._core.errors import Error
 from plait._layouts import Layout, Packed
 from plait._models import trials
-from plait._models.anatomy import is_peft, is_sharded, is_stock, parameters_of, pools_padding, transformers_models
+from plait._models.anatomy import (
+    is_peft,
+    is_sharded,
+    is_stock,
+    parameters_of,
+    pools_padding,
+    sliding_reach,
+    transformers_models,
+)
 from plait._models.forwards import installed, replaced_forward
-from plait._models.pack_trial import NoOutputsByToken, Trial, sliding_reach
+from plait._models.pack_trial import NoOutputsByToken, PackTrial
 from plait._models.padding_side import is_left_padded, minds_left_padding
+from plait._models.reference import REFUSAL_MARGIN
 
 _IS_COVERED = ContextVar("is_covered", default=False)
 _VERDICTS: WeakKeyDictionary[Module, dict[Any, bool]] = WeakKeyDictionary()
@@ -109,11 +118,12 @@ def _check_pack(module: Any, call: Callable[..., Any], given: Mapping[str, Any])
     def try_out() -> None:
         sequences = [{"input_ids": row} for row in trials.random_rows(module.config)]
         try:
-            found = Trial(module, sequences, None, call=call, margin=trials.MARGIN).compare(layout, keys)
+            trial = PackTrial(module, sequences, call=call)
         except NoOutputsByToken:
             raise Error(
                 f"{name} gives one result for a row, so a pack would be one record to it. Use layout='padded'."
             ) from None
+        found = trial.compare(layout, keys, REFUSAL_MARGIN)
         if not found.matches:
             has_marks = keys >= {"position_ids", "cu_seq_lens_q", "use_cache"}
             cure = _PACK_CURE if has_marks else "Give the model all the keys of the packed stream, or pad it."

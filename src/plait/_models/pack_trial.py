@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Collection, Iterable, Mapping
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,12 +16,11 @@ from plait._core.ragged import Array, owners
 from plait._layouts import Layout
 from plait._models import trials
 from plait._models.anatomy import input_device
+from plait._models.reference import GRADIENT, Reference
 from plait._spec.batch import as_tensors, new_batch
 
 Sequence = dict[str, Array]
 """One sequence's `input_ids`, and its `token_type_ids` if the stream has them."""
-
-_SAME = 1e-4
 
 
 class NoOutputsByToken(Error):
@@ -33,73 +33,68 @@ class Finding(NamedTuple):
     problem: str
 
 
-class Trial:
+class PackTrial:
     """Holds each sequence's outputs alone, to compare packs with.
 
     Args:
         call: What runs the model, if that is not the model itself.
-        margin: How many times the rounding still matches, where no `tolerance` is given.
+        gradients: Whether to compare those too.
     """
 
     def __init__(
         self,
         model: torch.nn.Module,
         sequences: list[Sequence],
-        tolerance: float | None,
         *,
         call: Callable[..., Any] | None = None,
-        margin: int = 1,
+        gradients: bool = False,
     ) -> None:
         self._model, self._device = call or model, input_device(model)
         self._lengths = [len(sequence["input_ids"]) for sequence in sequences]
         self._joined = {key: np.concatenate([one[key] for one in sequences])[None] for key in sequences[0]}
-        with trials.noting_dtypes() as dtypes:
-            self._alone = [self._run(_as_batch(sequence)) for sequence in sequences]
-        self._tolerance = margin * trials.rounding(model, self._alone[0], dtypes) if tolerance is None else tolerance
-        # Experts round by how many tokens each one gets, and quantized layers may scale by all of a call's
-        # values. There a neighbour's tokens do move the last bits.
-        has_experts = any("expert" in name.lower() for name, _ in model.named_modules())
-        rounds_together = has_experts or getattr(model, "is_quantized", False)
-        self._neighbours_tolerance = self._tolerance if rounds_together or tolerance is not None else margin * _SAME
+        self.alone = Reference(
+            model, lambda: _numbered(self._run(_as_batch(sequence)) for sequence in sequences), gradients=gradients
+        )
 
-    @property
-    def is_rough(self) -> bool:
-        """Whether rounding is large enough to hide a small fault."""
-        return self._tolerance > 10 * _SAME
-
-    def compare(self, layout: Layout, keys: Collection[str] | None = None) -> Finding:
+    def compare(
+        self, layout: Layout, keys: Collection[str] | None = None, margin: int = 1, tolerance: float | None = None
+    ) -> Finding:
         """With `keys` the model gets only those, and an `attention_mask` of ones if the layout has none."""
         structure = layout.canvas(np.array(self._lengths)).structure()
         if keys is not None:
             structure.setdefault("attention_mask", np.ones_like(self._joined["input_ids"]))
             structure = {key: value for key, value in structure.items() if key in keys}
+        pack = self._joined | structure
         try:
-            packed = self._run(self._joined | structure).split(self._lengths)
+            differences = self.alone.differences(partial(self._run_pack, pack))
         except Exception as error:  # models refuse a pack or a mask in many ways, and each is an answer
             return Finding(False, float("inf"), f"the model raises {trials.first_line(error)}")
-        difference = _largest_difference(packed, self._alone)
-        if not difference <= self._tolerance:
-            return Finding(
-                False, difference, f"a sequence's outputs differ by {difference:.2%} from those it gets alone"
-            )
-        if self._tolerance > self._neighbours_tolerance and (leak := self._leak(structure, packed)):
-            return Finding(
-                False, max(difference, leak), f"a sequence's outputs change by {leak:.2%} with its neighbours' tokens"
-            )
-        return Finding(True, difference, "")
+        largest = max(found for name, found in differences.items() if name != GRADIENT)
+        if mismatch := self.alone.mismatch(
+            differences, margin * self.alone.tolerance if tolerance is None else tolerance
+        ):
+            if mismatch.name == GRADIENT:
+                problem = f"the gradients differ by {mismatch.difference:.2%} from those of each sequence alone"
+            else:
+                problem = f"a sequence's outputs differ by {largest:.2%} from those it gets alone"
+            return Finding(False, largest, problem)
+        if tolerance is None and self.alone.is_rough and (leak := self._leak(pack)):
+            problem = f"a sequence's outputs change by {leak:.2%} with its neighbours' tokens"
+            return Finding(False, max(largest, leak), problem)
+        return Finding(True, largest, "")
 
-    def _leak(self, structure: Mapping[str, Any], packed: tuple[Tensor, ...]) -> float:
-        """In half precision a leak can be smaller than the rounding. Packs of one shape round alike, so it shows."""
-        ids, changes = self._joined["input_ids"], []
-        for kept in (slice(0, None, 2), slice(1, None, 2)):
-            is_kept = np.isin(owners(np.array(self._lengths)), np.arange(len(packed))[kept])
-            other = self._joined | {"input_ids": np.where(is_kept, ids, np.roll(ids[:, ::-1], 1))}
-            changes.append(
-                _largest_difference(self._run(other | dict(structure)).split(self._lengths)[kept], packed[kept])
-            )
-        again = self._run(self._joined | dict(structure)).split(self._lengths)  # some kernels differ from run to run
-        noise = max(self._neighbours_tolerance, 4 * _largest_difference(again, packed))
-        return max(changes) if max(changes) > noise else 0.0
+    def _leak(self, pack: Mapping[str, Any]) -> float:
+        """The even sequences are watched while the odd ones change, and then the other way round."""
+        ids, changes = pack["input_ids"], []
+        for parity in (0, 1):
+            is_kept = owners(np.array(self._lengths)) % 2 == parity
+            other = {**pack, "input_ids": np.where(is_kept, ids, np.roll(ids[:, ::-1], 1))}
+            runs = (partial(self._run_pack, each, slice(parity, None, 2)) for each in (pack, other))
+            changes.append(self.alone.change(*runs))
+        return max(changes)
+
+    def _run_pack(self, pack: Mapping[str, Any], watched: slice = slice(None)) -> dict[str, Tensor]:
+        return _numbered(self._run(pack).split(self._lengths)[watched])
 
     def _run(self, inputs: Mapping[str, Any]) -> Tensor:
         """The first output with a vector for each token, as [tokens, size]."""
@@ -113,19 +108,8 @@ class Trial:
         )
 
 
-def sliding_reach(config: Any) -> int | None:
-    """How far a token sees in the model's sliding layers, if it has any."""
-    layers = getattr(config, "layer_types", None)
-    if layers and "sliding_attention" not in layers:
-        return None
-    if window := getattr(config, "local_attention", None):
-        return int(window) // 2
-    window = getattr(config, "sliding_window", None)
-    return window - 1 if isinstance(window, int) and window > 1 else None
-
-
-def _largest_difference(actual: Iterable[Tensor], expected: Iterable[Tensor]) -> float:
-    return torch.stack(list(map(trials.difference, actual, expected))).max().item()
+def _numbered(outputs: Iterable[Tensor]) -> dict[str, Tensor]:
+    return {f"sequence {number}": values for number, values in enumerate(outputs)}
 
 
 def _as_batch(sequence: Sequence) -> Sequence:

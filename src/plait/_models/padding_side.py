@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from plait._models import trials
 from plait._models.anatomy import input_device, parameters_of
+from plait._models.reference import REFUSAL_MARGIN, Reference
 
 _PADDING = 7
 
@@ -40,8 +42,11 @@ def minds_left_padding(model: Any, call: Callable[..., Any], pad_id: int, first_
         return trials.tensors_in(call(**inputs))[0][0]
 
     rows = [torch.from_numpy(row)[None].to(input_device(model)) for row in trials.random_rows(model.config)]
-    with trials.noting_dtypes() as dtypes:
-        alone = [run(ids, 0) for ids in rows]
-    padded = [run(ids, _PADDING)[-len(own) :] for ids, own in zip(rows, alone, strict=True)]
-    actual, expected = (torch.cat(each).reshape(sum(map(len, alone)), -1) for each in (padded, alone))
-    return bool(trials.difference(actual, expected) > trials.MARGIN * trials.rounding(model, expected, dtypes))
+
+    def run_all(padding: int) -> dict[str, Tensor]:
+        outputs = [run(ids, padding) for ids in rows]
+        by_token = outputs[0].ndim > 1
+        return {"outputs": torch.cat([values[padding:] if by_token else values[None] for values in outputs]).flatten(1)}
+
+    alone = Reference(model, partial(run_all, 0))
+    return alone.mismatch(alone.differences(partial(run_all, _PADDING)), REFUSAL_MARGIN * alone.tolerance) is not None

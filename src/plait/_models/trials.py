@@ -1,21 +1,18 @@
-"""Trying a model out, and telling a real difference in its outputs from rounding."""
+"""Trying a model out on a few tokens, and leaving it as it was."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.modules.module import register_module_forward_hook
 
 from plait._core.hashing import below, mix
 from plait._core.ragged import Array
-
-MARGIN = 4
-"""A run is refused only for a difference of this many times the rounding."""
+from plait._models.anatomy import is_compiled
 
 _LENGTHS = (9, 5, 14, 6)
 
@@ -26,7 +23,11 @@ def evaluating(model: torch.nn.Module) -> Iterator[None]:
     modes = [(module, module.training) for module in model.modules()]
     try:
         model.eval()
-        with torch.no_grad():
+        with torch.no_grad(), ExitStack() as contexts:
+            # A caller's activation checkpoint must not count what a trial saves: its second pass makes no trial.
+            contexts.enter_context(torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved))
+            if hasattr(torch.compiler, "set_stance") and any(map(is_compiled, model.modules())):
+                contexts.enter_context(torch.compiler.set_stance("force_eager"))  # no trial is worth compiling
             yield
     finally:
         for module, training in modes:
@@ -50,42 +51,6 @@ def tensors_in(output: Any) -> list[Tensor]:
         output.values() if isinstance(output, Mapping) else output if isinstance(output, tuple | list) else [output]
     )
     return [value for value in values if isinstance(value, Tensor)]
-
-
-@contextmanager
-def noting_dtypes() -> Iterator[set[torch.dtype]]:
-    """Those of all modules' outputs. Under autocast, neither the weights nor the result show the coarsest."""
-    dtypes: set[torch.dtype] = set()
-
-    def note(_module: torch.nn.Module, _args: Any, output: Any) -> None:
-        dtypes.update(each.dtype for each in tensors_in(output))
-
-    with register_module_forward_hook(note):
-        yield dtypes
-
-
-def difference(actual: Tensor, expected: Tensor) -> Tensor:
-    """Relative to the spread of each token's outputs, as GPT-2's logits share an offset that would hide a leak."""
-    actual, expected = actual.float(), expected.float()
-    if expected.shape[1] > 1:
-        actual, expected = actual - actual.mean(1, keepdim=True), expected - expected.mean(1, keepdim=True)
-    return (actual - expected).norm() / expected.norm().clamp(min=1e-12)
-
-
-def rounding(model: torch.nn.Module, output: Tensor, seen: Collection[torch.dtype] = ()) -> float:
-    """What the order of additions alone can change, in the coarsest type that the model computes in."""
-    dtypes = {output.dtype, *seen, *(parameter.dtype for parameter in model.parameters())}
-    if output.is_cuda and _rounds_products(output.device):
-        dtypes.add(torch.float16)  # TF32 has as many bits
-    return max(
-        1e-4, *(8 * torch.finfo(dtype).eps for dtype in dtypes if dtype.is_floating_point and dtype.itemsize > 1)
-    )
-
-
-def _rounds_products(device: torch.device) -> bool:
-    """Whether float32 is multiplied as TF32. torch has two settings for that, and raises if the wrong one is read."""
-    values = torch.full((64, 64), 1 + 2**-12, dtype=torch.float32, device=device)
-    return not torch.equal((values @ torch.eye(64, dtype=torch.float32, device=device)).float(), values)
 
 
 def first_line(error: Exception) -> str:

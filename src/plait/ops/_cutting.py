@@ -9,6 +9,7 @@ import torch
 
 from plait._core.parts import call_cost, cheapest_widths, least_padding_widths
 from plait._core.ragged import Array
+from plait.ops._ranks import most_of_any_rank
 
 _PARTS_WITH_RANKS = 6  # ranks could agree on a better number only by talking, and a lone caller would wait for ever
 
@@ -44,7 +45,7 @@ def plan_parts(lengths: Array, width: int, twins: Array, budget: Budget) -> list
         return [Part(rows, width)] if len(rows) else [_spare(0, max(width, 1))]
     plan = _cover(rows, lengths, width, budget) if len(rows) else [_spare(0, 3), _spare(0, 2)]
     if budget.with_ranks:
-        calls = budget.parts or _most_of_any_rank(len(plan), budget.device)
+        calls = budget.parts or most_of_any_rank(len(plan))
         plan += [_spare(plan[-1].rows[0], plan[-1].width)] * (calls - len(plan))
     return plan
 
@@ -74,12 +75,6 @@ def _within(max_tokens: int, plan: list[Part], lengths: Array) -> list[Part]:
         longest_first = rows[np.argsort(-lengths[rows], kind="stable")]
         pieces += [Part(piece, int(lengths[piece[0]])) for piece in np.array_split(longest_first, count)]
     return pieces
-
-
-def _most_of_any_rank(count: int, device: torch.device) -> int:
-    counts = torch.tensor([count], device=device)
-    torch.distributed.all_reduce(counts, torch.distributed.ReduceOp.MAX)
-    return int(counts)
 
 
 def _spare(row: int, width: int) -> Part:

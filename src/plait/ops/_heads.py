@@ -11,15 +11,17 @@ import copy
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from plait._core.errors import Error
-from plait._models.anatomy import is_compiled, parameters_of, stacks_of, unwrapped
+from plait._models.anatomy import fusions_of, is_compiled, is_sharded, parameters_of, stacks_of, unwrapped
 from plait._models.forwards import replaced_forward
 from plait._models.guard import check_call, check_virtual_tokens, checked_calls, unchecked
+from plait._models.places import Places, wanting
+from plait.ops._ranks import most_of_any_rank
 from plait.ops._recomputing import recomputed
 
 _MOST_LOGITS = 2**26  # at a time: 256 MB in float32
@@ -28,24 +30,11 @@ Reduce = Callable[[Tensor, slice], Tensor]
 """From the logits [n, vocabulary] of a slice of the places to the little that is wanted of them."""
 
 
-class Places(NamedTuple):
-    """Rows and columns in a stream of this `width`."""
-
-    row: Tensor
-    col: Tensor
-    width: int
-
-    def of(self, values: Tensor) -> Tensor:
-        """Columns count from the right, since PEFT may put a prompt of its own in front."""
-        cells = self.row * values.shape[1] + self.col + (values.shape[1] - self.width)
-        return values.flatten(0, 1).index_select(0, cells.to(values.device))
-
-
 def reduce_logits(model: Callable[..., Any], inputs: Mapping[str, Any], places: Places, reduce: Reduce) -> Any:
     """`reduce`'s results, end to end, as `logits`, and the `encoder_last_hidden_state` if there is one."""
     check_virtual_tokens(model, inputs)
     head = unwrapped(model)
-    stacks = list(stacks_of(head).values()) if head is not None else []
+    stacks = [] if head is None else list((stacks_of(head) | fusions_of(head)).values())
     if head is not None and "use_cache" in parameters_of(head):
         inputs = {"use_cache": False, **inputs}
     if stacks and head not in stacks and not is_compiled(head):
@@ -86,6 +75,9 @@ class _Head:
     def __init__(self, head: Any, stacks: list[Any], places: Places, reduce: Reduce) -> None:
         self._head, self._stacks, self._places, self._reduce = head, stacks, places, reduce
         self._step = max(_MOST_LOGITS // head.config.get_text_config().vocab_size, 1)
+        self._turns = max(-(-len(places.row) // self._step), 1)
+        if is_sharded(head):  # each call of the head may gather its weights from all ranks
+            self._turns = most_of_any_rank(self._turns)
         self._outputs: dict[Any, Any] = {}
         self._last = stacks[-1]
         self._states = torch.empty(0)
@@ -105,7 +97,7 @@ class _Head:
         def again(chosen: slice, **_: Tensor) -> Tensor:
             return self._reduced(self._run(call, chosen), chosen)
 
-        for start in range(self._step, len(self._places.row), self._step):
+        for start in range(self._step, self._turns * self._step, self._step):
             results.append(recomputed(again)(chosen=slice(start, start + self._step), states=self._states))
         return _result(torch.cat(results), output)
 
@@ -128,18 +120,27 @@ class _Head:
 
     def _stack_output(self, stack: Any, chosen: slice, forward: Any, /, *args: Any, **kwargs: Any) -> Any:
         if stack not in self._outputs:
-            self._outputs[stack] = forward(*args, **kwargs)
-            if stack is self._last:
-                self._states = self._places.of(self._outputs[stack][0])
+            self._outputs[stack] = self._first_output(stack, partial(forward, *args, **kwargs))
         if stack is not self._last:
             return self._outputs[stack]
         states, output = self._states[None, chosen], self._outputs[stack]
-        if not states.shape[1]:  # heads fail on no places, and every weight must stay in the graph
-            states = output[0][:1, :1]
+        if not states.shape[1]:
+            states = self._states[None, :1]
         if isinstance(output, tuple):
             return states, *output[1:]
         output = copy.copy(output)
         output[next(iter(output.keys()))] = states
+        return output
+
+    def _first_output(self, stack: Any, call: Callable[[], Any]) -> Any:
+        if stack is not self._last:
+            return call()
+        places = self._places
+        if not len(places.row):  # heads fail on no places, and every weight must stay in the graph
+            places = Places(places.row.new_zeros(1), places.col.new_zeros(1), places.width)
+        with wanting(stack, places):
+            output = call()
+        self._states = output[0] if output[0].ndim == 2 else places.of(output[0])
         return output
 
     def _reduced(self, output: Any, chosen: slice) -> Tensor:

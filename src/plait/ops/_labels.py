@@ -13,8 +13,9 @@ from plait._core.errors import Error, show
 from plait._core.padding import IGNORED
 from plait._models.anatomy import predicts_next, transformers_models, unwrapped
 from plait._models.padding_side import with_positions
+from plait._models.places import Places
 from plait.ops._choices import Choices, target_log_probs
-from plait.ops._heads import Places, reduce_logits
+from plait.ops._heads import reduce_logits
 from plait.ops._streams import Stream, is_packed, require_own_labels, widened
 
 

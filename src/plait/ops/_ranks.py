@@ -27,6 +27,13 @@ def gather_sizes(values: Tensor) -> list[int]:
     return sizes.tolist()
 
 
+def most_of_any_rank(count: int) -> int:
+    counts = [count] * world_size()
+    if len(counts) > 1:
+        distributed.all_gather_object(counts, count)  # which finds the device that the backend needs
+    return max(counts)
+
+
 def this_rank() -> int:
     return distributed.get_rank() if world_size() > 1 else 0
 

@@ -1,0 +1,89 @@
+"""Serving the calls of one stack by the route that is proven for them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from plait._compact.calls import Backbone, Call, Unserved, read_call, why_unserved, without_full_mask
+from plait._compact.flat import run_flat
+from plait._compact.parts import run_in_parts
+from plait._compact.proof import Prover, Routes, why_no_trial_tells
+from plait._compact.settings import setting_of
+from plait._compact.survey import Survey
+from plait._compact.tally import Tally
+from plait._core.errors import Error
+from plait._models.anatomy import input_device
+from plait._models.places import wanted_of
+
+
+class Server:
+    """For a stack and for the fusion around it, if there is one. Each of the two has its own prover."""
+
+    def __init__(self, stack: Any, tally: Tally) -> None:
+        self.share: bool | None = None
+        self.tally, self.survey = tally, Survey(stack)
+
+    def try_at_once(self, backbone: Backbone, prover: Prover) -> None:
+        """Refuse a stack that has no route. One that cannot run yet is tried when it is called."""
+        reason = why_no_trial_tells(backbone)
+        if not reason and not self.survey.is_sharded:
+            setting = setting_of(backbone, self.survey, {}, input_device(backbone.module))
+            routes = prover.routes(backbone, setting, may_wait=True)
+            reason = routes.why_not_parts if routes.was_tried else None
+        if reason:
+            name = type(backbone.module).__name__
+            raise Error(f"{name} cannot be compacted exactly: {reason}. Use the model as it is.")
+
+    def routes(self, backbone: Backbone, prover: Prover, arguments: Mapping[str, Any]) -> Routes:
+        tokens = arguments.get("input_ids", arguments.get("inputs_embeds"))
+        device = tokens.device if isinstance(tokens, Tensor) else input_device(backbone.module)
+        return prover.routes(backbone, setting_of(backbone, self.survey, arguments, device))
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def serve(self, backbone: Backbone, prover: Prover, arguments: Mapping[str, Any], unserved: str | None) -> Any:
+        """The backbone's output, or `Unserved`. A head may have a reason for that already."""
+        self.survey = self.survey.updated(backbone.stack)
+        if self.survey.is_sharded:  # all ranks must try it together, whatever their own calls hold
+            self.routes(backbone, prover, arguments)
+        arguments = without_full_mask(arguments, backbone.config)
+        if reason := unserved or why_unserved(arguments, backbone.config):
+            raise Unserved(reason)
+        if self.survey.has_hooks:
+            raise Unserved("a hook inside the model may expect the batch's shape")
+        no_cache = {"use_cache": False} if "use_cache" in backbone.takes else {}
+        call = read_call({**arguments, **no_cache}, backbone)
+        routes = self.routes(backbone, prover, arguments)
+        if routes.splits_by_position:
+            call = call.split_by_position()
+
+        output, computed = self._run(backbone, replace(call, wanted=wanted_of(backbone.module)), routes)
+        self.tally.add_served(call.shape[0] * call.shape[1], computed)
+        return output if arguments.get("return_dict", backbone.module.config.return_dict) else output.to_tuple()
+
+    def _run(self, backbone: Backbone, call: Call, routes: Routes) -> tuple[Any, int]:
+        share = not self.survey.has_active_dropout() if self.share is None else self.share
+        if _learns_at_hidden_states(backbone, call):
+            # Those that are spread back to the rows are copies, which the loss's gradient would pass by.
+            if not (routes.flat and call.bounds is not None and call.shape[0] == 1):
+                raise Unserved("hidden states were asked for, whose gradients follow the batch's shape")
+            share = False
+        if routes.flat and not call.source:
+            return run_flat(backbone, call, routes.flat, share=share)
+        if not (routes.flat or routes.parts):
+            raise Unserved(routes.why_not_parts)
+        if not routes.parts or (call.source and not routes.parts.reads_source):
+            raise Unserved("an encoder's states were passed")
+        if self.survey.is_sharded or backbone.is_fusion:
+            raise Unserved("parts would put the ranks of a sharded model out of step")
+        return run_in_parts(backbone, call, routes.parts, share=share)
+
+
+def _learns_at_hidden_states(backbone: Backbone, call: Call) -> bool:
+    if not (torch.is_grad_enabled() and call.options.get("output_hidden_states", backbone.config.output_hidden_states)):
+        return False
+    return call.tokens.requires_grad or any(weight.requires_grad for weight in backbone.module.parameters())
