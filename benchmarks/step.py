@@ -3,7 +3,8 @@
     python benchmarks/step.py --data DATA [--case msmarco dpo] [--accuracy]
 
 DATA holds retrieval/flag_msmarco.jsonl, flag_nq.jsonl and nq_open_oracle.jsonl, ranking/summeval.jsonl,
-glue/cola_train.tsv and mrpc_train.tsv, context/xquad.en.json, chat/alpaca.json and choices/truthfulqa_mc1.jsonl.
+glue/cola_train.tsv and mrpc_train.tsv, context/xquad.en.json, chat/alpaca.json and tau_airline.jsonl, and
+choices/truthfulqa_mc1.jsonl.
 The models run in float32 with dropout off. All ways get the same records, ready as tensors. An untimed round checks
 their results and gradients against the first way's, and finds their peak memory. On a CPU that needs Linux.
 """
@@ -18,7 +19,7 @@ from pathlib import Path
 import datasets
 import torch
 import transformers
-from steps import encoders, language, systems
+from steps import encoders, language, systems, trees
 from steps.ways import DEVICE
 from timing import print_table, race
 
@@ -30,6 +31,11 @@ CASES = {
     "large-batch": encoders.large_batch,
     "dpo": language.preference,
     "completions": language.completions,
+    "qwen3.5": partial(trees.hybrid, kind="qwen3_5_text"),
+    "lfm2": partial(trees.hybrid, kind="lfm2"),
+    "bamba": partial(trees.hybrid, kind="bamba"),
+    "long-rows": trees.long_rows,
+    "agent": trees.agent_turns,
     "truthfulqa": language.multiple_choice,
     "alpaca": language.fine_tuning,
     "no-waste": language.no_waste,
@@ -87,7 +93,8 @@ def measure(ways, rounds):
     expected, peaks = None, {}
     for name, way in ways.items():
         found, peaks[name] = check(name, way, expected)
-        expected = expected or found
+        if expected is None and not way.is_other_data:
+            expected = found
     seconds = race({name: partial(steps, way) for name, way in ways.items()}, rounds=rounds)
     baseline = next(iter(seconds.values()))
     for name, taken in seconds.items():

@@ -69,12 +69,16 @@ def preference(data):
     }
 
 
-def completions(data):
+def completions_of_an_article(data):
     text = Text("{article}\n\nSummary: {text}", SMOLLM, slots={"text": Slot(supervise=True)})
     [record] = articles(data, 1)
     source = [{"article": record["article"], "summaries": [candidate["text"] for candidate in record["candidates"]]}]
     [batch] = batches(source, Spec({"summaries": Group([Take("summaries", 8)], {"text": text})}), 1, 1)
-    return language_ways(load(AutoModelForCausalLM, SMOLLM), [batch["summaries"]["text"]])
+    return batch["summaries"]["text"]
+
+
+def completions(data):
+    return language_ways(load(AutoModelForCausalLM, SMOLLM), [completions_of_an_article(data)])
 
 
 def fine_tuning(data):

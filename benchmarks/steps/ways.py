@@ -15,11 +15,15 @@ DISTILGPT2, GPT2, T5 = "distilbert/distilgpt2", "openai-community/gpt2", "google
 
 
 class Way(NamedTuple):
-    """`result(model, batch)` is a loss, whose backward pass is part of the step, or scores that need no gradients."""
+    """`result(model, batch)` is a loss, whose backward pass is part of the step, or scores that need no gradients.
+
+    A way with other data is only a yardstick, and its results are not compared.
+    """
 
     model: torch.nn.Module
     result: Callable
     batches: Sequence
+    is_other_data: bool = False
 
 
 def load(auto_class, name, **options):

@@ -254,6 +254,7 @@ def test_check_packing_sees_a_leak_that_is_smaller_than_half_precisions_rounding
     config = transformers.MambaConfig(vocab_size=50257, hidden_size=16, num_hidden_layers=1)
     records = [{"text": f"owls {number} hunt at night by the river. " * 8} for number in range(3)]
     model = transformers.MambaForCausalLM(config).to(torch.bfloat16)
+    model.backbone.layers[0].mixer.out_proj.weight.data *= 0.1
     check = plait.check_packing(model, plait.recipes.text(GPT2, layout="packed"), records)
     assert check.options == {"layout": "padded"}
     assert "with its neighbours' tokens" in check.message

@@ -75,6 +75,8 @@ class Prover:
             return replace(routes, flat=flat)
         except Unserved as reason:
             routes = replace(routes, why_not_flat=str(reason))
+        if backbone.is_fusion:  # its stack can run in parts by itself
+            return replace(routes, why_not_parts=routes.why_not_flat)
         try:
             _require_none([each.why_not_parts for each in earlier])
             return replace(routes, parts=_prove_parts(trial))

@@ -17,7 +17,7 @@ from plait._compact.settings import setting_of
 from plait._compact.survey import Survey
 from plait._compact.tally import Tally
 from plait._core.errors import Error
-from plait._models.anatomy import input_device
+from plait._models.anatomy import input_device, parameters_of
 from plait._models.places import wanted_of
 
 
@@ -55,7 +55,7 @@ class Server:
             raise Unserved(reason)
         if self.survey.has_hooks:
             raise Unserved("a hook inside the model may expect the batch's shape")
-        no_cache = {"use_cache": False} if "use_cache" in backbone.takes else {}
+        no_cache = {"use_cache": False} if "use_cache" in parameters_of(backbone.stack) else {}
         call = read_call({**arguments, **no_cache}, backbone)
         routes = self.routes(backbone, prover, arguments)
         if routes.splits_by_position:
@@ -78,7 +78,7 @@ class Server:
             raise Unserved(routes.why_not_parts)
         if not routes.parts or (call.source and not routes.parts.reads_source):
             raise Unserved("an encoder's states were passed")
-        if self.survey.is_sharded or backbone.is_fusion:
+        if self.survey.is_sharded:
             raise Unserved("parts would put the ranks of a sharded model out of step")
         return run_in_parts(backbone, call, routes.parts, share=share)
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from plait._compact.calls import Backbone, Call, Unserved, read_call
 from plait._compact.positions import pad_id_of
 from plait._compact.settings import Setting
+from plait._models.anatomy import parameters_of
 from plait._models.reference import Reference, difference
 
 # A digit is a token, a dot is padding, and p is the padding id as a real token. These rows share a prefix, fork one
@@ -49,7 +50,7 @@ class Trial:
             "attention_mask": torch.tensor([[int(mark != ".") for mark in row] for row in rows], device=device),
             **dict(self.setting.form.options),
         }
-        if "use_cache" in self.takes:
+        if "use_cache" in parameters_of(self.backbone.stack):
             arguments["use_cache"] = False
         if getattr(config, "output_attentions", False):
             arguments["output_attentions"] = False
