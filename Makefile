@@ -6,7 +6,7 @@ BARE := .venv-bare
 # pip compiles nothing, so Python must keep the bytecode of what the tests import.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: demo test test-oldest test-bare
+.PHONY: demo test test-oldest test-bare test-gpu
 
 demo: .venv/.core
 	$(BIN)/plait demo
@@ -25,6 +25,10 @@ test-oldest: $(OLDEST)/.ready
 # The core tests where torch is not installed.
 test-bare: $(BARE)/.ready
 	$(BARE)/bin/pytest -n 2 --dist worksteal -m "not newest"
+
+# With the machine's own Python, which must have torch, transformers and plait's dependencies. It needs no network.
+test-gpu:
+	PYTHONPATH=src HF_HUB_OFFLINE=1 $(PYTHON) benchmarks/gpu.py
 
 .venv/.core: pyproject.toml
 	$(PYTHON) -m venv .venv

@@ -10,15 +10,13 @@ their results and gradients against the first way's, and finds their peak memory
 """
 
 import argparse
-import ctypes
-import gc
-import re
 from functools import partial
 from pathlib import Path
 
 import datasets
 import torch
 import transformers
+from memory import with_peak
 from steps import encoders, language, systems, trees
 from steps.ways import DEVICE
 from timing import print_table, race
@@ -60,26 +58,9 @@ def steps(way):
     return torch.cat([step(way, batch).flatten() for batch in way.batches])
 
 
-def with_peak(call):
-    """The call's result, and the most megabytes that it held on top of what was there."""
-    gc.collect()
-    if DEVICE.type == "cuda":
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        return call(), (torch.cuda.max_memory_allocated() - before) / 1e6
-
-    def peak():
-        return int(re.search(r"VmHWM:\s*(\d+)", Path("/proc/self/status").read_text())[1]) * 1024 / 1e6
-
-    ctypes.CDLL(None).malloc_trim(0)  # or the call could reuse what an earlier one freed
-    Path("/proc/self/clear_refs").write_text("5")  # resets the peak
-    before = peak()
-    return call(), peak() - before
-
-
 def check(name, way, expected):
     """The way's results with its last gradients, and its peak memory."""
-    results, peak = with_peak(partial(steps, way))
+    results, peak = with_peak(partial(steps, way), DEVICE)
     gradients = [weight.grad.flatten().cpu() for weight in way.model.parameters() if weight.grad is not None]
     found = {"results": results} | ({"gradients": torch.cat(gradients)} if gradients else {})
     way.model.zero_grad()

@@ -64,7 +64,8 @@ def plan_buckets(row: FlatRow, *, causal: bool, reach: int | None, needs_masks: 
     """
     blocks = _cut_short(_joined(row, may_be_whole=not needs_masks), causal, reach)
     buckets, slots, taken = [], np.empty(len(row.trie), np.int64), 0
-    for chosen, count, shape in _similar(blocks, row):
+    # The largest go first, so that the memory which they free will do for the others.
+    for chosen, count, shape in sorted(_similar(blocks, row), key=lambda each: -each[1] * each[2][1]):
         some = blocks.take(chosen)
         bucket = _bucket(blocks.take(np.resize(chosen, count)), row.trie.paths.values, *shape)
         first_slots = taken + np.arange(len(chosen)) * bucket.queries.shape[1] + some.prefix * bucket.whole
