@@ -1,4 +1,4 @@
-"""Compiled layers, a device map, and other threads."""
+"""Compiled layers, a device map, QLoRA, and other threads."""
 
 import copy
 import threading
@@ -8,7 +8,8 @@ import pytest
 torch = pytest.importorskip("torch")
 
 import transformers
-from architectures import assert_equal, batch_for, build, outcome, twins
+from architectures import assert_equal, batch_for, build, outcome, relative_difference, twins
+from tiny_models import loss_and_gradients
 
 import plait
 from plait import ops
@@ -52,7 +53,6 @@ def test_compiled_layers_are_one_graph_for_all_layers_and_batches(backend, check
 
 def test_compiled_layers_keep_flash_attention_and_its_sinks(backend):
     import flash
-    from architectures import relative_difference
 
     with flash.flash_attention(torch.device("cpu")):
         plain = flash.use_flash(build("gpt_oss").bfloat16())
@@ -111,6 +111,31 @@ def test_a_model_with_a_device_map_and_offloaded_layers(kind, options, tmp_path)
     torch.testing.assert_close(model(**batch).loss, plain(**batch).loss)
     assert list(plait.savings(model).routes.values()) == ["flat"]
     assert plait.savings(model).computed < plait.savings(model).tokens
+
+
+@pytest.mark.parametrize("compact_first", [False, True])
+def test_qlora_gets_the_same_gradients(compact_first, tmp_path):
+    import peft
+
+    build("llama", hidden_size=128, intermediate_size=128, initializer_range=0.05).save_pretrained(tmp_path)
+
+    def adapted(before, after):
+        in_4_bits = transformers.BitsAndBytesConfig(load_in_4bit=True, bnb_4bit_compute_dtype=torch.bfloat16)
+        model = transformers.AutoModelForCausalLM.from_pretrained(
+            tmp_path, device_map="cpu", quantization_config=in_4_bits
+        )
+        torch.manual_seed(0)
+        lora = peft.LoraConfig(task_type="CAUSAL_LM", target_modules="all-linear", init_lora_weights=False)
+        return after(peft.get_peft_model(peft.prepare_model_for_kbit_training(before(model)), lora)).train()
+
+    def same(model):
+        return model
+
+    plain, compact = adapted(same, same), adapted(*((plait.compact, same) if compact_first else (same, plait.compact)))
+    actual, expected = (loss_and_gradients(model, model(**batch_for(plain)).loss) for model in (compact, plain))
+    del actual["loss"], expected["loss"]
+    assert relative_difference(actual, expected) < 0.03
+    assert plait.savings(compact).computed < plait.savings(compact).tokens
 
 
 def meanwhile(module, outer, inner):

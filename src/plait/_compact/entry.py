@@ -73,7 +73,7 @@ def savings(model: Any) -> Savings:
         raise Error("The model is not compacted. Call plait.compact(model) first.")
     routes, reasons = {}, {}
     for name, stack in stacks.items():
-        found = stack.prover.latest
+        found = stack.server.fusions_routes or stack.prover.latest
         routes[name] = "flat" if found.flat else "parts" if found.parts else "none"
         if not found.flat:
             reasons[name] = found.why_not_flat if found.parts else found.why_not_parts

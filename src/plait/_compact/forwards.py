@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
 from typing import Any, NamedTuple
@@ -22,17 +22,18 @@ _COMPILED = "the whole model is compiled"
 
 
 class _FromHead(NamedTuple):
-    """
+    """What the models around a stack know of its call.
+
     Attributes:
         pack: The bounds of the head's pack, which many heads do not hand on.
         had_no_mask: Whether any mask that the stack gets is the model's own making.
-        is_served: Whether a fusion is doing the stack's work.
+        is_handled: Whether a fusion has served the call, or has let it through.
     """
 
     unserved: str | None = None
     pack: Mapping[str, Any] = {}
     had_no_mask: bool = False
-    is_served: bool = False
+    is_handled: bool = False
 
 
 _FROM_HEAD: ContextVar[_FromHead] = ContextVar("plait_from_head", default=_FromHead())  # noqa: B039
@@ -49,7 +50,7 @@ class StackForward(Forward):
             self.check_traced(stack, by_name(stack, args, kwargs))
             return _traced_call(stack, args, kwargs)
         from_head = _FROM_HEAD.get()
-        if from_head.is_served:
+        if from_head.is_handled:
             return plain_forward(stack)(*args, **kwargs)
         backbone, arguments = Backbone.of(stack, stack), {**from_head.pack, **by_name(stack, args, kwargs)}
         with lock_of(stack):  # a proof in another thread switches dropout off
@@ -58,15 +59,9 @@ class StackForward(Forward):
             except Unserved as reason:
                 if from_head.had_no_mask:
                     arguments.pop("attention_mask", None)
-                if may_be_pack(arguments):
-                    self._refuse_leak(backbone, arguments, str(reason))
+                if self.server.let_through(backbone, self.prover, arguments, str(reason)):
                     kwargs = _without_default_cache(stack, args, kwargs)
-                self.server.tally.add_unchanged(type(stack).__name__, str(reason))
             return backbone.forward(*args, **kwargs)
-
-    def _refuse_leak(self, backbone: Backbone, arguments: Mapping[str, Any], reason: str) -> None:
-        if leaks(backbone, self.server.routes(backbone, self.prover, arguments), arguments):
-            raise leak_error(backbone, reason) from None
 
     def check_traced(self, stack: Any, arguments: Mapping[str, Any]) -> None:
         """The plan depends on the tokens, so a compiled or exported graph cannot hold it."""
@@ -119,10 +114,17 @@ class FusionForward(HeadForward):
     def _call(self, head: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         from_head, stack = _FROM_HEAD.get(), head.language_model
         server, arguments = installed(stack).server, {**from_head.pack, **by_name(head, args, kwargs)}
+        backbone = Backbone.of(head, stack)
         with lock_of(stack):
-            with suppress(Unserved), _telling(_FromHead(is_served=True)):
-                return server.serve(Backbone.of(head, stack), self.prover, arguments, from_head.unserved)
-            return plain_forward(head)(*args, **kwargs)
+            with _telling(_FromHead(is_handled=True)):
+                try:
+                    return server.serve(backbone, self.prover, arguments, from_head.unserved)
+                except Unserved as reason:
+                    if server.survey.is_sharded and self.prover.latest.flat:  # one rank must not try the stack alone
+                        is_pack = server.let_through(backbone, self.prover, arguments, str(reason))
+                        no_cache = {"use_cache": bool(arguments.get("use_cache"))}
+                        return backbone.forward(*args, **(kwargs | no_cache if is_pack else kwargs))
+            return backbone.forward(*args, **kwargs)
 
 
 class ExpanderForward(Forward):

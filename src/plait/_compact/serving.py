@@ -11,6 +11,7 @@ from torch import Tensor
 
 from plait._compact.calls import Backbone, Call, Unserved, read_call, why_unserved, without_full_mask
 from plait._compact.flat import run_flat
+from plait._compact.packs import leak_error, leaks, may_be_pack
 from plait._compact.parts import run_in_parts
 from plait._compact.proof import Prover, Routes, why_no_trial_tells
 from plait._compact.settings import setting_of
@@ -26,6 +27,7 @@ class Server:
 
     def __init__(self, stack: Any, tally: Tally) -> None:
         self.share: bool | None = None
+        self.fusions_routes: Routes | None = None  # once it has served a call
         self.tally, self.survey = tally, Survey(stack)
 
     def try_at_once(self, backbone: Backbone, prover: Prover) -> None:
@@ -39,7 +41,7 @@ class Server:
             name = type(backbone.module).__name__
             raise Error(f"{name} cannot be compacted exactly: {reason}. Use the model as it is.")
 
-    def routes(self, backbone: Backbone, prover: Prover, arguments: Mapping[str, Any]) -> Routes:
+    def _routes(self, backbone: Backbone, prover: Prover, arguments: Mapping[str, Any]) -> Routes:
         tokens = arguments.get("input_ids", arguments.get("inputs_embeds"))
         device = tokens.device if isinstance(tokens, Tensor) else input_device(backbone.module)
         return prover.routes(backbone, setting_of(backbone, self.survey, arguments, device))
@@ -49,7 +51,7 @@ class Server:
         """The backbone's output, or `Unserved`. A head may have a reason for that already."""
         self.survey = self.survey.updated(backbone.stack)
         if self.survey.is_sharded:  # all ranks must try it together, whatever their own calls hold
-            self.routes(backbone, prover, arguments)
+            self._routes(backbone, prover, arguments)
         arguments = without_full_mask(arguments, backbone.config)
         if reason := unserved or why_unserved(arguments, backbone.config):
             raise Unserved(reason)
@@ -57,13 +59,23 @@ class Server:
             raise Unserved("a hook inside the model may expect the batch's shape")
         no_cache = {"use_cache": False} if "use_cache" in parameters_of(backbone.stack) else {}
         call = read_call({**arguments, **no_cache}, backbone)
-        routes = self.routes(backbone, prover, arguments)
+        routes = self._routes(backbone, prover, arguments)
         if routes.splits_by_position:
             call = call.split_by_position()
 
         output, computed = self._run(backbone, replace(call, wanted=wanted_of(backbone.module)), routes)
+        if backbone.is_fusion:
+            self.fusions_routes = routes
         self.tally.add_served(call.shape[0] * call.shape[1], computed)
         return output if arguments.get("return_dict", backbone.module.config.return_dict) else output.to_tuple()
+
+    def let_through(self, backbone: Backbone, prover: Prover, arguments: Mapping[str, Any], reason: str) -> bool:
+        """Count a call that goes through unchanged, or refuse it. Says whether it is a pack."""
+        is_pack = may_be_pack(arguments)
+        if is_pack and leaks(backbone, self._routes(backbone, prover, arguments), arguments):
+            raise leak_error(backbone, reason) from None
+        self.tally.add_unchanged(type(backbone.stack).__name__, reason)
+        return is_pack
 
     def _run(self, backbone: Backbone, call: Call, routes: Routes) -> tuple[Any, int]:
         share = not self.survey.has_active_dropout() if self.share is None else self.share

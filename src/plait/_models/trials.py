@@ -23,6 +23,10 @@ def evaluating(model: torch.nn.Module) -> Iterator[None]:
     modes = [(module, module.training) for module in model.modules()]
     try:
         model.eval()
+        for module, _ in modes:
+            # On a CPU, a call in evaluation mode repacks these weights for good, and they then have no backward pass.
+            if type(module).__module__.startswith("bitsandbytes."):
+                module.training = True
         with torch.no_grad(), ExitStack() as contexts:
             # A caller's activation checkpoint must not count what a trial saves: its second pass makes no trial.
             contexts.enter_context(torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved))
