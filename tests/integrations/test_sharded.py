@@ -35,6 +35,12 @@ def test_ranks_stay_in_step_whatever_their_batches_hold(ranks, kind):
         assert "runs flat.\nComputed" in savings
 
 
+def test_one_rank_may_have_an_image_while_the_other_is_served(ranks):
+    for actual, expected, _ in (rank["image"] for rank in ranks):
+        assert actual == pytest.approx(expected, abs=1e-4)
+    assert [rank["image"][2] for rank in ranks] == [16, 0]
+
+
 def test_every_rank_gets_all_predictions(ranks):
     model, batch = language_model(), language_spec().collate(sequences(5))
     torch.nn.utils.vector_to_parameters(ranks[0]["compact"], model.parameters())

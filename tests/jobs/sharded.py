@@ -7,7 +7,7 @@ from pathlib import Path
 import torch
 import transformers
 from accelerate import Accelerator, DistributedType, PartialState
-from architectures import batch_for, build
+from architectures import as_padded, batch_for, build
 from tiny import arguments, language_data, language_model
 from torch.distributed.fsdp import fully_shard
 
@@ -65,6 +65,22 @@ def sharded_first(kind, options):
     return actual, expected, str(plait.savings(model))
 
 
+def with_an_image_on_one_rank():
+    text = build("gemma3_text").config.to_dict()
+    vision = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    vision |= {"image_size": 8, "patch_size": 4}
+    config = transformers.Gemma3Config(
+        text_config=text, vision_config=vision, mm_tokens_per_image=4, image_token_index=110
+    )
+    plain = transformers.Gemma3ForConditionalGeneration(config).eval()
+    model, batch = plait.compact(copy.deepcopy(plain)), as_padded([[5, 6, 7, 8, 9, 10, 11, 12], [5, 6, 7]])
+    for layer in model.model.language_model.layers:
+        fully_shard(layer)
+    if torch.distributed.get_rank():
+        batch["input_ids"][0, 1:5], batch["pixel_values"] = 110, torch.ones(1, 3, 8, 8)
+    return fully_shard(model)(**batch).loss.item(), plain(**batch).loss.item(), plait.savings(model).tokens
+
+
 transformers.trainer.Accelerator = ShardingAccelerator
 folder, found = Path(sys.argv[1]), {}
 Accelerator(cpu=True)
@@ -78,4 +94,5 @@ found["in parts"] = whole_weights(trained(language_model(), five, loss_fn=loss_i
 found["at labels"] = whole_weights(trained(plait.compact(language_model()), five, loss_fn=loss_at_labels).model)
 for kind, options in {"llama": {}, "qwen3_5_text": {"layer_types": ["linear_attention", "full_attention"]}}.items():
     found[kind] = sharded_first(kind, options)
+found["image"] = with_an_image_on_one_rank()
 torch.save(found, folder / f"{torch.distributed.get_rank()}.pt")

@@ -121,9 +121,9 @@ class FusionForward(HeadForward):
                     return server.serve(backbone, self.prover, arguments, from_head.unserved)
                 except Unserved as reason:
                     if server.survey.is_sharded and self.prover.latest.flat:  # one rank must not try the stack alone
-                        is_pack = server.let_through(backbone, self.prover, arguments, str(reason))
-                        no_cache = {"use_cache": bool(arguments.get("use_cache"))}
-                        return backbone.forward(*args, **(kwargs | no_cache if is_pack else kwargs))
+                        if server.let_through(backbone, self.prover, arguments, str(reason)):
+                            kwargs = kwargs | {"use_cache": bool(arguments.get("use_cache"))}
+                        return backbone.forward(*args, **kwargs)
             return backbone.forward(*args, **kwargs)
 
 

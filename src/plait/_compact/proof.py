@@ -64,7 +64,8 @@ class Prover:
             with as_unserved("its plain call"):
                 trial = Trial(backbone, setting, in_pair=self._in_pair)
         except Unserved as reason:
-            return Routes(why_not_flat=str(reason), why_not_parts=str(reason), was_tried=False)
+            takes_no_such_call = isinstance(reason.__cause__, TypeError)  # which no other device would change
+            return Routes(why_not_flat=str(reason), why_not_parts=str(reason), was_tried=takes_no_such_call)
         earlier = [each for other, each in self._found.items() if other.form == setting.form and each.was_tried]
         routes = Routes(splits_by_position=_splits(trial, bounds=False), splits_by_bounds=_splits(trial, bounds=True))
         try:
