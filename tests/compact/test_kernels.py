@@ -244,6 +244,8 @@ def test_no_layer_waits_for_the_host(kind, options):
 
     for layer in model.model.layers:
         layer.forward = watched(layer.forward)
+    model(**long_tree())  # which tries the patched model out
+    waits.found.clear()
     model(**long_tree())
     assert plait.savings(model).tokens
     assert waits.found == []

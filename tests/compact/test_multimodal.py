@@ -80,6 +80,8 @@ def test_a_pack_is_kept_apart_or_refused(kind):
     torch.testing.assert_close(compact(**pack).logits[0], outcome(plain, as_padded(rows))["logits"], atol=1e-3, rtol=0)
     with pytest.raises(plait.Error, match="would let its sequences read each other"):
         compact(**{**pack, "use_cache": True})
+    with pytest.raises(plait.Error, match="would let its sequences read each other"):
+        compact(**pack, attention_mask=torch.ones_like(pack["input_ids"]), output_attentions=True)
 
 
 @pytest.mark.parametrize("kept", [1, 100, torch.tensor([0, 2])])

@@ -64,6 +64,29 @@ def test_mixing_whose_weights_are_still_zero_is_found(shift):
     assert route_of(compact) != "flat"
 
 
+def test_a_forward_that_is_patched_later_is_tried_out():
+    compact, plain = twins("llama")
+    for model in (compact, plain):
+        model.model.layers[0].mlp.forward = lambda states: states.cumsum(1)
+    assert_equal(outcome(compact, batch_for(plain)), outcome(plain, batch_for(plain)))
+
+
+def test_embeddings_that_count_their_tokens_are_refused():
+    model = build("llama")
+    model.get_input_embeddings().scale_grad_by_freq = True
+    with pytest.raises(plait.Error, match="how often a batch has each token"):
+        plait.compact(model)
+
+
+@pytest.mark.newest
+def test_check_packing_finds_what_shows_only_in_long_packs():
+    assert not plait.check_packing(build("falcon", alibi=True), PACKED)
+    masked = plait.Spec({"text": plait.Tokens("ids", layout=plait.Packed(mask="causal"))})
+    check = plait.check_packing(build("llama4_text", intermediate_size_mlp=16), masked)
+    assert "chunks of attention" in str(check)
+    assert check.options == {"layout": plait.Packed()}
+
+
 class Halving(torch.nn.Module):
     """Changes no output, and halves the gradient of a lone row."""
 

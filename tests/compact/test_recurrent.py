@@ -6,10 +6,12 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
+import transformers
 from architectures import as_padded, assert_equal, batch_for, build, outcome, random_rows, twins
 from tiny_models import loss_and_gradients
 
 import plait
+from plait import ops
 
 pytestmark = pytest.mark.newest
 
@@ -48,6 +50,8 @@ def tokens_of_first_layer(model, batch):
     linears = [module for module in layer.modules() if isinstance(module, torch.nn.Linear)] or [layer]
     counts, forward = [], linears[0].forward
     linears[0].forward = lambda states: counts.append(states.shape[:2].numel()) or forward(states)
+    model(**batch)  # which tries the patched model out
+    counts.clear()
     model(**batch)
     return sum(counts)
 
@@ -89,6 +93,20 @@ def test_a_packs_sequences_each_start_from_no_state(kind):
     rows = random_rows(longest=30)
     pack = plait.Spec({"text": plait.Tokens("ids", layout="packed")}).collate([{"ids": row} for row in rows]).main
     torch.testing.assert_close(compact(**pack).logits[0], outcome(plain, as_padded(rows))["logits"], atol=1e-3, rtol=0)
+
+
+@pytest.mark.parametrize("kind", ["lfm2", "bamba"])
+def test_a_pack_that_only_its_positions_mark_is_kept_apart_or_refused(kind):
+    compact, plain = twins(kind, **FAMILIES[kind])
+    rows = random_rows(longest=30)
+    pack = transformers.DataCollatorWithFlattening()([{"input_ids": row, "labels": row} for row in rows])
+    alone = [{"input_ids": torch.tensor([row]), "labels": torch.tensor([row])} for row in rows]
+    expected = torch.cat([ops.label_log_probs(plain, each)[0] for each in alone])
+    torch.testing.assert_close(ops.label_log_probs(compact, pack)[0], expected, atol=1e-3, rtol=0)
+    with pytest.raises(plait.Error, match="does not keep a pack's sequences apart"):
+        ops.label_log_probs(plain, pack)
+    with pytest.raises(plait.Error, match="would let its sequences read each other"):
+        compact(**pack, output_attentions=True)
 
 
 def test_a_masked_token_within_a_row_goes_through_unchanged():

@@ -55,6 +55,7 @@ def test_a_pack_stays_apart_under_a_mask_of_ones_or_without_causality():
         {"use_cache": True},
         {"position_ids": None},
         {"position_ids": torch.arange(7)[None]},
+        {"position_ids": torch.tensor([0, 1, 2, 0, 1, 2, 3]).expand(3, 1, 7)},
         {"attention_mask": torch.ones(1, 7)},
         {"use_cache": True, "cu_seq_lens_q": None, "seq_idx": None},
     ],
@@ -71,6 +72,8 @@ def test_flash_attention_does_not_excuse_a_recurrent_layers_leak():
     with flash.flash_attention(torch.device("cpu")):
         llama = hooked(plait.compact(flash.use_flash(build("llama").bfloat16())))
         assert llama(**plaits_pack() | {"use_cache": True}).logits.shape[1] == 7
+        with pytest.raises(plait.Error, match="would let its sequences read each other"):
+            llama(**plaits_pack() | {"max_length_q": None, "position_ids": None})
         hybrid = flash.use_flash(build("lfm2", layer_types=["conv", "full_attention"]).bfloat16())
         with pytest.raises(plait.Error, match="would let its sequences read each other"):
             hooked(plait.compact(hybrid))(**plaits_pack())
@@ -83,6 +86,29 @@ def test_a_pack_under_virtual_tokens_is_refused():
     model = peft.get_peft_model(build("llama"), peft.PromptTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=2))
     with pytest.raises(plait.Error, match="would let its sequences read each other"):
         plait.compact(model)(**plaits_pack())
+
+
+def test_a_hook_on_all_modules_sees_the_batchs_own_shape():
+    model, shapes = twins("llama")[0], set()
+
+    def note(module, args, _output):
+        if module is model.model.norm:
+            shapes.add(args[0].shape[:2])
+
+    with torch.nn.modules.module.register_module_forward_hook(note):
+        model(**batch_for(model))
+    assert shapes == {batch_for(model)["input_ids"].shape}
+
+
+@pytest.mark.newest
+def test_torch_func_gets_the_plain_call():
+    def gradient(model):
+        def loss(weights):
+            return torch.func.functional_call(model, weights, kwargs=batch_for(model)).loss
+
+        return torch.func.grad(loss)({"model.norm.weight": model.model.norm.weight})
+
+    torch.testing.assert_close(*map(gradient, twins("llama")))
 
 
 def warnings_of(action):

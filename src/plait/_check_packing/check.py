@@ -77,10 +77,14 @@ def check_packing(
     sequences = random_sequences(node, config) if records is None else sequences_of(spec, node, records, tables)
     reach = sliding_reach(config)
     exceeds_window = reach is not None and max(len(each["input_ids"]) for each in sequences) > reach + 1
+    chunk = getattr(config, "attention_chunk_size", None)
+    exceeds_chunk = chunk is not None and (node.limit is None or node.limit > chunk)
     with evaluating(model):
         trial = PackTrial(model, sequences, gradients=_can_afford_gradients(model, sequences))
 
         def compare(packed: Packed, first: int) -> Finding:
+            if packed.mask and exceeds_chunk:
+                return Finding(False, float("inf"), "the mask does not repeat the model's chunks of attention")
             found = trial.compare(Layout(first_position=first, packed=packed), tolerance=tolerance)
             # In half precision, rounding can hide that a sequence sees too far back into itself.
             lacks_window = exceeds_window and packed.mask and not packed.window

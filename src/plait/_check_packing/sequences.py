@@ -17,6 +17,7 @@ from plait._spec.spec import compiled_of
 
 _MOST_SEQUENCES = 6
 _WIDEST_WINDOW = 4096
+_FAR = 300  # Falcon's ALiBi counts a pack's columns in bfloat16, which is exact up to 256
 
 
 def find_stream(spec: Spec, name: str | None) -> StreamNode:
@@ -31,10 +32,10 @@ def find_stream(spec: Spec, name: str | None) -> StreamNode:
 
 
 def random_sequences(node: StreamNode, config: Any) -> list[Sequence]:
-    """If a row can be longer than the model's sliding window, one of them is."""
+    """The first is longer than the model's sliding window, if a row can be, and puts the others far into the pack."""
     window = getattr(config, "local_attention", None) or getattr(config, "sliding_window", None)
-    longer = window + 8 if window and window <= _WIDEST_WINDOW else None
-    return [{"input_ids": row} for row in random_rows(config, longer=longer, limit=node.limit)]
+    longer = max(window + 8 if window and window <= _WIDEST_WINDOW else 0, _FAR)
+    return [{"input_ids": row} for row in reversed(random_rows(config, longer=longer, limit=node.limit))]
 
 
 def sequences_of(

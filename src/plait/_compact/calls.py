@@ -113,10 +113,6 @@ def options_in(arguments: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in arguments.items() if name not in _READ}
 
 
-def restarts(positions: Any) -> bool:
-    return isinstance(positions, Tensor) and positions.ndim == 2 and bool((positions.diff(dim=1) < 1).any())
-
-
 def without_full_mask(arguments: Mapping[str, Any], config: Any) -> Mapping[str, Any]:
     """A mask of ones does not undo a pack's bounds. Flash attention ignores it in any case."""
     mask = arguments.get("attention_mask")

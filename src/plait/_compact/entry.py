@@ -77,11 +77,11 @@ def savings(model: Any) -> Savings:
         routes[name] = "flat" if found.flat else "parts" if found.parts else "none"
         if not found.flat:
             reasons[name] = found.why_not_flat if found.parts else found.why_not_parts
-    tallies = [stack.server.tally for stack in stacks.values()]
+    counts = [stack.server.counts for stack in stacks.values()]
     return Savings(
         routes=routes,
         reasons=reasons,
-        tokens=sum(tally.tokens for tally in tallies),
-        computed=sum(tally.computed for tally in tallies),
-        unchanged=dict(sum((tally.unchanged for tally in tallies), Counter[str]())),
+        tokens=sum(each.tokens for each in counts),
+        computed=sum(each.computed for each in counts),
+        unchanged=dict(sum((each.unchanged for each in counts), Counter[str]())),
     )

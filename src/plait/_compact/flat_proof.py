@@ -156,7 +156,7 @@ def _with_recurrent_layers(trial: Trial, route: Flat, why_not_without: Unserved)
         layer = RecurrentCall(module, forward, args, kwargs)
         if type(module) not in carries:  # here, because a sharded layer has its weights only while it runs
             carries[type(module)] = _carries_state(layer)
-        return layer.run(mask.schedule)
+        return layer.run(mask.plan)
 
     with ExitStack() as stand_ins:
         for module in stateful_modules(trial.backbone.stack):

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import torch
 
 from plait._compact.calls import BOUNDS, Backbone, Unserved, cache_in, why_unserved
+from plait._compact.counts import Alarm, CallCounts
 from plait._compact.packs import is_marked_as_pack, leak_error, leaks, may_be_pack
 from plait._compact.proof import Prover
 from plait._compact.serving import Server
-from plait._compact.tally import Alarm, Tally
 from plait._models.anatomy import parameters_of, reads_padding
 from plait._models.forwards import Forward, by_name, installed, lock_of, plain_forward
 
@@ -26,13 +26,13 @@ class _FromHead(NamedTuple):
 
     Attributes:
         pack: The bounds of the head's pack, which many heads do not hand on.
-        had_no_mask: Whether any mask that the stack gets is the model's own making.
+        masks: The mask that the outermost head was given, if any. The stack may get others, which the model has made.
         is_handled: Whether a fusion has served the call, or has let it through.
     """
 
     unserved: str | None = None
     pack: Mapping[str, Any] = {}
-    had_no_mask: bool = False
+    masks: Mapping[str, Any] | None = None
     is_handled: bool = False
 
 
@@ -42,7 +42,7 @@ _FROM_HEAD: ContextVar[_FromHead] = ContextVar("plait_from_head", default=_FromH
 class StackForward(Forward):
     def __init__(self, stack: Any, alarm: Alarm, *, in_pair: bool) -> None:
         super().__init__(stack)
-        self.server, self.prover = Server(stack, Tally(alarm)), Prover(in_pair=in_pair)
+        self.server, self.prover = Server(stack, CallCounts(alarm)), Prover(in_pair=in_pair)
         self.server.try_at_once(Backbone.of(stack, stack), self.prover)
 
     def __call__(self, stack: Any, /, *args: Any, **kwargs: Any) -> Any:
@@ -57,8 +57,9 @@ class StackForward(Forward):
             try:
                 return self.server.serve(backbone, self.prover, arguments, from_head.unserved)
             except Unserved as reason:
-                if from_head.had_no_mask:
+                if from_head.masks is not None:
                     arguments.pop("attention_mask", None)
+                    arguments |= from_head.masks
                 if self.server.let_through(backbone, self.prover, arguments, str(reason)):
                     kwargs = _without_default_cache(stack, args, kwargs)
             return backbone.forward(*args, **kwargs)
@@ -101,7 +102,10 @@ class HeadForward(Forward):
         if not reason and reads_padding(head, arguments):
             reason = "the head reads outputs at padding"
         pack = {name: arguments[name] for name in BOUNDS if name in arguments} or outer.pack
-        return _FromHead(reason, pack, outer.had_no_mask or (bool(pack) and "attention_mask" not in arguments))
+        masks = outer.masks
+        if masks is None and not head.config.is_encoder_decoder:
+            masks = {name: value for name, value in arguments.items() if name == "attention_mask"}
+        return _FromHead(reason, pack, masks)
 
 
 class FusionForward(HeadForward):

@@ -24,7 +24,7 @@ def selected(values: Tensor, index: Tensor) -> Tensor:
     return values.index_select(0, index.flatten().to(values.device)).unflatten(0, index.shape)
 
 
-class Source:
+class Selector:
     """A tensor with a row for each token, to take selections from.
 
     With `index_select`, each selection's backward pass would fill a tensor as large as `values`. Here all of them add
@@ -40,7 +40,7 @@ class Source:
         if self._link is None:
             return selected(self.values, index)
         rows = index.flatten().to(self.values.device)
-        self._link, taken = _Take.apply(self._link, self.values.detach(), rows)  # type: ignore[no-untyped-call]
+        self._link, taken = _Selection.apply(self._link, self.values.detach(), rows)  # type: ignore[no-untyped-call]
         return taken.unflatten(0, index.shape)
 
 
@@ -56,7 +56,7 @@ class _FirstLink(torch.autograd.Function):
         return total
 
 
-class _Take(torch.autograd.Function):
+class _Selection(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, link: Tensor, values: Tensor, index: Tensor) -> tuple[Tensor, Tensor]:
         ctx.index = index

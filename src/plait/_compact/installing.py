@@ -6,8 +6,8 @@ from typing import Any
 
 from torch.nn import Module
 
+from plait._compact.counts import Alarm
 from plait._compact.forwards import ExpanderForward, FusionForward, HeadForward, StackForward
-from plait._compact.tally import Alarm
 from plait._core.errors import Error
 from plait._models.anatomy import fusions_of, is_within, stacks_of, transformers_models
 from plait._models.forwards import Forward, installed

@@ -11,10 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from plait._compact.calls import BOUNDS, Backbone, cache_in, restarts
+from plait._compact.calls import BOUNDS, Backbone, cache_in
 from plait._compact.proof import Routes
 from plait._core.errors import Error
-from plait._models.anatomy import has_flash_attention
+from plait._models.anatomy import has_flash_attention, restarts
+
+_FOR_FLASH = {"cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"}
 
 
 def is_marked_as_pack(arguments: Mapping[str, Any]) -> bool:
@@ -38,8 +40,8 @@ def leaks(backbone: Backbone, routes: Routes, arguments: Mapping[str, Any], *, r
         return False
     has_cache = cache is not None or bool(arguments.get("use_cache"))
     if not any(name in arguments for name in BOUNDS):  # only the model can say that such positions are a pack's
-        return routes.splits_by_position and has_cache
-    if has_flash_attention(backbone.config) and "cu_seq_lens_q" in arguments and cache is None:
+        return routes.knows_packs_by_position and (has_cache or not routes.splits_by_position)
+    if has_flash_attention(backbone.config) and arguments.keys() >= _FOR_FLASH and cache is None:
         return not routes.splits_by_bounds
     if has_cache or "attention_mask" in arguments or "position_ids" not in arguments:
         return True
@@ -48,7 +50,10 @@ def leaks(backbone: Backbone, routes: Routes, arguments: Mapping[str, Any], *, r
 
 def _positions_mark_bounds(arguments: Mapping[str, Any]) -> bool:
     positions = arguments["position_ids"]
-    positions = positions[0] if positions.ndim == 3 else positions
+    if positions.ndim == 3:  # with images: the three axes of those may follow the text's own positions
+        if len(positions) != 4:
+            return False
+        positions = positions[0]
     breaks = torch.nn.functional.pad(positions.diff(dim=1) != 1, (1, 0), value=True).cpu()
     if "cu_seq_lens_q" in arguments:
         starts = torch.as_tensor(arguments["cu_seq_lens_q"]).flatten().long().cpu()

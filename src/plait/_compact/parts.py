@@ -40,7 +40,7 @@ class _Sequences(NamedTuple):
     left: bool
 
 
-class _Part(NamedTuple):
+class _PartCells(NamedTuple):
     members: Array
     cells: Array  # [members, width]
     is_own: Array  # false for the cells that a part adds to a sequence
@@ -52,6 +52,8 @@ def run_in_parts(
     """The stack's output, and the number of tokens computed. `cuts_all` lengths apart, also where that does not pay."""
     if _reach_needed(call) > rope_reach(backbone.config):
         raise Unserved("the model scales its positions by the last one")
+    if call.shape[1] > getattr(backbone.config, "keep_window_size", np.inf):  # Doge
+        raise Unserved("its attention chooses its keys among all the columns")
     if call.bounds is not None and call.source:
         raise Unserved("a pack came with an encoder's states")
     sequences = _sequences(call, route)
@@ -97,7 +99,7 @@ def _twins(call: Call, sequences: _Sequences) -> Array:
     return owners(sequences.lengths)[trie.firsts[trie.index[cells.starts]]]
 
 
-def _parts(call: Call, sequences: _Sequences, computed: Array, part_cost: int) -> list[_Part]:
+def _parts(call: Call, sequences: _Sequences, computed: Array, part_cost: int) -> list[_PartCells]:
     widths = cheapest_widths(sequences.lengths[computed], part_cost)
     part_of = np.searchsorted(widths, sequences.lengths[computed])
     parts = []
@@ -108,11 +110,11 @@ def _parts(call: Call, sequences: _Sequences, computed: Array, part_cost: int) -
         is_own = (steps >= 0) & (steps < lengths)
         if call.bounds is not None:  # a sequence's last token is also its padding
             steps = np.minimum(steps, lengths - 1)
-        parts.append(_Part(members, starts + steps, is_own))
+        parts.append(_PartCells(members, starts + steps, is_own))
     return parts
 
 
-def _inputs(call: Call, part: _Part) -> dict[str, Tensor]:
+def _inputs(call: Call, part: _PartCells) -> dict[str, Tensor]:
     members, cells, is_own = on_device(part, call.tokens.device)
     inputs = {name: selected(values.flatten(0, 1), cells) for name, values in call.by_token.items()}
     if call.bounds is not None:
@@ -122,7 +124,7 @@ def _inputs(call: Call, part: _Part) -> dict[str, Tensor]:
     return inputs | {name: values.index_select(0, members.to(values.device)) for name, values in call.source.items()}
 
 
-def _joined(outputs: list[Any], call: Call, sequences: _Sequences, parts: list[_Part], twins: Array) -> Any:
+def _joined(outputs: list[Any], call: Call, sequences: _Sequences, parts: list[_PartCells], twins: Array) -> Any:
     """The outputs for all tokens as one row, and those for each of the call's rows."""
 
     def join(pieces: Sequence[Tensor], name: str) -> Tensor:
@@ -140,7 +142,7 @@ def _joined(outputs: list[Any], call: Call, sequences: _Sequences, parts: list[_
     return join_results(outputs, join)
 
 
-def _back(call: Call, sequences: _Sequences, parts: list[_Part], twins: Array) -> Array:
+def _back(call: Call, sequences: _Sequences, parts: list[_PartCells], twins: Array) -> Array:
     """The computed token of each cell."""
     firsts, count = np.zeros_like(twins), 0
     for members, cells, is_own in parts:

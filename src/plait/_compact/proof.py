@@ -37,6 +37,11 @@ class Routes:
     splits_by_position: bool = False
     splits_by_bounds: bool = False
 
+    @property
+    def knows_packs_by_position(self) -> bool:
+        """A hybrid's attention does, though the plain call's recurrent layers run on."""
+        return self.splits_by_position or bool(self.flat and self.flat.is_recurrent)
+
 
 class Prover:
     """Tries one backbone once in each setting. `in_pair`, it is an encoder-decoder's encoder or its decoder."""
@@ -58,8 +63,8 @@ class Prover:
         return routes
 
     def _prove(self, backbone: Backbone, setting: Setting) -> Routes:
-        if reason := why_no_trial_tells(backbone):
-            return Routes(why_not_flat=reason, why_not_parts=reason)
+        if obstacle := why_no_trial_tells(backbone):
+            return Routes(why_not_flat=obstacle, why_not_parts=obstacle)
         try:
             with as_unserved("its plain call"):
                 trial = Trial(backbone, setting, in_pair=self._in_pair)
@@ -89,6 +94,8 @@ def why_no_trial_tells(backbone: Backbone) -> str | None:
     """These mix rows only in training, or change with a length that no small trial reaches."""
     if any(isinstance(module, _BatchNorm) for module in backbone.stack.modules()):
         return "its batch normalisation mixes the rows and their padding"
+    if any(getattr(module, "scale_grad_by_freq", False) for module in backbone.stack.modules()):
+        return "its embeddings scale their gradients by how often a batch has each token"
     if getattr(backbone.config, "expert_capacity", None) is not None:
         return "its experts drop tokens once they are full"
     if getattr(backbone.config, "attention_type", None) == "block_sparse":

@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 
 from plait._compact.calls import Backbone, Call, Unserved, read_call, why_unserved, without_full_mask
+from plait._compact.counts import CallCounts
 from plait._compact.flat import run_flat
 from plait._compact.packs import leak_error, leaks, may_be_pack
 from plait._compact.parts import run_in_parts
 from plait._compact.proof import Prover, Routes, why_no_trial_tells
 from plait._compact.settings import setting_of
 from plait._compact.survey import Survey
-from plait._compact.tally import Tally
 from plait._core.errors import Error
 from plait._models.anatomy import input_device, parameters_of
 from plait._models.places import wanted_of
@@ -25,10 +25,10 @@ from plait._models.places import wanted_of
 class Server:
     """For a stack and for the fusion around it, if there is one. Each of the two has its own prover."""
 
-    def __init__(self, stack: Any, tally: Tally) -> None:
+    def __init__(self, stack: Any, counts: CallCounts) -> None:
         self.share: bool | None = None
         self.fusions_routes: Routes | None = None  # once it has served a call
-        self.tally, self.survey = tally, Survey(stack)
+        self.counts, self.survey = counts, Survey(stack)
 
     def try_at_once(self, backbone: Backbone, prover: Prover) -> None:
         """Refuse a stack that has no route. One that cannot run yet is tried when it is called."""
@@ -55,18 +55,20 @@ class Server:
         arguments = without_full_mask(arguments, backbone.config)
         if reason := unserved or why_unserved(arguments, backbone.config):
             raise Unserved(reason)
+        if torch._C._are_functorch_transforms_active():
+            raise Unserved("torch.func hides the tokens")
         if self.survey.has_hooks:
             raise Unserved("a hook inside the model may expect the batch's shape")
         no_cache = {"use_cache": False} if "use_cache" in parameters_of(backbone.stack) else {}
         call = read_call({**arguments, **no_cache}, backbone)
         routes = self._routes(backbone, prover, arguments)
-        if routes.splits_by_position:
+        if routes.knows_packs_by_position:
             call = call.split_by_position()
 
         output, computed = self._run(backbone, replace(call, wanted=wanted_of(backbone.module)), routes)
         if backbone.is_fusion:
             self.fusions_routes = routes
-        self.tally.add_served(call.shape[0] * call.shape[1], computed)
+        self.counts.add_served(call.shape[0] * call.shape[1], computed)
         return output if arguments.get("return_dict", backbone.module.config.return_dict) else output.to_tuple()
 
     def let_through(self, backbone: Backbone, prover: Prover, arguments: Mapping[str, Any], reason: str) -> bool:
@@ -74,7 +76,7 @@ class Server:
         is_pack = may_be_pack(arguments)
         if is_pack and leaks(backbone, self._routes(backbone, prover, arguments), arguments):
             raise leak_error(backbone, reason) from None
-        self.tally.add_unchanged(type(backbone.stack).__name__, reason)
+        self.counts.add_unchanged(type(backbone.stack).__name__, reason)
         return is_pack
 
     def _run(self, backbone: Backbone, call: Call, routes: Routes) -> tuple[Any, int]:

@@ -127,6 +127,11 @@ def labels_read_padding(head: Any, arguments: Mapping[str, Any]) -> bool:
     return bool(((labels != IGNORED) & masked).any())
 
 
+def restarts(positions: Any) -> bool:
+    """Whether `position_ids` start again within a row, as a pack's do."""
+    return isinstance(positions, Tensor) and positions.ndim == 2 and bool((positions.diff(dim=1) < 1).any())
+
+
 def is_stock(model: Any) -> bool:
     """Whether its `forward` is that of transformers, or of code that came with the weights."""
     return str(type(model).forward.__module__).startswith(("transformers.", "transformers_modules."))

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from functools import partial
+from math import inf
 from typing import Any, Literal, cast
 from weakref import WeakKeyDictionary
 
@@ -24,6 +25,7 @@ from plait._models.anatomy import (
     is_stock,
     parameters_of,
     pools_padding,
+    restarts,
     sliding_reach,
     transformers_models,
 )
@@ -88,7 +90,10 @@ def check_call(
         return installed(module) is not None  # a compacted one tells its stack of a pack, unseen
     given = {name: value for name, value in arguments.items() if value is not None}
     ids = given.get("input_ids")
-    if "cu_seq_lens_q" in given or any(ids is pack for pack in packs):
+    mask = given.get("attention_mask")
+    is_one_full_row = isinstance(mask, Tensor) and mask.ndim == 2 and len(mask) == 1 and bool(mask.all())
+    has_restarts = (mask is None or is_one_full_row) and restarts(given.get("position_ids"))
+    if has_restarts or given.keys() & {"cu_seq_lens_q", "seq_idx"} or any(ids is pack for pack in packs):
         return _check_pack(module, call, given)
     if pools_padding(module, given) and ids is not None:
         pad_id = int(ids[given["attention_mask"] == 0][0])
@@ -111,6 +116,8 @@ def _check_pack(module: Any, call: Callable[..., Any], given: Mapping[str, Any])
             f"The pack's mask takes the place of {name}'s own, but lacks its sliding window. "
             f"Pass window={reach} to plait.Packed. {_PACK_CURE}"
         )
+    if packed.mask and given.get("max_length_q", 0) > (getattr(module.config, "attention_chunk_size", None) or inf):
+        raise Error(f"The pack's mask takes the place of {name}'s own, but lacks its chunks. {_PACK_CURE}")
     first = int(given["position_ids"].flatten()[0]) if "position_ids" in given else 0
     layout, keys = Layout(first_position=first, packed=packed), frozenset(given)
     keys -= {"use_cache"} if given.get("use_cache") else set()

@@ -28,7 +28,7 @@ def sequence_numbers(stream: Stream) -> tuple[Tensor, int]:
 
 def require_own_labels(stream: Stream) -> None:
     """Only `decoder_input_ids` show that labels are a decoder's, since a target may be as wide as its source."""
-    cells = stream["seq_idx" if is_packed(stream) else "attention_mask"]
+    cells = stream["seq_idx" if "seq_idx" in stream else "attention_mask"]
     if "labels" in stream and "decoder_input_ids" not in stream and stream["labels"].shape != cells.shape:
         raise Error(
             f"labels have shape {list(stream['labels'].shape)}, but the stream {list(cells.shape)}. For an "

@@ -15,7 +15,7 @@ from weakref import ref
 import torch
 from torch import Tensor
 
-from plait._compact.gathering import Source, selected
+from plait._compact.gathering import Selector, selected
 
 Role = Literal["query", "key", "value"]
 _Remake = Callable[[Tensor], Tensor]
@@ -43,7 +43,7 @@ class Regathering:
 
     def __init__(self, query: Tensor, key: Tensor, value: Tensor) -> None:
         self.query, self.key, self.value = query, key, value
-        self._sources = {"query": Source(query), "key": Source(key), "value": Source(value)}
+        self._selectors = {"query": Selector(query), "key": Selector(key), "value": Selector(value)}
         self._results: list[Tensor] = []
         self._saved: list[_Saved] = []
         self._made: dict[int, tuple[Tensor, str, _Remake]] = {}  # in the current call, by their storage
@@ -51,8 +51,8 @@ class Regathering:
     def take(self, role: Role, index: Tensor | None, repeats: int = 1) -> Tensor:
         """The tokens at `index`, or all of them, with each head so many times."""
         if index is None:
-            return self._sources[role].values
-        taken = _repeated(self._sources[role].take(index), repeats)
+            return self._selectors[role].values
+        taken = _repeated(self._selectors[role].take(index), repeats)
         return self._note(taken, role, lambda values: _repeated(selected(values, index), repeats))
 
     def mask(self, make: Callable[[], Tensor]) -> Tensor:
@@ -78,7 +78,9 @@ class Regathering:
             result = selected(result, slots)
         if not self._saved:
             return result
-        kept: dict[Any, Tensor] = {role: source.values for role, source in self._sources.items()} | {"result": result}
+        kept: dict[Any, Tensor] = {role: selector.values for role, selector in self._selectors.items()} | {
+            "result": result
+        }
         for number, saved in enumerate(self._saved):
             if saved.tensor is not None:
                 kept[number], saved.origin, saved.tensor = saved.tensor, number, None

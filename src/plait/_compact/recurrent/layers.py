@@ -10,8 +10,8 @@ from torch import Tensor
 from torch.nn import Module
 
 from plait._compact.calls import CACHES
-from plait._compact.gathering import Source, selected
-from plait._compact.recurrent.segments import Schedule
+from plait._compact.gathering import Selector, selected
+from plait._compact.recurrent.segments import SegmentPlan
 from plait._compact.recurrent.states import State, States
 from plait._models.anatomy import is_within, parameters_of
 from plait._models.forwards import Forward, plain_forward
@@ -19,7 +19,7 @@ from plait.ops._joining import join_results
 
 
 class RowMask:
-    """Stands in for the padding mask, to bring the schedule to each recurrent layer.
+    """Stands in for the padding mask, to bring the plan to each recurrent layer.
 
     No other argument reaches all of them, and a checkpoint's second pass too. It answers what transformers asks of a
     mask on its way there, and says that it is not all ones, or it would be dropped.
@@ -27,8 +27,8 @@ class RowMask:
 
     ndim = 2
 
-    def __init__(self, schedule: Schedule) -> None:
-        self.schedule, self.shape = schedule, (1, len(schedule.slots))
+    def __init__(self, plan: SegmentPlan) -> None:
+        self.plan, self.shape = plan, (1, len(plan.slots))
 
     def __eq__(self, _other: object) -> Any:
         return torch.tensor(False)
@@ -56,22 +56,22 @@ class RecurrentCall:
     def call(self, by_token: Mapping[str, Tensor], cache: States | None) -> Any:
         return self._forward(**{**self._others, **by_token, self._cache_parameter: cache})
 
-    def run(self, schedule: Schedule) -> Any:
+    def run(self, plan: SegmentPlan) -> Any:
         """The layer's result for the flat row."""
-        sources = {name: Source(values.squeeze(0)) for name, values in self.by_token.items()}
+        selectors = {name: Selector(values.squeeze(0)) for name, values in self.by_token.items()}
         states: list[State] = []
         results = []
-        for tokens, parents, parent_of, have_children in schedule.calls:
+        for tokens, parents, parent_of, have_children in plan.calls:
             # Without a cache a layer may take its fused kernel.
             cache = States([states[parent] for parent in parents], parent_of) if parents or have_children else None
-            results.append(self.call({name: source.take(tokens) for name, source in sources.items()}, cache))
+            results.append(self.call({name: selector.take(tokens) for name, selector in selectors.items()}, cache))
             if cache is not None and have_children:
                 states += cache.last_states()
 
         def joined(pieces: Sequence[Tensor], _name: str) -> Any:
-            if any(piece.shape[:2] != each.tokens.shape for piece, each in zip(pieces, schedule.calls, strict=True)):
+            if any(piece.shape[:2] != each.tokens.shape for piece, each in zip(pieces, plan.calls, strict=True)):
                 return None  # such as a last state, which some layers return in the place of attention weights
-            return selected(torch.cat([piece.flatten(0, 1) for piece in pieces]), schedule.slots)[None]
+            return selected(torch.cat([piece.flatten(0, 1) for piece in pieces]), plan.slots)[None]
 
         return join_results(results, joined)
 
@@ -84,7 +84,7 @@ class RecurrentForward(Forward):
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def _run(self, module: Any, args: tuple[Any, ...], kwargs: dict[str, Any], mask: RowMask) -> Any:
-        return RecurrentCall(module, plain_forward(module), args, kwargs).run(mask.schedule)
+        return RecurrentCall(module, plain_forward(module), args, kwargs).run(mask.plan)
 
 
 def row_mask_in(args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> RowMask | None:

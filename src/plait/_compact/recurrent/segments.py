@@ -35,7 +35,7 @@ class Segments(NamedTuple):
     have_children: bool
 
 
-class Schedule(NamedTuple):
+class SegmentPlan(NamedTuple):
     """The calls, parents first. Token `k`'s result is at `slots[k]` among all the calls' tokens."""
 
     calls: list[Segments]
@@ -50,7 +50,7 @@ class _Planned(NamedTuple):
     have_children: bool
 
 
-def plan_segments(row: FlatRow, least_saving: float) -> Schedule:
+def plan_segments(row: FlatRow, least_saving: float) -> SegmentPlan:
     """A fork is cut at if that saves so many tokens. With an infinite number, the layer gets whole sequences."""
     paths = row.trie.paths
     planned, done, parents = _up_to_forks(row, least_saving)
@@ -65,7 +65,7 @@ def plan_segments(row: FlatRow, least_saving: float) -> Schedule:
             planned.append(
                 _Planned(paths.starts[chosen] + done[chosen], lengths[chosen], width, parents[chosen], False)
             )
-    return _schedule(row, planned)
+    return _as_plan(row, planned)
 
 
 def _up_to_forks(row: FlatRow, least_saving: float) -> tuple[list[_Planned], Array, Array]:
@@ -92,7 +92,7 @@ def _up_to_forks(row: FlatRow, least_saving: float) -> tuple[list[_Planned], Arr
     return planned, done, parents
 
 
-def _schedule(row: FlatRow, planned: list[_Planned]) -> Schedule:
+def _as_plan(row: FlatRow, planned: list[_Planned]) -> SegmentPlan:
     slots, taken = np.empty(len(row.trie), np.int64), 0
     arrays, all_parents = [], []
     for starts, lengths, width, parents, _ in planned:
@@ -105,4 +105,4 @@ def _schedule(row: FlatRow, planned: list[_Planned]) -> Schedule:
         all_parents.append(distinct[distinct != _NO_PARENT].tolist())
     *moved, moved_slots = on_device([*arrays, slots], row.device)
     have_children = [each.have_children for each in planned]
-    return Schedule(list(map(Segments, moved[::2], all_parents, moved[1::2], have_children)), moved_slots)
+    return SegmentPlan(list(map(Segments, moved[::2], all_parents, moved[1::2], have_children)), moved_slots)

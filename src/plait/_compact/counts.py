@@ -26,7 +26,7 @@ class Alarm:
             )
 
 
-class Tally:
+class CallCounts:
     """Of one stack's calls."""
 
     def __init__(self, alarm: Alarm) -> None:
