@@ -130,8 +130,10 @@ class SdpaKernel(_PaddedKernel):
             raise Unserved(f"SDPA has no {extras[0]}")
         mask = self._mask(flat, tile, -torch.inf) if tile.hides_keys or not tile.whole else None
         groups = flat.query.shape[1] // flat.key.shape[1]
-        # The fast kernels take grouped keys only without a mask, and at one size of head, up to 256.
-        are_grouped = groups > 1 and mask is None and flat.key.shape[2] == flat.value.shape[2] <= 256
+        # A GPU's fast kernels take grouped keys only without a mask, and at one size of head, up to 256. A CPU's
+        # backward pass shares its work out by the keys' heads, which in a small call are too few.
+        may_group = flat.key.device.type != "cpu" and mask is None
+        are_grouped = groups > 1 and may_group and flat.key.shape[2] == flat.value.shape[2] <= 256
         query, key, value = self._gathered(flat, tile, 1 if are_grouped else groups)
         grouping: dict[str, Any] = {"enable_gqa": True} if are_grouped else {}
         result = torch.nn.functional.scaled_dot_product_attention(
