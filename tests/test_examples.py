@@ -40,7 +40,10 @@ def models(tmp_path_factory):
 def test_an_example_learns_predicts_and_prints_its_control(example, models, monkeypatch, capsys):
     flags = [str(word) for flag, kind in MODELS[example].items() for word in (flag, models / kind)]
     steps = "40" if "--encoder" in flags else "20"  # the others train twice, once for the control
-    monkeypatch.setattr(sys, "argv", [example, *flags, "--steps", steps, "--learning-rate", "0.01"])
+    rate = "0.01"
+    if example == "simlm_reranker":  # a random cross-encoder stays at chance for longer
+        steps, rate = "80", "0.003"
+    monkeypatch.setattr(sys, "argv", [example, *flags, "--steps", steps, "--learning-rate", rate])
     monkeypatch.syspath_prepend(EXAMPLES)
     runpy.run_path(str(EXAMPLES / f"{example}.py"), run_name="__main__")
     printed = capsys.readouterr().out

@@ -140,6 +140,22 @@ def test_the_backward_pass_may_run_twice():
     assert_equal(*gradients)
 
 
+@pytest.mark.parametrize(("kind", "head"), [("bert", "MaskedLM"), ("gpt2", "CausalLM")])
+def test_under_dropout_the_gradient_is_that_of_the_loss(kind, head):
+    model = plait.compact(build(kind, head).double(), share=True).train()
+    batch, weight = batch_for(model), model.get_input_embeddings().weight
+    direction = torch.randn_like(weight).index_fill(0, torch.tensor(1), 0)  # the padding id gets no gradient
+
+    def loss_after(step):
+        weight.data += step * direction
+        torch.manual_seed(0)
+        return model(**batch).logits[batch["attention_mask"].bool()].sin().mean()
+
+    [gradient] = torch.autograd.grad(loss_after(0), weight)
+    slope = (loss_after(1e-6) - loss_after(-2e-6)) / 2e-6
+    torch.testing.assert_close((gradient * direction).sum(), slope, rtol=1e-4, atol=0)
+
+
 class Largest(TorchDispatchMode):
     """The most floats in any tensor that is made."""
 
