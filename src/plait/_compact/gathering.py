@@ -40,7 +40,7 @@ class Selector:
         if self._link is None:
             return selected(self.values, index)
         rows = index.flatten().to(self.values.device)
-        self._link, taken = _Selection.apply(self._link, self.values.detach(), rows)  # type: ignore[no-untyped-call]
+        self._link, taken = _NextLink.apply(self._link, self.values.detach(), rows)  # type: ignore[no-untyped-call]
         return taken.unflatten(0, index.shape)
 
 
@@ -56,7 +56,7 @@ class _FirstLink(torch.autograd.Function):
         return total
 
 
-class _Selection(torch.autograd.Function):
+class _NextLink(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, link: Tensor, values: Tensor, index: Tensor) -> tuple[Tensor, Tensor]:
         ctx.index = index
