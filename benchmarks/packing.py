@@ -17,7 +17,7 @@ from trl.data_utils import _pack_bfd
 
 from plait._core.footprint import Footprint
 from plait._core.ragged import offsets_of
-from plait._plan import Settings, plan_epoch
+from plait._loading.planner import Settings, plan_epoch
 
 
 def plait_fills(lengths, width):

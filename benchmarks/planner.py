@@ -18,7 +18,7 @@ from transformers.trainer_pt_utils import BatchRebalanceSampler, LengthGroupedSa
 
 from plait._core.footprint import Footprint
 from plait._core.ragged import Ragged
-from plait._plan import Settings, batch_costs, plan_epoch
+from plait._loading.planner import Settings, batch_costs, plan_epoch
 
 REBALANCED_BATCHES = 8  # batch_rebalance moves records between the batches of one update: ranks times accumulation
 

@@ -61,13 +61,13 @@ def random_rows(seed=0, count=10, longest=70):
     """Rows far longer than any window, of which many repeat an earlier one or begin as it does."""
     generator, rows = torch.Generator().manual_seed(seed), []
 
-    def below(limit):
+    def draw_below(limit):
         return int(torch.randint(limit, (), generator=generator))
 
     for number in range(count):
-        own = torch.randint(5, 100, (3 + below(longest - 3),), generator=generator).tolist()
-        earlier = rows[below(number)] if rows else own
-        rows.append([own, earlier, (earlier[: 1 + below(len(earlier))] + own)[:longest]][number % 3])
+        own = torch.randint(5, 100, (3 + draw_below(longest - 3),), generator=generator).tolist()
+        earlier = rows[draw_below(number)] if rows else own
+        rows.append([own, earlier, (earlier[: 1 + draw_below(len(earlier))] + own)[:longest]][number % 3])
     return rows
 
 

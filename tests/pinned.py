@@ -18,6 +18,7 @@ FIXTURES = Path(__file__).parent / "fixtures"
 TOKENIZER = str(files("plait") / "_sample" / "tokenizer")
 MODULES = [
     "plait",
+    "plait.adapters",
     "plait.recipes",
     "plait.ops",
     "plait.integrations",

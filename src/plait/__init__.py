@@ -9,20 +9,20 @@ for batch in plait.Loader(data, batch_size=16):
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from plait import recipes
-from plait._adapters.judgments import judged_queries
-from plait._check_packing import PackingCheck, check_packing
-from plait._compact import Savings, compact, savings
+from plait import adapters, recipes
 from plait._core.errors import Error, RecordError, SpecError, StoreError
-from plait._dataset import Dataset, Summary, concat, load, prepare
-from plait._fields import Answer, Chat, Group, Masking, Positions, Tags, Take, Text, Tokens, Value
-from plait._layouts import Packed
-from plait._loader import Loader, Outputs, collect
-from plait._mix import Mix, mix
-from plait._reading import Source
+from plait._data.dataset import Dataset, Summary, concat, load, prepare
+from plait._data.mix import Mix, mix
+from plait._encoding.fields import Answer, Chat, Group, Masking, Positions, Tags, Take, Text, Tokens, Value
+from plait._encoding.layouts import Packed
+from plait._encoding.spec import Batch, Spec
+from plait._encoding.text.slot import Chunks, Slot
+from plait._input.adapters.judgments import judged_queries
+from plait._input.reading import Source
+from plait._loading.loader import Loader, Outputs, collect
+from plait._model.check_packing import PackingCheck, check_packing
+from plait._model.compact import Savings, compact, savings
 from plait._report import Report, inspect
-from plait._spec import Batch, Spec
-from plait._text.slot import Chunks, Slot
 
 if TYPE_CHECKING:
     from plait import compat, integrations, ops  # noqa: F401
@@ -58,6 +58,7 @@ __all__ = [
     "Text",
     "Tokens",
     "Value",
+    "adapters",
     "check_packing",
     "collect",
     "compact",

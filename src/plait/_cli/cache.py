@@ -9,11 +9,11 @@ from typing import Annotated
 import typer
 from rich.filesize import decimal
 
-from plait._core.cache_folder import cache_folder
 from plait._core.errors import StoreError, show
-from plait._core.revision import REVISION
-from plait._store.cache import Entry, entries, hints_folder, remove
-from plait._text.remembering import tokenizers_folder
+from plait._core.folders import cache_folder
+from plait._data.store.cache import Entry, entries, hints_folder, remove
+from plait._data.store.manifest import REVISION
+from plait._encoding.text.remembering import tokenizers_folder
 
 KEY_LENGTH = 12
 

@@ -8,9 +8,9 @@ from typing import Any
 import typer
 
 from plait import _sample, recipes
-from plait._core.scratch import scratch_folder
-from plait._dataset import prepare
-from plait._loader import Loader
+from plait._core.folders import scratch_folder
+from plait._data.dataset import prepare
+from plait._loading.loader import Loader
 from plait._report import print_batch
 
 _CODE = """\

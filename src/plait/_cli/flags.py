@@ -7,8 +7,9 @@ import typing
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any, Literal
 
-from plait._core.errors import SpecError, require_one_of, show
-from plait._reading import display_name
+from plait._core.arguments import require_one_of
+from plait._core.errors import SpecError, show
+from plait._input.reading import display_name
 
 
 def texts_by_flag(flags: Sequence[str], switches: Collection[str]) -> dict[str, list[str | None]]:

@@ -12,10 +12,10 @@ import typer
 
 from plait import recipes
 from plait._cli.flags import parsed, texts_by_flag
-from plait._core.errors import SpecError, require_one_of, show, suggest
-from plait._core.options import keywords_of
-from plait._reading import Source, display_name
-from plait._spec import Spec
+from plait._core.arguments import keywords_of, require_one_of
+from plait._core.errors import SpecError, show, suggest
+from plait._encoding.spec import Spec
+from plait._input.reading import Source, display_name
 
 RECIPE_FLAGS: dict[str, Any] = {
     "context_settings": {"allow_extra_args": True, "ignore_unknown_options": True},

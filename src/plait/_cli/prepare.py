@@ -14,9 +14,10 @@ from typing import Annotated, Any
 
 import typer
 
-from plait import _dataset
 from plait._cli import options
-from plait._core.errors import Error, SpecError, require_count
+from plait._core.arguments import require_count
+from plait._core.errors import Error, SpecError
+from plait._data import dataset
 
 
 def prepare(
@@ -44,7 +45,7 @@ def prepare(
     with _executor(workers, scheduler) as executor, warnings.catch_warnings():
         warnings.showwarning = _show_warning
         settings: dict[str, Any] = {"out": out, "tables": tables, "on_error": on_error, "fast": fast}
-        data = _dataset.prepare(source, chosen, executor=executor, **settings)
+        data = dataset.prepare(source, chosen, executor=executor, **settings)
     typer.echo(f"{data.summary}\nStored in {data.path}")
 
 

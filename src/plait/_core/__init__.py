@@ -1,1 +1,1 @@
-"""Ragged arrays and their kernels, columns, the hash and the errors: what every other layer stands on."""
+"""What every other package uses: ragged arrays, hashes, random orders, errors and notes."""

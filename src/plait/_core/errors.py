@@ -1,4 +1,4 @@
-"""The errors that plait raises, and the words that they share."""
+"""The errors that plait raises, and helpers for their messages."""
 
 from __future__ import annotations
 
@@ -37,8 +37,8 @@ class RecordError(Error):
         return visible(f"{self.where}{field}: {self.problem}. {self.cure}.")
 
 
-class Absent(Error, AttributeError):
-    """An attribute that only some datasets have, so that `hasattr` gives an answer for it."""
+class MissingAttribute(Error, AttributeError):
+    """Raised for an attribute that only some datasets have. It is an AttributeError, so `hasattr` works."""
 
 
 class Origin(NamedTuple):
@@ -54,11 +54,13 @@ class Origin(NamedTuple):
 
 
 class Fault(Exception):
-    """What is wrong with a record, found by code that does not know where the record came from.
+    """What is wrong with a record, raised by code that does not know its file and line. `at` adds those.
 
-    `reason` is a few fixed words, such as "missing column", by which skipped records are counted.
-    `problem` starts in lower case and `cure` with a capital; neither ends with a full stop.
-    A fault that is `expected` is one that the spec asks to skip, whatever `on_error` says.
+    Attributes:
+        reason: A few fixed words, such as "missing column". Skipped records are counted by it.
+        field: The record's column that is at fault.
+        problem, cure: The first starts in lower case and the second with a capital. Neither ends with a full stop.
+        expected: Whether the spec asks to skip such records, whatever `on_error` says.
     """
 
     expected = False
@@ -69,17 +71,18 @@ class Fault(Exception):
         self.reason, self.field, self.problem, self.cure = reason, field, problem, cure
 
     def in_field(self, field: str | None) -> Fault:
+        """Return a copy that names another column."""
         moved = copy.copy(self)
         moved.field = field
         return moved
 
     def suggesting(self, name: object, known: Collection[object], cure: str = "The nearest is {}") -> Fault:
-        """A better cure, if `name` turns out to be near one of the `known`."""
+        """Have `at` give this cure instead if `name` looks like a misspelling of one of the `known` names."""
         self._misspelling = name, known, cure
         return self
 
     def at(self, where: Origin | str, *, search: bool = True) -> RecordError:
-        """The `search` for a near miss is too slow for each of many skipped records."""
+        """Return the error for users. Without `search` it looks for no misspelling, which is slow for many records."""
         if search and self._misspelling and (close := nearest(*self._misspelling[:2])):
             return RecordError(str(where), self.field, self.problem, self._misspelling[2].format(show(close)))
         return RecordError(str(where), self.field, self.problem, self.cure)
@@ -89,19 +92,19 @@ class SourceFault(Fault):
     """A fault that puts all records in doubt, such as labels that count from 1. `on_error="skip"` does not skip it."""
 
 
-class Overlong(Fault):
+class TooLong(Fault):
     """A row over the limit of a stream with `too_long="skip"`."""
 
     expected = True
 
     @classmethod
-    def of(cls, field: str | None, limit: int) -> Overlong:
+    def of(cls, field: str | None, limit: int) -> TooLong:
         problem = f"it is over the limit of {limit} tokens, and too_long='skip' allows no cut"
         return cls("too long", field, problem, "Raise max_length, or pass too_long='cut'")
 
 
 class Blank(Fault):
-    """A document without text, as corpora have between their paragraphs. A batch of these would have no target."""
+    """A document without text, such as the line between two paragraphs. It is skipped, since it has no target."""
 
     expected = True
 
@@ -114,44 +117,32 @@ _SHORT.maxlist = _SHORT.maxtuple = 12
 
 
 def show(value: object) -> str:
-    """A user's value for a message: short, and with control characters escaped."""
+    """Return a short repr of a user's value for a message, with control characters escaped."""
     return _SHORT.repr(value)
 
 
 def visible(text: str) -> str:
-    r"""Spell out whatever a terminal or a browser would obey or hide: an escape becomes `\x1b`."""
+    r"""Escape the characters that a terminal or a browser would obey or hide, so that ESC becomes `\x1b`."""
     if text.isprintable():
         return text
     return "".join(letter if letter.isprintable() else letter.encode("unicode_escape").decode() for letter in text)
 
 
 def not_among(reason: str, field: str | None, problem: str, name: object, known: Collection[object]) -> Fault:
-    """A record's value that is none of the `known`."""
+    """Return the fault for a record whose value is none of the `known` ones."""
     some = list(islice(known, _SHORT.maxlist + 1))
     return Fault(reason, field, problem, f"Choose from {show(some)}").suggesting(name, known)
 
 
 def nearest(name: object, known: Iterable[object]) -> str | None:
-    """The known name that `name` most likely misspells."""
+    """Return the known name that `name` most likely misspells, if any."""
     by_lower = {str(other).lower(): str(other) for other in known}
     close = difflib.get_close_matches(str(name)[:_LONGEST_NAME].lower(), by_lower, n=1)
     return by_lower[close[0]] if close else None
 
 
 def suggest(name: object, known: Iterable[object]) -> str:
-    """A cure for an unknown name: the nearest real one, or else all of them."""
+    """Return a cure for an unknown name: the nearest real one, or else all of them."""
     known = list(known)
     close = nearest(name, known)
     return f"The nearest is {show(close)}" if close else f"Choose from {show(known)}"
-
-
-def require_one_of(argument: str, value: object, allowed: Collection[object]) -> None:
-    if value not in tuple(allowed):
-        raise SpecError(f"{argument} cannot be {show(value)}. {suggest(value, allowed)}.")
-
-
-def require_count(argument: str, value: object, *, least: int = 1, optional: bool = False) -> None:
-    if value is None and optional:
-        return
-    if not isinstance(value, int) or isinstance(value, bool) or value < least:
-        raise SpecError(f"{argument} must be a whole number of at least {least}, not {show(value)}.")

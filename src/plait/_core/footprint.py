@@ -1,4 +1,4 @@
-"""All that the planner knows of a stream."""
+"""How much room rows take in a batch, which is all that the planner knows of them."""
 
 from __future__ import annotations
 
@@ -9,11 +9,16 @@ from plait._core.ragged import Array
 
 @dataclass(frozen=True)
 class Footprint:
-    """What each record adds to one stream of a batch, as arrays with one entry a record.
+    """What each row of a plan adds to one stream of a batch. The arrays have an entry for each such row.
 
-    A padded stream costs the sum of `rows` times the largest `longest`, and a packed one the sum of `tokens`.
-    That width, or that sum, is rounded up to `multiple`, or replaced by `width`. A packed stream holds at most
-    `width` tokens in `max_rows` sequences, where those are set.
+    A padded stream costs the sum of `rows` times the largest `longest`. A packed one costs the sum of `tokens`.
+
+    Attributes:
+        rows: The number of sequences. It is 1, except for a group's members or a context's chunks.
+        longest, tokens: The length of the longest of those sequences, and their total length.
+        multiple: The batch's width is rounded up to a multiple of this.
+        width: A fixed width. A packed stream then holds at most so many tokens.
+        max_rows: The most sequences that a packed stream holds.
     """
 
     rows: Array

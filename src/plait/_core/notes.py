@@ -1,4 +1,4 @@
-"""Notes: what plait went on past in a record, and how often."""
+"""Notes: harmless things that plait found in records, and how often."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ class Note(NamedTuple):
     in_summary: bool = False
 
 
-class Noted(NamedTuple):
+class CountedNote(NamedTuple):
     """A note, the number of records that have it, and the first few of them."""
 
     note: Note
@@ -34,24 +34,24 @@ class Noted(NamedTuple):
 _MORE = Note("more kinds of note than can be listed", "Mend those that are listed, and look again", in_summary=True)
 
 
-class Tally:
-    """Counts notes, in the order in which they first come."""
+class NoteCounts:
+    """Counts notes, in the order in which they first appear."""
 
     def __init__(self, saved: Iterable[Sequence[object]] = ()) -> None:
-        """`saved` is a list of `Noted`, as JSON gives it back."""
-        self._found: dict[Note, Noted] = {}
+        """Start from `saved`, a list of `CountedNote` as JSON gives it back."""
+        self._found: dict[Note, CountedNote] = {}
         for note, total, records in saved:
             self.add(Note(*note), total, records)  # type: ignore[misc, arg-type]
 
-    def __iter__(self) -> Iterator[Noted]:
+    def __iter__(self) -> Iterator[CountedNote]:
         return iter(self._found.values())
 
     def add(self, note: Note, total: int, records: Sequence[int], first_record: int = 0) -> None:
-        """`records` count from `first_record`."""
+        """Count `total` more records with this note. `records` are examples, numbered from `first_record`."""
         if note not in self._found and len(self._found) >= _MOST_KINDS and not note.cure:
             return
         if note not in self._found and len(self._found) >= 2 * _MOST_KINDS and note.in_summary:
             note = _MORE
-        before = self._found.get(note) or Noted(note, 0, [])
+        before = self._found.get(note) or CountedNote(note, 0, [])
         examples = [*before.records, *(first_record + record for record in records[:_EXAMPLES])]
-        self._found[note] = Noted(note, before.total + total, examples[:_EXAMPLES])
+        self._found[note] = CountedNote(note, before.total + total, examples[:_EXAMPLES])

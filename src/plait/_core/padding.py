@@ -1,4 +1,4 @@
-"""The kernels that turn ragged rows into rectangles. Each copies whole rows, never single tokens."""
+"""Turning ragged rows into padded matrices. These functions copy whole rows, never single tokens."""
 
 from __future__ import annotations
 
@@ -7,9 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from plait._core.chain import Chain
-from plait._core.ragged import Array
-from plait._core.sliding import Sliding
+from plait._core.chain import ChainedArray
+from plait._core.ragged import Array, SlidingWindows
 
 IGNORED = -100  # the label that torch's losses skip
 
@@ -21,15 +20,15 @@ def padded_width(lengths: Array, multiple: int | None = None) -> int:
 
 def length_mask(lengths: Array, width: int, *, left: bool = False, dtype: Any = np.int64) -> Array:
     """Lengths [1, 2] at width 3 give [[1, 0, 0], [1, 1, 0]], or with `left` [[0, 0, 1], [0, 1, 1]]."""
-    return _steps(width, left, dtype)[lengths]
+    return _masks_by_length(width, left, dtype)[lengths]
 
 
 def pad_rows(
     values: Array, starts: Array, lengths: Array, width: int, fill: float, *, left: bool = False, dtype: Any = np.int64
 ) -> Array:
-    """Row `i` is `values[starts[i]:starts[i] + lengths[i]]`, filled up to `width` on the right or the left."""
+    """Return a matrix whose row `i` is `values[starts[i]:starts[i] + lengths[i]]`, padded with `fill` to `width`."""
     firsts = starts + lengths - width if left else starts
-    rows = values.windows(firsts, width) if isinstance(values, Chain) else gather_windows(values, firsts, width)
+    rows = values.windows(firsts, width) if isinstance(values, ChainedArray) else gather_windows(values, firsts, width)
     if fill == 0 and rows.dtype.kind in "iu":  # a product in the store's narrow type is the cheapest mask
         rows *= length_mask(lengths, width, left=left, dtype=rows.dtype)
         return rows.astype(dtype, copy=False)
@@ -39,26 +38,26 @@ def pad_rows(
 
 
 def gather_windows(values: Array, starts: Array, width: int) -> Array:
-    """Row `i` is `values[starts[i]:starts[i] + width]`, with zeros where that runs over either end."""
+    """Return a matrix whose row `i` is `values[starts[i]:starts[i] + width]`, with zeros past either end."""
     if not len(starts) or not width:
         return np.zeros((len(starts), width), values.dtype)
     last = len(values) - width
     if starts[starts.argmin()] >= 0 and starts[starts.argmax()] <= last:
-        return Sliding(values, width)[starts]
+        return SlidingWindows(values, width)[starts]
     zeros = np.zeros(width, values.dtype)
     if last < len(starts) * width:
-        return Sliding(np.concatenate([zeros, values, zeros]), width)[starts + width]
+        return SlidingWindows(np.concatenate([zeros, values, zeros]), width)[starts + width]
     # `values` may be a map of gigabytes, so only its two ends are copied.
-    rows = Sliding(values, width)[np.minimum(np.maximum(starts, 0), last)]
-    ends = Sliding(np.concatenate([values[last:], zeros, values[:width]]), width)
+    rows = SlidingWindows(values, width)[np.minimum(np.maximum(starts, 0), last)]
+    ends = SlidingWindows(np.concatenate([values[last:], zeros, values[:width]]), width)
     over = ((starts < 0) | (starts > last)).nonzero()[0]
     rows[over] = ends[np.where(starts[over] < 0, starts[over] + 2 * width, starts[over] - last)]
     return rows
 
 
 @lru_cache(maxsize=256)
-def _steps(width: int, left: bool, dtype: Any) -> Sliding:
-    """Its row `n` holds `n` ones."""
+def _masks_by_length(width: int, left: bool, dtype: Any) -> SlidingWindows:
+    """Return a table whose row `n` holds `n` ones."""
     step = np.zeros(2 * width, dtype)
     step[slice(width, None) if left else slice(width)] = 1
-    return Sliding(step, width, backwards=not left)
+    return SlidingWindows(step, width, backwards=not left)

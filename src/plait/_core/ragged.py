@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 Array = NDArray[Any]
 
-_BLOCK = 1 << 22  # places at a time
+_BLOCK = 1 << 22  # indices at a time
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,7 +28,7 @@ class Ragged:
 
     @classmethod
     def from_lists(cls, rows: Iterable[list[int]]) -> Ragged:
-        """Lists of ids as uint32. Raises TypeError or OverflowError for anything else."""
+        """Convert lists of ids to uint32. Raises TypeError or OverflowError for anything else."""
         flat, offsets = array("Q"), [0]  # of all ways from Python ints to an array, this type's `fromlist` is fastest
         extend, mark = flat.fromlist, offsets.append
         for row in rows:
@@ -64,15 +64,15 @@ class Ragged:
         return self.values[self.offsets[0] : self.offsets[-1]]
 
     def between(self, start: int, stop: int) -> Ragged:
-        """Consecutive rows, without a copy."""
+        """Return consecutive rows, without a copy."""
         return Ragged(self.values, self.offsets[start : stop + 1])
 
     def take(self, rows: Array) -> Ragged:
-        starts, lengths = extents(self.offsets, rows)
+        starts, lengths = starts_and_lengths(self.offsets, rows)
         return Ragged.from_lengths(self.values[ranges(starts, lengths)], lengths)
 
     def reduce(self, operation: np.ufunc, dtype: Any = None) -> Array:
-        """One value a row, such as its sum under `np.add`; 0 for an empty row."""
+        """Return one value for each row, such as its sum under `np.add`, and 0 for an empty row."""
         result = np.zeros(len(self), dtype or self.values.dtype)
         filled = self.lengths > 0
         if filled.any():
@@ -89,8 +89,8 @@ def side_by_side(pieces: Sequence[Ragged], count: int, dtype: Any) -> tuple[Ragg
     offsets = offsets_of(sum(lengths, np.zeros(count, np.int64)))
     values, numbers, cursor = np.empty(offsets[-1], dtype), np.empty(offsets[-1], np.int64), offsets[:-1]
     for number, (piece, sizes) in enumerate(zip(pieces, lengths, strict=True)):
-        places = ranges(cursor, sizes)
-        values[places], numbers[places], cursor = piece.flat, number, cursor + sizes
+        indices = ranges(cursor, sizes)
+        values[indices], numbers[indices], cursor = piece.flat, number, cursor + sizes
     return Ragged(values, offsets), numbers
 
 
@@ -101,8 +101,7 @@ def offsets_of(lengths: Array | Sequence[int]) -> Array:
     return offsets
 
 
-def extents(offsets: Array, rows: Array) -> tuple[Array, Array]:
-    """The starts and the lengths of some rows."""
+def starts_and_lengths(offsets: Array, rows: Array) -> tuple[Array, Array]:
     starts = offsets.take(rows)
     return starts, offsets[1:].take(rows) - starts
 
@@ -121,7 +120,26 @@ def ranges(starts: Array | int, lengths: Array) -> Array:
 
 
 def count_in_ranges(counts: Callable[[Array], Array], starts: Array, lengths: Array) -> Array:
-    """For each range, how many of its places count. `counts` is asked about a bounded number of places at a time."""
+    """Count the indices in each range for which `counts` is True. It is given a bounded number at a time."""
     blocks = np.array_split(np.arange(len(starts)), 1 + int(lengths.sum()) // _BLOCK)
     marks = (Ragged.from_lengths(counts(ranges(starts[rows], lengths[rows])), lengths[rows]) for rows in blocks)
     return np.concatenate([block.reduce(np.add, np.int64) for block in marks])
+
+
+class SlidingWindows:
+    """`SlidingWindows(values, width)[starts]` is a new array whose row `i` is `values[starts[i]:starts[i] + width]`.
+
+    Each run is one item of raw bytes, which NumPy gathers about twice as fast as a row of `sliding_window_view`.
+    With `backwards`, `starts` count from the last run.
+    """
+
+    __slots__ = ("_dtype", "_runs", "_width")
+
+    def __init__(self, values: Array, width: int, *, backwards: bool = False) -> None:
+        self._dtype, self._width, step = values.dtype, width, values.itemsize
+        runs: Array = np.ndarray(max(len(values) - width + 1, 0), f"V{width * step}", values, 0, (step,))
+        self._runs = runs[::-1] if backwards else runs
+
+    def __getitem__(self, starts: Array) -> Array:
+        runs = self._runs[starts]  # `take` would first copy all the runs
+        return np.ndarray((len(runs), self._width), self._dtype, runs)

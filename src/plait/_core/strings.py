@@ -1,4 +1,4 @@
-"""What strings have in common."""
+"""The common start of some strings."""
 
 from __future__ import annotations
 
@@ -6,6 +6,6 @@ from collections.abc import Sequence
 
 
 def common_start(texts: Sequence[str]) -> str:
-    """As `os.path.commonprefix`, which Python 3.15 deprecates."""
+    """Do what `os.path.commonprefix` does, which Python 3.15 deprecates."""
     first, last = min(texts, default=""), max(texts, default="")
     return first[: next((at for at, (a, b) in enumerate(zip(first, last, strict=False)) if a != b), len(first))]

@@ -33,7 +33,7 @@ class TokenTrie:
 
     @classmethod
     def of(cls, rows: Ragged, sharing: Sharing) -> TokenTrie:
-        """Two tokens are one if their rows agree up to them, or with "rows" if those agree throughout."""
+        """Build the trie. Two tokens are merged if their rows agree up to them or, with "rows", agree throughout."""
         filled = np.flatnonzero(rows.lengths)
         starts, lengths = rows.starts[filled] - rows.offsets[0], rows.lengths[filled]
         if sharing == "nothing" or len(filled) < 2:
@@ -65,7 +65,7 @@ class TokenTrie:
 
 
 def _sorted_order(values: Array, starts: Array, lengths: Array) -> Array:
-    """Rows that begin alike become neighbours, and a row comes before those that are its prefixes."""
+    """Sort the rows, so that those that begin alike are neighbours and a row comes before its own prefixes."""
     data, size = values.astype(">i8").tobytes(), 8
     rows = [data[start:stop] for start, stop in zip(starts * size, (starts + lengths) * size, strict=True)]
     return np.array(sorted(range(len(rows)), key=rows.__getitem__, reverse=True))

@@ -8,12 +8,12 @@ from itertools import chain, islice
 
 import numpy as np
 
-from plait._core.columns import IS_CUT
+from plait._core.arrays import IS_CUT
 from plait._core.errors import show
 from plait._core.ragged import Array
-from plait._dataset import RecordSet, Summary
-from plait._dataset.summary import noted_in
-from plait._plan import Settings, plan_epoch
+from plait._data.dataset import RecordSet, Summary
+from plait._data.dataset.summary import noted_in
+from plait._loading.planner import Settings, plan_epoch
 from plait._report import measuring
 from plait._report.model import Contents, Count, NoteCount, Skips
 from plait._report.padding import compare_ways

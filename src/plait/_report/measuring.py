@@ -6,15 +6,15 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from plait._core.columns import Columns
-from plait._core.hashing import below, mix
+from plait._core.arrays import Arrays
 from plait._core.ragged import Array, count_in_ranges
-from plait._dataset import RecordSet
-from plait._fields.stream import StreamNode
+from plait._core.randomness import draw_below, hash_with
+from plait._data.dataset import RecordSet
+from plait._encoding.fields.stream import StreamNode
+from plait._encoding.spec.plan_rows import count_rows
+from plait._encoding.text.backend import backend_of
 from plait._report.model import ClassCounts, Count, Distribution, Duplicates, GroupStats, StreamStats, ValueStats
 from plait._report.scopes import Scope, beside, candidates, name_of
-from plait._spec.plan_rows import count_rows
-from plait._text.backend import backend_of
 
 _EXAMPLES = 3
 _FEWEST, _MOST = 2_000, 100_000  # records in a sample
@@ -39,7 +39,7 @@ def _spread(rows: Array, count: int) -> Array:
     if len(rows) <= count:
         return np.array(rows)
     bounds = np.arange(count + 1) * len(rows) // count
-    return rows[bounds[:-1] + below(mix(np.arange(count), 1), np.diff(bounds))]
+    return rows[bounds[:-1] + draw_below(hash_with(np.arange(count), 1), np.diff(bounds))]
 
 
 def stream_stats(scope: Scope) -> Iterator[StreamStats]:
@@ -70,7 +70,7 @@ def stream_stats(scope: Scope) -> Iterator[StreamStats]:
             )
 
 
-def _unknown_tokens(node: StreamNode, columns: Columns, starts: Array, lengths: Array) -> int:
+def _unknown_tokens(node: StreamNode, columns: Arrays, starts: Array, lengths: Array) -> int:
     if node.tokenizer is None:
         return 0
     traits, ids = node.tokenizer.traits, columns[node.names.ids]
@@ -130,7 +130,7 @@ def repeated_members(scope: Scope, records: Array) -> Iterator[Duplicates]:
     """Records in which two Takes offer the same member, such as a positive that is also a negative."""
     if scope.group is None or scope.roles is None or len(scope.group.takes) < 2:
         return
-    keys = mix(scope.group.member_keys(scope.columns, scope.rows), scope.records)
+    keys = hash_with(scope.group.member_keys(scope.columns, scope.rows), scope.records)
     order = keys.argsort()
     twice = (np.diff(keys[order]) == 0) & (np.diff(scope.roles[order]) != 0)
     yield Duplicates("member", scope.group.name, _count(np.isin(records, scope.records[order[1:][twice]]), records))
@@ -148,7 +148,7 @@ def _count(happens: Array, records: Array) -> Count:
     return Count(int(happens.sum()), len(happens), np.unique(records[happens])[:_EXAMPLES].tolist())
 
 
-def _answers(node: StreamNode, columns: Columns, stored: Array) -> dict[str, int]:
+def _answers(node: StreamNode, columns: Arrays, stored: Array) -> dict[str, int]:
     if not node.choices:
         return {}
     golds, answers = node.right_choices(columns, stored), node.choices.answers

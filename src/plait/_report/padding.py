@@ -7,10 +7,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from plait._core.parts import call_cost, cheapest_widths
+from plait._core.buckets import call_cost, cheapest_widths
 from plait._core.ragged import Array, Ragged
-from plait._dataset import RecordSet
-from plait._plan import Footprints, Settings, batch_costs, plan_epoch, record_costs
+from plait._data.dataset import RecordSet
+from plait._loading.planner import Footprints, Settings, batch_costs, plan_epoch, record_costs
 from plait._report.model import Batching
 from plait._report.scopes import drawn
 from plait._report.views import streams_of

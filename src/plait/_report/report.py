@@ -9,15 +9,16 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from plait._core.errors import SpecError, require_count, show
-from plait._dataset import Dataset, RecordSet, load, prepare, records_of
-from plait._mix import Mix, mixture_of
-from plait._reading import Source, SourceLike, display_name
+from plait._core.arguments import require_count
+from plait._core.errors import SpecError, show
+from plait._data.dataset import Dataset, RecordSet, load, prepare, records_of
+from plait._data.mix import Mix, mixture_of
+from plait._encoding.spec import Batch, Spec
+from plait._input.reading import Source, SourceLike, display_name
 from plait._report.gathering import gather
 from plait._report.model import Contents, MixContents
 from plait._report.shares import epoch_shares
 from plait._report.views import batch_view
-from plait._spec import Batch, Spec
 
 
 class Report:

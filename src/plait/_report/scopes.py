@@ -7,13 +7,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from plait._core.columns import Columns
+from plait._core.arrays import Arrays
 from plait._core.ragged import Array, ranges
-from plait._dataset import RecordSet
-from plait._fields.group import GroupNode
-from plait._fields.node import Node, Numbers
-from plait._fields.stream import StreamNode
-from plait._spec.plan_rows import PlanRows
+from plait._data.dataset import RecordSet
+from plait._encoding.fields.group import GroupNode
+from plait._encoding.fields.node import Node, Numbers
+from plait._encoding.fields.stream import StreamNode
+from plait._encoding.spec.plan_rows import PlanRows
 
 
 class Scope(NamedTuple):
@@ -39,7 +39,7 @@ class Scope(NamedTuple):
         return node.stored_rows(self.columns, self.rows_of(node))
 
     @property
-    def columns(self) -> Columns:
+    def columns(self) -> Arrays:
         return self.data.columns
 
     @property

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from plait._mix import Mixture
+from plait._data.mix import Mixture
 from plait._report.model import DatasetShare, EpochShares
 
 

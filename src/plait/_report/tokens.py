@@ -7,20 +7,20 @@ from itertools import groupby
 
 import numpy as np
 
-from plait._core.columns import Columns
+from plait._core.arrays import Arrays
 from plait._core.ragged import Array
-from plait._fields.stream import StreamNode
+from plait._encoding.fields.stream import StreamNode
+from plait._encoding.text.backend import backend_of
+from plait._encoding.text.rendered import Kind
+from plait._encoding.text.tokenizer import Tokenizer
 from plait._report.model import Run, RunKind
-from plait._text.backend import backend_of
-from plait._text.rendered import Kind
-from plait._text.tokenizer import Tokenizer
 
 SELECTED = len(Kind)
 _NAMES: Sequence[RunKind] = ("template", "content", "supervised", "placeholder", "selected")  # by Kind
 _LONGEST_CHARACTER = 4  # in bytes, and so in tokens
 
 
-def stream_runs(node: StreamNode, columns: Columns, stored: int, selected: Mapping[int, str]) -> list[Run]:
+def stream_runs(node: StreamNode, columns: Arrays, stored: int, selected: Mapping[int, str]) -> list[Run]:
     """One stored row, with its cuts put back where they were. `selected` has a text to add to the token at a place."""
     places = np.arange(*columns[node.names.offsets][stored : stored + 2])
     ids = columns[node.names.ids].take(places)

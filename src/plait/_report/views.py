@@ -11,14 +11,14 @@ import numpy as np
 
 from plait._core.padding import padded_width
 from plait._core.ragged import Array, owners, ranges
-from plait._dataset import RecordSet
-from plait._fields.chunks import ChunkedContext
-from plait._fields.stream import StreamNode
-from plait._layouts import Layout
+from plait._data.dataset import RecordSet
+from plait._encoding.fields.chunks import ChunkedContext
+from plait._encoding.fields.stream import StreamNode
+from plait._encoding.layouts import LayoutSettings
+from plait._encoding.text.rendered import plain_kinds
 from plait._report.model import BatchView, Choice, Line, RecordView, Run, StreamView
 from plait._report.scopes import Scope, beside, drawn, name_of
 from plait._report.tokens import SELECTED, as_runs, spell, stream_runs
-from plait._text.rendered import plain_kinds
 
 _RECORD_ROWS, _BATCH_ROWS = 4, 8
 
@@ -27,7 +27,7 @@ class StreamRows(NamedTuple):
     """`lines` decodes each row only when it is asked for."""
 
     name: str
-    layout: Layout
+    layout: LayoutSettings
     lengths: Array
     lines: Iterator[Line]
 

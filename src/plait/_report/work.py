@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
 
-from plait._core.columns import Columns
+from plait._core.arrays import Arrays
 from plait._core.padding import padded_width
 from plait._core.ragged import Array, Ragged, ranges
 from plait._core.trie import Sharing, TokenTrie
-from plait._dataset import RecordSet
-from plait._fields.stream import StreamNode
-from plait._layouts import Layout
+from plait._data.dataset import RecordSet
+from plait._encoding.fields.stream import StreamNode
+from plait._encoding.layouts import LayoutSettings
 from plait._report.model import Work
 from plait._report.scopes import beside, drawn, name_of
 from plait._report.wording import percent
@@ -53,7 +53,7 @@ def advise(work: Sequence[Work], *, packed: bool) -> list[str]:
     return advice
 
 
-def _counts(node: StreamNode, columns: Columns, stored: Array) -> Iterator[tuple[str, dict[str, int]]]:
+def _counts(node: StreamNode, columns: Arrays, stored: Array) -> Iterator[tuple[str, dict[str, int]]]:
     starts, lengths = node.spans(columns, stored)
     counts = _of_rows(columns[node.names.ids], starts, lengths, node.layout, node.sharing)
     if is_label := node.label_finder(columns):
@@ -65,7 +65,7 @@ def _counts(node: StreamNode, columns: Columns, stored: Array) -> Iterator[tuple
         yield beside(node, "chunks.text"), _of_rows(ids, starts, lengths, context.layout, "rows")
 
 
-def _of_rows(ids: Array, starts: Array, lengths: Array, layout: Layout, sharing: Sharing) -> dict[str, int]:
+def _of_rows(ids: Array, starts: Array, lengths: Array, layout: LayoutSettings, sharing: Sharing) -> dict[str, int]:
     rows = lengths.sum(keepdims=True) if layout.packed else lengths
     trie = TokenTrie.of(Ragged.from_lengths(ids.take(ranges(starts, lengths)), lengths), sharing)
     cells = len(rows) * (layout.width or padded_width(rows, layout.multiple))

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from plait._core.errors import Error, require_count, require_one_of, show
+from plait._core.arguments import require_count, require_one_of
+from plait._core.errors import Error, show
 from plait._core.padding import IGNORED, length_mask
 from plait._core.ragged import Array, Ragged
 from plait.compat._rows import ragged, rectangle, require_equal

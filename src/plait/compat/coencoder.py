@@ -11,7 +11,8 @@ from typing import Any, ClassVar
 
 from transformers import AutoTokenizer, BatchFeature, ProcessorMixin
 
-from plait._core.errors import Error, require_one_of
+from plait._core.arguments import require_one_of
+from plait._core.errors import Error
 from plait.compat._rows import Features, column, require_features
 from plait.compat._stream import fill_values, pad_stream, strategy
 

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from plait._core.errors import Error, require_one_of, show
+from plait._core.arguments import require_one_of
+from plait._core.errors import Error, show
 from plait._core.padding import length_mask, padded_width
 from plait._core.ragged import Array, Ragged, owners
 from plait.compat._rows import Features, column, optional_column, ragged, rectangle, require_equal, require_features

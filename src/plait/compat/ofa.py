@@ -8,7 +8,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from plait._core.errors import Error, RecordError, require_count, require_one_of, show
+from plait._core.arguments import require_count, require_one_of
+from plait._core.errors import Error, RecordError, show
 from plait.compat._rows import Features, column, optional_column
 
 __all__ = ["COLADataset", "Trie", "collate"]

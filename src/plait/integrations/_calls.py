@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
-from plait._models.anatomy import is_compiled
-from plait._models.guard import check_virtual_tokens, checked_calls
-from plait._spec.batch import Batch
+from plait._encoding.spec.batch import Batch
+from plait._model.anatomy import is_compiled
+from plait._model.guard import check_virtual_tokens, checked_calls
 
 
 class CallChecker:

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from plait._core.errors import Error, show
-from plait._dataset import Dataset
-from plait._fields.classes import class_name
-from plait._spec.classes import classes_held
+from plait._data.dataset import Dataset
+from plait._encoding.fields.classes import class_name
+from plait._encoding.spec.classes import classes_held
 
 
 def is_classifier(model: Any) -> bool:

@@ -15,8 +15,8 @@ import torch
 import transformers
 
 from plait._core.errors import Error
-from plait._loader import Loader
-from plait._loader.loader import schedule_of, steps_left
+from plait._loading.loader import Loader
+from plait._loading.loader.loader import schedule_of, steps_left
 from plait.integrations._hooks import broken
 
 _STATE_FILE = "plait_loader.json"

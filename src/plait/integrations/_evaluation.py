@@ -11,11 +11,11 @@ from torch import Tensor
 from transformers.trainer_utils import EvalPrediction, denumpify_detensorize
 
 from plait._core.padding import IGNORED
-from plait._loader import Loader, Outputs
-from plait._loader.collect import Collector
-from plait._loader.outputs import map_leaves
-from plait._models.padding_side import is_left_padded
-from plait._spec.batch import Batch
+from plait._encoding.spec.batch import Batch
+from plait._loading.loader import Loader, Outputs
+from plait._loading.loader.collect import Collector
+from plait._loading.loader.outputs import map_leaves
+from plait._model.padding_side import is_left_padded
 from plait.integrations._figures import Figures
 
 

@@ -11,10 +11,10 @@ from torch import Tensor
 
 from plait._core.errors import Error, show
 from plait._core.padding import IGNORED
-from plait._core.unread import is_weight, seems_to_matter
-from plait._models.anatomy import is_stock, unwrapped
-from plait._models.padding_side import with_positions
-from plait._spec.batch import MODEL_INPUTS, Batch
+from plait._encoding.spec.batch import MODEL_INPUTS, Batch
+from plait._input.unread import is_weight, seems_to_matter
+from plait._model.anatomy import is_stock, unwrapped
+from plait._model.padding_side import with_positions
 from plait.integrations._calls import streams_in
 
 

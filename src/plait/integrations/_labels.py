@@ -9,14 +9,14 @@ from torch import Tensor
 
 from plait._core.errors import Error
 from plait._core.padding import IGNORED
-from plait._fields.rendered import RenderedNode
-from plait._models.anatomy import is_masked_lm, predicts_next
-from plait._spec.compiled import Compiled
+from plait._encoding.fields.rendered import RenderedNode
+from plait._encoding.spec.compiled import CompiledSpec
+from plait._model.anatomy import is_masked_lm, predicts_next
 
 _OWN_LOSS = "If you mean it, pass a loss_fn."
 
 
-def require_hidden_labels(head: Any, compiled: Compiled) -> None:
+def require_hidden_labels(head: Any, compiled: CompiledSpec) -> None:
     """A model that sees the whole of its input learns nothing but to copy labels that stand in it."""
     node = compiled.streams.get(compiled.main or "")
     has_own_labels = isinstance(node, RenderedNode) and "labels" in node.inputs and not node.varies

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from plait._spec.batch import Batch
+from plait._encoding.spec.batch import Batch
 from plait.ops import regroup
 
 

@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 
 from plait._core.padding import IGNORED
-from plait._models import trials
-from plait._models.anatomy import input_device, is_masked_lm, labels_read_padding, predicts_next, unwrapped
-from plait._models.guard import unchecked
+from plait._model import trials
+from plait._model.anatomy import input_device, is_masked_lm, labels_read_padding, predicts_next, unwrapped
+from plait._model.guard import unchecked
 from plait.ops import label_log_probs
 
 

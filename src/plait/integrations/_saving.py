@@ -6,10 +6,10 @@ import os
 from pathlib import Path
 from urllib.parse import quote
 
-from plait._dataset import Dataset
-from plait._mix import Mix
-from plait._spec import saving
-from plait._spec.spec import compiled_of, declaration_of
+from plait._data.dataset import Dataset
+from plait._data.mix import Mix
+from plait._encoding.spec import saving
+from plait._encoding.spec.spec import compiled_of, declaration_of
 
 
 def save_specs(data: Dataset | Mix, directory: str | os.PathLike[str]) -> None:

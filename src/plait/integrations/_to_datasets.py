@@ -10,20 +10,20 @@ import datasets
 import numpy as np
 import pyarrow as pa
 
-from plait._core.errors import SpecError, require_count
+from plait._core.arguments import require_count, suggests_options
+from plait._core.errors import SpecError
 from plait._core.hashing import fingerprint
-from plait._core.options import suggests_options
 from plait._core.padding import IGNORED
 from plait._core.ragged import Array, Ragged, offsets_of
-from plait._dataset import Dataset, RecordSet, records_of
-from plait._fields.stream import StreamNode
-from plait._fields.tags import TagsNode
-from plait._layouts import Layout
-from plait._loader import Loader
-from plait._loader.loader import schedule_of
-from plait._mix import Mix, mixture_of
-from plait._spec.assembling import Assembler
-from plait._spec.batch import Batch
+from plait._data.dataset import Dataset, RecordSet, records_of
+from plait._data.mix import Mix, mixture_of
+from plait._encoding.fields.stream import StreamNode
+from plait._encoding.fields.tags import TagsNode
+from plait._encoding.layouts import LayoutSettings
+from plait._encoding.spec.assembling import Assembler
+from plait._encoding.spec.batch import Batch
+from plait._loading.loader import Loader
+from plait._loading.loader.loader import schedule_of
 
 _CELLS = 2**22  # laid out at a time
 
@@ -92,7 +92,7 @@ def _plainly_padded(records: RecordSet) -> tuple[Assembler, StreamNode]:
             "Train on the others with plait's Trainer or a Loader."
         )
     stream = copy.copy(own)
-    stream.layout, stream.shift = Layout(), 0
+    stream.layout, stream.shift = LayoutSettings(), 0
     compiled.nodes = [stream if node is own else node for node in compiled.nodes]
     compiled.main = own.name
     return Assembler(compiled, records.batch_columns, records.find, records.added), stream

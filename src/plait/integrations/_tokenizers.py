@@ -11,17 +11,17 @@ from typing import Any
 from transformers.utils import cached_file
 
 from plait._core.errors import Error, show
-from plait._fields.chat import ChatNode
-from plait._spec.compiled import Compiled
-from plait._text.backend import backend_of
-from plait._text.tokenizer import Tokenizer
+from plait._encoding.fields.chat import ChatNode
+from plait._encoding.spec.compiled import CompiledSpec
+from plait._encoding.text.backend import backend_of
+from plait._encoding.text.tokenizer import Tokenizer
 
 PROBE = "Owls hunt at night, and the 12 ferries of Tromsø don't wait"
 _SAMPLED = 500  # tokens of a vocabulary
 _RENAMED = 0.1  # the share of a vocabulary that may have other names, as its reserved places often do
 
 
-def require_same_tokenizer(compiled: Compiled, processing_class: Any) -> None:
+def require_same_tokenizer(compiled: CompiledSpec, processing_class: Any) -> None:
     """The Trainer saves that one with the model. It must be the main stream's, or without one any stream's."""
     given, own = getattr(processing_class, "tokenizer", processing_class), _tokenizers_of(compiled)
     if not own or not hasattr(given, "backend_tokenizer"):
@@ -43,7 +43,7 @@ def require_same_tokenizer(compiled: Compiled, processing_class: Any) -> None:
                 )
 
 
-def require_models_vocabulary(compiled: Compiled, config: Any) -> None:
+def require_models_vocabulary(compiled: CompiledSpec, config: Any) -> None:
     """For a Trainer that has no tokenizer: compare with the one that lies where the model was loaded from."""
     own = _tokenizers_of(compiled)
     original = _vocabulary_at(config.name_or_path) if own and config.name_or_path else {}
@@ -61,7 +61,7 @@ def require_models_vocabulary(compiled: Compiled, config: Any) -> None:
         )
 
 
-def require_trained_tokenizer(trained: Compiled, evaluated: Compiled) -> None:
+def require_trained_tokenizer(trained: CompiledSpec, evaluated: CompiledSpec) -> None:
     learnt, own = (
         {backend_of(each).encode([PROBE])[0].tobytes() for each in _tokenizers_of(spec)}
         for spec in (trained, evaluated)
@@ -70,7 +70,7 @@ def require_trained_tokenizer(trained: Compiled, evaluated: Compiled) -> None:
         raise Error("One dataset was prepared with another tokenizer than the training set. Use one for all.")
 
 
-def _tokenizers_of(compiled: Compiled) -> list[Tokenizer]:
+def _tokenizers_of(compiled: CompiledSpec) -> list[Tokenizer]:
     streams = [compiled.streams[compiled.main]] if compiled.main else compiled.all_streams.values()
     return [node.tokenizer for node in streams if node.tokenizer]
 

@@ -13,12 +13,12 @@ import transformers
 from torch import Tensor
 
 from plait._core.errors import Error
-from plait._dataset import Dataset, records_of
-from plait._loader import Loader
-from plait._mix import Mix
-from plait._models.anatomy import is_stock, unwrapped
-from plait._spec import Spec
-from plait._spec.batch import Batch
+from plait._data.dataset import Dataset, records_of
+from plait._data.mix import Mix
+from plait._encoding.spec import Spec
+from plait._encoding.spec.batch import Batch
+from plait._loading.loader import Loader
+from plait._model.anatomy import is_stock, unwrapped
 from plait.integrations import (
     _arguments,
     _classes,

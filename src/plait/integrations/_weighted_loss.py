@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from plait._core.padding import IGNORED
-from plait._loader.loader import schedule_of
-from plait._models.anatomy import is_stock, predicts_next, unwrapped
-from plait._spec.batch import Batch
+from plait._encoding.spec.batch import Batch
+from plait._loading.loader.loader import schedule_of
+from plait._model.anatomy import is_stock, predicts_next, unwrapped
 from plait.integrations import _classes, _hooks, _inputs, _labels, _multiple_choice
 from plait.integrations._calls import CallChecker, streams_in
 from plait.integrations._epochs import ExactEpochs

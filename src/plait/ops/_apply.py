@@ -11,14 +11,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from plait._core.errors import Error, require_count, show
+from plait._core.arguments import require_count
+from plait._core.errors import Error, show
 from plait._core.padding import IGNORED
-from plait.ops._cutting import Budget, plan_parts
+from plait._model.buckets.cutting import Budget, plan_parts
+from plait._model.buckets.joining import join_results
+from plait._model.buckets.running import Inputs, first_twins, lengths_and_side, run_parts
+from plait._model.ranks import world_size
 from plait.ops._heads import checked_call
-from plait.ops._joining import join_results
 from plait.ops._recomputing import recomputed
-from plait.ops._running import Inputs, first_twins, lengths_and_side, run_parts
-from plait.ops._streams import Stream, is_packed, world_size
+from plait.ops._streams import Stream, is_packed
 
 Result = TypeVar("Result")
 

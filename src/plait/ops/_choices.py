@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from plait._core.padding import IGNORED
-from plait._models.places import Places
+from plait._model.places import Places
 from plait.ops._heads import reduce_logits
 from plait.ops._streams import Stream, is_packed, size_mask, starts_of, sum_into, widened
 

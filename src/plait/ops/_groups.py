@@ -10,7 +10,8 @@ from torch import Tensor
 
 from plait._core.errors import Error
 from plait._core.padding import IGNORED
-from plait.ops._ranks import gather_ranks, gather_sizes, this_rank
+from plait._model.ranks import this_rank
+from plait.ops._ranks import gather_ranks, gather_sizes
 from plait.ops._streams import is_packed, size_mask, starts_of, sum_into
 
 

@@ -17,11 +17,11 @@ import torch
 from torch import Tensor
 
 from plait._core.errors import Error
-from plait._models.anatomy import fusions_of, is_compiled, is_sharded, parameters_of, stacks_of, unwrapped
-from plait._models.forwards import replaced_forward
-from plait._models.guard import check_call, check_virtual_tokens, checked_calls, unchecked
-from plait._models.places import Places, wanting
-from plait.ops._ranks import most_of_any_rank
+from plait._model.anatomy import fusions_of, is_compiled, is_sharded, parameters_of, stacks_of, unwrapped
+from plait._model.forwards import replaced_forward
+from plait._model.guard import check_call, check_virtual_tokens, checked_calls, unchecked
+from plait._model.places import Places, wanting
+from plait._model.ranks import most_of_any_rank
 from plait.ops._recomputing import recomputed
 
 _MOST_LOGITS = 2**26  # at a time: 256 MB in float32

@@ -11,9 +11,9 @@ from torch.nn.functional import cross_entropy
 
 from plait._core.errors import Error, show
 from plait._core.padding import IGNORED
-from plait._models.anatomy import predicts_next, transformers_models, unwrapped
-from plait._models.padding_side import with_positions
-from plait._models.places import Places
+from plait._model.anatomy import predicts_next, transformers_models, unwrapped
+from plait._model.padding_side import with_positions
+from plait._model.places import Places
 from plait.ops._choices import Choices, target_log_probs
 from plait.ops._heads import reduce_logits
 from plait.ops._streams import Stream, is_packed, require_own_labels, widened

@@ -7,7 +7,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from plait._core.errors import Error, require_one_of
+from plait._core.arguments import require_one_of
+from plait._core.errors import Error
 from plait._core.padding import IGNORED
 from plait.ops._streams import (
     Stream,

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, distributed
 
-from plait.ops._streams import world_size
+from plait._model.ranks import this_rank, world_size
 
 
 def gather_ranks(values: Tensor) -> Tensor:
@@ -25,17 +25,6 @@ def gather_sizes(values: Tensor) -> list[int]:
     if len(sizes) > 1:
         distributed.all_reduce(sizes)
     return sizes.tolist()
-
-
-def most_of_any_rank(count: int) -> int:
-    counts = [count] * world_size()
-    if len(counts) > 1:
-        distributed.all_gather_object(counts, count)  # which finds the device that the backend needs
-    return max(counts)
-
-
-def this_rank() -> int:
-    return distributed.get_rank() if world_size() > 1 else 0
 
 
 class _Gather(torch.autograd.Function):

@@ -12,7 +12,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
-from plait._models.forwards import replaced_forward
+from plait._model.forwards import replaced_forward
 
 Result = TypeVar("Result")
 

@@ -8,7 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import cross_entropy
 
-from plait._core.errors import Error, require_one_of
+from plait._core.arguments import require_one_of
+from plait._core.errors import Error
 from plait._core.padding import IGNORED
 from plait.ops._streams import Stream, require_own_labels, sequence_numbers, starts_of, sum_into, widened
 

@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from plait._core.errors import Error, require_count
+from plait._core.arguments import require_count
+from plait._core.errors import Error
 from plait._core.padding import IGNORED
 from plait.ops._streams import widened
 

@@ -54,8 +54,3 @@ def sum_into(values: Tensor, owners: Tensor, count: int) -> Tensor:
 def widened(values: Tensor) -> Tensor:
     """At least float32, as long sums lose too much in half precision."""
     return values.to(torch.promote_types(values.dtype, torch.float32))
-
-
-def world_size() -> int:
-    distributed = torch.distributed
-    return distributed.get_world_size() if distributed.is_available() and distributed.is_initialized() else 1

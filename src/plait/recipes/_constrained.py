@@ -5,16 +5,16 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, Literal, Unpack
 
-from plait._adapters import Adapter
-from plait._adapters.labels import spelling
-from plait._core.errors import SpecError, require_one_of, show
-from plait._core.options import suggests_options
-from plait._fields import Text
-from plait._spec import Spec
-from plait._text.backend import backend_of
-from plait._text.slot import Escape, Slot
-from plait._text.template import column_names
-from plait._text.tokenizer import Tokenizer, TokenizerLike
+from plait._core.arguments import require_one_of, suggests_options
+from plait._core.errors import SpecError, show
+from plait._encoding.fields import Text
+from plait._encoding.spec import Spec
+from plait._encoding.text.backend import backend_of
+from plait._encoding.text.slot import Escape, Slot
+from plait._encoding.text.template import column_names
+from plait._encoding.text.tokenizer import Tokenizer, TokenizerLike
+from plait._input.adapters import Adapter
+from plait._input.adapters.labels import spelling
 from plait.recipes._glue import TASKS
 from plait.recipes._options import LayoutOptions, refuse_packing
 

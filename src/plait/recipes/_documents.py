@@ -5,12 +5,12 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Unpack
 
-from plait._adapters import Adapter
-from plait._core.options import suggests_options
-from plait._fields import Masking, Text
-from plait._spec import Spec
-from plait._text.slot import Escape, Slot
-from plait._text.tokenizer import TokenizerLike
+from plait._core.arguments import suggests_options
+from plait._encoding.fields import Masking, Text
+from plait._encoding.spec import Spec
+from plait._encoding.text.slot import Escape, Slot
+from plait._encoding.text.tokenizer import TokenizerLike
+from plait._input.adapters import Adapter
 from plait.recipes._options import LayoutOptions
 
 

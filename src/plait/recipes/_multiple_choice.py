@@ -5,14 +5,14 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Unpack
 
-from plait._adapters import Adapter
-from plait._core.errors import SpecError, require_one_of, show
-from plait._core.options import suggests_options
-from plait._fields import Group, Take, Text, Value
-from plait._spec import Spec
-from plait._text.slot import Escape, Slot
-from plait._text.template import column_names
-from plait._text.tokenizer import Tokenizer, TokenizerLike
+from plait._core.arguments import require_one_of, suggests_options
+from plait._core.errors import SpecError, show
+from plait._encoding.fields import Group, Take, Text, Value
+from plait._encoding.spec import Spec
+from plait._encoding.text.slot import Escape, Slot
+from plait._encoding.text.template import column_names
+from plait._encoding.text.tokenizer import Tokenizer, TokenizerLike
+from plait._input.adapters import Adapter
 from plait.recipes._options import LayoutOptions, before_answer, is_causal
 
 

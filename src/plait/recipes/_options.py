@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from typing import Any, Literal, TypedDict
 
 from plait._core.errors import SpecError
-from plait._layouts import Packed
-from plait._text.tokenizer import Tokenizer
+from plait._encoding.layouts import Packed
+from plait._encoding.text.tokenizer import Tokenizer
 
 Layout = Literal["padded", "packed"] | Packed
 

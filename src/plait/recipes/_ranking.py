@@ -5,14 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Literal, Unpack
 
-from plait._adapters import Adapter
-from plait._core.errors import require_count
-from plait._core.options import suggests_options
-from plait._fields import Group, Take, Text, Value
-from plait._spec import Spec
-from plait._text.slot import Escape, Slot
-from plait._text.template import column_names
-from plait._text.tokenizer import Tokenizer, TokenizerLike
+from plait._core.arguments import require_count, suggests_options
+from plait._encoding.fields import Group, Take, Text, Value
+from plait._encoding.spec import Spec
+from plait._encoding.text.slot import Escape, Slot
+from plait._encoding.text.template import column_names
+from plait._encoding.text.tokenizer import Tokenizer, TokenizerLike
+from plait._input.adapters import Adapter
 from plait.recipes._options import LayoutOptions
 
 

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Unpack
 
+from plait._core.arguments import suggests_options
 from plait._core.errors import SpecError
-from plait._core.options import suggests_options
-from plait._fields import Text, Value
-from plait._fields.node import Field
-from plait._spec import Spec
-from plait._text.slot import Escape
-from plait._text.tokenizer import TokenizerLike
+from plait._encoding.fields import Text, Value
+from plait._encoding.fields.node import Field
+from plait._encoding.spec import Spec
+from plait._encoding.text.slot import Escape
+from plait._encoding.text.tokenizer import TokenizerLike
 from plait.recipes._options import LayoutOptions
 
 

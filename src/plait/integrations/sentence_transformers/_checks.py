@@ -8,8 +8,8 @@ from typing import Any
 from sentence_transformers.base.trainer import BaseTrainer
 
 from plait._core.errors import SpecError, show
-from plait._dataset import RecordSet
-from plait._mix import Mixture
+from plait._data.dataset import RecordSet
+from plait._data.mix import Mixture
 from plait.integrations.sentence_transformers._encoding import check_model
 
 _IDLE = {

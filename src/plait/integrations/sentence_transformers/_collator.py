@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from plait._core.errors import SpecError
-from plait._spec.batch import Batch, prompts_of
+from plait._encoding.spec.batch import Batch, prompts_of
 
 _ALL = slice(None)
 _LABELS = ("label", "labels", "score", "scores")

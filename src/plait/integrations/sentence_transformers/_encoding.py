@@ -10,10 +10,10 @@ import sentence_transformers
 from sentence_transformers.base.modules import Router
 
 from plait._core.errors import SpecError, show
-from plait._dataset import RecordSet
-from plait._fields.stream import StreamNode
-from plait._fields.text import TextNode
-from plait._mix import Mixture
+from plait._data.dataset import RecordSet
+from plait._data.mix import Mixture
+from plait._encoding.fields.stream import StreamNode
+from plait._encoding.fields.text import TextNode
 from plait.integrations._tokenizers import difference
 from plait.integrations.sentence_transformers._collator import route_of
 

@@ -11,7 +11,8 @@ from sentence_transformers.base.modules import Transformer
 from torch import Tensor
 
 from plait import ops
-from plait._core.errors import Error, require_count
+from plait._core.arguments import require_count
+from plait._core.errors import Error
 
 _Model = TypeVar("_Model", bound=torch.nn.Module)
 _OUTPUTS = ("token_embeddings", "all_layer_embeddings", "sentence_embedding")

@@ -10,17 +10,18 @@ import datasets
 import numpy as np
 import pyarrow as pa
 
-from plait._core.errors import Error, SpecError, require_count, show
+from plait._core.arguments import require_count
+from plait._core.errors import Error, SpecError, show
 from plait._core.hashing import fingerprint
 from plait._core.ragged import Ragged
-from plait._dataset import Dataset, RecordSet, records_of
-from plait._loader import Loader
-from plait._loader.delivery import Delivery
-from plait._loader.loader import schedule_of
-from plait._loader.world import find_rank
-from plait._mix import Mix, Mixture, mixture_of
-from plait._plan import split_batches
-from plait._spec.batch import Batch
+from plait._data.dataset import Dataset, RecordSet, records_of
+from plait._data.mix import Mix, Mixture, mixture_of
+from plait._encoding.spec.batch import Batch
+from plait._loading.loader import Loader
+from plait._loading.loader.delivery import Delivery
+from plait._loading.loader.loader import schedule_of
+from plait._loading.loader.world import find_rank
+from plait._loading.planner import split_batches
 from plait.integrations.sentence_transformers._checks import calling_trainer, check_group_sizes, check_trainer
 
 _Key = tuple[int, int, int]  # seed, epoch, index: a DataLoader's worker learns nothing but what comes with the index

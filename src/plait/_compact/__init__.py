@@ -1,5 +1,0 @@
-"""Computing each distinct token once. torch is imported only when a model is compacted."""
-
-from plait._compact.entry import Savings, compact, savings
-
-__all__ = ["Savings", "compact", "savings"]

@@ -1,0 +1,1 @@
+"""Encoded records on disk, and views of them."""

@@ -1,0 +1,177 @@
+"""A prepared dataset, `load` and `concat`."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+from collections.abc import Iterable, Mapping
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from plait._core.arguments import suggests_options
+from plait._core.errors import MissingAttribute, SpecError, show, suggest
+from plait._core.ragged import Array, Ragged
+from plait._data.dataset import views
+from plait._data.dataset.concatenation import Concatenation
+from plait._data.dataset.record_set import RecordSet
+from plait._data.dataset.splitting import held_out
+from plait._data.dataset.stored import Stored
+from plait._data.dataset.summary import Summary
+from plait._data.dataset.values import read_added
+from plait._data.store.store import open_store
+from plait._encoding.fields.ids import RECORD_IDS, decode_ids
+from plait._encoding.spec import Batch, Spec
+
+
+class Dataset:
+    """Tokenized records, memory-mapped, for a `Loader`. It comes from `prepare` or `load`, and pickles by path.
+
+    Records are numbered from 0, skipped ones included. The methods that return a dataset give a view, which copies no
+    tokens and works wherever a dataset does.
+    """
+
+    __iter__ = None  # its numbers run past its length, so a loop over data[n] would end too soon: use a Loader
+
+    def __init__(self, records: RecordSet) -> None:
+        self._records = records
+
+    @property
+    def spec(self) -> Spec:
+        return self._records.spec
+
+    @cached_property
+    def summary(self) -> Summary:
+        return self._records.summary()
+
+    @property
+    def path(self) -> Path:
+        """The store's folder, which `load` opens. A view has none."""
+        if self._records.folder is None:
+            raise MissingAttribute(
+                "A view has no folder of its own. Load its stores, and make it again in the same way."
+            )
+        return self._records.folder
+
+    @property
+    def origins(self) -> Array:
+        """Each record's number in its file. In a concatenation those run on from one dataset's file to the next."""
+        return self._records.origins()
+
+    @cached_property
+    def ids(self) -> list[str | None]:
+        """Each record's id, for a table that was prepared with `spec.only("group.stream")`."""
+        records = self._records
+        if RECORD_IDS.text not in records.columns:
+            raise MissingAttribute(
+                "Only a table has ids. Prepare it with spec.only('group.stream'), or keep= the id's column."
+            )
+        return decode_ids(RECORD_IDS.texts(records.columns, records.locate(np.arange(records.count))))
+
+    def __len__(self) -> int:
+        """The number of records that a loader delivers: all but the skipped ones."""
+        return len(self._records.usable)
+
+    def __getitem__(self, number: int) -> Batch:
+        """A batch of that record's rows, as drawn in epoch 0 under seed 0. It holds tensors if torch is there."""
+        rows = self._records.rows_of(np.array([self._records.require_usable(number)]))
+        kind = "pt" if importlib.util.find_spec("torch") else "np"
+        return next(self._records.batches(Ragged.from_lengths(rows, [len(rows)]), epoch=0, seed=0, return_tensors=kind))
+
+    def lengths(self, stream: str) -> Array:
+        """Each record's tokens in a stream, after its cut and over all its rows, and 0 for a skipped one.
+
+        For a group's stream, such as "passages.text", it is the sum over the members that `data[n]` has.
+        """
+        records = self._records
+        streams = records.footprints(slice(0), epoch=0, seed=0)
+        paths = {path.replace("/", "."): path for path in streams}
+        if not isinstance(stream, str) or stream not in paths:
+            raise SpecError(f"The spec has no stream {show(stream)}. {suggest(stream, paths)}.")
+        lengths = np.zeros(records.count, np.int64)
+        np.add.at(
+            lengths,
+            records.row_records,
+            records.footprints(slice(None), epoch=0, seed=0)[paths[stream]].tokens.astype(np.int64),
+        )
+        return lengths
+
+    def select(self, numbers_or_mask: Any) -> Dataset:
+        """Those records, in that order and numbered from 0. Skipped ones are left out.
+
+        short = data.select(data.lengths("query") <= 16)
+        """
+        return Dataset(views.select(self._records, numbers_or_mask))
+
+    @suggests_options
+    def split(
+        self, fraction: float, *, seed: int = 0, by: str | Literal[False] | None = None
+    ) -> tuple[Dataset, Dataset]:
+        """The rest, and a random `fraction` of the records. Both keep their order, and the same seed gives the same.
+
+        Records with the same tokens stay on one side, and in retrieval those with the same query.
+
+        Args:
+            by: Keep together the records that are equal in this stream, value or kept column instead. With False,
+                each record is drawn by its place alone.
+        """
+        records = self._records
+        is_held_out = held_out(records, fraction, seed, by)
+        rest, part = (Dataset(views.Selection(records, records.usable[mask])) for mask in (~is_held_out, is_held_out))
+        return rest, part
+
+    @suggests_options
+    def with_values(self, values: Mapping[str, Any], *, group: str | None = None) -> Dataset:
+        """The same records, whose batches also hold these numbers or vectors. A `Value` of that name gives way.
+
+            data = data.with_values({"reference": plait.collect(loader, log_probs, group="pair")}, group="pair")
+
+        Each is what `collect` gives, or any list, array or tensor with an entry for each record. With `group`, an
+        entry has a value for each member.
+        """
+        return Dataset(views.WithValues(self._records, read_added(self._records, values, group)))
+
+    def with_spec(self, spec: Spec) -> Dataset:
+        """The same tokens under a spec that draws or lays them out otherwise. One that needs new tokens is refused."""
+        return Dataset(views.WithSpec(self._records, spec))
+
+    def __repr__(self) -> str:
+        folders = list(dict.fromkeys(str(store.folder) for store in self._records.stores))
+        place = folders[0] if len(folders) == 1 else f"{len(folders)} stores"
+        return f"<plait.Dataset of {self.summary}, {'in' if self._records.folder else 'a view of'} {place}>"
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Dataset, (self._records,)
+
+
+def records_of(data: object, argument: str = "data") -> RecordSet:
+    if not isinstance(data, Dataset):
+        if hasattr(data, "separate"):
+            raise SpecError(f"{argument} must be one dataset, not a mix. Use each of the mix's datasets.")
+        raise SpecError(
+            f"{argument} must be a prepared dataset, not {show(data)}. Pass it through plait.prepare first."
+        )
+    return data._records
+
+
+@suggests_options
+def load(path: str | os.PathLike[str], *, verify: bool | None = None) -> Dataset:
+    """Open the store that `prepare` wrote to `path`. Missing and shortened files are always noticed.
+
+    Args:
+        verify: Whether to read every byte and check the checksums. By default that is done for a store of up to 1 GB.
+    """
+    store = open_store(Path(path).expanduser().absolute())
+    if store.is_small if verify is None else verify:
+        store.verify()
+    return Dataset(Stored(store))
+
+
+def concat(datasets: Iterable[Dataset]) -> Dataset:
+    """Datasets of one spec, one after another. Their records' numbers run on, and no token is copied."""
+    pieces = list(datasets) if isinstance(datasets, Iterable) and not isinstance(datasets, str | Mapping) else []
+    if not pieces:
+        raise SpecError(f"concat takes a list of prepared datasets, as in concat([a, b]), not {show(datasets)}.")
+    return Dataset(Concatenation([records_of(data, "Each item") for data in pieces]))

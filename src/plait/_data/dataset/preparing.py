@@ -1,0 +1,201 @@
+"""`prepare`: find the store for this input and this spec, or build it, once."""
+
+from __future__ import annotations
+
+import datetime
+import errno
+import os
+import warnings
+from collections.abc import Mapping
+from concurrent.futures import Executor
+from contextlib import ExitStack, suppress
+from dataclasses import replace
+from pathlib import Path
+from typing import Literal
+from urllib.parse import urlsplit
+
+from plait._core.arguments import require_count, require_one_of, suggests_options
+from plait._core.errors import RecordError, SpecError, StoreError, show, visible
+from plait._core.folders import NO_ROOM, cache_folder
+from plait._data.dataset.building import Build
+from plait._data.dataset.dataset import Dataset, load, records_of
+from plait._data.dataset.progress import progress
+from plait._data.dataset.record_set import RecordSet
+from plait._data.dataset.stored import LISTING, SPEC, Stored
+from plait._data.dataset.summary import Summary
+from plait._data.store.cache import SOURCE
+from plait._data.store.folder import StagedSnapshot, claim, is_tidy, locked, tidy
+from plait._data.store.manifest import Damaged, read_manifest
+from plait._data.store.store import Store, open_store
+from plait._encoding.spec import Spec
+from plait._encoding.spec.classes import as_before
+from plait._encoding.spec.spec import classes_found, compiled_of, remember_classes, with_classes
+from plait._input.reading import Scan, Source, SourceLike, scan
+
+_MOST_NOTES = 12  # in the warning
+
+
+@suggests_options
+def prepare(
+    source: SourceLike,
+    spec: Spec,
+    *,
+    out: str | os.PathLike[str] | None = None,
+    tables: Mapping[str, SourceLike | Dataset] | None = None,
+    on_error: Literal["raise", "skip"] = "raise",
+    executor: Executor | None = None,
+    fast: bool = False,
+    part_records: int = 32_768,
+) -> Dataset:
+    """Tokenize `source` once into a memory-mapped store, or open the store that the same content gave before.
+
+        data = prepare("train.jsonl", recipes.retrieval("intfloat/e5-small-v2"), tables={"corpus": "passages.jsonl"})
+
+    Tokens that an earlier store holds are taken from there: all of them if the spec differs only in what it draws
+    or lays out, and a table's whatever the source.
+
+    It is safe to kill, and to call from every rank at once: one builds, and the others wait for it.
+
+    Args:
+        source: A file, a glob, a folder, a URL, a `Source`, a `datasets.Dataset` or a list of dicts.
+        spec: What a batch holds.
+        out: The store's folder; by default one in the cache. An outdated store there is rebuilt, and a folder that
+            holds anything else is refused.
+        tables: The sources, by name, in which records look up their members by id. A dataset that was prepared
+            with `spec.only("group.stream")` serves too, and so does its folder.
+        on_error: "skip" counts and lists bad records in `Dataset.summary`, where "raise" stops at the first.
+        executor: Runs the parts elsewhere, on workers that share `out` with this process. The store is the same.
+        fast: Tokenize with tokie wherever it gives the same ids. Needs the extra `fast`.
+        part_records: The most records in a part, the unit of work. A text that recurs in a part is stored once.
+    """
+    if isinstance(source, Dataset):
+        raise SpecError("The source is prepared already. To give it another spec, call its with_spec().")
+    _check(spec, out, tables, executor)
+    require_one_of("on_error", on_error, ("raise", "skip"))
+    require_count("part_records", part_records)
+    tables = dict(sorted((tables or {}).items()))
+    compiled = compiled_of(spec)
+    compiled.check_tables(tables)
+    name = _name(source)
+    with ExitStack() as stack:
+        with progress(f"Reading {name}"):
+            records = stack.enter_context(scan(source, compiled.source_columns(), part_records=part_records))
+            rows: dict[str, Scan | RecordSet] = {}
+            for table, given in tables.items():
+                if isinstance(given, Dataset):
+                    rows[table] = records_of(given)
+                elif store_folder := _as_store(given):
+                    rows[table] = records_of(load(store_folder))
+                else:
+                    rows[table] = stack.enter_context(scan(given, compiled.table_columns(), part_records=part_records))
+        skip, today = on_error == "skip", datetime.date.today()
+        build = Build(spec, name, records, rows, skip, part_records, executor, fast, today)
+        build = _with_earlier_numbers(build, out)
+        folder = _folder(build, out)
+        store = _current(folder, build.key) or _build_once(build, folder, cached=out is None)
+    if not is_tidy(folder):
+        with suppress(OSError), locked(folder, wait=0) as alone:  # the folder may be read-only
+            if alone and read_manifest(folder) == store.manifest:
+                tidy(folder)
+    classes = store.manifest.about.get("classes", {})
+    remember_classes(spec, classes)
+    data = Dataset(Stored(store, with_classes(build.spec, classes)))
+    _warn_of_skips(data.summary, store)
+    return data
+
+
+def _check(spec: object, out: object, tables: object, executor: object) -> None:
+    if not isinstance(spec, Spec):
+        raise SpecError(f"spec must be a plait.Spec, not {show(spec)}. Call a recipe, as in recipes.text(tokenizer).")
+    if not isinstance(out, str | os.PathLike | None) or "://" in str(out):
+        raise StoreError(f"out must be a folder on this machine or a mounted one, not {show(out)}: stores are mapped.")
+    if not isinstance(tables, Mapping | None):
+        raise SpecError(f"tables must map names to sources, as in {{'corpus': 'corpus.jsonl'}}, not {show(tables)}.")
+    if executor is not None and not isinstance(executor, Executor):
+        raise SpecError(
+            f"executor must be a concurrent.futures.Executor, not {show(executor)}. Dask's is client.get_executor()."
+        )
+
+
+def _as_store(table: object) -> Path | None:
+    path = table.path if isinstance(table, Source) and table.map is None else table
+    if not isinstance(path, str | os.PathLike):
+        return None
+    with suppress(OSError, RuntimeError):  # a URL or a pattern may be no path at all
+        return folder if read_manifest(folder := Path(path).expanduser()) else None
+    return None
+
+
+def _name(source: object) -> str:
+    path = source.path if isinstance(source, Source) else source
+    if not isinstance(path, str | os.PathLike):
+        return "the source"
+    return Path(urlsplit(str(path)).path).name if "://" in str(path) else str(path)  # a URL may hold a password
+
+
+def _folder(build: Build, out: str | os.PathLike[str] | None) -> Path:
+    return cache_folder() / build.key if out is None else Path(out).expanduser().absolute()
+
+
+def _with_earlier_numbers(build: Build, out: str | os.PathLike[str] | None) -> Build:
+    """If the spec has found classes before, each keeps its number."""
+    if not (before := classes_found(build.spec)):
+        return build
+    store = _current(_folder(build, out), build.key)
+    found = store.manifest.about.get("classes", {}) if store else build.classes
+    wanted = as_before(found, before)
+    return build if wanted == found else replace(build, spec=with_classes(build.spec, wanted))
+
+
+def _current(folder: Path, key: str) -> Store | None:
+    """The store, if it is the one wanted and seems whole. This writes nothing and waits for nobody."""
+    with suppress(Damaged):
+        if (manifest := read_manifest(folder)) and manifest.key == key:
+            store = Store(folder, manifest)
+            store.verify("" if store.is_small else f"{SPEC}/")
+            return store
+    return None
+
+
+def _build_once(build: Build, folder: Path, *, cached: bool) -> Store:
+    try:
+        if cached:
+            folder.mkdir(parents=True, exist_ok=True)
+            (folder / SOURCE).write_text(build.name, "utf-8", "backslashreplace")
+        else:
+            claim(folder)
+        with ExitStack() as stack:
+            with progress(f"Waiting for another process that prepares {folder}"):
+                stack.enter_context(locked(folder, wait=-1))
+            return _current(folder, build.key) or _build(build, folder, cached=cached)
+    except OSError as error:
+        if error.errno in NO_ROOM:
+            cure = "Free some space and run prepare again: finished parts are kept"
+        elif error.errno in (errno.EACCES, errno.EROFS) and Path(error.filename or "").is_relative_to(folder.parent):
+            cure = "Set out, or PLAIT_CACHE, to a folder that you may write"
+        else:
+            raise
+        raise StoreError(f"Cannot write the store in {folder}: {os.strerror(error.errno).lower()}. {cure}.") from error
+
+
+def _build(build: Build, folder: Path, *, cached: bool) -> Store:
+    with StagedSnapshot(folder) as staged:
+        try:
+            build.write(staged)
+        except RecordError:
+            if cached:  # the mended input will have another key, and so another folder
+                staged.drop_parts()
+            raise
+    return open_store(folder)
+
+
+def _warn_of_skips(summary: Summary, store: Store) -> None:
+    in_tables = store.manifest.about["skipped_in_tables"]
+    if summary.skipped or in_tables:
+        counts = f"{summary.skipped:,} of {summary.kept + summary.cut + summary.skipped:,} records"
+        counts += f", and {in_tables:,} of the tables' rows" if in_tables else ""
+        listing = visible(str(store.edition / LISTING))
+        warnings.warn(
+            f"Skipped {counts}. summary.skipped_records() lists them, as does {listing}.",
+            stacklevel=4,
+        )

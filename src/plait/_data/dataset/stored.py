@@ -1,0 +1,54 @@
+"""The records of one store."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+import numpy as np
+
+from plait._core.notes import NoteCounts
+from plait._core.ragged import Array
+from plait._data.dataset.record_set import RecordSet
+from plait._data.dataset.summary import Summary
+from plait._data.store.manifest import Manifest
+from plait._data.store.store import Store
+from plait._encoding.spec import Spec
+from plait._encoding.spec.spec import hold_tokenizers
+
+SPEC, LISTING, ROWS = "spec", "skipped.jsonl", "/record.rows"
+
+
+class Stored(RecordSet):
+    """A record's number is its stored row. It pickles by path."""
+
+    def __init__(self, store: Store, spec: Spec | None = None) -> None:
+        about = store.manifest.about
+        self.stores, self.columns, self.folder = (store,), store.columns, store.folder
+        self.spec = spec or _stored_spec(store)
+        noted = list(NoteCounts(about.get("noted", ())))
+        self._summary = Summary(**about["summary"], _listing=store.mapped(LISTING), _noted=noted)
+        self.usable = store.columns[ROWS]
+        self.count = self.source_count = len(self.usable) + self._summary.skipped
+        self.date, self.added = about.get("date"), {}
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return Stored, tuple(self.stores)
+
+    def locate(self, numbers: Array) -> Array:
+        return numbers
+
+    def origins(self) -> Array:
+        return np.arange(self.count)
+
+    def summary(self) -> Summary:
+        return self._summary
+
+    def fingerprints_on(self, manifest_of: Callable[[Store], Manifest]) -> dict[str, str]:
+        return manifest_of(self.stores[0]).about["fingerprints"]
+
+
+def _stored_spec(store: Store) -> Spec:
+    store.verify(f"{SPEC}/")
+    spec = Spec.from_pretrained(store.edition / SPEC)
+    hold_tokenizers(spec)  # the spec may outlive the dataset, and so the files
+    return spec

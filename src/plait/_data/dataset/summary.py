@@ -1,0 +1,77 @@
+"""What became of every record."""
+
+from __future__ import annotations
+
+import io
+import json
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+
+from plait._core.notes import CountedNote
+from plait._core.ragged import Array
+
+
+class Skipped(NamedTuple):
+    """A record that `on_error="skip"` left out. `number` counts the source's records from 0; a table's row has None."""
+
+    number: int | None
+    where: str
+    field: str | None
+    reason: str
+    message: str
+
+
+@dataclass(frozen=True)
+class Summary:
+    """Each record of the source is `kept` whole, `cut` to fit, or `skipped`, and `reasons` counts the skipped ones.
+
+    `dropped` counts the input for which the source's `map` returned nothing, which never became a record. `notes`
+    counts the records in which something was left out: an unread `label`, say, or what `allow_dropped` names.
+    """
+
+    kept: int
+    cut: int
+    skipped: int
+    dropped: int
+    reasons: dict[str, int]
+    _listing: Array = field(repr=False, compare=False)
+    _noted: Sequence[CountedNote] = field(default=(), repr=False, compare=False)
+    notes: dict[str, int] = field(init=False)
+
+    def __post_init__(self) -> None:
+        notes: Counter[str] = Counter()
+        for note, total, _ in self._noted:
+            notes[note.kind] += total * note.in_summary
+        object.__setattr__(self, "notes", dict(+notes))
+
+    def skipped_records(self) -> Iterator[Skipped]:
+        """The skipped records in source order, then the skipped rows of tables."""
+        return read_listing(self._listing)
+
+    def __str__(self) -> str:
+        text = f"{self.kept + self.cut + self.skipped:,} records: {self.kept:,} kept whole, {self.cut:,} cut"
+        text += f", {self.skipped:,} skipped"
+        if self.reasons:
+            text += f" ({', '.join(f'{reason}: {count:,}' for reason, count in self.reasons.items())})"
+        return text + (f"; map dropped {self.dropped:,} more" if self.dropped else "")
+
+
+def noted_in(summary: Summary) -> Sequence[CountedNote]:
+    """All notes, with their first records, also those that `notes` leaves out."""
+    return summary._noted
+
+
+def renumbered(records: Iterable[Skipped], records_before: int) -> Iterator[Skipped]:
+    return (each if each.number is None else each._replace(number=records_before + each.number) for each in records)
+
+
+def listing_of(records: Iterable[Skipped]) -> Array:
+    return np.frombuffer(b"".join(json.dumps(record._asdict()).encode() + b"\n" for record in records), np.uint8)
+
+
+def read_listing(listing: Array) -> Iterator[Skipped]:
+    return (Skipped(**json.loads(line)) for line in io.BytesIO(listing.data))

@@ -1,0 +1,265 @@
+"""From what a user gives `with_values` to a value for each record, or for each of a group's candidates."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from plait._core.errors import Error, show, suggest
+from plait._core.hashing import array_fingerprint
+from plait._core.ragged import Array, Ragged, offsets_of, ranges
+from plait._data.dataset.record_set import RecordSet
+from plait._encoding.fields.group import GroupNode
+from plait._encoding.fields.value import ValueNode
+from plait._encoding.spec.added import Added, AddedName, AddedValues
+
+_COLLECTED = "_plait_collected"
+_COLLECT_ALL = (
+    "Collect them from a view that takes all members, as from with_spec() with pick='first' and a large count"
+)
+
+
+class _Candidates(NamedTuple):
+    """What tells one group's candidates from another's.
+
+    Attributes:
+        tokens: A fingerprint of all their tokens.
+        lists: The columns that they come from, in order.
+        sizes: A fingerprint of how many each record has in each of those.
+        is_adapted: Whether a recipe gave the columns those names, and not the file.
+    """
+
+    tokens: str
+    lists: list[str]
+    sizes: str
+    is_adapted: bool
+
+    def match(self, other: _Candidates) -> bool:
+        """A teacher has other tokens than its student, and may know the same lists by other names."""
+        has_same_lists = self.lists == other.lists or self.is_adapted != other.is_adapted
+        return (self.sizes == other.sizes and has_same_lists) or self.tokens == other.tokens
+
+
+class _Collected(NamedTuple):
+    """What some outputs were collected from. `drawn` says which of a group's `candidates` its values belong to."""
+
+    fingerprints: set[str]
+    candidates: _Candidates | None = None
+    drawn: Ragged | None = None
+
+
+def remember_source(outputs: list[Any], records: RecordSet, group: str | None, epoch: int, seed: int) -> None:
+    """Note it on what `collect` returns, so that `with_values` puts no value on another record or member."""
+    collected = _Collected(_fingerprints(records))
+    if node := next((each for each in records.compiled.groups if each.name == group), None):
+        collected = _Collected(collected.fingerprints, _candidates(records, node), _drawn(records, node, epoch, seed))
+    vars(outputs)[_COLLECTED] = collected
+
+
+def _candidates(records: RecordSet, group: GroupNode) -> _Candidates:
+    columns, stored = records.columns, records.locate(records.usable)
+    starts, counts = group.candidates.of_records(columns, stored)
+    sizes = [group.candidates.of_role(columns, stored, role)[1] for role in range(len(group.takes))]
+    filled = [role for role, own in enumerate(sizes) if own.any()]
+    return _Candidates(
+        tokens=array_fingerprint(records.usable, counts, group.member_keys(columns, ranges(starts, counts))),
+        lists=[group.list_names[role] for role in filled],
+        sizes=array_fingerprint(records.usable, *(sizes[role] for role in filled)),
+        is_adapted=records.compiled.adapter is not None,
+    )
+
+
+def _fingerprints(records: RecordSet) -> set[str]:
+    """Two datasets have the same records if they agree in their input, as under two specs, or in their tokens."""
+    return {records.fingerprints["data"], array_fingerprint(records.usable, records.content_keys(records.usable))}
+
+
+def read_added(records: RecordSet, given: Mapping[str, Any], group: str | None) -> Added:
+    if not isinstance(given, Mapping) or not given or not all(isinstance(name, str) and name for name in given):
+        raise Error(
+            f"with_values takes a mapping of names to values, such as {{'weight': weights}}, not {show(given)}."
+        )
+    groups = {node.name: node for node in records.compiled.groups}
+    if group is not None and group not in groups:
+        raise Error(f"The spec has no group {show(group)}. {suggest(group, groups) if groups else 'Leave it out'}.")
+    added = {}
+    for name, values in given.items():
+        if isinstance(values, str | tuple | Mapping) or _length(values) != records.count:
+            found = f"{_length(values):,}" if isinstance(values, list) or hasattr(values, "ndim") else show(values)
+            raise Error(
+                f"{name!r} must have an entry for each of the {records.count:,} records, skipped ones included, as "
+                f"collect gives. It has {found}."
+            )
+        if hasattr(values, _COLLECTED) and getattr(values, _COLLECTED).fingerprints.isdisjoint(_fingerprints(records)):
+            raise Error(
+                f"{name!r} was collected from other records, or from these in another order. Collect it from these, "
+                "or pass list(outputs) if you know that they line up."
+            )
+        read = (
+            _of_records(records, name, values) if group is None else _of_members(records, groups[group], name, values)
+        )
+        added[AddedName(group, name)] = read
+    return added
+
+
+def _length(values: Any) -> int:
+    return len(values) if hasattr(values, "__len__") and getattr(values, "ndim", None) != 0 else 0
+
+
+def check_added(records: RecordSet) -> None:
+    """Each name must be free or a `Value`'s, and no batch may lack a value."""
+    compiled = records.compiled
+    top_level: set[str] = set()
+    for (group, name), added in records.added.items():
+        nodes = compiled.nodes if group is None else compiled.group(group).nodes
+        if compiled.outputs is not None:  # such a batch has no groups, so all values stand at its top
+            taken, top_level = {*compiled.outputs, *top_level}, top_level | {name}
+        else:
+            taken = set(compiled.entries if group is None else compiled.group(group).member_entries)
+            taken -= {node.name for node in nodes if isinstance(node, ValueNode)}
+        if name in taken:
+            raise Error(f"The batch holds {name!r} already, and only a Value can be replaced. Choose another name.")
+        if group is not None:
+            _check_order(compiled.group(group), name)
+            _check_covered(records, compiled.group(group), name, added)
+
+
+def _check_order(group: GroupNode, name: str) -> None:
+    replaced = (node.field.column for node in group.nodes if isinstance(node, ValueNode) and node.name == name)
+    if set(replaced) & {take._sort_column for take in group.takes}:
+        raise Error(
+            f"The members of {group.name!r} were sorted by {name!r} when they were prepared, and would not be in the "
+            "order of the new values. Give those another name, or put them in the records and prepare again."
+        )
+
+
+def _check_covered(records: RecordSet, group: GroupNode, name: str, added: AddedValues) -> None:
+    stored = records.locate(records.usable)
+    starts, _ = group.candidates.of_records(records.columns, stored)
+    for role in range(len(group.takes)):
+        members = group.candidates.drawable(records.columns, stored, role)
+        owners = records.usable.repeat(members.lengths)
+        present = added.present[added.rows_of(owners, members.values - starts.repeat(members.lengths))]
+        if not present.all():
+            raise Error(
+                f"{name!r} has no value for some members of {group.name!r} that an epoch may draw, first in record "
+                f"{owners[present.argmin()]}. {_COLLECT_ALL}."
+            )
+
+
+def _of_records(records: RecordSet, name: str, given: Any) -> AddedValues:
+    if hasattr(given, "ndim"):
+        values = _as_array(name, given)[records.usable]
+    else:
+        values = _joined(name, [entry[None] for entry in _entries(records, name, given)])
+    return _placed(name, values, records.usable, np.arange(records.count + 1))
+
+
+def _of_members(records: RecordSet, group: GroupNode, name: str, given: Any) -> AddedValues:
+    entries = _entries(records, name, given)
+    if any(not entry.ndim for entry in entries):
+        raise Error(f"{name!r} must have a list for each record, with a value for each member of {group.name!r}.")
+    if hasattr(given, "ndim"):
+        entries = list(map(_without_fill, entries))
+    counts, sizes = _candidate_counts(records, group), np.array(list(map(len, entries)))
+    collected: _Collected | None = getattr(given, _COLLECTED, None)
+    if collected is None or collected.candidates is None or collected.drawn is None:
+        drawn = _by_sizes(records, group, name, sizes)
+    elif not collected.candidates.match(own := _candidates(records, group)):
+        raise Error(
+            f"{name!r} was collected from other members than those of {group.name!r}: from the lists "
+            f"{show(collected.candidates.lists)}, where these come from {show(own.lists)}, or from lists of other "
+            "sizes. Collect it from these, or pass list(outputs) if you know that they line up."
+        )
+    elif not np.array_equal((drawn := collected.drawn).lengths, sizes):
+        raise Error(f"{name!r} has changed in length since it was collected. Keep a value for each member.")
+    offsets = offsets_of(counts)
+    return _placed(name, _joined(name, entries), offsets[records.usable].repeat(sizes) + drawn.values, offsets)
+
+
+def _by_sizes(records: RecordSet, group: GroupNode, name: str, sizes: Array) -> Ragged:
+    """Which candidates plain lists stand for: all of them in the file's order, or those of a draw that never varies."""
+    counts, drawn = _candidate_counts(records, group)[records.usable], _drawn(records, group, 0, 0)
+    fits_file, fits_batch = np.array_equal(sizes, counts), np.array_equal(sizes, drawn.lengths)
+    if fits_file and not (fits_batch and (drawn.values != ranges(0, sizes)).any()):
+        return Ragged.from_lengths(ranges(0, sizes), sizes)
+    if fits_file:
+        raise Error(
+            f"{name!r} may be in the file's order or in a batch's, which differ for {group.name!r}. Pass what collect "
+            "returned as it is, or add the values to a view with neither a sort nor a random pick."
+        )
+    if fits_batch and not group.varies:
+        return drawn
+    wrong = int((sizes != counts).argmax())
+    raise Error(
+        f"{name!r} has {sizes[wrong]} values for record {records.usable[wrong]}, which has {counts[wrong]} members to "
+        f"draw from. {_COLLECT_ALL}."
+    )
+
+
+def _candidate_counts(records: RecordSet, group: GroupNode) -> Array:
+    """For each record. A skipped one has none."""
+    counts = np.zeros(records.count, np.int64)
+    counts[records.usable] = group.candidates.of_records(records.columns, records.locate(records.usable))[1]
+    return counts
+
+
+def _drawn(records: RecordSet, group: GroupNode, epoch: int, seed: int) -> Ragged:
+    """For each usable record, which of its candidates a batch gets."""
+    stored = records.locate(records.usable)
+    members, _ = group.candidates.draw(records.columns, stored, epoch, seed)
+    starts, _ = group.candidates.of_records(records.columns, stored)
+    return Ragged(members.values - starts.repeat(members.lengths), members.offsets)
+
+
+def _entries(records: RecordSet, name: str, given: Any) -> list[Array]:
+    """Those of the usable records."""
+    given = _as_array(name, given) if hasattr(given, "ndim") else list(given)
+    if missing := [number for number in records.usable.tolist() if given[number] is None]:
+        raise Error(f"{name!r} has None for record {missing[0]}, which was not skipped. Give it a value.")
+    return [_as_array(name, given[number]) for number in records.usable.tolist()]
+
+
+def _as_array(name: str, values: Any) -> Array:
+    """Arrays and tensors keep their type, but for bfloat16. Python's floats become float32, as in torch."""
+    if hasattr(values, "detach"):
+        values = values.detach().cpu()
+        return (values.float() if str(values.dtype) == "torch.bfloat16" else values).numpy()
+    try:
+        array = np.asarray(values)
+    except ValueError:
+        array = np.array(None)
+    if array.dtype.kind not in "biuf" or isinstance(values, tuple):
+        raise Error(f"{name!r} must hold numbers, or vectors of one size, not {show(values)}. Add each under a name.")
+    if array.dtype != np.float64 or hasattr(values, "dtype"):
+        return array
+    if (np.isfinite(array) & (abs(array) > np.finfo(np.float32).max)).any():
+        raise Error(f"{name!r} holds {show(values)}, which is too large for float32. Pass an array of float64.")
+    return array.astype(np.float32)
+
+
+def _without_fill(row: Array) -> Array:
+    """`Outputs.stack` ends a short row with NaN, or with -100."""
+    is_fill = np.isnan(row) if row.dtype.kind == "f" else row.astype(np.int64) == -100
+    filled = np.flatnonzero(~is_fill.all(axis=tuple(range(1, row.ndim))))
+    return row[: filled[-1] + 1 if len(filled) else 0]
+
+
+def _joined(name: str, entries: Sequence[Array]) -> Array:
+    entries = [entry for entry in entries if len(entry)] or entries[:1]
+    if len(shapes := {entry.shape[1:] for entry in entries}) > 1:
+        raise Error(f"{name!r} must hold values of one shape, not {show(sorted(shapes))}. Reduce or pad them.")
+    floats = [entry.dtype for entry in entries if entry.dtype.kind == "f"]
+    return np.concatenate(entries, dtype=np.result_type(*set(floats)) if floats else None)  # 1 beside 0.5 is no float64
+
+
+def _placed(name: str, values: Array, rows: Array, offsets: Array) -> AddedValues:
+    is_nan = (values != values).any(axis=tuple(range(1, values.ndim)))
+    if is_nan.any():
+        record = offsets.searchsorted(rows[is_nan.argmax()], "right") - 1
+        raise Error(f"{name!r} is NaN for record {record}. Give it a number, or leave the record out with select().")
+    added = AddedValues(np.zeros((offsets[-1], *values.shape[1:]), values.dtype), np.zeros(offsets[-1], bool), offsets)
+    added.values[rows], added.present[rows] = values, True
+    return added

@@ -1,0 +1,141 @@
+"""`mix`, and what it returns."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from itertools import combinations
+from typing import Literal
+
+import numpy as np
+
+from plait._core.arguments import require_count, require_one_of, suggests_options
+from plait._core.errors import SpecError, show
+from plait._data.dataset import Dataset, RecordSet, records_of
+from plait._data.dataset.concatenation import why_unlike
+from plait._data.mix.cycle import count_tokens
+from plait._data.mix.mixture import Mixture
+from plait._data.mix.quotas import Quotas, apportion, read_weights, tempered
+from plait._encoding.fields.classes import class_name
+from plait._encoding.spec.classes import classes_held
+
+
+class Mix:
+    """Datasets and their proportions, for a `Loader`, a trainer or `inspect`. It comes from `mix`."""
+
+    def __init__(self, mixture: Mixture) -> None:
+        self._mixture = mixture
+
+    @property
+    def datasets(self) -> dict[str, Dataset]:
+        return dict(zip(self._mixture.names, map(Dataset, self._mixture.datasets), strict=True))
+
+    @property
+    def separate(self) -> bool:
+        """Whether each batch comes from one dataset."""
+        return self._mixture.separate
+
+    def __len__(self) -> int:
+        """The records in the first epoch. Where weights count tokens, it is that of seed 0."""
+        mixture = self._mixture
+        cycles = mixture.cycles(seed=0, shuffle=True)
+        return sum(len(cycle.places(mixture.quotas, number, 0)) for number, cycle in enumerate(cycles))
+
+    def __repr__(self) -> str:
+        quotas, batches = self._mixture.quotas, "separate" if self.separate else "shared"
+        size = f"{sum(quotas.amounts[0]):,} {quotas.unit} an epoch"
+        return f"<plait.Mix of {show(self._mixture.names)}, {size}, in {batches} batches>"
+
+
+def mixture_of(data: Mix) -> Mixture:
+    return data._mixture
+
+
+@suggests_options
+def mix(
+    datasets: Mapping[str, Dataset],
+    *,
+    weights: Mapping[str, float] | Sequence[Mapping[str, float]] | None = None,
+    temperature: float | None = None,
+    by: Literal["records", "tokens"] = "records",
+    size: int | None = None,
+    separate: bool | None = None,
+) -> Mix:
+    """Several datasets in one run. With neither `weights` nor `temperature` nor `size`, every record comes once.
+
+        data = plait.mix({"chat": chats, "code": code}, weights={"chat": 3, "code": 1}, by="tokens")
+
+    A small dataset repeats evenly, with its members drawn afresh. A large one goes on in the next epoch.
+
+    Args:
+        weights: Each dataset's part of an epoch. A list has a mapping for each epoch, and its last holds from then on.
+        temperature: In place of weights, each dataset's size to the power of 1 / temperature.
+        by: What weights and sizes count. Tokens are those of all streams, without padding.
+        size: An epoch's length, by default the datasets' total.
+        separate: Whether each batch comes from one dataset. By default it does only if their specs are unlike.
+    """
+    named = _read_datasets(datasets)
+    require_one_of("by", by, ("records", "tokens"))
+    require_one_of("separate", separate, (None, True, False))
+    require_count("size", size, optional=True)
+    if weights is not None and temperature is not None:
+        raise SpecError("weights and temperature both set the proportions. Leave one out.")
+    unlike = None if separate else why_unlike({show(name): records for name, records in named.items()})
+    if unlike and separate is not None:
+        raise SpecError(f"{unlike}, or leave separate out: they cannot share a batch.")
+
+    if unlike:  # which `separate=True` would have ruled out
+        _require_like_classes(named)
+
+    sizes = [_size(name, records, by) for name, records in named.items()]
+    if weights is None and temperature is None and size is None:
+        quotas = Quotas("records", [[len(records.row_records) for records in named.values()]])
+    else:
+        if weights is not None:
+            epochs: Sequence[Sequence[float]] = read_weights(weights, list(named))
+        else:
+            epochs = [sizes if temperature is None else tempered(sizes, temperature)]
+        quotas = Quotas(by, [apportion(each, size or sum(sizes)) for each in epochs])
+        _require_shares(list(named), epochs, quotas)
+    return Mix(Mixture(named, by, quotas, bool(separate or unlike)))
+
+
+def _read_datasets(datasets: Mapping[str, Dataset]) -> dict[str, RecordSet]:
+    if not isinstance(datasets, Mapping) or not datasets or not all(isinstance(name, str) for name in datasets):
+        raise SpecError(f"mix takes prepared datasets by name, as in mix({{'a': a, 'b': b}}), not {show(datasets)}.")
+    return {name: records_of(data, f"The mix's {show(name)}") for name, data in datasets.items()}
+
+
+def _size(name: str, records: RecordSet, by: str) -> int:
+    rows = len(records.row_records)
+    size = rows if by == "records" else int(count_tokens(records, np.arange(rows), 0, 0).sum())
+    if not size:
+        raise SpecError(f"The dataset {show(name)} has no {by}. Leave it out of the mix.")
+    return size
+
+
+def _require_like_classes(datasets: Mapping[str, RecordSet]) -> None:
+    """One list of classes may go on where another ends, since each class then still has one number."""
+    held = {name: classes_held(records.spec.fields) for name, records in datasets.items()}
+    for one, other in combinations(held, 2):
+        for field in sorted(held[one].keys() & held[other].keys()):
+            first, second = held[one][field][0], held[other][field][0]
+            if any(class_name(a) != class_name(b) for a, b in zip(first, second, strict=False)):
+                raise SpecError(
+                    f"Datasets {show(one)} and {show(other)} number the classes of {field!r} differently: "
+                    f"{show(first)} and {show(second)}. If one head learns them all, prepare both with the same "
+                    "classes=. If each has its own head, pass separate=True."
+                )
+
+
+def _require_shares(names: Sequence[str], epochs: Sequence[Sequence[float]], quotas: Quotas) -> None:
+    absent = {
+        name: None
+        for weights, amounts in zip(epochs, quotas.amounts, strict=True)
+        for name, weight, amount in zip(names, weights, amounts, strict=True)
+        if weight and not amount
+    }
+    if absent:
+        raise SpecError(
+            f"The share of {show(list(absent))} rounds to no {quotas.unit} at all. Raise its weight, or size. "
+            "To leave it out, give it the weight 0."
+        )

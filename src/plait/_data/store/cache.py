@@ -1,0 +1,70 @@
+"""The cache: a folder of stores, each named by its key."""
+
+from __future__ import annotations
+
+import re
+import shutil
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from plait._core.errors import StoreError
+from plait._core.folders import cache_folder
+from plait._data.store.folder import LOCK, editions, locked
+from plait._data.store.leases import without_readers
+from plait._data.store.manifest import MANIFEST, Manifest, read_manifest
+from plait._data.store.store import WORK
+
+SOURCE = "source.txt"  # for people alone: a store itself does not know where its records came from
+
+
+class Entry(NamedTuple):
+    folder: Path
+    source: str
+    size: int  # 0 where a build failed and left only its lock
+    modified: float
+    manifest: Manifest | None
+
+
+def hints_folder() -> Path:
+    """Where `reuse` notes which stores hold which tokens."""
+    return cache_folder() / "plait-hints"
+
+
+def entries() -> list[Entry]:
+    """Finished and unfinished stores, oldest first. The cache may share its folder with other things."""
+    folders = (folder for folder in cache_folder().glob("*") if re.fullmatch("[0-9a-f]{32}", folder.name))
+    found = [_entry(folder) for folder in folders if (folder / LOCK).exists() or (folder / SOURCE).exists()]
+    return sorted(found, key=lambda entry: entry.modified)
+
+
+def remove(folder: Path) -> bool:
+    """Delete a cached store, unless a process is building it or has it open."""
+    with locked(folder, wait=0) as alone:
+        with ExitStack() as stack:
+            if not alone or not all(stack.enter_context(without_readers(edition)) for edition in editions(folder)):
+                return False
+            (folder / MANIFEST).unlink(missing_ok=True)  # first, so that nothing half-deleted opens
+        for inner in _inner_folders(folder):
+            shutil.rmtree(inner)
+    for name in (SOURCE, LOCK):
+        (folder / name).unlink(missing_ok=True)
+    with suppress(OSError):
+        folder.rmdir()
+    return True
+
+
+def _inner_folders(folder: Path) -> list[Path]:
+    return [*editions(folder), *folder.glob(WORK)]
+
+
+def _entry(folder: Path) -> Entry:
+    manifest, source, size = None, "", 0
+    with suppress(StoreError):
+        manifest = read_manifest(folder)
+    with suppress(FileNotFoundError):
+        source = (folder / SOURCE).read_text("utf-8")
+    for path in (path for inner in _inner_folders(folder) for path in inner.rglob("*") if path.is_file()):
+        with suppress(FileNotFoundError):  # a build may be renaming its files
+            size += path.stat().st_size
+    return Entry(folder, source, size, folder.stat().st_mtime, manifest)

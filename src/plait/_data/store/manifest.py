@@ -1,0 +1,79 @@
+"""The manifest: the one small file that says what a store holds. A store exists once its manifest does."""
+
+from __future__ import annotations
+
+import json
+import re
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from plait._core.errors import StoreError, show
+from plait._core.hashing import fingerprint
+from plait._data.store.files import Checksum
+
+FORMAT, VERSION = "plait store", 1
+REVISION = 3
+"""The revision of the rules by which records are encoded. A mended rule raises it.
+
+It is part of a store's key, so `prepare` then builds afresh, and leaves the earlier store alone.
+"""
+MANIFEST = "manifest.json"
+EDITION = re.compile(r"data-[0-9a-f]{32}")
+
+
+class Damaged(StoreError):
+    """A store that `prepare` mends by building it again."""
+
+
+def damaged(folder: Path, problem: str) -> Damaged:
+    return Damaged(f"The store in {folder} is damaged: {problem}. Copy it again, or delete it and prepare it again.")
+
+
+@dataclass(frozen=True)
+class Manifest:
+    key: str
+    about: dict[str, Any]  # the layer above keeps its counts and fingerprints here
+    columns: dict[str, str]  # the file of each column
+    files: dict[str, Checksum]  # by path within the edition
+
+    @property
+    def edition(self) -> str:
+        """The subfolder that holds this build's files. A rebuild gets another, so it never disturbs a reader."""
+        return f"data-{self.key}"
+
+    @property
+    def revision(self) -> int:
+        """Of the rules by which the columns were made. The first stores name none."""
+        return self.about.get("revision", 1)
+
+    def encode(self) -> bytes:
+        content = {"format": FORMAT, "version": VERSION, **asdict(self)}
+        return json.dumps({**content, "checksum": fingerprint(content)}, indent=1).encode() + b"\n"
+
+
+def read_manifest(folder: Path) -> Manifest | None:
+    """None if the folder has no manifest of plait's."""
+    try:
+        content = json.loads((folder / MANIFEST).read_bytes())
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    except ValueError:
+        content = None
+    if not isinstance(content, dict) or content.get("format") != FORMAT:
+        if any(EDITION.fullmatch(entry.name) for entry in folder.iterdir()):
+            raise damaged(folder, f"{MANIFEST} cannot be read")
+        return None
+    version = content.get("version")
+    if isinstance(version, int) and version > VERSION:
+        raise StoreError(
+            f"The store in {folder} has format version {show(version)}, and this plait reads up to version {VERSION}. "
+            "Upgrade plait, or prepare the data again in another folder."
+        )
+    if content.pop("checksum", None) != fingerprint(content):
+        raise damaged(folder, f"{MANIFEST} was changed")
+    files = {name: Checksum(*seal) for name, seal in content["files"].items()}
+    manifest = Manifest(content["key"], content["about"], content["columns"], files)
+    if not EDITION.fullmatch(manifest.edition) or any(".." in name or Path(name).anchor for name in files):
+        raise damaged(folder, f"{MANIFEST} names a file outside the store")
+    return manifest

@@ -1,0 +1,1 @@
+"""From records to stored arrays, and from those to a batch."""

@@ -1,0 +1,54 @@
+"""The language token that a translation model's tokenizer puts around a text, chosen by each record."""
+
+from __future__ import annotations
+
+import re
+
+from plait._core.errors import Fault, SourceFault, not_among, show
+from plait._encoding.fields.rows import Rows, read_texts
+from plait._encoding.text.tokenizer import Frame, Tokenizer
+
+_TOKEN = re.compile(r"[a-z]{2,3}_[A-Z][A-Za-z]{1,3}|__[a-z]{2,3}__")  # NLLB's and mBART's, or SeamlessM4T's
+_SOURCE_COLUMNS = ("src_lang", "source_lang", "source_language")
+_TARGET_COLUMNS = ("tgt_lang", "target_lang", "target_language")
+
+
+class Languages:
+    """`columns` may name a row's language. There are none if the tokenizer puts no such token around a text."""
+
+    def __init__(self, tokenizer: Tokenizer, frame: str | None) -> None:
+        self._ids = {name: id for name, id in tokenizer.traits.controls.items() if _TOKEN.fullmatch(name)}
+        around = {id for ids in tokenizer.frames[frame].ids for id in ids} if frame else set()
+        self._usual = next((id for id in self._ids.values() if id in around), None)
+        self._is_needed = frame == "target" and tokenizer.traits.lacks_target_language
+        self.columns: tuple[str, ...] = ()
+        if self._usual is not None:
+            self.columns = _TARGET_COLUMNS if frame == "target" else _SOURCE_COLUMNS
+
+    def read(self, rows: Rows, *, inference: bool) -> list[str]:
+        """Each row's language token, or "" for the tokenizer's own. Empty if the tokenizer has none."""
+        tokens = [""] * len(rows) if self.columns else []
+        for column in self.columns:
+            for row, name in enumerate(read_texts(rows, column, optional=True)):
+                if name.strip() and not tokens[row]:
+                    try:
+                        tokens[row] = self._token(name.strip(), column)
+                    except Fault as fault:
+                        rows.fail(row, fault)
+        for row, token in enumerate(tokens):
+            if self._is_needed and not token and not inference:
+                problem = "neither the record nor the tokenizer names the target's language"
+                cure = "Load the tokenizer with tgt_lang=, or give each record that column"
+                rows.fail(row, SourceFault("missing column", self.columns[0], problem, cure))
+        return tokens
+
+    def frame_with(self, token: str, frame: Frame) -> Frame:
+        return Frame([[self._ids[token] if id == self._usual else id for id in ids] for ids in frame.ids], frame.types)
+
+    def _token(self, name: str, column: str) -> str:
+        """A short code such as "de" will do if just one token has it, as mBART's "de_DE" does."""
+        matches = [name] if name in self._ids else [each for each in self._ids if each.strip("_").split("_")[0] == name]
+        if len(matches) != 1:
+            problem = f"{show(name)} names none of the tokenizer's languages, or several"
+            raise not_among("unknown language", column, problem, name, self._ids)
+        return matches[0]

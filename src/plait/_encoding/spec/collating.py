@@ -1,0 +1,70 @@
+"""One batch straight from records: the engine's whole way, in memory."""
+
+from __future__ import annotations
+
+import datetime
+from collections.abc import Mapping, Sequence
+from itertools import islice
+from typing import Any
+
+import numpy as np
+
+from plait._core.arguments import require_count
+from plait._core.errors import Blank, Fault, Origin, SpecError, show
+from plait._core.ragged import Ragged, owners, ranges
+from plait._encoding.fields.table import MemoryTable
+from plait._encoding.spec.assembling import Assembler
+from plait._encoding.spec.batch import Batch
+from plait._encoding.spec.compiled import CompiledSpec
+from plait._encoding.spec.encoders import SAMPLE, Encoder, no_id, table_streams
+from plait._encoding.spec.plan_rows import PlanRows, count_rows
+from plait._input.reading import read_records
+from plait._input.records import Record, id_of
+
+
+def collate(
+    compiled: CompiledSpec,
+    records: Sequence[Record],
+    epoch: int | None,
+    seed: int,
+    tables: Mapping[str, Any],
+    return_tensors: str,
+) -> Batch:
+    require_count("epoch", epoch, least=0, optional=True)
+    for node in compiled.nodes:
+        if epoch is None and node.varies:
+            kind, cure = (
+                ("group", "Pass epoch=, or use pick='first'") if node in compiled.groups else ("field", "Pass epoch=")
+            )
+            raise SpecError(f"The {kind} {node.name!r} draws afresh each epoch. {cure}.")
+    compiled.check_tables(tables)
+    bound = {name: _in_memory(compiled, name, table) for name, table in tables.items()}
+    encoder = Encoder(compiled, bound, datetime.date.today(), fast=False, needs_keys=compiled.varies)
+    columns, faults, _ = encoder.encode(records)
+    for row, fault in faults.items():
+        if not isinstance(fault, Blank):  # it does no harm in a batch that the caller chose
+            raise fault.at(Origin(None, "record", row))
+    numbers = np.arange(len(records))
+    for node in compiled.nodes:
+        columns |= node.dataset_columns(columns, numbers)
+    sizes = count_rows(compiled.row_bounds, columns, numbers)
+    rows = PlanRows(numbers, numbers) if sizes is None else PlanRows(owners(sizes), owners(sizes), ranges(0, sizes))
+    plan = Ragged(np.arange(len(rows)), np.array([0, len(rows)]))
+    assembler = Assembler(compiled, columns, lambda _: rows)
+    return next(assembler.batches(plan, epoch=epoch or 0, seed=seed, return_tensors=return_tensors))
+
+
+def _in_memory(compiled: CompiledSpec, name: str, table: Any) -> MemoryTable:
+    if hasattr(table, "with_spec"):  # a Dataset, which lies in a layer above
+        raise SpecError(f"collate reads the table {name!r} as text, which a prepared dataset lacks. Give its source.")
+    if not isinstance(table, Mapping):
+        rows: dict[str, Record] = {}
+        for origin, row in read_records(table, compiled.table_columns()):
+            id = id_of(row)
+            if id is None:
+                raise no_id(row).at(origin)
+            if rows.setdefault(id, row) is not row:
+                raise Fault("duplicate id", "id", f"an earlier row has the id {show(id)}", "Keep one").at(origin)
+        table = rows
+    streams = table_streams(compiled, name, list(islice(table.values(), SAMPLE)))
+    return MemoryTable(table, streams, compiled.adapter.table_row if compiled.adapter else dict)

@@ -1,0 +1,117 @@
+"""How one column of a template is cut, supervised, constrained or squeezed."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Literal
+
+from plait._core.arguments import require_count, require_one_of, suggests_options
+from plait._core.errors import SpecError, show
+from plait._encoding.text.tokenizer import Tokenizer, TokenizerLike
+
+Escape = bool | Literal["always"]
+
+
+@suggests_options
+@dataclass(frozen=True)
+class Chunks:
+    """Send a slot's text to a second encoder in chunks, and leave a placeholder for each selected position.
+
+    A chunk has up to `size` tokens, special tokens included. With `ratio` k, positions k - 1, 2k - 1, ... and the
+    last are selected: size 8 and ratio 4 turn 10 tokens into chunks of 8 and 6, which select [3, 7] and [3, 5].
+    From a list of ratios each record draws one, by its prompt and `seed`. `select` names the positions instead,
+    such as [0] or [-1]. A placeholder's id is `placeholder_id`, or else the stream's pad id.
+    """
+
+    tokenizer: TokenizerLike
+    _: KW_ONLY
+    size: int = 512
+    ratio: int | Sequence[int] = 8
+    select: Sequence[int] | None = None
+    placeholder_id: int | None = None
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "tokenizer", Tokenizer.of(self.tokenizer))
+        for name in ("ratio", "select"):
+            object.__setattr__(self, name, copy.copy(getattr(self, name)))
+        require_count("size", self.size, least=self.tokenizer.frames["single"].size + 1)
+        require_count("placeholder_id", self.placeholder_id, least=0, optional=True)
+        for ratio in (self.ratio or [0]) if isinstance(self.ratio, Sequence) else [self.ratio]:
+            require_count("ratio", ratio)
+        if self.select is not None and not (self.select and all(isinstance(place, int) for place in self.select)):
+            raise SpecError(f"select must list positions in a chunk, such as [0], not {show(self.select)}.")
+        limit = self.tokenizer.traits.max_length
+        if limit and self.size > limit:
+            raise SpecError(f"A chunk of {self.size} tokens is over its encoder's limit of {limit}. Lower its size.")
+
+
+@suggests_options
+@dataclass(frozen=True, kw_only=True)
+class Slot:
+    """The rules for one column of a template.
+
+    Args:
+        cut: Where the text loses tokens when the stream is too long. By default "end", or "start" in a `Text` whose
+            tokenizer truncates on the left, and "never" for an answer. With "window" it loses none: the record becomes
+            several rows, each with the rest of the template.
+        order: Lower orders are cut first; within one order the longest goes first. By default 0, or 1 for an answer.
+        supervise: The text is an answer: it and an end token right after it go into `labels`.
+        choices: The only answers allowed. Implies `supervise`, and adds `choices` to the batch.
+        chunks: The text goes to a second encoder, which adds `placeholders` and `chunks` to the batch.
+        optional: A missing column counts as empty text.
+        escape: Whether the name of a control token in the text stays text. A text that looks templated already is a
+            bad record, unless this is False, which makes the names tokens, or "always", which spells them out.
+        overlap: The tokens that a window shares with the one before. Supervised windows share one more, since a row's
+            first token is no target.
+        suffix: What follows the text unless that is empty, such as a line break after an optional title.
+        continues: The answer goes on from a text of any ending. The template's space before it is left out where
+            that text is empty or either brings white space, and an answer that opens its row gets a token before it.
+    """
+
+    cut: Literal["end", "start", "middle", "never", "window"] | None = None
+    order: int | None = None
+    supervise: bool = False
+    choices: Sequence[str] | None = None
+    chunks: Chunks | None = None
+    optional: bool = False
+    escape: Escape = True
+    overlap: int = 0
+    suffix: str = ""
+    continues: bool = False
+
+    def __post_init__(self) -> None:
+        if self.choices is not None:
+            texts = isinstance(self.choices, list | tuple) and all(isinstance(c, str) and c for c in self.choices)
+            if not texts or not self.choices:
+                raise SpecError(f"choices must be a list of answers, such as ['no', 'yes'], not {show(self.choices)}.")
+            object.__setattr__(self, "choices", self.choices[:])
+            object.__setattr__(self, "supervise", True)
+        vars(self)["_follows_tokenizer"] = self.cut is None and not self.supervise
+        if self.cut is None:
+            object.__setattr__(self, "cut", "never" if self.supervise else "end")
+        if self.order is None:
+            object.__setattr__(self, "order", int(self.supervise))
+        require_one_of("cut", self.cut, ("end", "start", "middle", "never", "window"))
+        require_one_of("escape", self.escape, (True, False, "always"))
+        require_count("overlap", self.overlap, least=0)
+        if self.overlap and self.cut != "window":
+            raise SpecError("overlap is what windows share, so it needs cut='window'.")
+        if not isinstance(self.suffix, str) or (self.suffix and (self.supervise or self.chunks)):
+            raise SpecError(
+                f"suffix is text after a slot that is no answer and has no chunks, not {show(self.suffix)}."
+            )
+        if self.choices is not None and self.cut != "never":
+            raise SpecError("A slot with choices cannot be cut. Leave out cut=.")
+        if self.continues and (self.choices is not None or not self.supervise):
+            raise SpecError("continues is for an answer without choices. Pass supervise=True, or leave it out.")
+        if self.chunks is not None and self.supervise:
+            raise SpecError("A slot with chunks holds only placeholders, so it cannot be supervised.")
+
+
+def with_default_cut(slot: Slot, tokenizer: Tokenizer) -> Slot:
+    """Return the slot, cut on the tokenizer's truncation side unless the user gave it a `cut`."""
+    side = (slot.chunks.tokenizer if slot.chunks else tokenizer).traits.truncation_side
+    return replace(slot, cut="start") if side == "left" and vars(slot)["_follows_tokenizer"] else slot

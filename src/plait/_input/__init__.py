@@ -1,0 +1,1 @@
+"""From files and objects to records, in the columns that a spec reads."""

@@ -1,0 +1,1 @@
+"""Conversations as people and providers save them, brought into one form."""

@@ -1,0 +1,153 @@
+"""Records that are Python objects: given as a list or a dataset, or made by `map`."""
+
+from __future__ import annotations
+
+import datetime
+import decimal
+import json
+import os
+import sys
+import traceback
+import uuid
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from itertools import chain, repeat
+from typing import Any
+
+from plait._core.errors import Fault, Origin, show, suggest
+from plait._input.limits import is_too_large, too_deep, too_large
+from plait._input.reading.arrow import filled, restored, typed, typings
+from plait._input.reading.labels import label_names, with_label_names, without_outdated_names
+from plait._input.reading.records import not_a_record
+from plait._input.reading.slices import RecordOrFault
+from plait._input.reading.source import Request
+from plait._input.reading.wanted import Wanted
+from plait._input.unread import is_filled
+
+
+def is_dataset(given: object) -> bool:
+    datasets = sys.modules.get("datasets")  # whoever has one has imported it
+    return isinstance(given, tuple(getattr(datasets, name, ()) for name in ("Dataset", "IterableDataset")))
+
+
+def features_of(dataset: Any) -> dict[str, Any]:
+    return dataset.features.to_dict() if dataset.features else {}
+
+
+def given_records(given: Iterable[Any], request: Request) -> Iterator[tuple[Origin, RecordOrFault]]:
+    """Numbered from 0, as Python does, and copied, so that a `map` that changes them leaves the user's alone."""
+    for number, record in enumerate(_dataset_rows(given, request) if is_dataset(given) else given):
+        yield Origin(None, "record", number), dict(record) if isinstance(record, Mapping) else not_a_record(record)
+
+
+def mapped(function: Callable[[Any], Any], origin: Origin, record: Any) -> Iterator[tuple[Origin, RecordOrFault]]:
+    columns = list(record) if isinstance(record, dict) else []
+    try:
+        result = function(record)
+        if isinstance(result, Mapping | str | bytes) or not isinstance(result, Iterable):
+            result = [result]
+        for number, output in enumerate((output for output in result if output is not None), 1):
+            where = origin if number == 1 else Origin(origin.file, f"{origin.unit} {origin.number}, output", number)
+            yield where, without_outdated_names(dict(output)) if isinstance(output, Mapping) else _wrong_output(output)
+    except Exception as error:
+        yield origin, _map_failed(error, columns)
+
+
+def serialized(record: RecordOrFault, wanted: Wanted, *, from_arrow: bool) -> str | Fault:
+    """A column that is not wanted keeps only its name, so that a misspelt column can be told the nearest real one."""
+    if isinstance(record, Fault):
+        return record
+    columns = {}
+    for key, value in record.items():
+        name = str(key)
+        if name in wanted:
+            columns[name] = value
+        elif is_filled(value) and wanted.watches(name):
+            columns[name] = value if isinstance(value, str) else True
+        else:
+            columns[name] = None
+    if from_arrow:
+        read = {name: value for name, value in columns.items() if name not in wanted.as_given}
+        try:
+            columns |= restored(read, wanted.as_text)
+        except RecursionError:
+            return too_deep()
+    return _as_json(columns)
+
+
+def _as_json(columns: dict[str, Any]) -> str | Fault:
+    try:
+        text = _encode(columns)
+    except RecursionError:
+        return too_deep()
+    except (TypeError, ValueError):
+        return next(filter(None, map(_unstorable, columns.items())))
+    return too_large() if is_too_large(text) else text
+
+
+def _dataset_rows(dataset: Any, request: Request) -> Iterator[dict[str, Any]]:
+    if getattr(dataset, "format", {}).get("type") == "custom":  # its transform may read and make any column
+        yield from dataset
+        return
+    features = features_of(dataset)
+    labels, unread = label_names(features, request), dict.fromkeys(features)
+    dataset = dataset.with_format(None)
+    types, watched = {}, {}
+    if features:  # decoding images or audio that nobody reads would take most of the time
+        read = [name for name in features if request.wants(name) or name in labels]
+        read += [name for name in features if request.watches(name) and not _is_media(features[name])]
+        watched = {name: _fillings(dataset, name) for name in features if name not in read and request.watches(name)}
+        types = typings(dataset.features.arrow_schema, structs=request.by_spec.has_chats, json_text=False)
+        dataset = dataset.select_columns(list(dict.fromkeys(read)) or list(features)[:1])
+    for batch in dataset.iter(256):
+        for values in zip(*batch.values(), strict=True):
+            row = typed(dict(zip(batch, values, strict=True)), types)
+            yield with_label_names(unread | row | {name: next(each) for name, each in watched.items()}, labels)
+
+
+def _is_media(feature: object) -> bool:
+    return any(f"'_type': '{kind}'" in str(feature) for kind in ("Image", "Audio", "Video", "Pdf"))
+
+
+def _fillings(dataset: Any, column: str) -> Iterator[str | bool | None]:
+    """Whether media are there, without decoding them. A stream cannot be read twice, so they count as there."""
+    if not isinstance(dataset, Sized):
+        return repeat(True)
+    tables = dataset.select_columns([column]).with_format("arrow").iter(256)  # type: ignore[attr-defined]
+    return chain.from_iterable(filled(table[column]) for table in tables)
+
+
+def _plain(value: Any) -> Any:
+    if hasattr(value, "tolist"):  # NumPy, torch, pandas
+        return value.tolist()
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, range):
+        return list(value)
+    if isinstance(value, datetime.date | datetime.time | decimal.Decimal | uuid.UUID | os.PathLike):
+        return str(value)
+    raise TypeError(f"it holds a value of type {type(value).__name__}")
+
+
+_encode = json.JSONEncoder(default=_plain, check_circular=False, separators=(",", ":")).encode
+
+
+def _unstorable(column: tuple[str, Any]) -> Fault | None:
+    try:
+        _encode(column[1])
+    except (TypeError, ValueError) as error:
+        cure = "Use text, numbers, lists, dicts and arrays"
+        return Fault("wrong type", column[0], f"this column cannot be read: {error}", cure)
+    return None
+
+
+def _wrong_output(output: object) -> Fault:
+    return Fault("map failed", None, f"map gave {show(output)}", "Return a dict, a list or generator of dicts, or None")
+
+
+def _map_failed(error: Exception, columns: list[str]) -> Fault:
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    problem = f"map raised {type(error).__name__}: {str(error)[:200]} (at {frame.filename}:{frame.lineno})"
+    cure = "Mend the function, or have it return None for such a record"
+    if isinstance(error, KeyError) and error.args and error.args[0] not in columns:
+        cure = f"The record has no such column. {suggest(error.args[0], columns)}"
+    return Fault("map failed", None, problem, cure)

@@ -1,0 +1,105 @@
+"""One record as JSON text: how it is parsed, and how the driver carries it to a worker."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial
+from typing import TypeAlias
+
+import xxhash
+
+from plait._core.errors import Fault, Origin, show
+from plait._core.notes import Note
+from plait._input.limits import MAX_NESTING, is_too_large, nest_too_deeply, too_deep, too_large
+from plait._input.reading.slices import CHUNK_BYTES, CHUNK_RECORDS, Chunk, Piece, RecordOrFault, runs
+
+Entry: TypeAlias = tuple[Origin, str | Fault | Note]
+"""A record, or a note on what stood between two records."""
+
+raw_decode = json.JSONDecoder().raw_decode
+
+
+def parse_all(texts: Sequence[str | Fault]) -> list[RecordOrFault]:
+    records = [text if isinstance(text, Fault) else _parse(text) for text in texts]
+    return within_nesting(records) if any(map(_may_nest_too_deeply, texts)) else records
+
+
+def _may_nest_too_deeply(text: str | Fault) -> bool:
+    return isinstance(text, str) and text.count("[") + text.count("{") > MAX_NESTING
+
+
+def within_nesting(records: list[RecordOrFault]) -> list[RecordOrFault]:
+    if nest_too_deeply(records):
+        return [too_deep() if nest_too_deeply([record]) else record for record in records]
+    return records
+
+
+def carry(entries: Iterable[Entry], most_records: int) -> Iterator[Piece]:
+    """Pieces that hold records as JSON text, which is several times smaller than the objects it stands for."""
+    for run in runs(entries, _measure, min(most_records, CHUNK_RECORDS), CHUNK_BYTES):
+        if len(run) == 1 and isinstance(run[0][1], str) and is_too_large(run[0][1]):
+            run = [(run[0][0], too_large())]
+        data = "\0".join([describe(entry) for entry in run]).encode(errors="surrogatepass")
+        records = sum(not isinstance(text, Note) for _, text in run)
+        yield Piece(partial(_unpack, run), xxhash.xxh3_128_hexdigest(data), records, len(data), len(data), True)
+
+
+def describe(entry: Entry) -> str:
+    """All of an entry that a digest covers: not the name of its file."""
+    origin, text = entry
+    return f"{origin.unit} {origin.number} {text}"
+
+
+def invalid_json(error: ValueError) -> Fault:
+    problem = str(error).partition(";")[0]  # what follows is advice for Python programmers
+    if isinstance(error, json.JSONDecodeError):
+        near = error.doc[max(error.pos - 25, 0) : error.pos + 25].strip()
+        problem = f"{error.msg.removesuffix(' at')} near {show(near)}"
+    return Fault("invalid JSON", None, f"this is not valid JSON ({problem})", "Mend the record, or remove it")
+
+
+class NotARecord(Fault):
+    """It keeps the `value`, of which `map` may yet make a record."""
+
+    value: object
+
+
+def not_a_record(value: object) -> Fault:
+    problem = f"a record must be an object with named columns, not {show(value)}"
+    fault = NotARecord("not an object", None, problem, 'Write each record as in {"text": ...}')
+    fault.value = value
+    return fault
+
+
+def wrong_encoding(encoding: str | None) -> Fault:
+    cure = "Name the file's encoding with encoding= (--encoding), such as 'cp1252' or 'utf-16', or save it as UTF-8"
+    return Fault("wrong encoding", None, f"this is not {encoding or 'UTF-8'} text", cure)
+
+
+def _parse(text: str) -> RecordOrFault:
+    try:
+        value, end = raw_decode(text)  # `loads` takes twice as long on a short record
+        if end < len(text):
+            raise json.JSONDecodeError("Extra data", text, end)
+    except ValueError as error:
+        return invalid_json(error)
+    except RecursionError:
+        return too_deep()
+    return value if isinstance(value, dict) else not_a_record(value)
+
+
+def _measure(entry: Entry) -> tuple[int, int]:
+    return not isinstance(entry[1], Note), len(entry[1]) if isinstance(entry[1], str) else 0
+
+
+def _unpack(entries: list[Entry]) -> list[Chunk]:
+    texts: list[str | Fault] = []
+    origins, notes = [], []
+    for origin, text in entries:
+        if isinstance(text, Note):
+            notes.append((max(len(texts) - 1, 0), text))
+        else:
+            texts.append(text)
+            origins.append(origin)
+    return [Chunk(parse_all(texts), origins, notes=notes)]

@@ -1,0 +1,256 @@
+"""The two ways through a source: hashed and cut into slices for `prepare`, or record by record."""
+
+from __future__ import annotations
+
+import os
+import pickle
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import dataclass
+from functools import partial
+from itertools import chain, islice
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from plait._core.errors import Fault, Origin
+from plait._core.folders import scratch_folder
+from plait._core.hashing import fingerprint
+from plait._core.notes import Note
+from plait._input.reading.endings import FORMATS
+from plait._input.reading.files import File
+from plait._input.reading.finding import find_files
+from plait._input.reading.formats import file_pieces
+from plait._input.reading.labels import class_lists
+from plait._input.reading.objects import features_of, given_records, is_dataset, mapped, serialized
+from plait._input.reading.records import Entry, NotARecord, carry, describe
+from plait._input.reading.renaming import NameCheck, Renaming
+from plait._input.reading.slices import Piece, RecordOrFault, Slice, slices_of
+from plait._input.reading.source import Request, Source, SourceLike
+from plait._input.reading.squad import by_question, questions
+from plait._input.reading.wanted import Wanted
+from plait._input.reading.word_rows import SAMPLE_ROWS, by_sentence, has_word_rows
+
+_PART_RECORDS = 32_768
+_NOWHERE = Origin(None, "note", 0)
+
+
+@dataclass(frozen=True)
+class Scan:
+    """A source that has been hashed, which is all that a cached `prepare` needs."""
+
+    digest: str  # of the content and the way to read it, not of paths
+    size: int
+    dropped: int  # records for which `map` gave nothing
+    class_lists: Callable[[], Iterator[list[str]]]  # the names of each ClassLabel column, file by file
+    _pieces: Callable[[], Iterator[Piece]]
+    _part_records: int
+
+    def slices(self) -> Iterator[Slice]:
+        """Lazy, and the same on every call."""
+        return slices_of(self._pieces(), self._part_records)
+
+
+@contextmanager
+def scan(source: SourceLike, wanted: Wanted, *, part_records: int = _PART_RECORDS) -> Iterator[Scan]:
+    with scratch_folder() as scratch:
+        scans = [reading.scan() for reading in _readings(source, wanted, part_records, scratch)]
+        yield scans[0] if len(scans) == 1 else _one_after_another(scans, part_records)
+
+
+def read_records(source: SourceLike, wanted: Wanted) -> Iterator[tuple[Origin, dict[str, Any]]]:
+    """The records that `scan` gives, one by one. The first that cannot be read raises RecordError."""
+    with scratch_folder() as scratch:
+        for reading in _readings(source, wanted, _PART_RECORDS, scratch):
+            for origin, record in _records(reading.pieces()):
+                if isinstance(record, Fault):
+                    raise record.at(origin)
+                if not isinstance(record, Note):
+                    yield origin, record
+
+
+def _readings(given: Any, wanted: Wanted, most_records: int, scratch: Path) -> Iterator[_Reading]:
+    is_several = isinstance(given, list | tuple) and any(isinstance(each, Source) or is_dataset(each) for each in given)
+    for number, each in enumerate(given if is_several else [given]):
+        (own_scratch := scratch / str(number)).mkdir()
+        yield _Reading(Request(each if isinstance(each, Source) else Source(each), wanted, most_records), own_scratch)
+
+
+def _one_after_another(scans: list[Scan], part_records: int) -> Scan:
+    def pieces() -> Iterator[Piece]:
+        return chain.from_iterable(each._pieces() for each in scans)
+
+    def classes() -> Iterator[list[str]]:
+        return chain.from_iterable(each.class_lists() for each in scans)
+
+    digest = fingerprint(*(each.digest for each in scans))
+    size, dropped = sum(each.size for each in scans), sum(each.dropped for each in scans)
+    return Scan(digest, size, dropped, classes, pieces, part_records)
+
+
+class _Reading:
+    """One pass over a source.
+
+    A record goes through `map`, loses SQuAD's nesting, is renamed, and joins its sentence, in this order.
+    """
+
+    def __init__(self, request: Request, scratch: Path) -> None:
+        self._request, self._scratch, self._map = request, scratch, request.source.map
+        self._renaming, self._is_squad = Renaming.of(request.source), request.by_spec.layout == "squad"
+        self._dropped = 0
+        paths, self._objects = _paths_or_objects(request.source.path)
+        self._files = find_files(paths, request, scratch)
+        self._has_objects = (
+            self._objects is not None or self._map is not None or any(map(self._has_word_rows, self._files))
+        )
+
+    def scan(self) -> Scan:
+        return self._spool(self._scratch / "spool") if self._has_objects else self._hash_files()
+
+    def pieces(self) -> Iterator[Piece]:
+        if self._has_objects:
+            return carry(self._entries(), self._request.most_records)
+        return self._reshaped_pieces(self._file_pieces)
+
+    def _has_word_rows(self, file: File) -> bool:
+        """A sentence may cross the end of a piece, so this process must join its rows."""
+        if self._request.by_spec.layout != "conll" or FORMATS.get(file.suffix) == "conll":
+            return False
+        with closing(file_pieces(file, 0, self._request)) as pieces:
+            renamed = map(self._renaming.piece, pieces) if self._renaming else pieces
+            return has_word_rows(list(islice(_records(renamed), SAMPLE_ROWS)), self._request.by_spec)
+
+    def _hash_files(self) -> Scan:
+        source, state, seen = self._request.source, xxhash.xxh3_128(), []
+        state.update(fingerprint(source.columns, source.encoding, source.quoting).encode())
+        for file in self._files:
+            stamp, (digest, size) = file.stamp(), file.digest()
+            kind = "json" if FORMATS.get(file.suffix) == "json" else file.suffix
+            state.update(f"{digest} {kind} {file.compression}".encode())
+            seen.append((file, size, stamp))
+        of_bytes, by_folders = state.hexdigest(), [list(file.partition) for file in self._files]
+        digest = fingerprint(of_bytes, by_folders) if any(by_folders) else of_bytes
+        if self._renaming:
+            digest = self._renaming.digest(digest)
+        pieces = partial(self._reshaped_pieces, partial(_unchanged_pieces, seen, self._request))
+        return Scan(digest, sum(size for _, size, _ in seen), 0, self._class_lists, pieces, self._request.most_records)
+
+    def _spool(self, path: Path) -> Scan:
+        """Objects may come only once, and `map` may not repeat itself, so what is hashed waits on disk."""
+        state, size = xxhash.xxh3_128(), 0
+        with path.open("wb") as spool:
+            for piece in carry((_hashed(entry, state) for entry in self._entries()), self._request.most_records):
+                pickle.dump(piece, spool)
+                size += piece.size
+        pieces = partial(_spooled, path)
+        return Scan(state.hexdigest(), size, self._dropped, self._class_lists, pieces, self._request.most_records)
+
+    def _class_lists(self) -> Iterator[list[str]]:
+        if is_dataset(self._objects):
+            yield from class_lists(features_of(self._objects))
+        for file in self._files:
+            if FORMATS.get(file.suffix) == "parquet":
+                from plait._input.reading import parquet  # pyarrow takes long to import
+
+                yield from class_lists(parquet.features_in(file))
+
+    def _file_pieces(self) -> Iterator[Piece]:
+        for file in self._files:
+            yield from file_pieces(file, 0, self._request)
+
+    def _reshaped_pieces(self, read: Callable[[], Iterator[Piece]]) -> Iterator[Piece]:
+        """For files without `map`, whose records the workers reshape."""
+
+        def pieces() -> Iterator[Piece]:
+            return map(by_question, read()) if self._is_squad else read()
+
+        if self._renaming is None:
+            return pieces()
+        check = NameCheck(self._renaming)
+        for _, record in _records(pieces()):  # as a rule, the first record has all the names
+            check.see(record)
+            if check.is_done:
+                break
+        check.finish()
+        return map(self._renaming.piece, pieces())
+
+    def _reshaped_records(self) -> Iterator[tuple[Origin, RecordOrFault | Note]]:
+        renaming = self._renaming or Renaming({}, ())
+        check = NameCheck(renaming)
+        for origin, record in self._mapped_records():
+            if isinstance(record, Note) or not (self._is_squad or self._renaming):
+                yield origin, record
+                continue
+            for where, each in questions(origin, record) if self._is_squad else [(origin, record)]:
+                check.see(each)
+                yield where, renaming.record(each)
+        check.finish()
+
+    def _entries(self) -> Iterator[Entry]:
+        from_arrow = is_dataset(self._objects) or any(FORMATS.get(file.suffix) == "parquet" for file in self._files)
+        records = self._reshaped_records()
+        if self._request.by_spec.layout == "conll":
+            records = by_sentence(records, self._request.by_spec)
+        for origin, record in records:
+            if isinstance(record, Note):
+                yield origin, record
+            else:
+                yield origin, serialized(record, self._request.by_spec, from_arrow=from_arrow)
+
+    def _mapped_records(self) -> Iterator[tuple[Origin, RecordOrFault | Note]]:
+        objects = self._objects
+        records = _records(self._file_pieces()) if objects is None else given_records(objects, self._request)
+        for origin, record in records:
+            if self._map is None or not isinstance(record, dict | NotARecord):
+                yield origin, record
+                continue
+            dropped = True
+            for output in mapped(self._map, origin, record.value if isinstance(record, NotARecord) else record):
+                dropped = False
+                yield output
+            self._dropped += dropped
+
+
+def _hashed(entry: Entry, state: xxhash.xxh3_128) -> Entry:
+    state.update(describe(entry).encode(errors="surrogatepass"))
+    return entry
+
+
+def _paths_or_objects(given: Any) -> tuple[Iterable[Any], Iterable[Any] | None]:
+    if isinstance(given, str | os.PathLike):
+        return [given], None
+    if is_dataset(given):
+        return [], given
+    items = iter(given)
+    first = list(islice(items, 1))
+    if first and isinstance(first[0], str | os.PathLike):
+        return chain(first, items), None
+    return [], chain(first, items)
+
+
+def _unchanged_pieces(files: list[tuple[File, int, int]], request: Request) -> Iterator[Piece]:
+    """A store must hold the content that its key was made from."""
+    for file, size, stamp in files:
+        yield from file_pieces(file, size, request)
+        if file.stamp() != stamp:
+            raise file.changed()
+
+
+def _spooled(path: Path) -> Iterator[Piece]:
+    with path.open("rb") as spool:
+        while spool.peek(1):
+            yield pickle.load(spool)  # written a moment ago by this process, in a folder of its own
+
+
+def _records(pieces: Iterable[Piece]) -> Iterator[tuple[Origin, RecordOrFault | Note]]:
+    for piece in pieces:
+        for chunk in piece.read():
+            notes = defaultdict(list)
+            for index, note in chunk.notes:
+                notes[index].append((_NOWHERE, note))
+            for index, entry in enumerate(zip(chunk.origins, chunk.records, strict=True)):
+                yield entry
+                yield from notes.pop(index, ())
+            yield from chain.from_iterable(notes.values())

@@ -1,0 +1,113 @@
+"""The units of work: readers make pieces, a slice of pieces goes to a worker, and it encodes chunk by chunk."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import accumulate
+from typing import Any, NamedTuple, TypeAlias, TypeVar
+
+from plait._core.errors import Fault, Origin
+from plait._core.hashing import fingerprint
+from plait._core.notes import Note
+
+CHUNK_RECORDS = 4096
+CHUNK_BYTES = 4 << 20
+SLICE_BYTES = 128 << 20
+
+RecordOrFault: TypeAlias = dict[str, Any] | Fault
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """Records to encode together. A Fault stands in for one that cannot be read, so that the numbering holds.
+
+    Each of the reader's `notes` comes with the index of the record that it is about, or else of the one before it.
+    """
+
+    records: list[RecordOrFault]
+    origins: list[Origin]
+    size: int = 0  # its share of `Scan.size`
+    notes: Sequence[tuple[int, Note]] = ()
+    weight: int = 0  # its bytes, where its piece could only estimate them
+
+    def origin(self, index: int) -> Origin:
+        return self.origins[index]
+
+
+class Piece(NamedTuple):
+    """Consecutive records, and a picklable way to get them: from the data that it carries, or from their file."""
+
+    read: Callable[[], Iterable[Chunk]]
+    digest: str
+    records: int
+    weight: int  # bytes, once decompressed
+    size: int  # its share of `Scan.size`
+    carried: bool
+
+
+@dataclass(frozen=True)
+class Slice:
+    """The input of one part of a store."""
+
+    pieces: list[Piece]
+
+    @property
+    def digest(self) -> str:
+        return fingerprint(*(piece.digest for piece in self.pieces))
+
+    @property
+    def size(self) -> int:
+        return sum(piece.size for piece in self.pieces)
+
+    def chunks(self) -> Iterator[Chunk]:
+        for pieces in runs(self.pieces, lambda piece: (piece.records, piece.weight), CHUNK_RECORDS, CHUNK_BYTES):
+            if len(pieces) == 1:
+                yield from _with_sizes(pieces[0])
+                continue
+            small = (chunk for piece in pieces for chunk in _with_sizes(piece))
+            yield from map(_joined, runs(small, lambda chunk: (0, chunk.weight), CHUNK_RECORDS, CHUNK_BYTES))
+
+
+def slices_of(pieces: Iterable[Piece], most_records: int) -> Iterator[Slice]:
+    """Carried bytes count twice, because they wait in the driver's memory and then cross the network."""
+    return map(
+        Slice, runs(pieces, lambda piece: (piece.records, piece.weight << piece.carried), most_records, SLICE_BYTES)
+    )
+
+
+def runs(
+    items: Iterable[T], measure: Callable[[T], tuple[int, int]], most_records: int, most_bytes: int
+) -> Iterator[list[T]]:
+    """The longest consecutive runs within both limits. An item that is over a limit by itself is a run of one."""
+    run: list[T] = []
+    records = weight = 0
+    for item in items:
+        more_records, more_weight = measure(item)
+        records, weight = records + more_records, weight + more_weight
+        if run and (records > most_records or weight > most_bytes):
+            yield run
+            run, records, weight = [], more_records, more_weight
+        run.append(item)
+    if run:
+        yield run
+
+
+def _joined(chunks: list[Chunk]) -> Chunk:
+    firsts = accumulate((len(chunk.records) for chunk in chunks), initial=0)
+    return Chunk(
+        [record for chunk in chunks for record in chunk.records],
+        [origin for chunk in chunks for origin in chunk.origins],
+        sum(chunk.size for chunk in chunks),
+        [(first + at, note) for first, chunk in zip(firsts, chunks, strict=False) for at, note in chunk.notes],
+    )
+
+
+def _with_sizes(piece: Piece) -> Iterator[Chunk]:
+    records = given = 0
+    for chunk in piece.read():
+        records += len(chunk.records)
+        size = min(piece.size * records // max(piece.records, 1), piece.size) - given
+        given += size
+        yield replace(chunk, size=size)

@@ -1,0 +1,1 @@
+"""Which rows come when, and their delivery as batches."""

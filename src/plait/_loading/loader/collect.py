@@ -1,0 +1,134 @@
+"""Run a function over a loader, and put what it returns back in the source's order."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Mapping
+from contextlib import closing, nullcontext
+from itertools import chain, pairwise, starmap
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+
+from plait._core.arguments import suggests_options
+from plait._core.errors import Error, show, suggest
+from plait._core.ragged import offsets_of
+from plait._data.dataset.values import remember_source
+from plait._data.dataset.views import Spread
+from plait._data.mix import Mixture
+from plait._encoding.spec.batch import Batch
+from plait._loading.loader.loader import Loader, schedule_of
+from plait._loading.loader.outputs import Outputs, concatenated, is_tensor, map_leaves
+from plait._loading.loader.world import process_group
+
+
+@suggests_options
+def collect(loader: Loader, fn: Callable[[Batch], Any], *, group: str | None = None) -> Outputs:
+    """What `fn` gives for each record: a list in the source's order, with None for a record that was skipped.
+
+        vectors = plait.collect(loader, lambda batch: embed(**batch.to(device))).stack()
+
+    `fn` takes a batch, and runs without gradients. It returns a tensor, an array or a list with one entry for each
+    row, or tuples and mappings of those. With `group`, it returns one entry for each member of that group, and
+    each record gets those of its own members. Tensors are moved to the CPU.
+
+    Under a spec with windows or split turns, each record gets its rows' entries along a first dimension, even if it
+    has one row. Short ones are filled up as `Outputs.stack` does.
+
+    The whole current epoch is run, whatever the loader's position or `drop_last`, and the loader does not move.
+    Under torch.distributed every rank must make the call, and every rank gets all the outputs.
+    """
+    if not isinstance(loader, Loader):
+        raise Error(f"loader must be a plait.Loader, not {show(loader)}. Wrap a dataset in one.")
+    collector = Collector(loader, group)
+    with closing(schedule_of(loader).every_row(loader.epoch)) as batches:
+        for batch in batches:
+            torch = sys.modules.get("torch")
+            with torch.no_grad() if torch else nullcontext():
+                collector.add(batch, fn(batch))  # fillers too, as fn may wait for the other ranks
+    return collector.finish()
+
+
+class Collector:
+    """Keeps the outputs for a loader's batches, then sorts those of all ranks."""
+
+    def __init__(self, loader: Loader, group: str | None = None) -> None:
+        schedule = schedule_of(loader)
+        if isinstance(schedule.delivery.data, Mixture):
+            raise Error("A mix repeats some records and leaves others out. Run each of its datasets by itself.")
+        self._records, self._group = schedule.delivery.data, group
+        self._epoch, self._seed = loader.epoch, schedule.settings.seed
+        self._results: list[tuple[list[tuple[int, int]], list[int] | None, Any]] = []
+        if isinstance(self._records, Spread) and group != (name := self._records.group.name):
+            raise Error(
+                f"Some records are over max_tokens, so their members are spread over batches. Return an entry for each "
+                f"member and pass group={name!r}, which puts them together again, or raise max_tokens."
+            )
+        self._ranks = process_group() if schedule.world_size > 1 else None
+        if schedule.world_size != (self._ranks.get_world_size() if self._ranks else 1):
+            raise Error(
+                f"The loader is one of {schedule.world_size} ranks, but torch.distributed is not running with that "
+                "many, so the others' outputs cannot be had. Start it first, or make a loader with world_size=1."
+            )
+
+    def add(self, batch: Batch, output: Any) -> None:
+        if not batch.info.filler:
+            sizes = None if self._group is None else _sizes(batch, self._group)
+            count = len(batch.info.records) if sizes is None else sum(sizes)
+            rows = list(zip(batch.info.records.tolist(), batch.info.windows.tolist(), strict=True))
+            self._results.append((rows, sizes, _checked(output, count, self._group)))
+
+    def finish(self) -> Outputs:
+        """An output for each record."""
+        if self._records.row_counts is None:
+            outputs = self.finish_by_row()
+        else:
+            outputs = Outputs(concatenated(own) if own else None for own in self._entries(as_slices=True))
+        remember_source(outputs, self._records, self._group, self._epoch, self._seed)
+        return outputs
+
+    def finish_by_row(self) -> Outputs:
+        """An output for each row, and None for each skipped record."""
+        return Outputs(entry for own in self._entries(as_slices=False) for entry in own or [None])
+
+    def _entries(self, *, as_slices: bool) -> list[list[Any]]:
+        """Those of each record's rows, in order."""
+        shares = [self._results]
+        if self._ranks:
+            shares *= self._ranks.get_world_size()
+            self._ranks.all_gather_object(shares, self._results)
+        counts = np.bincount(self._records.row_records, minlength=self._records.count)
+        entries: list[list[Any]] = [[None] * count for count in counts.tolist()]
+        for rows, sizes, output in chain.from_iterable(shares):
+            sizes = [1] * len(rows) if sizes is None and as_slices else sizes
+            places = range(len(rows)) if sizes is None else starmap(slice, pairwise(offsets_of(sizes)))
+            for (record, window), place in zip(rows, places, strict=True):
+                entries[record][window] = map_leaves(itemgetter(place), output)
+        return entries
+
+
+def _sizes(batch: Batch, group: str) -> list[int]:
+    groups = [name for name, value in batch.items() if isinstance(value, Mapping) and "sizes" in value]
+    if group not in groups:
+        cure = suggest(group, groups) if groups else "It has none, so leave group out"
+        raise Error(f"The batch has no group {show(group)}. {cure}.")
+    return batch[group]["sizes"].tolist()
+
+
+def _checked(output: Any, count: int, group: str | None) -> Any:
+    """A copy of `output` on the CPU, once every part of it is known to have `count` entries."""
+    unit = "record" if group is None else f"member of {group!r}"
+
+    def check(leaf: Any) -> Any:
+        if not isinstance(leaf, list) and not ((is_tensor(leaf) or isinstance(leaf, np.ndarray)) and leaf.ndim):
+            raise Error(f"fn must return a tensor, an array or a list with an entry for each {unit}, not {show(leaf)}.")
+        if len(leaf) != count:
+            cure = "If they are a group's members, name it with group=" if group is None else "Return one for each"
+            raise Error(f"fn must return an entry for each {unit}, here {count}, but it gave {len(leaf)}. {cure}.")
+        # A copy, since a slice such as hidden[:, 0] would keep all that it was cut from alive.
+        return leaf.detach().to("cpu", copy=True) if is_tensor(leaf) else leaf.copy()
+
+    if output is None:
+        raise Error(f"fn returned None. Return a tensor, an array or a list with an entry for each {unit}.")
+    return map_leaves(check, output)

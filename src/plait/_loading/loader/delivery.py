@@ -1,0 +1,74 @@
+"""Turn a rank's share of a plan into batches. No option here changes what is in them."""
+
+from __future__ import annotations
+
+from collections.abc import Generator, Iterator, Mapping
+from contextlib import ExitStack, closing
+from dataclasses import dataclass, replace
+from functools import partial
+from itertools import islice
+from typing import Literal
+
+import numpy as np
+
+from plait._core.ragged import Ragged
+from plait._data.dataset import RecordSet
+from plait._data.mix import Mixture
+from plait._encoding.spec.batch import Batch, as_tensors
+from plait._loading.loader.background import in_workers, prefetched
+
+
+@dataclass(frozen=True)
+class Delivery:
+    data: RecordSet | Mixture
+    seed: int
+    return_tensors: Literal["pt", "np"] = "pt"
+    prefetch: int = 0
+    num_workers: int = 0
+    start_method: str | None = None
+    pin_memory: bool = False
+
+    def __post_init__(self) -> None:
+        for records in [blend.records for blend in self.data.blends] if isinstance(self.data, Mixture) else [self.data]:
+            records.assembler()  # now, or each forked worker would index the dataset again
+            if self.num_workers:
+                _ = records.compiled.prompts  # and load its tokenizers
+
+    def batches(self, plan: Ragged, fillers: Mapping[int, int], epoch: int) -> Generator[Batch, None, None]:
+        """`fillers` go between the plan's batches. They map a step to the row that its filler is made from."""
+        with ExitStack() as stack:
+            if self.num_workers:  # they send arrays: torch would pass each tensor through a file of shared memory
+                build = partial(replace(self, return_tensors="np").build, epoch=epoch)
+                batches = stack.enter_context(in_workers(build, plan, self.num_workers, self.start_method))
+                batches = map(as_tensors, batches) if self.return_tensors == "pt" else batches
+            else:
+                batches = self.build(plan, epoch)
+            if fillers:
+                batches = self._with_fillers(batches, fillers, epoch)
+            if self.pin_memory and _has_gpu():
+                batches = map(Batch.pin_memory, batches)
+            if self.prefetch:
+                batches = stack.enter_context(closing(prefetched(batches, self.prefetch)))
+            yield from batches
+
+    def build(self, batches: Ragged, epoch: int, *, filler: bool = False) -> Iterator[Batch]:
+        return self.data.batches(
+            batches, epoch=epoch, seed=self.seed, return_tensors=self.return_tensors, filler=filler
+        )
+
+    def one_row(self, row: int, epoch: int, *, filler: bool) -> Batch:
+        return next(self.build(Ragged.from_lengths(np.array([row]), [1]), epoch, filler=filler))
+
+    def _with_fillers(self, batches: Iterator[Batch], fillers: Mapping[int, int], epoch: int) -> Iterator[Batch]:
+        made = 0
+        for step, row in fillers.items():
+            yield from islice(batches, step - made)
+            yield self.one_row(row, epoch, filler=True)
+            made = step + 1
+        yield from batches
+
+
+def _has_gpu() -> bool:
+    import torch
+
+    return torch.cuda.is_available()

@@ -1,0 +1,239 @@
+"""The loader: plans each epoch, builds this rank's share of it and keeps count."""
+
+from __future__ import annotations
+
+import multiprocessing
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import closing
+from dataclasses import replace
+from typing import Any, Literal
+
+from plait._core.arguments import require_count, require_one_of, suggests_options
+from plait._core.errors import Error, SpecError, show
+from plait._data.dataset import Dataset, records_of
+from plait._data.mix import Mix, Mixture, mixture_of
+from plait._encoding.spec.batch import Batch
+from plait._loading.loader.delivery import Delivery
+from plait._loading.loader.mix_plans import plans_of_mix
+from plait._loading.loader.mix_state import read_mix_state, write_mix_state
+from plait._loading.loader.plans import Plans, within_budget
+from plait._loading.loader.schedule import Schedule
+from plait._loading.loader.state import as_saved, read_state, write_state
+from plait._loading.loader.world import find_rank
+from plait._loading.planner import Position, Settings, Steps, count_steps
+
+
+@suggests_options
+class Loader:
+    """Batches of a prepared dataset. Each is a pure function of the data, the spec, the seed, the epoch and its place.
+
+        loader = plait.Loader(data, max_tokens=16_384)
+        for epoch in range(3):
+            for batch in loader:  # a finished pass moves the loader to the next epoch
+                ...
+
+    Args:
+        data: A prepared dataset, or a mix. For a mix in separate batches, the next two may map its names to numbers.
+        batch_size: Records in a batch, on each rank, or rows if a record has several. Give this or `max_tokens`.
+        max_tokens: The most tokens in a batch, over all its streams and with their padding.
+        shuffle: If False, every epoch has the same order, which under `batch_size` is the source's.
+        seed: Decides the order and the members drawn. It must be the same on all ranks.
+        drop_last: Leave out batches short of `batch_size`, and a last step that has no batch for some rank.
+        group_by_length: Choose records that fit together. The default is True under `max_tokens` alone.
+        distinct: Keep records out of one batch if they share a query or a positive, or the fields named here.
+        largest_first: Open each epoch with its largest batch, so that running out of memory happens at once.
+        rank, world_size: By default from torch.distributed, or else from the variables RANK and WORLD_SIZE.
+        return_tensors: "pt" for torch tensors or "np" for NumPy arrays.
+        prefetch: Batches that a thread keeps ready.
+        num_workers: Processes that build the batches, started by multiprocessing's `start_method`.
+        pin_memory: Put tensors in page-locked memory, if there is a GPU to copy them to.
+    """
+
+    batch_sampler = None  # Lightning asks for it wherever it finds a `sampler`
+
+    _epoch: int
+    _restored: Position  # what a loaded state had delivered of this epoch: `set_epoch` goes back to there
+    _start: Position  # where the current pass began
+    _steps: Steps | None  # those of the current pass, of which `_taken` were delivered
+    _taken: int
+    _current_pass: object
+
+    def __init__(
+        self,
+        data: Dataset | Mix,
+        *,
+        batch_size: int | Mapping[str, int] | None = None,
+        max_tokens: int | Mapping[str, int] | None = None,
+        shuffle: bool = True,
+        seed: int = 0,
+        drop_last: bool = False,
+        group_by_length: bool | None = None,
+        distinct: bool | str | Sequence[str] = False,
+        largest_first: bool = False,
+        rank: int | None = None,
+        world_size: int | None = None,
+        return_tensors: Literal["pt", "np"] = "pt",
+        prefetch: int = 0,
+        num_workers: int = 0,
+        start_method: Literal["fork", "spawn", "forkserver"] | None = None,
+        pin_memory: bool = False,
+    ) -> None:
+        source = mixture_of(data) if isinstance(data, Mix) else records_of(data)
+        if (batch_size is None) == (max_tokens is None):
+            raise SpecError(
+                f"A loader needs exactly one of batch_size and max_tokens, not {show(batch_size)} and "
+                f"{show(max_tokens)}. Pass batch_size to count records, or max_tokens to count padded tokens."
+            )
+        sizes = {"batch_size": batch_size} if max_tokens is None else {"max_tokens": max_tokens}
+        for name, size in sizes.items():
+            for value in size.values() if isinstance(size, Mapping) and isinstance(data, Mix) else [size]:
+                require_count(name, value)
+        for name, value in {"seed": seed, "prefetch": prefetch, "num_workers": num_workers}.items():
+            require_count(name, value, least=0)
+        require_one_of("return_tensors", return_tensors, ("pt", "np"))
+        require_one_of("start_method", start_method, (None, *multiprocessing.get_all_start_methods()))
+        if pin_memory and return_tensors != "pt":
+            raise SpecError('pin_memory needs torch tensors. Leave it out, or pass return_tensors="pt".')
+        settings = Settings(
+            batch_size=batch_size if isinstance(batch_size, int) else None,
+            max_tokens=max_tokens if isinstance(max_tokens, int) else None,
+            shuffle=bool(shuffle),
+            seed=seed,
+            drop_last=bool(drop_last),
+            group_by_length=max_tokens is not None if group_by_length is None else bool(group_by_length),
+            largest_first=bool(largest_first),
+        )
+        if not isinstance(source, Mixture):
+            source = within_budget(source, settings.max_tokens)
+        ranks = find_rank(rank, world_size)
+        delivery = Delivery(source, seed, return_tensors, prefetch, num_workers, start_method, pin_memory)
+        if isinstance(source, Mixture):
+            self._schedule = Schedule(plans_of_mix(source, settings, sizes, distinct), delivery, *ranks)
+            _require_every_dataset(self._schedule, source)
+        else:
+            self._schedule = Schedule([Plans(source, settings, distinct)], delivery, *ranks)
+        self._sizes = sizes
+        self._lengths_given: set[int] = set()
+        self._move_to(0, self._schedule.start)
+
+    @property
+    def epoch(self) -> int:
+        """The epoch that is under way, or that the next pass will be, from 0."""
+        return self._epoch
+
+    @property
+    def sampler(self) -> Loader:
+        """The loader itself, for Lightning and other code that calls `loader.sampler.set_epoch`."""
+        return self
+
+    def set_epoch(self, epoch: int) -> None:
+        """Make the next pass start that epoch afresh. Choosing the current one keeps a restored position."""
+        require_count("epoch", epoch, least=0)
+        if epoch == self._epoch + 1:
+            self._refuse_a_stale_length()
+        self._move_to(epoch, self._restored if epoch == self._epoch else self._schedule.start)
+
+    def state_dict(self) -> dict[str, Any]:
+        """A small JSON object that counts the batches delivered. At the same step, all ranks have the same one."""
+        data, plans = self._schedule.delivery.data, self._schedule.plans
+        position = self._position
+        if isinstance(data, Mixture):
+            return write_mix_state(data, plans, self._epoch, position)
+        return write_state(plans[0], self._epoch, position[0])
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        """Make the next pass the rest of the saved epoch, on any number of ranks and workers."""
+        data = self._schedule.delivery.data
+        with as_saved():
+            if isinstance(data, Mixture):
+                self._move_to(*read_mix_state(state_dict, data, self._schedule.plans))
+                return
+            plans, epoch, delivered = read_state(state_dict, self._schedule.plans[0])
+        self._schedule = replace(self._schedule, plans=[plans])
+        self._move_to(epoch, (delivered,))
+
+    def __len__(self) -> int:
+        """The steps in the whole of the current epoch, which all ranks share."""
+        length = self._schedule.count_steps(self._epoch)
+        self._lengths_given.add(length)
+        return length
+
+    def __iter__(self) -> Iterator[Batch]:
+        """A pass over the current epoch. If a shuffled loop was left after two or more batches, it goes on from there.
+
+        A look at one batch, as with `next(iter(loader))`, uses none up.
+        """
+        if self._steps is not None and self._taken == len(self._steps):
+            self._move_to(self._epoch + 1, self._schedule.start)  # trainers stop at len(), and never see the pass end
+        elif self._schedule.settings.shuffle and self._taken > 1:
+            self._begin_pass(self._position)
+        else:
+            self._begin_pass(self._start)
+        this_pass, steps = self._current_pass, self._schedule.steps(self._epoch, self._start)
+        with closing(self._schedule.batches(steps, self._epoch)) as batches:
+            for taken, batch in enumerate(batches, 1):
+                if self._current_pass is this_pass:
+                    self._steps, self._taken = steps, taken
+                yield batch
+        if self._current_pass is this_pass:
+            self._move_to(self._epoch + 1, self._schedule.start)
+
+    def __repr__(self) -> str:
+        schedule, [(argument, size)] = self._schedule, self._sizes.items()
+        unit = "records" if all(plans.records.row_counts is None for plans in schedule.plans) else "rows"
+        return (
+            f"<plait.Loader of {schedule.rows_in(self._epoch):,} {unit}, {argument}={size}, "
+            f"epoch {self._epoch}, rank {schedule.rank} of {schedule.world_size}>"
+        )
+
+    @property
+    def _position(self) -> Position:
+        return self._start if self._steps is None else self._steps.position_after(self._taken)
+
+    def _move_to(self, epoch: int, position: Position) -> None:
+        self._epoch, self._restored = epoch, position
+        self._begin_pass(position)
+
+    def _begin_pass(self, start: Position) -> None:
+        self._start, self._steps, self._taken = start, None, 0
+        self._current_pass = object()  # an older pass may go on, but no longer moves the loader
+
+    def _refuse_a_stale_length(self) -> None:
+        """Refuse to leave an epoch that was stopped at the `len` of a shorter one, as Lightning does by default."""
+        left = 0 if self._steps is None else len(self._steps) - self._taken
+        if not left:
+            return
+        length = self._schedule.count_steps(self._epoch)
+        if length - left in self._lengths_given:
+            raise Error(
+                f"Epoch {self._epoch} has {length:,} batches, but the loop ended it after {length - left:,}, which was "
+                "len(loader) in an earlier epoch, so records were lost. Epochs differ in length under max_tokens or "
+                "distinct, and in a mix: read len(loader) for each. In Lightning, pass "
+                "reload_dataloaders_every_n_epochs=1, and have train_dataloader make a loader and call its "
+                "set_epoch(self.current_epoch). To end epochs early on purpose, make a new loader for each."
+            )
+
+
+def schedule_of(loader: Loader) -> Schedule:
+    return loader._schedule
+
+
+def steps_left(loader: Loader) -> int:
+    """Those of the pass that `set_epoch` or `load_state_dict` has chosen."""
+    return len(schedule_of(loader).steps(loader.epoch, loader._restored))
+
+
+def _require_every_dataset(schedule: Schedule, mixture: Mixture) -> None:
+    if not (mixture.separate and schedule.settings.drop_last):
+        return
+    dropped = {
+        name: None
+        for epoch in range(len(mixture.quotas.amounts))
+        for name, plans in zip(mixture.names, schedule.plans, strict=True)
+        if plans.rows_in(epoch) and not count_steps(plans.count(epoch), schedule.world_size, drop_last=True)
+    }
+    if dropped:
+        raise SpecError(
+            f"drop_last would drop all of {show(list(dropped))}, whose share does not fill one step on all ranks. "
+            "Give it smaller batches, or more weight."
+        )

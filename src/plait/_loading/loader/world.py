@@ -1,0 +1,44 @@
+"""Which of how many processes this is."""
+
+from __future__ import annotations
+
+import os
+import sys
+from typing import Any
+
+from plait._core.arguments import require_count
+from plait._core.errors import SpecError
+
+
+def process_group() -> Any:
+    """`torch.distributed` if it is running, else None. It cannot be running unless someone has imported it."""
+    distributed = sys.modules.get("torch.distributed")
+    return distributed if distributed and distributed.is_available() and distributed.is_initialized() else None
+
+
+def find_rank(rank: int | None, world_size: int | None) -> tuple[int, int]:
+    """The rank and the world size: as given, else from torch.distributed, else from the launcher."""
+    if rank is None and world_size == 1:
+        rank = 0
+    if rank is None or world_size is None:
+        found_rank, found_size = _launched_as()
+        if world_size not in (None, found_size):
+            raise SpecError(f"world_size={world_size} needs a rank, as this process is one of {found_size}. Pass both.")
+        rank, world_size = found_rank if rank is None else rank, found_size
+    require_count("world_size", world_size)
+    require_count("rank", rank, least=0)
+    if rank >= world_size:
+        raise SpecError(f"rank must be below world_size, which is {world_size}, not {rank}. Ranks count from 0.")
+    return rank, world_size
+
+
+def _launched_as() -> tuple[int, int]:
+    if distributed := process_group():
+        return distributed.get_rank(), distributed.get_world_size()
+    world_size = int(os.environ.get("WORLD_SIZE", "1"))
+    if world_size > 1 and "RANK" not in os.environ:
+        raise SpecError(
+            f"WORLD_SIZE is {world_size}, but RANK is not set and torch.distributed has not started. "
+            "Make the loader after it starts, or pass rank and world_size."
+        )
+    return int(os.environ["RANK"]) if world_size > 1 else 0, world_size

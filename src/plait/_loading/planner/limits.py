@@ -1,0 +1,52 @@
+"""Refuse, before training, a budget or a fixed shape that some batch could not keep to."""
+
+from __future__ import annotations
+
+from typing import Literal
+
+import numpy as np
+
+from plait._core.errors import SpecError
+from plait._core.ragged import Array
+from plait._loading.planner.cost import Footprints, caps, record_costs
+from plait._loading.planner.planner import Settings
+
+Company = Literal["neighbours", "others", "copies"]
+"""What a record can share a batch with."""
+_UNITS = {"width": "tokens", "max_rows": "sequences"}
+
+
+def check_limits(footprints: Footprints, numbers: Array, settings: Settings, company: Company) -> None:
+    """`numbers` are the records' numbers in the source."""
+    batch_size, max_tokens = settings.batch_size, settings.max_tokens
+    for name, stream in footprints.items():
+        for option, (sizes, most) in caps(stream).items():
+            bound = f"{option}={most} of the packed stream {name!r}"
+            _check_alone(sizes, most, numbers, _UNITS[option], bound, option)
+            if batch_size and (largest := _largest_sum(sizes, batch_size, company)) > most:
+                raise SpecError(
+                    f"With batch_size={batch_size}, a batch can hold {largest} {_UNITS[option]}, over {bound}. "
+                    f"Pass max_tokens instead, which fills each batch to the bound, or raise {option} to {largest}."
+                )
+    if max_tokens is not None:
+        bound = f"max_tokens={max_tokens}"
+        _check_alone(record_costs(footprints), max_tokens, numbers, "tokens, padding included", bound, "max_tokens")
+
+
+def _check_alone(sizes: Array, most: int, numbers: Array, unit: str, bound: str, option: str) -> None:
+    worst = int(sizes.argmax())
+    if sizes[worst] > most:
+        others = int(np.count_nonzero(sizes > most)) - 1
+        raise SpecError(
+            f"Record {numbers[worst]} (counting from 0) can take {sizes[worst]} {unit}, which alone is over {bound}"
+            f"{f'; so can {others} more' if others else ''}. "
+            f"Raise {option} to {sizes[worst]}, or lower the spec's length limits or group sizes."
+        )
+
+
+def _largest_sum(sizes: Array, count: int, company: Company) -> int:
+    if company == "copies":
+        return int(sizes.max()) * count
+    if company == "neighbours":
+        return int(np.add.reduceat(sizes, np.arange(0, len(sizes), count), dtype=np.int64).max())
+    return int(np.sort(sizes)[-count:].sum(dtype=np.int64))

@@ -1,0 +1,148 @@
+"""One epoch's plan: all its batches in one order, whatever the number of ranks."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from plait._core.orders import random_order, sorting_order
+from plait._core.ragged import Array, Ragged, ranges
+from plait._core.randomness import salt
+from plait._loading.planner.cost import Footprints, batch_costs, count_fitting, select
+from plait._loading.planner.cut import cut
+from plait._loading.planner.distinct import separate
+from plait._loading.planner.order import length_order
+from plait._loading.planner.pack import can_pack, pack
+
+POOL = 2**18  # records that are grouped together: more would save little padding, and would not fit the CPU's cache
+_RUN = 16  # neighbours go to one pool, because their lengths share a cache line
+_SWEEP = 64
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """All that a plan depends on besides the data and the epoch. One of `batch_size` and `max_tokens` is set."""
+
+    batch_size: int | None = None
+    max_tokens: int | None = None
+    shuffle: bool = True
+    seed: int = 0
+    drop_last: bool = False
+    group_by_length: bool = False
+    largest_first: bool = False
+
+    @property
+    def needs_lengths(self) -> bool:
+        return self.max_tokens is not None or self.group_by_length or self.largest_first
+
+    def key(self, epoch: int, *purpose: object) -> np.uint64:
+        return salt("plan", self.seed, epoch, *purpose) if self.shuffle else salt("plan", *purpose)
+
+
+def plan_epoch(
+    count: int, footprints: Footprints, settings: Settings, epoch: int, shared: Ragged | None = None
+) -> Ragged:
+    """The batches, as rows of indices below `count`. Records with a key in common in `shared` are kept apart.
+
+    The footprints may be left out unless `settings.needs_lengths`, and must have passed `check_limits`.
+    """
+    if settings.max_tokens is not None:
+        pools = _pools(count, settings, epoch)
+        batches = Ragged.concatenate(
+            [part for pool in pools for part in fill(pool, footprints, settings, epoch, shared)]
+        )
+    else:
+        order = random_order(count, settings.key(epoch, "records")) if settings.shuffle else np.arange(count)
+        batches = count_off(order, footprints, settings, epoch, shared)
+    if settings.shuffle and (settings.group_by_length or settings.max_tokens):
+        order = random_order(len(batches), settings.key(epoch, "batches"))
+        batches = batches.take(evened(order, batches, footprints, settings))
+    if settings.largest_first and len(batches):
+        batches = batches.take(largest_first(batches, footprints))
+    return batches
+
+
+def _pools(count: int, settings: Settings, epoch: int) -> Iterator[Array]:
+    """All records in equal parts, each a fair sample in random order if the settings shuffle."""
+    starts = np.arange(0, count, _RUN)
+    if settings.shuffle:
+        starts = starts[random_order(len(starts), settings.key(epoch, "pools"))]
+    for number, part in enumerate(np.array_split(starts, -(-count // POOL))):
+        pool = ranges(part, np.minimum(count - part, _RUN))
+        yield pool[random_order(len(pool), settings.key(epoch, "pool", number))] if settings.shuffle else pool
+
+
+def fill(
+    pool: Array,
+    footprints: Footprints,
+    settings: Settings,
+    epoch: int,
+    shared: Ragged | None,
+    copies: Array | None = None,
+) -> Iterator[Ragged]:
+    """Batches within the budget, of all the records in a pool."""
+    max_tokens = settings.max_tokens or 0
+    while len(pool):
+        own = select(footprints, pool)
+        if settings.group_by_length and can_pack(own):
+            batches = pack(own, max_tokens)
+        else:
+            order = _by_length(pool, own, settings, epoch, copies) if settings.group_by_length else np.arange(len(pool))
+            batches = Ragged(order, cut(select(own, order), max_tokens, settings.key(epoch, "lanes")))
+        batches = Ragged(pool[batches.values], batches.offsets)
+        if shared is None:
+            yield batches
+            return
+        # Records that changed places may have put a batch over the budget. What does not fit goes round again.
+        batches = separate(batches, shared)
+        kept = count_fitting(footprints, batches, max_tokens)
+        yield Ragged.from_lengths(batches.values[ranges(batches.starts, kept)], kept)
+        pool = batches.values[ranges(batches.starts + kept, batches.lengths - kept)]
+
+
+def count_off(
+    order: Array,
+    footprints: Footprints,
+    settings: Settings,
+    epoch: int,
+    shared: Ragged | None,
+    copies: Array | None = None,
+) -> Ragged:
+    """Batches of `batch_size`. It may rearrange `order`."""
+    count = len(order)
+    size = settings.batch_size or count
+    if settings.group_by_length:
+        whole = count - count % size  # the short batch is left as drawn, or drop_last would always drop the shortest
+        step = size * max(POOL // size, 1)
+        for start in range(0, whole, step):
+            pool = order[start : min(start + step, whole)]
+            pool[:] = pool[_by_length(pool, select(footprints, pool), settings, epoch, copies)]
+    batches = Ragged(order, np.append(np.arange(0, count, size), count))
+    if shared is not None:
+        batches = separate(batches, shared)
+    return batches.take(np.flatnonzero(batches.lengths == size)) if settings.drop_last else batches
+
+
+def _by_length(pool: Array, own: Footprints, settings: Settings, epoch: int, copies: Array | None) -> Array:
+    """In a mix, all first copies come before all second ones, or a record's copies would fill a batch."""
+    order = length_order(own, settings.key(epoch, "curve"))
+    return order if copies is None else order[sorting_order(copies[pool[order]])]
+
+
+def evened(order: Array, batches: Ragged, footprints: Footprints, settings: Settings) -> Array:
+    """About that order of batches, but neighbours cost about the same: ranks take them at one step."""
+    if settings.max_tokens is not None or not len(order):
+        return order
+    costs, sweep = batch_costs(footprints, batches)[order], np.arange(len(order)) // _SWEEP
+    top = costs.max()
+    return order[sorting_order(sweep * (top + 1) + np.where(sweep % 2, costs, top - costs))]  # down, then up again
+
+
+def largest_first(batches: Ragged, footprints: Footprints) -> Array:
+    """First the batch with the most tokens, then the one with the longest row, where attention needs most memory."""
+    longest = np.maximum.reduce([stream.longest for stream in footprints.values()]).take(batches.values)
+    widest = batches.offsets.searchsorted(longest.argmax(), "right") - 1
+    front = list(dict.fromkeys([int(batch_costs(footprints, batches).argmax()), int(widest)]))
+    return np.concatenate([front, np.delete(np.arange(len(batches)), front)])

@@ -1,6 +1,0 @@
-"""Several datasets in one training run, in set proportions."""
-
-from plait._mix.mix import Mix, mix, mixture_of
-from plait._mix.mixture import Mixture
-
-__all__ = ["Mix", "Mixture", "mix", "mixture_of"]

@@ -1,0 +1,49 @@
+"""The positions that a model gives its tokens when a call has none, and what it scales by a call's length."""
+
+from __future__ import annotations
+
+from typing import Any, Literal, get_args
+
+import torch
+from torch import Tensor
+
+from plait._model.compact.calls import Call
+
+Counting = Literal["columns", "unmasked", "after padding"]
+"""Most models number the columns, and OPT the unmasked tokens. RoBERTa counts on from its padding id."""
+
+COUNTINGS: tuple[Counting, ...] = get_args(Counting)
+
+
+def pad_id_of(config: Any) -> int:
+    return max(getattr(config, "pad_token_id", None) or 0, 0)
+
+
+def default_positions(call: Call, counting: Counting, pad_id: int) -> Tensor:
+    columns = torch.arange(call.shape[1], device=call.tokens.device).expand(call.shape)
+    if counting == "unmasked":
+        return (call.real.cumsum(1) - 1).clamp(min=0)
+    if counting == "columns":
+        return columns
+    if "input_ids" not in call.by_token:
+        return columns + pad_id + 1
+    counted = call.tokens != pad_id
+    return counted.cumsum(1) * counted + pad_id
+
+
+def rope_reach(config: Any) -> float:
+    """Past this many positions, dynamic and long RoPE give every token frequencies that follow the call's last."""
+    given = getattr(config, "rope_parameters", None) or getattr(config, "rope_scaling", None) or {}
+    reaches = [float("inf")]
+    for rope in (given, *(each for each in given.values() if isinstance(each, dict))):  # there may be one a layer type
+        kind = str(rope.get("rope_type") or rope.get("type"))
+        if "dynamic" in kind or kind in ("longrope", "su") or "long_mscale" in rope:
+            original = rope.get("original_max_position_embeddings")
+            limits = original, getattr(config, "original_max_position_embeddings", None), config.max_position_embeddings
+            reaches.append(min(filter(None, limits)))
+    return min(reaches)
+
+
+def column_reach(config: Any) -> float:
+    """From this column on, Llama 4 scales a query by its column, whatever its position."""
+    return config.floor_scale - 1 if getattr(config, "attn_temperature_tuning", False) else float("inf")
