@@ -11,9 +11,10 @@ from typing import TYPE_CHECKING, Any
 
 from plait import adapters, recipes
 from plait._core.errors import Error, RecordError, SpecError, StoreError
+from plait._core.ragged import Ragged
 from plait._data.dataset import Dataset, Summary, concat, load, prepare
 from plait._data.mix import Mix, mix
-from plait._encoding.fields import Answer, Chat, Group, Masking, Positions, Tags, Take, Text, Tokens, Value
+from plait._encoding.fields import Answer, Chat, Field, Group, Masking, Positions, Tags, Take, Text, Tokens, Value
 from plait._encoding.layouts import Packed
 from plait._encoding.spec import Batch, Spec
 from plait._encoding.text.slot import Chunks, Slot
@@ -36,6 +37,7 @@ __all__ = [
     "Chunks",
     "Dataset",
     "Error",
+    "Field",
     "Group",
     "Loader",
     "Masking",
@@ -44,6 +46,7 @@ __all__ = [
     "Packed",
     "PackingCheck",
     "Positions",
+    "Ragged",
     "RecordError",
     "Report",
     "Savings",

@@ -13,7 +13,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 
-from plait._core.errors import StoreError
+from plait._core.errors import SpecError, StoreError
 from plait._core.ragged import Array, Ragged
 
 Arrays = Mapping[str, Array]
@@ -56,9 +56,18 @@ def joined_blocks(name: str, pieces: Iterable[Arrays]) -> Iterator[Array]:
 
 def concatenate(chunks: Sequence[Arrays]) -> dict[str, Array]:
     """Join the arrays that one encoder made, chunk by chunk. Their `.ref` arrays already count earlier chunks."""
-    return {
-        name: np.concatenate(
-            [chunk[name] for chunk in chunks] if name.endswith(".ref") else list(joined_blocks(name, chunks))
+    joined = {}
+    for name in {name: None for chunk in chunks for name in chunk}:
+        blocks = [chunk[name] for chunk in chunks] if name.endswith(".ref") else list(joined_blocks(name, chunks))
+        require_one_row_shape(name, [block.shape for block in blocks])
+        joined[name] = np.concatenate(blocks)
+    return joined
+
+
+def require_one_row_shape(name: str, shapes: Iterable[tuple[int, ...]]) -> None:
+    """Refuse pieces of an array that cannot be joined, which only a user's own field can make."""
+    if len(row_shapes := sorted({shape[1:] for shape in shapes})) > 1:
+        raise SpecError(
+            f"{name.removesuffix('.values')} has the shape {row_shapes[0]} for some records and {row_shapes[1]} for "
+            "others. Return a list of arrays from encode(), which may differ in their first dimension."
         )
-        for name in chunks[0]
-    }

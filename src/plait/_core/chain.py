@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 import numpy as np
@@ -11,7 +12,7 @@ from plait._core.ragged import Array, SlidingWindows, offsets_of
 
 
 class ChainedArray:
-    """Flat arrays of one dtype that read as if they were concatenated, without a copy.
+    """Arrays that read as if they were concatenated, without a copy. All methods but indexing see them as flat.
 
     Gathering from each piece in turn would cost more than the rest of a batch. So `_memory` is one view that spans
     the addresses from the lowest piece to the highest, and a single gather reads from all of them. The memory between
@@ -19,11 +20,12 @@ class ChainedArray:
     """
 
     def __init__(self, pieces: Sequence[Array]) -> None:
-        self.pieces, self.dtype = pieces, pieces[0].dtype
-        self._filled = [np.require(piece, self.dtype, ["C", "A"]) for piece in pieces if len(piece)]
+        self.pieces, self.dtype = pieces, np.result_type(*{piece.dtype for piece in pieces})
+        self._filled = [np.require(piece, self.dtype, ["C", "A"]).reshape(-1) for piece in pieces if piece.size]
         lengths = np.array([len(piece) for piece in self._filled], np.int64)
         offsets = offsets_of(lengths)
-        self.shape, self._ends = (int(offsets[-1]),), offsets[1:]
+        self.shape = (sum(map(len, pieces)), *pieces[0].shape[1:])
+        self._size, self._ends = int(offsets[-1]), offsets[1:]
         self._memory, self._shifts = np.zeros(0, self.dtype), lengths
         if self._filled:
             addresses = np.array([piece.ctypes.data for piece in self._filled])
@@ -39,7 +41,12 @@ class ChainedArray:
         return self.shape[0]
 
     def __getitem__(self, indices: slice | Array) -> Array:
-        return self.take(np.arange(indices.start, indices.stop) if isinstance(indices, slice) else indices)
+        if isinstance(indices, slice):
+            indices = np.arange(indices.start, indices.stop)
+        if len(self.shape) == 1:
+            return self.take(indices)
+        width = math.prod(self.shape[1:])
+        return self.windows(indices.astype(np.int64) * width, width).reshape(len(indices), *self.shape[1:])
 
     def take(self, indices: Array) -> Array:
         addresses, inside = self._locate(indices, 1)
@@ -56,7 +63,7 @@ class ChainedArray:
 
     def windows(self, starts: Array, width: int) -> Array:
         """Return a matrix whose row `i` is `self[starts[i]:starts[i] + width]`. Past either end it holds any values."""
-        if not (len(self) and len(starts) and width):
+        if not (self._size and len(starts) and width):
             return np.zeros((len(starts), width), self.dtype)
         addresses, inside = self._locate(starts, width)
         windows = SlidingWindows(self._memory, width)
@@ -64,13 +71,13 @@ class ChainedArray:
             return windows[addresses]
         rows = np.empty((len(starts), width), self.dtype)
         rows[inside] = windows[addresses[inside]]
-        indices = (starts[~inside, None] + np.arange(width)).clip(0, len(self) - 1)
+        indices = (starts[~inside, None] + np.arange(width)).clip(0, self._size - 1)
         rows[~inside] = self.take(indices.ravel()).reshape(indices.shape)
         return rows
 
     def _locate(self, starts: Array, lengths: Array | int) -> tuple[Array, Array]:
         """Return where each span starts in `_memory`, and whether all of it lies in one piece."""
-        if not len(self):
+        if not self._size:
             return starts, np.zeros(len(starts), np.bool_)
         pieces = self._ends[:-1].searchsorted(starts, "right")
         return starts + self._shifts.take(pieces), (starts >= 0) & (starts + lengths <= self._ends.take(pieces))

@@ -6,6 +6,7 @@ Stored keys and saved loader states depend on every bit of these functions, so t
 from __future__ import annotations
 
 import json
+import math
 from itertools import pairwise
 
 import numpy as np
@@ -30,6 +31,6 @@ def array_fingerprint(*arrays: Array) -> str:
 def row_keys(rows: Ragged) -> Array:
     """Hash the bytes of each row into a uint64."""
     data, digest = rows.values.tobytes(), xxhash.xxh3_64_digest  # bytes slice and join faster than views and ints
-    bounds = (rows.offsets * rows.values.itemsize).tolist()
+    bounds = (rows.offsets * (rows.values.itemsize * math.prod(rows.values.shape[1:]))).tolist()
     digests = b"".join([digest(data[start:stop]) for start, stop in pairwise(bounds)])
     return np.frombuffer(digests, ">u8").astype(np.uint64)

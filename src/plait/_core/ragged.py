@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from array import array
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -17,10 +18,21 @@ _BLOCK = 1 << 22  # indices at a time
 
 @dataclass(frozen=True, slots=True)
 class Ragged:
-    """Row `i` is `values[offsets[i]:offsets[i + 1]]`: [[7, 8], [], [9]] is values [7, 8, 9], offsets [0, 2, 2, 3]."""
+    """Rows of unlike lengths in one array: [[7, 8], [], [9]] has the `values` [7, 8, 9] and `offsets` [0, 2, 2, 3].
+
+    It has a `len`, gives a row for an index, and can be iterated. `lengths` has each row's length.
+    """
 
     values: Array
     offsets: Array
+
+    @classmethod
+    def of(cls, rows: Iterable[Any]) -> Ragged:
+        """Make one from lists or arrays, which may differ only in their first dimension."""
+        arrays = [np.asarray(row) for row in rows]
+        filled = [row for row in arrays if len(row)]  # an empty list would turn whole numbers into floats
+        values = np.concatenate(filled) if filled else np.zeros(0, np.int64)
+        return cls.from_lengths(values, [len(row) for row in arrays])
 
     @classmethod
     def from_lengths(cls, values: Array, lengths: Array | Sequence[int]) -> Ragged:
@@ -49,6 +61,22 @@ class Ragged:
 
     def __getitem__(self, row: int) -> Array:
         return self.values[self.offsets[row] : self.offsets[row + 1]]
+
+    def __iter__(self) -> Iterator[Array]:
+        return (self.values[start:stop] for start, stop in pairwise(self.offsets.tolist()))
+
+    def mask(self) -> Array:
+        """Return an int64 matrix with 1 where `pad` has a value, and 0 where it has padding."""
+        lengths = self.lengths
+        return (np.arange(lengths.max(initial=0)) < lengths[:, None]).astype(np.int64)
+
+    def pad(self, fill: float, dtype: Any = None) -> Array:
+        """Return the rows as one array, filled on the right. Whole numbers become int64 unless a `dtype` is given."""
+        is_value, values = self.mask().astype(np.bool_), self.flat
+        dtype = dtype or (np.int64 if values.dtype.kind in "iu" else values.dtype)
+        padded = np.full((*is_value.shape, *values.shape[1:]), fill, dtype)
+        padded[is_value] = values
+        return padded
 
     @property
     def starts(self) -> Array:

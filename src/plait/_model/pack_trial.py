@@ -64,7 +64,7 @@ class PackTrial:
         tolerance: float | None = None,
     ) -> Finding:
         """With `keys` the model gets only those, and an `attention_mask` of ones if the layout has none."""
-        structure = layout.canvas(np.array(self._lengths)).structure()
+        structure = layout.for_lengths(np.array(self._lengths)).structure()
         if keys is not None:
             structure.setdefault("attention_mask", np.ones_like(self._joined["input_ids"]))
             structure = {key: value for key, value in structure.items() if key in keys}

@@ -12,7 +12,6 @@ from plait._core.arrays import IS_CUT
 from plait._core.errors import show
 from plait._core.ragged import Array
 from plait._data.dataset import RecordSet, Summary
-from plait._data.dataset.summary import noted_in
 from plait._loading.planner import Settings, plan_epoch
 from plait._report import measuring
 from plait._report.model import Contents, Count, NoteCount, Skips
@@ -49,7 +48,7 @@ def gather(
         measured=len(measured),
         findings=[],
         skips=_skips(summary),
-        notes=[NoteCount(*note, total, list(records)) for note, total, records in noted_in(summary)],
+        notes=[NoteCount(*note, total, list(records)) for note, total, records in summary._all_notes],
         streams=[stats for scope in scopes for stats in measuring.stream_stats(scope)],
         groups=list(measuring.group_stats(data, measured)),
         values=[stats for scope in scopes for stats in measuring.value_stats(scope)],
@@ -67,8 +66,8 @@ def gather(
 
 def _typical(data: RecordSet, summary: Summary, measured: Array) -> list[int]:
     """The first record, the first that was cut, and the first with each note."""
-    cut = measured[data.columns[IS_CUT][data.locate(measured)]]
-    examples = (np.array(records, np.int64) for note, _, records in noted_in(summary) if note.cure)
+    cut = measured[data.arrays[IS_CUT][data.locate(measured)]]
+    examples = (np.array(records, np.int64) for note, _, records in summary._all_notes if note.cure)
     noted = (numbers[data.are_usable(numbers)][:1].tolist() for numbers in examples)
     return sorted({*data.usable[:1].tolist(), *cut[:1].tolist(), *chain.from_iterable(noted)})
 

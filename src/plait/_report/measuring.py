@@ -10,8 +10,9 @@ from plait._core.arrays import Arrays
 from plait._core.ragged import Array, count_in_ranges
 from plait._core.randomness import draw_below, hash_with
 from plait._data.dataset import RecordSet
-from plait._encoding.fields.stream import StreamNode
-from plait._encoding.spec.plan_rows import count_rows
+from plait._encoding.fields.labels.classes import ClassNode
+from plait._encoding.fields.streams.stream import StreamNode
+from plait._encoding.spec.rows import count_rows
 from plait._encoding.text.backend import backend_of
 from plait._report.model import ClassCounts, Count, Distribution, Duplicates, GroupStats, StreamStats, ValueStats
 from plait._report.scopes import Scope, beside, candidates, name_of
@@ -29,7 +30,7 @@ def sample(data: RecordSet) -> Array:
         int(footprint.tokens.sum())
         for scope in candidates(data, pilot)
         for node in scope.streams
-        for footprint in node.footprints(data.columns, scope.rows_of(node), 0, 0).values()
+        for footprint in node.footprints(data.arrays, scope.rows_of(node), 0, 0).values()
     )
     return _spread(data.usable, min(max(_BUDGET * len(pilot) // max(tokens, 1), _FEWEST), _MOST))
 
@@ -43,11 +44,11 @@ def _spread(rows: Array, count: int) -> Array:
 
 
 def stream_stats(scope: Scope) -> Iterator[StreamStats]:
-    columns = scope.columns
+    arrays = scope.arrays
     for node in scope.streams:
         stored = scope.stored_rows(node)
-        starts, lengths = node.spans(columns, stored)
-        lost, is_label = node.lost_tokens(columns, stored), node.label_finder(columns)
+        starts, lengths = node.spans(arrays, stored)
+        lost, is_label = node.lost_tokens(arrays, stored), node.label_finder(arrays)
         labels = count_in_ranges(is_label, starts + node.shift, lengths) if is_label else None
         yield StreamStats(
             name=name_of(node),
@@ -56,24 +57,24 @@ def stream_stats(scope: Scope) -> Iterator[StreamStats]:
             tokens=int(lengths.sum()),
             cut_tokens=int(lost.sum()),
             cut=_count(lost > 0, scope.records),
-            blank=_count(node.are_blank(columns, stored), scope.records),
-            answers=_answers(node, columns, stored),
+            blank=_count(node.are_blank(arrays, stored), scope.records),
+            answers=_answers(node, arrays, stored),
             supervised_tokens=None if labels is None else int(labels.sum()),
             unsupervised=None if labels is None else _count(labels == 0, scope.records),
-            unknown_tokens=_unknown_tokens(node, columns, starts, lengths),
+            unknown_tokens=_unknown_tokens(node, arrays, starts, lengths),
         )
         if node.context:
-            size, chunks = node.context.chunks.size, node.context.lengths(columns, stored)
+            size, chunks = node.context.chunks.size, node.context.lengths(arrays, stored)
             name, none = beside(node, "chunks.text"), Count(0, len(chunks), [])
             yield StreamStats(
                 name, size, Distribution.of(chunks, size), int(chunks.sum()), 0, none, none, {}, None, None
             )
 
 
-def _unknown_tokens(node: StreamNode, columns: Arrays, starts: Array, lengths: Array) -> int:
+def _unknown_tokens(node: StreamNode, arrays: Arrays, starts: Array, lengths: Array) -> int:
     if node.tokenizer is None:
         return 0
-    traits, ids = node.tokenizer.traits, columns[node.names.ids]
+    traits, ids = node.tokenizer.traits, arrays[node.names.ids]
     unknown = backend_of(node.tokenizer).id_of(traits.named_tokens.get("unk_token", ""))
     if unknown in (None, traits.bos_id, traits.eos_id):  # GPT-2 names its end token so, and knows every text
         return 0
@@ -81,18 +82,18 @@ def _unknown_tokens(node: StreamNode, columns: Arrays, starts: Array, lengths: A
 
 
 def group_stats(data: RecordSet, records: Array) -> Iterator[GroupStats]:
-    columns, stored = data.columns, data.locate(records)
+    arrays, stored = data.arrays, data.locate(records)
     for group in data.compiled.groups:
         for role, (take, list_name) in enumerate(zip(group.takes, group.list_names, strict=True)):
-            sizes = group.candidates.available(columns, stored, role)
+            sizes = group.candidates.available(arrays, stored, role)
             name = group.name if list_name == group.name else f"{group.name}: {list_name}"
             yield GroupStats(name, take.count, Distribution.of(sizes), _count(sizes < (take.count or 1), records))
     for node in data.compiled.streams.values():
         if node.context:
             rows = data.find(data.rows_of(records))
-            sizes = node.context.footprint(columns, node.stored_rows(columns, rows.of(node, columns))).rows
+            sizes = node.context.footprint(arrays, node.stored_rows(arrays, rows.of(node, arrays))).rows
             yield GroupStats("chunks", None, Distribution.of(sizes), _count(sizes == 0, rows.records))
-    if (counts := count_rows(data.compiled.row_bounds, columns, stored)) is not None:
+    if (counts := count_rows(data.compiled.row_bounds, arrays, stored)) is not None:
         yield GroupStats("rows of a record", None, Distribution.of(counts), _count(counts == 0, records))
 
 
@@ -108,7 +109,7 @@ def value_stats(scope: Scope) -> Iterator[ValueStats]:
 
 def class_counts(scope: Scope) -> Iterator[ClassCounts]:
     for node in scope.nodes:
-        if counts := node.class_counts(scope.columns, scope.rows_of(node)):
+        if isinstance(node, ClassNode) and (counts := node.class_counts(scope.arrays, scope.rows_of(node))):
             yield ClassCounts(name_of(node), counts)
 
 
@@ -121,7 +122,7 @@ def repeated_records(data: RecordSet) -> Iterator[Duplicates]:
     yield Duplicates("record", None, whole)
     if compiled.streams and len(compiled.streams) + len(compiled.groups) > 1:
         node = next(iter(compiled.streams.values()))
-        alone = _repeats(node.content_keys(data.columns, stored), data.usable)
+        alone = _repeats(node.content_keys(data.arrays, stored), data.usable)
         if alone.count > whole.count:
             yield Duplicates("stream", node.name, alone)
 
@@ -130,7 +131,7 @@ def repeated_members(scope: Scope, records: Array) -> Iterator[Duplicates]:
     """Records in which two Takes offer the same member, such as a positive that is also a negative."""
     if scope.group is None or scope.roles is None or len(scope.group.takes) < 2:
         return
-    keys = hash_with(scope.group.member_keys(scope.columns, scope.rows), scope.records)
+    keys = hash_with(scope.group.member_keys(scope.arrays, scope.rows), scope.records)
     order = keys.argsort()
     twice = (np.diff(keys[order]) == 0) & (np.diff(scope.roles[order]) != 0)
     yield Duplicates("member", scope.group.name, _count(np.isin(records, scope.records[order[1:][twice]]), records))
@@ -148,8 +149,8 @@ def _count(happens: Array, records: Array) -> Count:
     return Count(int(happens.sum()), len(happens), np.unique(records[happens])[:_EXAMPLES].tolist())
 
 
-def _answers(node: StreamNode, columns: Arrays, stored: Array) -> dict[str, int]:
+def _answers(node: StreamNode, arrays: Arrays, stored: Array) -> dict[str, int]:
     if not node.choices:
         return {}
-    golds, answers = node.right_choices(columns, stored), node.choices.answers
+    golds, answers = node.right_choices(arrays, stored), node.choices.answers
     return dict(zip(answers, np.bincount(golds[golds >= 0], minlength=len(answers)).tolist(), strict=True))

@@ -11,8 +11,8 @@ from typing import Any
 
 from plait._core.arguments import require_count
 from plait._core.errors import SpecError, show
-from plait._data.dataset import Dataset, RecordSet, load, prepare, records_of
-from plait._data.mix import Mix, mixture_of
+from plait._data.dataset import Dataset, RecordSet, load, prepare, require_dataset
+from plait._data.mix import Mix
 from plait._encoding.spec import Batch, Spec
 from plait._input.reading import Source, SourceLike, display_name
 from plait._report.gathering import gather
@@ -89,19 +89,19 @@ def inspect(
     if isinstance(data, Mix):
         if spec is not None or tables is not None:
             raise SpecError("A mix's datasets have their own specs and tables. Pass it alone.")
-        mixture = mixture_of(data)
+        mixture = data._records
         datasets = {name: contents_of(each, name) for name, each in zip(mixture.names, mixture.datasets, strict=True)}
         return Report(MixContents(mixture.separate, list(epoch_shares(mixture)), datasets), full=full)
     path = getattr(data, "path", None) if isinstance(data, Dataset | Source) else data
     source = display_name(os.fspath(path)) if isinstance(path, str | os.PathLike) else "The records"
-    return Report(contents_of(records_of(_open(data, spec, tables)), source), full=full)
+    return Report(contents_of(require_dataset(_open(data, spec, tables))._records, source), full=full)
 
 
 def print_batch(data: Dataset, batch: Batch, *, epoch: int = 0, seed: int = 0) -> None:
     """Show a batch that a loader with this seed gave in this epoch."""
     from plait._report.terminal import Terminal
 
-    records = records_of(data)
+    records = require_dataset(data)._records
     rows = records.row_records.searchsorted(batch.info.records) + batch.info.windows
     print(Terminal().batch(batch_view(records, rows, epoch=epoch, seed=seed)))
 

@@ -10,10 +10,11 @@ import numpy as np
 from plait._core.arrays import Arrays
 from plait._core.ragged import Array, ranges
 from plait._data.dataset import RecordSet
-from plait._encoding.fields.group import GroupNode
-from plait._encoding.fields.node import Node, Numbers
-from plait._encoding.fields.stream import StreamNode
-from plait._encoding.spec.plan_rows import PlanRows
+from plait._encoding.fields.groups.group import GroupNode
+from plait._encoding.fields.labels.value import Numbers, ValueNode
+from plait._encoding.fields.node import Node
+from plait._encoding.fields.streams.stream import StreamNode
+from plait._encoding.spec.rows import PlanRows
 
 
 class Scope(NamedTuple):
@@ -33,14 +34,14 @@ class Scope(NamedTuple):
 
     def rows_of(self, node: Node) -> Array:
         """As that field numbers them."""
-        return PlanRows(self.records, self.rows, self.windows).of(node, self.columns)
+        return PlanRows(self.records, self.rows, self.windows).of(node, self.arrays)
 
     def stored_rows(self, node: StreamNode) -> Array:
-        return node.stored_rows(self.columns, self.rows_of(node))
+        return node.stored_rows(self.arrays, self.rows_of(node))
 
     @property
-    def columns(self) -> Arrays:
-        return self.data.columns
+    def arrays(self) -> Arrays:
+        return self.data.arrays
 
     @property
     def streams(self) -> list[StreamNode]:
@@ -49,8 +50,8 @@ class Scope(NamedTuple):
     def numbers(self, chosen: Array) -> dict[str, Numbers]:
         """What the fields and the added values hold for some of the rows, by name."""
         rows, records = self.rows[chosen], self.records[chosen]
-        found = {node.name: own for node in self.nodes if (own := node.numbers(self.columns, rows))}
-        firsts = self.group.candidates.of_records(self.columns, self.data.locate(records))[0] if self.group else rows
+        found = {node.name: node.numbers(self.arrays, rows) for node in self.nodes if isinstance(node, ValueNode)}
+        firsts = self.group.candidates.of_records(self.arrays, self.data.locate(records))[0] if self.group else rows
         for (group, name), added in self.data.added.items():
             if group == (self.group.name if self.group else None):
                 own_rows = added.rows_of(records, rows - firsts)
@@ -68,7 +69,7 @@ def drawn(data: RecordSet, rows: Array, epoch: int = 0, seed: int = 0) -> Iterat
     stored, records = scope.rows, scope.records
     yield scope
     for group in data.compiled.groups:
-        members, roles = group.candidates.draw(data.columns, stored, epoch, seed)
+        members, roles = group.candidates.draw(data.arrays, stored, epoch, seed)
         yield Scope(data, group.nodes, members.values, records.repeat(members.lengths), group, roles)
 
 
@@ -78,8 +79,8 @@ def candidates(data: RecordSet, records: Array) -> Iterator[Scope]:
     yield _top_level(data, data.find(data.rows_of(records)))
     for group in data.compiled.groups:
         roles = range(len(group.takes))
-        counts = np.stack([group.candidates.of_role(data.columns, stored, role)[1] for role in roles], axis=1)
-        starts, sizes = group.candidates.of_records(data.columns, stored)
+        counts = np.stack([group.candidates.of_role(data.arrays, stored, role)[1] for role in roles], axis=1)
+        starts, sizes = group.candidates.of_records(data.arrays, stored)
         member_roles = np.tile(roles, len(records)).repeat(counts.ravel())
         yield Scope(data, group.nodes, ranges(starts, sizes), records.repeat(sizes), group, member_roles)
 

@@ -16,7 +16,7 @@ def epoch_shares(mixture: Mixture) -> Iterator[EpochShares]:
     for epoch in range(len(mixture.quotas.amounts)):
         shares = []
         for number, (name, cycle) in enumerate(zip(mixture.names, cycles, strict=True)):
-            rows, rounds, _ = cycle.stretch(cycle.places(mixture.quotas, number, epoch), epoch)
+            rows, rounds, _ = cycle.epoch_rows(cycle.positions(mixture.quotas, number, epoch), epoch)
             tokens = int(cycle.tokens(rows, rounds).sum(dtype=np.int64))
             shares.append(DatasetShare(name, len(rows), tokens, len(rows) / cycle.size))
         yield EpochShares(epoch, shares)

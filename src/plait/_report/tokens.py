@@ -9,7 +9,7 @@ import numpy as np
 
 from plait._core.arrays import Arrays
 from plait._core.ragged import Array
-from plait._encoding.fields.stream import StreamNode
+from plait._encoding.fields.streams.stream import StreamNode
 from plait._encoding.text.backend import backend_of
 from plait._encoding.text.rendered import Kind
 from plait._encoding.text.tokenizer import Tokenizer
@@ -20,13 +20,13 @@ _NAMES: Sequence[RunKind] = ("template", "content", "supervised", "placeholder",
 _LONGEST_CHARACTER = 4  # in bytes, and so in tokens
 
 
-def stream_runs(node: StreamNode, columns: Arrays, stored: int, selected: Mapping[int, str]) -> list[Run]:
+def stream_runs(node: StreamNode, arrays: Arrays, stored: int, selected: Mapping[int, str]) -> list[Run]:
     """One stored row, with its cuts put back where they were. `selected` has a text to add to the token at a place."""
-    places = np.arange(*columns[node.names.offsets][stored : stored + 2])
-    ids = columns[node.names.ids].take(places)
+    places = np.arange(*arrays[node.names.offsets][stored : stored + 2])
+    ids = arrays[node.names.ids].take(places)
     texts = spell(node.tokenizer, ids.tolist())
-    kinds = node.token_kinds(columns, places, texts)
-    if is_label := node.label_finder(columns):
+    kinds = node.token_kinds(arrays, places, texts)
+    if is_label := node.label_finder(arrays):
         labels = is_label(places)
         labels[: node.shift] = False
         kinds[labels] = Kind.SUPERVISED
@@ -34,7 +34,7 @@ def stream_runs(node: StreamNode, columns: Arrays, stored: int, selected: Mappin
         kinds[place], texts[place] = SELECTED, texts[place] + added
 
     runs, done = [], 0
-    for place, count, *preview in node.cuts(columns, np.array([stored])).values.tolist():
+    for place, count, *preview in node.cuts(arrays, np.array([stored])).values.tolist():
         before = ids[max(place - 1, 0) : place].tolist()  # a word's first token has its space only after another
         lost = spell(node.tokenizer, before + [id for id in preview if id >= 0])[len(before) :]
         runs += [*as_runs(texts[done:place], kinds[done:place]), Run("cut", count, lost)]

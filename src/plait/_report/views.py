@@ -12,8 +12,9 @@ import numpy as np
 from plait._core.padding import padded_width
 from plait._core.ragged import Array, owners, ranges
 from plait._data.dataset import RecordSet
-from plait._encoding.fields.chunks import ChunkedContext
-from plait._encoding.fields.stream import StreamNode
+from plait._encoding.fields.labels.annotation import Annotation
+from plait._encoding.fields.streams.chunks import ChunkedContext
+from plait._encoding.fields.streams.stream import StreamNode
 from plait._encoding.layouts import LayoutSettings
 from plait._encoding.text.rendered import plain_kinds
 from plait._report.model import BatchView, Choice, Line, RecordView, Run, StreamView
@@ -23,7 +24,7 @@ from plait._report.tokens import SELECTED, as_runs, spell, stream_runs
 _RECORD_ROWS, _BATCH_ROWS = 4, 8
 
 
-class StreamRows(NamedTuple):
+class StreamLines(NamedTuple):
     """`lines` decodes each row only when it is asked for."""
 
     name: str
@@ -48,16 +49,16 @@ def batch_view(data: RecordSet, rows: Array, *, epoch: int = 0, seed: int = 0, f
     return BatchView(data.row_records[rows].tolist(), [_padded(stream, full) for stream in streams])
 
 
-def streams_of(scope: Scope) -> Iterator[StreamRows]:
+def streams_of(scope: Scope) -> Iterator[StreamLines]:
     for node in scope.streams:
         stored = scope.stored_rows(node)
-        _, lengths = node.spans(scope.columns, stored)
-        yield StreamRows(name_of(node), node.layout, lengths, _lines(node, scope, stored))
+        _, lengths = node.spans(scope.arrays, stored)
+        yield StreamLines(name_of(node), node.layout, lengths, _lines(node, scope, stored))
         if node.context:
             yield _chunks(beside(node, "chunks.text"), node.context, scope, stored)
 
 
-def _padded(stream: StreamRows, full: bool) -> StreamView:
+def _padded(stream: StreamLines, full: bool) -> StreamView:
     layout, lengths = stream.layout, stream.lengths
     width = layout.width or padded_width(lengths.sum(keepdims=True) if layout.packed else lengths, layout.multiple)
     shape = [1 if layout.packed else len(lengths), width]
@@ -70,44 +71,45 @@ def _padded(stream: StreamRows, full: bool) -> StreamView:
 
 
 def _lines(node: StreamNode, scope: Scope, stored: Array) -> Iterator[Line]:
-    columns, others = scope.columns, [(other, scope.rows_of(other)) for other in scope.nodes]
+    arrays = scope.arrays
+    annotations = [(each, scope.rows_of(each)) for each in scope.nodes if isinstance(each, Annotation)]
     for place, row in enumerate(stored.tolist()):
-        marks = (each for other, rows in others for each in other.marked_tokens(columns, rows[place]))
-        selected = {at: text for name, tokens in marks if name == node.name for at, text in tokens.items()}
+        marks = (each.marked_tokens(arrays, rows[place]) for each, rows in annotations if each.stream.name == node.name)
+        selected = {at: text for tokens in marks for at, text in tokens.items()}
         choices = []
         if node.choices:
-            [gold] = node.right_choices(columns, stored[place : place + 1]).tolist()
+            [gold] = node.right_choices(arrays, stored[place : place + 1]).tolist()
             choices = [Choice(answer, number == gold) for number, answer in enumerate(node.choices.answers)]
         yield Line(
             int(scope.records[place]),
             name_of(node),
             _member(scope, place),
-            stream_runs(node, columns, row, selected),
+            stream_runs(node, arrays, row, selected),
             _values(scope, place) if scope.group else {},
             choices,
         )
 
 
-def _chunks(name: str, context: ChunkedContext, scope: Scope, stored: Array) -> StreamRows:
-    sizes, starts, lengths, selected = context.split(scope.columns, stored)
+def _chunks(name: str, context: ChunkedContext, scope: Scope, stored: Array) -> StreamLines:
+    sizes, starts, lengths, selected = context.split(scope.arrays, stored)
 
     def lines() -> Iterator[Line]:
         tokenizer = context.chunks.tokenizer
         for chunk, (owner, place) in enumerate(zip(owners(sizes), ranges(0, sizes), strict=True)):
-            ids = scope.columns[context.names.ids][starts[chunk] : starts[chunk] + lengths[chunk]]
+            ids = scope.arrays[context.names.ids][starts[chunk] : starts[chunk] + lengths[chunk]]
             kinds = plain_kinds(tokenizer, ids)
             kinds[selected[chunk]] = SELECTED
             runs = as_runs(spell(tokenizer, ids.tolist()), kinds)
             yield Line(int(scope.records[owner]), name, f"chunk {place}", runs, {"placeholders": len(selected[chunk])})
 
-    return StreamRows(name, context.layout, lengths, lines())
+    return StreamLines(name, context.layout, lengths, lines())
 
 
 def _member(scope: Scope, place: int) -> str | None:
     if scope.group is None or scope.roles is None:
         return None if scope.windows is None else f"row {scope.windows[place]}"
     role, record = int(scope.roles[place]), scope.data.locate(scope.records[place : place + 1])
-    starts, _ = scope.group.candidates.of_role(scope.columns, record, role)
+    starts, _ = scope.group.candidates.of_role(scope.arrays, record, role)
     return f"{scope.group.list_names[role]}[{scope.rows[place] - starts[0]}]"
 
 

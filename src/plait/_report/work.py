@@ -10,7 +10,7 @@ from plait._core.padding import padded_width
 from plait._core.ragged import Array, Ragged, ranges
 from plait._core.trie import Sharing, TokenTrie
 from plait._data.dataset import RecordSet
-from plait._encoding.fields.stream import StreamNode
+from plait._encoding.fields.streams.stream import StreamNode
 from plait._encoding.layouts import LayoutSettings
 from plait._report.model import Work
 from plait._report.scopes import beside, drawn, name_of
@@ -26,7 +26,7 @@ def measure_work(data: RecordSet, rows: Array, batches: Ragged) -> list[Work]:
     for batch in range(min(len(batches), _MOST_BATCHES)):
         for scope in drawn(data, rows[batches[batch]]):
             for node in scope.streams:
-                for name, counts in _counts(node, data.columns, scope.stored_rows(node)):
+                for name, counts in _counts(node, data.arrays, scope.stored_rows(node)):
                     totals[name].update(counts)
         if sum(counts["cells"] for counts in totals.values()) > _MOST_CELLS:
             break
@@ -53,15 +53,15 @@ def advise(work: Sequence[Work], *, packed: bool) -> list[str]:
     return advice
 
 
-def _counts(node: StreamNode, columns: Arrays, stored: Array) -> Iterator[tuple[str, dict[str, int]]]:
-    starts, lengths = node.spans(columns, stored)
-    counts = _of_rows(columns[node.names.ids], starts, lengths, node.layout, node.sharing)
-    if is_label := node.label_finder(columns):
+def _counts(node: StreamNode, arrays: Arrays, stored: Array) -> Iterator[tuple[str, dict[str, int]]]:
+    starts, lengths = node.spans(arrays, stored)
+    counts = _of_rows(arrays[node.names.ids], starts, lengths, node.layout, node.sharing)
+    if is_label := node.label_finder(arrays):
         counts["labelled"] = int(is_label(ranges(starts + node.shift, lengths)).sum())
     yield name_of(node), counts
     if context := node.context:
-        _, starts, lengths, _ = context.split(columns, stored)
-        ids = columns[context.names.ids]
+        _, starts, lengths, _ = context.split(arrays, stored)
+        ids = arrays[context.names.ids]
         yield beside(node, "chunks.text"), _of_rows(ids, starts, lengths, context.layout, "rows")
 
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from plait._core.errors import Error, show
 from plait._data.dataset import Dataset
-from plait._encoding.fields.classes import class_name
+from plait._encoding.fields.labels.classes import class_name
 from plait._encoding.spec.classes import classes_held
 
 

@@ -16,7 +16,6 @@ import transformers
 
 from plait._core.errors import Error
 from plait._loading.loader import Loader
-from plait._loading.loader.loader import schedule_of, steps_left
 from plait.integrations._hooks import broken
 
 _STATE_FILE = "plait_loader.json"
@@ -41,7 +40,7 @@ class ExactEpochs(transformers.Trainer):  # type: ignore[misc]
         return dataloader  # it has its position already
 
     def num_examples(self, dataloader: Loader) -> int:
-        return schedule_of(dataloader).rows_in(dataloader.epoch)
+        return dataloader._source.rows_in(dataloader.epoch)
 
     def _inner_training_loop(self, *args: Any, resume_from_checkpoint: str | None = None, **kwargs: Any) -> Any:
         self._checkpoint, self._update, self._called = resume_from_checkpoint, None, frozenset(["_inner_training_loop"])
@@ -118,7 +117,7 @@ class ExactEpochs(transformers.Trainer):  # type: ignore[misc]
 
     def _progress(self) -> tuple[int, int]:
         """The epoch's steps that are done and left. On another world size the first is rounded to whole updates."""
-        left = steps_left(self._loader)
+        left = len(self._loader._source.steps(self._loader.epoch, self._loader._restored))  # noqa: SLF001
         done = max(len(self._loader) - left, 0)
         return self._updates(done) * self.args.gradient_accumulation_steps, left
 
@@ -133,7 +132,7 @@ class ExactEpochs(transformers.Trainer):  # type: ignore[misc]
             return epoch, max_steps
         while total + left < max_steps if max_steps > 0 else epoch + 1 < epochs:
             total, epoch = total + left, epoch + 1
-            done, left = 0, self._updates(schedule_of(self._loader).count_steps(epoch))
+            done, left = 0, self._updates(self._loader._source.count_steps(epoch))
         if max_steps > 0:
             return epoch + (done + max_steps - total) / (done + left), max_steps
         return epochs, total + max(math.ceil((epochs - epoch) * (done + left)) - done, 0)

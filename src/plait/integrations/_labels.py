@@ -9,7 +9,7 @@ from torch import Tensor
 
 from plait._core.errors import Error
 from plait._core.padding import IGNORED
-from plait._encoding.fields.rendered import RenderedNode
+from plait._encoding.fields.streams.rendered import RenderedNode
 from plait._encoding.spec.compiled import CompiledSpec
 from plait._model.anatomy import is_masked_lm, predicts_next
 

@@ -15,15 +15,14 @@ from plait._core.errors import SpecError
 from plait._core.hashing import fingerprint
 from plait._core.padding import IGNORED
 from plait._core.ragged import Array, Ragged, offsets_of
-from plait._data.dataset import Dataset, RecordSet, records_of
-from plait._data.mix import Mix, mixture_of
-from plait._encoding.fields.stream import StreamNode
-from plait._encoding.fields.tags import TagsNode
+from plait._data.dataset import Dataset, RecordSet
+from plait._data.mix import Mix
+from plait._encoding.fields.labels.tags import TagsNode
+from plait._encoding.fields.streams.stream import StreamNode
 from plait._encoding.layouts import LayoutSettings
 from plait._encoding.spec.assembling import Assembler
 from plait._encoding.spec.batch import Batch
 from plait._loading.loader import Loader
-from plait._loading.loader.loader import schedule_of
 
 _CELLS = 2**22  # laid out at a time
 
@@ -38,28 +37,18 @@ def to_datasets(data: Dataset | Mix, *, epoch: int = 0, seed: int = 0) -> datase
     """
     require_count("epoch", epoch, least=0)
     require_count("seed", seed, least=0)
-    if not isinstance(data, Mix):
-        records = records_of(data)
-        rows = np.arange(len(records.row_records))
-        return _dataset(_table(records, rows, np.full_like(rows, epoch), seed), records.fingerprints, epoch, seed)
-
-    mixture, loader = mixture_of(data), Loader(data, batch_size=1, seed=seed, world_size=1)
-    schedule = schedule_of(loader)
-    visits = schedule.steps(epoch, schedule.start).batches.values
-    rounds, rows = np.divmod(visits, mixture.row_count)
-    owners = mixture.datasets_of(visits)
+    # A dataset's rows come in its own order, and a mix's in a loader's.
+    loader = Loader(data, batch_size=1, shuffle=isinstance(data, Mix), seed=seed, world_size=1)
+    source = loader._source
+    numbers, rows, epochs = source.rows.origins_of(source.steps(epoch, source.start).batches.values, epoch)
     tables = [
-        _table(
-            mixture.datasets[number],
-            rows[owners == number] - mixture.first_rows[number],
-            rounds[owners == number],
-            seed,
-        )
-        for number in np.unique(owners).tolist()
+        _table(records, rows[numbers == number], epochs[numbers == number], seed)
+        for number, records in enumerate(source.rows.named_datasets.values())
+        if (numbers == number).any()
     ]
     if any(table.schema != tables[0].schema for table in tables):
         raise SpecError("The mix's datasets have unlike columns. Convert each of them by itself.")
-    table = pa.concat_tables(tables).take(owners.argsort(kind="stable").argsort())
+    table = tables[0] if len(tables) == 1 else pa.concat_tables(tables).take(numbers.argsort(kind="stable").argsort())
     return _dataset(table, loader.state_dict(), epoch)
 
 
@@ -95,7 +84,7 @@ def _plainly_padded(records: RecordSet) -> tuple[Assembler, StreamNode]:
     stream.layout, stream.shift = LayoutSettings(), 0
     compiled.nodes = [stream if node is own else node for node in compiled.nodes]
     compiled.main = own.name
-    return Assembler(compiled, records.batch_columns, records.find, records.added), stream
+    return Assembler(compiled, records.batch_arrays, records.find, records.added), stream
 
 
 def _columns(batch: Batch, per_token: Collection[str]) -> dict[str, pa.Array]:

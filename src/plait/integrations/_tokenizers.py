@@ -11,7 +11,7 @@ from typing import Any
 from transformers.utils import cached_file
 
 from plait._core.errors import Error, show
-from plait._encoding.fields.chat import ChatNode
+from plait._encoding.fields.streams.chat import Chat
 from plait._encoding.spec.compiled import CompiledSpec
 from plait._encoding.text.backend import backend_of
 from plait._encoding.text.tokenizer import Tokenizer
@@ -33,7 +33,7 @@ def require_same_tokenizer(compiled: CompiledSpec, processing_class: Any) -> Non
             "Prepare it with the model's tokenizer, and pass that one."
         )
     for node in compiled.all_streams.values():
-        if isinstance(node, ChatNode) and node.tokenizer in own and node.field.chat_template:
+        if isinstance(node.field, Chat) and node.tokenizer in own and node.field.chat_template:
             served = given.chat_template.values() if isinstance(given.chat_template, dict) else [given.chat_template]
             is_a_name = isinstance(given.chat_template, dict) and node.field.chat_template in given.chat_template
             if not is_a_name and node.field.chat_template not in served:
@@ -71,8 +71,8 @@ def require_trained_tokenizer(trained: CompiledSpec, evaluated: CompiledSpec) ->
 
 
 def _tokenizers_of(compiled: CompiledSpec) -> list[Tokenizer]:
-    streams = [compiled.streams[compiled.main]] if compiled.main else compiled.all_streams.values()
-    return [node.tokenizer for node in streams if node.tokenizer]
+    """List the tokenizers of the main stream or, with none, of all streams. A user's field has those that it reads."""
+    return [node.tokenizer for node in compiled.text_streams if compiled.main in (None, node.path.partition(".")[0])]
 
 
 def difference(own: Tokenizer, given: Any) -> str | None:

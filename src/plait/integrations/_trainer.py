@@ -13,7 +13,7 @@ import transformers
 from torch import Tensor
 
 from plait._core.errors import Error
-from plait._data.dataset import Dataset, records_of
+from plait._data.dataset import Dataset, require_dataset
 from plait._data.mix import Mix
 from plait._encoding.spec import Spec
 from plait._encoding.spec.batch import Batch
@@ -100,7 +100,9 @@ class Trainer(WeightedLoss):
         self._check_data(test_dataset, is_trained_on=False)
         if isinstance(self.train_dataset, Mix):
             named = [*self._evaluated.items(), *self.train_dataset.datasets.items()]
-            own = (name for name, data in named if records_of(data) is records_of(test_dataset))
+            own = (
+                name for name, data in named if require_dataset(data)._records is require_dataset(test_dataset)._records
+            )
             self._evaluated_name = next(own, None)
         fixed = {"batch_size": self.args.eval_batch_size, "shuffle": False, "drop_last": False}
         if isinstance(budgets := self._loader_options.get("max_tokens"), Mapping):
@@ -214,10 +216,10 @@ class Trainer(WeightedLoss):
                 _classes.fit_classes(head.config, each, is_trained_on=is_trained_on, has_default_loss=has_default_loss)
             if each.spec in self._checked_specs:
                 continue
-            compiled = records_of(each).compiled
+            compiled = require_dataset(each)._records.compiled
             # A loss of the user's own may give each dataset of a mix to a model of its own.
             if trained and (has_default_loss or len(trained) == 1):
-                _tokenizers.require_trained_tokenizer(records_of(trained[0]).compiled, compiled)
+                _tokenizers.require_trained_tokenizer(require_dataset(trained[0])._records.compiled, compiled)
             if self.processing_class is not None:
                 _tokenizers.require_same_tokenizer(compiled, self.processing_class)
             elif head is not None:

@@ -12,7 +12,6 @@ from torch import Tensor
 
 from plait._core.padding import IGNORED
 from plait._encoding.spec.batch import Batch
-from plait._loading.loader.loader import schedule_of
 from plait._model.anatomy import is_stock, predicts_next, unwrapped
 from plait.integrations import _classes, _hooks, _inputs, _labels, _multiple_choice
 from plait.integrations._calls import CallChecker, streams_in
@@ -56,7 +55,8 @@ class WeightedLoss(ExactEpochs):
             _hooks.require_calls(self._called)
         self._targets = weight = self._weight(inputs)
         if inputs.info.filler:  # a mean over no targets can have NaN gradients, which a weight of 0 would not remove
-            inputs.update(schedule_of(self._loader).in_place_of(inputs, self._loader.epoch))
+            row = self._loader._source.row_of_filler(inputs)
+            inputs.update(self._loader._delivery.one_row(row, self._loader.epoch, filler=False))
         # Trainer divides the loss by this. Weighting here holds for any model, and for any subclass's compute_loss.
         self.current_gradient_accumulation_steps = divisor = self._targets_per_rank / weight if weight else math.inf
         inputs = self._prepare_inputs(inputs)  # the checker knows a pack by its very tensor

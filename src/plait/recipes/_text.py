@@ -8,7 +8,7 @@ from typing import Unpack
 from plait._core.arguments import suggests_options
 from plait._core.errors import SpecError
 from plait._encoding.fields import Text, Value
-from plait._encoding.fields.node import Field
+from plait._encoding.fields.field import Field
 from plait._encoding.spec import Spec
 from plait._encoding.text.slot import Escape
 from plait._encoding.text.tokenizer import TokenizerLike

@@ -1,8 +1,16 @@
-"""From a source and a spec to a stored dataset, from a folder back to that dataset, and views of it."""
+"""From a source and a spec to a stored dataset, from a folder back to that dataset, and views of it.
 
-from plait._data.dataset.dataset import Dataset, concat, load, records_of
+preparing, building     `prepare` finds the store for an input, or builds it. `tables` does so for its tables
+running, encoding       The parts of a build, on threads or on an executor
+dataset                 `Dataset`, `load` and `concat`
+record_set              The engine's side of a dataset. `stored`, `views` and `concatenation` implement it
+splitting, values       What `split` and `with_values` do
+summary, migrations     What became of every record, and what stores of earlier revisions lack
+"""
+
+from plait._data.dataset.dataset import Dataset, concat, load, require_dataset
 from plait._data.dataset.preparing import prepare
-from plait._data.dataset.record_set import RecordSet
+from plait._data.dataset.record_set import RecordSet, RowSource
 from plait._data.dataset.summary import Skipped, Summary
 
-__all__ = ["Dataset", "RecordSet", "Skipped", "Summary", "concat", "load", "prepare", "records_of"]
+__all__ = ["Dataset", "RecordSet", "RowSource", "Skipped", "Summary", "concat", "load", "prepare", "require_dataset"]

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from plait._core.arrays import IS_USABLE, KEPT_COLUMNS, Arrays
+from plait._core.arrays import IS_USABLE, KEPT_COLUMNS, Arrays, require_one_row_shape
 from plait._core.chain import ChainedArray
 from plait._core.errors import SpecError, show
 from plait._core.folders import scratch_folder
@@ -17,16 +17,15 @@ from plait._core.notes import NoteCounts
 from plait._core.ragged import Array, offsets_of
 from plait._data.dataset.record_set import RecordSet
 from plait._data.dataset.stored import ROWS
-from plait._data.dataset.summary import Skipped, Summary, listing_of, noted_in, renumbered
+from plait._data.dataset.summary import Skipped, Summary, listing_of, renumbered
 from plait._data.store.joining import join
 from plait._data.store.manifest import Manifest
 from plait._data.store.parts import write_part
 from plait._data.store.store import Store
-from plait._encoding.fields.ids import RECORD_IDS
-from plait._encoding.spec import keys
+from plait._encoding.fields.groups.ids import RECORD_IDS
 from plait._encoding.spec.added import AddedValues
 from plait._encoding.spec.compiled import CompiledSpec
-from plait._encoding.spec.spec import declaration_of
+from plait._encoding.spec.declaration import difference
 
 
 class Concatenation(RecordSet):
@@ -38,7 +37,7 @@ class Concatenation(RecordSet):
         self._pieces, self._firsts = pieces, offsets_of([piece.count for piece in pieces])[:-1].tolist()
         self.spec = pieces[0].spec
         self.stores = list({store.manifest.key: store for piece in pieces for store in piece.stores}.values())
-        self.columns = _joined_columns(self.stores, self.compiled)
+        self.arrays = _joined_arrays(self.stores, self.compiled)
         self._stored = np.concatenate([_stored_rows(piece, self.stores) for piece in pieces])
         self.count, self.source_count = len(self._stored), sum(piece.source_count for piece in pieces)
         self.usable = np.concatenate([first + piece.usable for first, piece in zip(self._firsts, pieces, strict=True)])
@@ -60,34 +59,35 @@ class Concatenation(RecordSet):
         return np.concatenate([first + piece.origins() for first, piece in zip(firsts, self._pieces, strict=False)])
 
     def summary(self) -> Summary:
-        summaries, tally = [piece.summary() for piece in self._pieces], NoteCounts()
+        summaries, notes = [piece.summary() for piece in self._pieces], NoteCounts()
         skipped: list[Skipped] = []
         for first, summary in zip(self._firsts, summaries, strict=True):
             skipped += renumbered(summary.skipped_records(), first)
-            for note, total, records in noted_in(summary):
-                tally.add(note, total, records, first)
+            for note, total, records in summary._all_notes:
+                notes.add(note, total, records, first)
         counts = {
             name: sum(getattr(each, name) for each in summaries) for name in ("kept", "cut", "skipped", "dropped")
         }
         reasons = sum((Counter(summary.reasons) for summary in summaries), Counter[str]())
         skipped.sort(key=lambda record: record.number is None)  # the rows of tables come last
-        return Summary(**counts, reasons=dict(reasons.most_common()), _listing=listing_of(skipped), _noted=list(tally))
+        return Summary(
+            **counts, reasons=dict(reasons.most_common()), _listing=listing_of(skipped), _all_notes=list(notes)
+        )
 
 
 def why_unlike(pieces: Mapping[str, RecordSet]) -> str | None:
-    """What keeps these datasets from being joined, and the cure."""
+    """Say what keeps these datasets from being joined, and the cure. Return None if nothing does."""
     (first_name, first), *others = pieces.items()
     for name, piece in others:
-        which, declarations = (
-            f"Datasets {first_name} and {name}",
-            [declaration_of(each.spec) for each in (first, piece)],
-        )
-        if difference := keys.difference(*map(keys.as_declared, declarations)):
-            has_same_tokens = not keys.difference(*map(keys.as_stored, declarations))
+        which = f"Datasets {first_name} and {name}"
+        one, other = first.compiled.declaration, piece.compiled.declaration
+        if found := difference(one.all_options(), other.all_options()):
+            has_same_tokens = not difference(one.stored_options(), other.stored_options())
             cure = "Give them one with with_spec()" if has_same_tokens else "Prepare them with one"
-            return f"{which} have unlike specs: {difference}. {cure}"
-        if (one := _added_shapes(first)) != (other := _added_shapes(piece)):
-            return f"{which} have unlike added values: {show(one)} and {show(other)}. Add the same to each"
+            return f"{which} have unlike specs: {found}. {cure}"
+        if _added_shapes(first) != _added_shapes(piece):
+            shapes = f"{show(_added_shapes(first))} and {show(_added_shapes(piece))}"
+            return f"{which} have unlike added values: {shapes}. Add the same to each"
         if _choices(piece) != _choices(first):
             return f"{which} were prepared by releases whose choices have other tokens. Prepare them again"
     return None
@@ -102,27 +102,34 @@ def _added_shapes(records: RecordSet) -> dict[str, tuple[int, ...]]:
     return {str(name): added.values.shape[1:] for name, added in records.added.items()}
 
 
-def _joined_columns(stores: Sequence[Store], compiled: CompiledSpec) -> Arrays:
-    """Tokens stay where they are. The columns that index them are joined in a temporary file, and mapped from there."""
+def _joined_arrays(stores: Sequence[Store], compiled: CompiledSpec) -> Arrays:
+    """Join the stores' arrays. Tokens stay where they are, and the arrays that index them go to a mapped file."""
     if len(stores) == 1:
-        return stores[0].columns
-    pieces: list[Arrays] = [store.columns for store in stores]
+        return stores[0].arrays
+    pieces: list[Arrays] = [store.arrays for store in stores]
     for group in compiled.groups:
         pieces = list(map(group.candidates.completed, pieces))
     names = {name for name in pieces[0] if all(name in piece for piece in pieces)}
     names = {name for name in names if name != ROWS and not name.startswith("/tables/")}
-    of_tokens = (name for node in compiled.nodes for name in node.token_columns)
+    of_tokens = (name for node in compiled.nodes for name in node.token_arrays)
     chained = names.intersection([KEPT_COLUMNS, RECORD_IDS.text, *of_tokens])
-    chains: dict[str, Any] = {name: ChainedArray([piece[name] for piece in pieces]) for name in chained}
+    # A user's field stores no array for what is empty in every record.
+    custom = {name for node in compiled.custom_nodes for piece in pieces for name in piece if node.owns(name)}
+    names, chained = names | custom, chained | {name for name in custom if name.endswith(".values")}
+    chains: dict[str, Any] = {}
+    for name in chained:
+        arrays = [piece[name] for piece in pieces if name in piece]
+        require_one_row_shape(name, [array.shape for array in arrays])
+        chains[name] = ChainedArray(arrays)
     with scratch_folder() as folder:
         return {**write_part(folder / "index", join(pieces, names - chained)), **chains}  # maps outlive the file
 
 
 def _stored_rows(piece: RecordSet, stores: Sequence[Store]) -> Array:
-    """Where the piece's records lie once all `stores` are joined."""
+    """Return where the piece's records lie once all `stores` are joined."""
 
     def firsts(stores: Sequence[Store]) -> Array:
-        return offsets_of([len(store.columns[IS_USABLE]) for store in stores])[:-1]
+        return offsets_of([len(store.arrays[IS_USABLE]) for store in stores])[:-1]
 
     joined = dict(zip((store.manifest.key for store in stores), firsts(stores), strict=True))
     own, rows = firsts(piece.stores), piece.locate(np.arange(piece.count))

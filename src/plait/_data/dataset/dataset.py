@@ -16,13 +16,13 @@ from plait._core.errors import MissingAttribute, SpecError, show, suggest
 from plait._core.ragged import Array, Ragged
 from plait._data.dataset import views
 from plait._data.dataset.concatenation import Concatenation
-from plait._data.dataset.record_set import RecordSet
+from plait._data.dataset.record_set import RecordSet, RowSource
 from plait._data.dataset.splitting import held_out
 from plait._data.dataset.stored import Stored
 from plait._data.dataset.summary import Summary
 from plait._data.dataset.values import read_added
 from plait._data.store.store import open_store
-from plait._encoding.fields.ids import RECORD_IDS, decode_ids
+from plait._encoding.fields.groups.ids import RECORD_IDS, decode_ids
 from plait._encoding.spec import Batch, Spec
 
 
@@ -64,24 +64,24 @@ class Dataset:
     def ids(self) -> list[str | None]:
         """Each record's id, for a table that was prepared with `spec.only("group.stream")`."""
         records = self._records
-        if RECORD_IDS.text not in records.columns:
+        if RECORD_IDS.text not in records.arrays:
             raise MissingAttribute(
                 "Only a table has ids. Prepare it with spec.only('group.stream'), or keep= the id's column."
             )
-        return decode_ids(RECORD_IDS.texts(records.columns, records.locate(np.arange(records.count))))
+        return decode_ids(RECORD_IDS.texts(records.arrays, records.locate(np.arange(records.count))))
 
     def __len__(self) -> int:
         """The number of records that a loader delivers: all but the skipped ones."""
         return len(self._records.usable)
 
     def __getitem__(self, number: int) -> Batch:
-        """A batch of that record's rows, as drawn in epoch 0 under seed 0. It holds tensors if torch is there."""
+        """Return a batch of that record's rows, as drawn in epoch 0 under seed 0. With torch, it has tensors."""
         rows = self._records.rows_of(np.array([self._records.require_usable(number)]))
         kind = "pt" if importlib.util.find_spec("torch") else "np"
         return next(self._records.batches(Ragged.from_lengths(rows, [len(rows)]), epoch=0, seed=0, return_tensors=kind))
 
     def lengths(self, stream: str) -> Array:
-        """Each record's tokens in a stream, after its cut and over all its rows, and 0 for a skipped one.
+        """Count each record's tokens in a stream, after its cut and over all its rows, and 0 for a skipped one.
 
         For a group's stream, such as "passages.text", it is the sum over the members that `data[n]` has.
         """
@@ -90,16 +90,13 @@ class Dataset:
         paths = {path.replace("/", "."): path for path in streams}
         if not isinstance(stream, str) or stream not in paths:
             raise SpecError(f"The spec has no stream {show(stream)}. {suggest(stream, paths)}.")
+        tokens = records.footprints(slice(None), epoch=0, seed=0)[paths[stream]].tokens
         lengths = np.zeros(records.count, np.int64)
-        np.add.at(
-            lengths,
-            records.row_records,
-            records.footprints(slice(None), epoch=0, seed=0)[paths[stream]].tokens.astype(np.int64),
-        )
+        np.add.at(lengths, records.row_records, tokens.astype(np.int64))
         return lengths
 
     def select(self, numbers_or_mask: Any) -> Dataset:
-        """Those records, in that order and numbered from 0. Skipped ones are left out.
+        """Return those records, in that order and numbered from 0. Skipped ones are left out.
 
         short = data.select(data.lengths("query") <= 16)
         """
@@ -109,22 +106,22 @@ class Dataset:
     def split(
         self, fraction: float, *, seed: int = 0, by: str | Literal[False] | None = None
     ) -> tuple[Dataset, Dataset]:
-        """The rest, and a random `fraction` of the records. Both keep their order, and the same seed gives the same.
+        """Hold out a random `fraction` of the records, and return the rest and those. Both keep their order.
 
         Records with the same tokens stay on one side, and in retrieval those with the same query.
 
         Args:
             by: Keep together the records that are equal in this stream, value or kept column instead. With False,
-                each record is drawn by its place alone.
+                each record is drawn by its number alone.
         """
         records = self._records
         is_held_out = held_out(records, fraction, seed, by)
-        rest, part = (Dataset(views.Selection(records, records.usable[mask])) for mask in (~is_held_out, is_held_out))
-        return rest, part
+        rest, held = (Dataset(views.Selection(records, records.usable[mask])) for mask in (~is_held_out, is_held_out))
+        return rest, held
 
     @suggests_options
     def with_values(self, values: Mapping[str, Any], *, group: str | None = None) -> Dataset:
-        """The same records, whose batches also hold these numbers or vectors. A `Value` of that name gives way.
+        """Return a view whose batches also hold these numbers or vectors. They replace a `Value` of the same name.
 
             data = data.with_values({"reference": plait.collect(loader, log_probs, group="pair")}, group="pair")
 
@@ -134,7 +131,7 @@ class Dataset:
         return Dataset(views.WithValues(self._records, read_added(self._records, values, group)))
 
     def with_spec(self, spec: Spec) -> Dataset:
-        """The same tokens under a spec that draws or lays them out otherwise. One that needs new tokens is refused."""
+        """Return the same tokens under a spec that draws or lays them out otherwise. It must need no new tokens."""
         return Dataset(views.WithSpec(self._records, spec))
 
     def __repr__(self) -> str:
@@ -146,14 +143,12 @@ class Dataset:
         return Dataset, (self._records,)
 
 
-def records_of(data: object, argument: str = "data") -> RecordSet:
-    if not isinstance(data, Dataset):
-        if hasattr(data, "separate"):
-            raise SpecError(f"{argument} must be one dataset, not a mix. Use each of the mix's datasets.")
-        raise SpecError(
-            f"{argument} must be a prepared dataset, not {show(data)}. Pass it through plait.prepare first."
-        )
-    return data._records
+def require_dataset(data: object, argument: str = "data") -> Dataset:
+    if isinstance(data, Dataset):
+        return data
+    if isinstance(getattr(data, "_records", None), RowSource):
+        raise SpecError(f"{argument} must be one dataset, not a mix. Use each of the mix's datasets.")
+    raise SpecError(f"{argument} must be a prepared dataset, not {show(data)}. Pass it through plait.prepare first.")
 
 
 @suggests_options
@@ -170,8 +165,8 @@ def load(path: str | os.PathLike[str], *, verify: bool | None = None) -> Dataset
 
 
 def concat(datasets: Iterable[Dataset]) -> Dataset:
-    """Datasets of one spec, one after another. Their records' numbers run on, and no token is copied."""
+    """Join datasets of one spec, one after another. Their records' numbers run on, and no token is copied."""
     pieces = list(datasets) if isinstance(datasets, Iterable) and not isinstance(datasets, str | Mapping) else []
     if not pieces:
         raise SpecError(f"concat takes a list of prepared datasets, as in concat([a, b]), not {show(datasets)}.")
-    return Dataset(Concatenation([records_of(data, "Each item") for data in pieces]))
+    return Dataset(Concatenation([require_dataset(data, "Each item")._records for data in pieces]))

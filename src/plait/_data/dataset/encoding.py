@@ -14,14 +14,14 @@ from plait._core.arrays import concatenate
 from plait._core.errors import SourceFault, StoreError
 from plait._core.hashing import fingerprint
 from plait._core.notes import NoteCounts
+from plait._data.dataset.stored import read_spec
 from plait._data.dataset.summary import Skipped, listing_of
-from plait._data.store.joining import Streamed
+from plait._data.store.joining import StreamedArray
 from plait._data.store.parts import PartFile, read_part, write_part
-from plait._encoding.fields.table import StoredTable
-from plait._encoding.spec import Spec
+from plait._encoding.fields.groups.table import StoredTable
+from plait._encoding.spec.compiled import CompiledSpec
+from plait._encoding.spec.custom_code import code_digest
 from plait._encoding.spec.encoders import Encoder, TableEncoder
-from plait._encoding.spec.keys import fingerprint_of
-from plait._encoding.spec.spec import compiled_of, declaration_of, hold_tokenizers
 from plait._input.reading import Slice
 
 SKIPPED = "/skipped"  # a part's own listing, whose numbers count from the part's first record
@@ -36,25 +36,34 @@ class JoinedTable(NamedTuple):
 
 @dataclass(frozen=True)
 class Job:
-    """What all parts of one input share. `key` covers everything but the slice that decides a part's content."""
+    """What all parts of one input share.
+
+    Attributes:
+        key: A hash of everything but the slice that decides a part's content.
+        parts: The folder that they are written to.
+        custom_code: The hash of each class of the user's own fields. A worker imports those as it unpickles them.
+        table, streams: The table that the input is, if it is one, and the streams to encode from it.
+    """
 
     key: str
     parts: Path
-    spec: Spec | None
+    compiled: CompiledSpec | None
     saved_spec: Path
     spec_fingerprint: str
     skip: bool
     fast: bool
     today: datetime.date
+    custom_code: Mapping[type, str]
     table: str | None = None
     streams: tuple[str, ...] = ()
     tables: Mapping[str, JoinedTable] = field(default_factory=dict)
 
     def for_sending(self) -> Job:
-        """Tokenizers are megabytes, so other processes read the spec from disk, once each."""
-        return replace(self, spec=None)
+        """Leave out the spec. Its tokenizers are megabytes, so each other process reads it from disk, once."""
+        return replace(self, compiled=None)
 
     def run(self, number: int, piece: Slice, advance: Callable[[int], None] = lambda size: None) -> PartFile:
+        """Encode one slice into a part, unless an earlier run has left that part."""
         if not self.parts.is_dir():
             raise StoreError(
                 f"A worker cannot see {self.parts}. Give out a folder that all workers share, under the same path."
@@ -67,16 +76,15 @@ class Job:
         return part
 
     def _may_reuse(self, part: PartFile, piece: Slice) -> bool:
-        if not part.notes["reasons"]:
+        if not part.about["reasons"]:
             return True
         # Its listing names files and lines, which are no part of the content and may have changed.
-        return self.skip and part.notes["start"] == str(
-            next(chunk for chunk in piece.chunks() if chunk.records).origin(0)
-        )
+        first_chunk = next(chunk for chunk in piece.chunks() if chunk.records)
+        return self.skip and part.about["start"] == str(first_chunk.origin(0))
 
     def _encode(self, piece: Slice, path: Path, advance: Callable[[int], None]) -> PartFile:
         encoder = self._encoder()
-        chunks, skipped, tally = [], list[Skipped](), NoteCounts()
+        chunks, skipped, counts = [], list[Skipped](), NoteCounts()
         records, start = 0, None
         for chunk in piece.chunks():
             encoded = encoder.encode(chunk.records)
@@ -86,36 +94,43 @@ class Job:
                 error = fault.at(chunk.origin(index), search=not skipped)  # once a part, for a misspelt column
                 skipped.append(Skipped(records + index, error.where, fault.field, fault.reason, str(error)))
             for index, note in chunk.notes:
-                tally.add(note, 1, [index] if chunk.records else [], records)
+                counts.add(note, 1, [index] if chunk.records else [], records)
             for note, indices in encoded.notes.items():
-                tally.add(note, len(indices), indices, records)
+                counts.add(note, len(indices), indices, records)
             if chunk.records:
                 start = start or str(chunk.origin(0))
-            chunks.append(encoded.columns)
+            chunks.append(encoded.arrays)
             records += len(chunk.records)
             advance(chunk.size)
-        columns = concatenate(chunks or [encoder.encode([]).columns])
-        columns[SKIPPED] = listing_of(skipped)
+        arrays = concatenate(chunks or [encoder.encode([]).arrays])
+        arrays[SKIPPED] = listing_of(skipped)
         reasons = Counter(record.reason for record in skipped)
-        notes = {"records": records, "start": start, "reasons": reasons, "noted": list(tally)}
-        return write_part(path, {name: Streamed.of(column) for name, column in columns.items()}, notes)
+        about = {"records": records, "start": start, "reasons": reasons, "noted": list(counts)}
+        return write_part(path, {name: StreamedArray.of(array) for name, array in arrays.items()}, about)
 
     def _encoder(self) -> Encoder | TableEncoder:
-        spec = self.spec or _read_spec(self.saved_spec, self.spec_fingerprint)
+        compiled = self.compiled or self._spec_in_a_worker()
         if self.table is not None:
-            return TableEncoder(compiled_of(spec), self.table, self.streams, fast=self.fast)
+            return TableEncoder(compiled, self.table, self.streams, fast=self.fast)
         tables = {
             name: StoredTable({**table.rows, **table.lookup}, table.streams) for name, table in self.tables.items()
         }
-        return Encoder(compiled_of(spec), tables, self.today, fast=self.fast)
+        return Encoder(compiled, tables, self.today, fast=self.fast)
+
+    def _spec_in_a_worker(self) -> CompiledSpec:
+        for kind, digest in self.custom_code.items():
+            if code_digest(kind) != digest:
+                raise StoreError(
+                    f"A worker has other code for {kind.__name__} than this process, or another Python. Restart the "
+                    "workers, with the same code."
+                )
+        return _read_spec(self.saved_spec, self.spec_fingerprint, tuple(self.custom_code))
 
 
 @lru_cache(maxsize=2)
-def _read_spec(folder: Path, expected: str) -> Spec:
-    spec = Spec.from_pretrained(folder)
-    hold_tokenizers(spec)
-    if (
-        fingerprint_of(declaration_of(spec)) != expected
-    ):  # or this task has outlived its run, and the next has saved another spec
+def _read_spec(folder: Path, expected: str, custom_classes: tuple[type, ...]) -> CompiledSpec:
+    """Read a spec once for each process, and again if one of its classes has been defined anew."""
+    compiled = read_spec(folder)._compiled
+    if compiled.declaration.fingerprint() != expected:  # or this task has outlived its run, and another spec is saved
         raise StoreError(f"A worker reads the spec in {folder} differently. Install the same plait on all workers.")
-    return spec
+    return compiled

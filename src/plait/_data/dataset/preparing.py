@@ -18,9 +18,9 @@ from plait._core.arguments import require_count, require_one_of, suggests_option
 from plait._core.errors import RecordError, SpecError, StoreError, show, visible
 from plait._core.folders import NO_ROOM, cache_folder
 from plait._data.dataset.building import Build
-from plait._data.dataset.dataset import Dataset, load, records_of
-from plait._data.dataset.progress import progress
+from plait._data.dataset.dataset import Dataset, load
 from plait._data.dataset.record_set import RecordSet
+from plait._data.dataset.running import progress
 from plait._data.dataset.stored import LISTING, SPEC, Stored
 from plait._data.dataset.summary import Summary
 from plait._data.store.cache import SOURCE
@@ -28,11 +28,9 @@ from plait._data.store.folder import StagedSnapshot, claim, is_tidy, locked, tid
 from plait._data.store.manifest import Damaged, read_manifest
 from plait._data.store.store import Store, open_store
 from plait._encoding.spec import Spec
-from plait._encoding.spec.classes import as_before
-from plait._encoding.spec.spec import classes_found, compiled_of, remember_classes, with_classes
+from plait._encoding.spec.classes import as_before, with_classes
+from plait._encoding.spec.spec import as_spec
 from plait._input.reading import Scan, Source, SourceLike, scan
-
-_MOST_NOTES = 12  # in the warning
 
 
 @suggests_options
@@ -74,7 +72,7 @@ def prepare(
     require_one_of("on_error", on_error, ("raise", "skip"))
     require_count("part_records", part_records)
     tables = dict(sorted((tables or {}).items()))
-    compiled = compiled_of(spec)
+    compiled = spec._compiled
     compiled.check_tables(tables)
     name = _name(source)
     with ExitStack() as stack:
@@ -83,13 +81,13 @@ def prepare(
             rows: dict[str, Scan | RecordSet] = {}
             for table, given in tables.items():
                 if isinstance(given, Dataset):
-                    rows[table] = records_of(given)
+                    rows[table] = given._records
                 elif store_folder := _as_store(given):
-                    rows[table] = records_of(load(store_folder))
+                    rows[table] = load(store_folder)._records
                 else:
                     rows[table] = stack.enter_context(scan(given, compiled.table_columns(), part_records=part_records))
         skip, today = on_error == "skip", datetime.date.today()
-        build = Build(spec, name, records, rows, skip, part_records, executor, fast, today)
+        build = Build(compiled, name, records, rows, skip, part_records, executor, fast, today)
         build = _with_earlier_numbers(build, out)
         folder = _folder(build, out)
         store = _current(folder, build.key) or _build_once(build, folder, cached=out is None)
@@ -98,8 +96,9 @@ def prepare(
             if alone and read_manifest(folder) == store.manifest:
                 tidy(folder)
     classes = store.manifest.about.get("classes", {})
-    remember_classes(spec, classes)
-    data = Dataset(Stored(store, with_classes(build.spec, classes)))
+    compiled.found_classes.update(classes)
+    final = with_classes(build.compiled, classes)
+    data = Dataset(Stored(store, spec if final is compiled else as_spec(final)))
     _warn_of_skips(data.summary, store)
     return data
 
@@ -118,6 +117,7 @@ def _check(spec: object, out: object, tables: object, executor: object) -> None:
 
 
 def _as_store(table: object) -> Path | None:
+    """Return the folder of a table that is given as a store's path."""
     path = table.path if isinstance(table, Source) and table.map is None else table
     if not isinstance(path, str | os.PathLike):
         return None
@@ -138,17 +138,17 @@ def _folder(build: Build, out: str | os.PathLike[str] | None) -> Path:
 
 
 def _with_earlier_numbers(build: Build, out: str | os.PathLike[str] | None) -> Build:
-    """If the spec has found classes before, each keeps its number."""
-    if not (before := classes_found(build.spec)):
+    """If the spec has found classes before, have each keep its number."""
+    if not (before := build.compiled.found_classes):
         return build
     store = _current(_folder(build, out), build.key)
     found = store.manifest.about.get("classes", {}) if store else build.classes
     wanted = as_before(found, before)
-    return build if wanted == found else replace(build, spec=with_classes(build.spec, wanted))
+    return build if wanted == found else replace(build, compiled=with_classes(build.compiled, wanted))
 
 
 def _current(folder: Path, key: str) -> Store | None:
-    """The store, if it is the one wanted and seems whole. This writes nothing and waits for nobody."""
+    """Open the store if it is the one wanted and seems whole. This writes nothing and waits for nobody."""
     with suppress(Damaged):
         if (manifest := read_manifest(folder)) and manifest.key == key:
             store = Store(folder, manifest)
@@ -194,7 +194,7 @@ def _warn_of_skips(summary: Summary, store: Store) -> None:
     if summary.skipped or in_tables:
         counts = f"{summary.skipped:,} of {summary.kept + summary.cut + summary.skipped:,} records"
         counts += f", and {in_tables:,} of the tables' rows" if in_tables else ""
-        listing = visible(str(store.edition / LISTING))
+        listing = visible(str(store.snapshot / LISTING))
         warnings.warn(
             f"Skipped {counts}. summary.skipped_records() lists them, as does {listing}.",
             stacklevel=4,

@@ -1,4 +1,4 @@
-"""The one interface under `Dataset`. The loader, the report and the integrations use nothing else."""
+"""The engine's side of a `Dataset`. The loader, the report and the integrations use nothing else."""
 
 from __future__ import annotations
 
@@ -19,38 +19,67 @@ from plait._data.dataset.migrations import compiled_for
 from plait._data.dataset.summary import Summary
 from plait._data.store.manifest import Manifest
 from plait._data.store.store import Store
-from plait._encoding.spec import Batch, Spec, batching
+from plait._encoding.spec import Batch, Spec
 from plait._encoding.spec.added import Added
 from plait._encoding.spec.assembling import Assembler
 from plait._encoding.spec.compiled import CompiledSpec
-from plait._encoding.spec.plan_rows import PlanRows, count_rows
+from plait._encoding.spec.rows import PlanRows, count_rows, distinct_keys, footprints
 
 
 class NoSuchRecord(Error, IndexError):
     pass
 
 
-class RecordSet(ABC):
-    """Numbered records, and where each is stored. A view changes the numbering, and leaves the columns alone.
+class RowSource(ABC):
+    """Numbered rows of which batches can be made: those of one dataset, or of a mix.
+
+    Attributes:
+        separate: Whether each batch must come from one of its datasets.
+    """
+
+    separate = False
+
+    @property
+    @abstractmethod
+    def named_datasets(self) -> dict[str, RecordSet]:
+        """A mix's datasets by their names, or a single dataset under the name ""."""
+
+    @abstractmethod
+    def batches(
+        self, plan: Ragged, *, epoch: Any, seed: int, return_tensors: str, filler: bool = False
+    ) -> Iterator[Batch]:
+        """Yield a batch for each list of rows in `plan`."""
+
+    @abstractmethod
+    def warm_up(self, *, for_workers: bool) -> None:
+        """Compute now what batches need, or each forked worker would do it again."""
+
+    @abstractmethod
+    def origins_of(self, rows: Array, epoch: int) -> tuple[Array, Array, Array]:
+        """Return each row's dataset by its number, its row within that dataset, and the epoch that it draws in."""
+
+
+class RecordSet(RowSource):
+    """Numbered records, and where each is stored. A view changes the numbering, and leaves the arrays alone.
 
     Three things count from 0. Take a file of four records, of which the second was skipped:
 
     - A record's *number*, which users see: 0 to 3. `count` is 4, and `usable` is [0, 2, 3].
     - A *row* of a plan, which is what goes into a batch whole: 0 to 2. `row_records` is [0, 2, 3]. If the third
       record has two windows, it is [0, 2, 2, 3].
-    - A record's *stored row* in the `columns`. After `select([3, 0])`, `locate([0, 1])` is [3, 0].
+    - A record's *stored row* in the `arrays`. After `select([3, 0])`, `locate([0, 1])` is [3, 0].
 
     Attributes:
-        stores: Those that the columns come from, in the order of their stored rows.
+        stores: Those that the arrays come from, in the order of their stored rows.
         source_count: The records of the files that `origins` counts through.
-        added: Values that are in no column, by the records' numbers.
+        added: Values that are in no stored array, by the records' numbers.
         folder: Where `load` finds just these records, which it cannot for a view.
         date: The day that a chat template printed, unless that was pinned.
     """
 
     spec: Spec
     stores: Sequence[Store]
-    columns: Arrays
+    arrays: Arrays
     count: int
     source_count: int
     usable: Array
@@ -60,29 +89,29 @@ class RecordSet(ABC):
 
     @abstractmethod
     def locate(self, numbers: Array) -> Array:
-        """The records' stored rows."""
+        """Return the records' stored rows."""
 
     @abstractmethod
     def origins(self) -> Array:
-        """Each record's number in its file."""
+        """Return each record's number in its file."""
 
     @abstractmethod
     def summary(self) -> Summary: ...
 
     @abstractmethod
     def fingerprints_on(self, manifest_of: Callable[[Store], Manifest]) -> dict[str, str]:
-        """The `fingerprints` that this view would have if each of its stores had that manifest."""
+        """Return the `fingerprints` that this view would have if each of its stores had that manifest."""
 
     @cached_property
     def fingerprints(self) -> dict[str, str]:
-        """Of the "data" and of the "spec", for a loader's state."""
+        """A hash of the "data" and one of the "spec", for a loader's state."""
         return self.fingerprints_on(lambda store: store.manifest)
 
     @cached_property
     def row_counts(self) -> Array | None:
-        """The rows of each usable record, or None if each has one."""
+        """How many rows each usable record has, or None if each has one."""
         bounds = self.compiled.row_bounds
-        return None if bounds is None else count_rows(bounds, self.columns, self.locate(self.usable))
+        return None if bounds is None else count_rows(bounds, self.arrays, self.locate(self.usable))
 
     @cached_property
     def row_records(self) -> Array:
@@ -98,41 +127,50 @@ class RecordSet(ABC):
         return PlanRows(records, self.locate(records), None if windows is None else windows[rows])
 
     def rows_of(self, numbers: Array) -> Array:
-        """All rows of some usable records."""
+        """Return all rows of some usable records."""
         firsts = self.row_records.searchsorted(numbers)
         return ranges(firsts, self.row_records.searchsorted(numbers, "right") - firsts)
 
     @cached_property
     def compiled(self) -> CompiledSpec:
-        return compiled_for(self.stores[0].manifest, self.spec)
+        return compiled_for(self.stores[0].manifest, self.spec._compiled)
 
     @cached_property
-    def batch_columns(self) -> Arrays:
-        """The stored columns, and those that follow from all of these records."""
-        stored, columns = self.locate(self.usable), dict(self.columns)
-        for node in self.compiled.nodes:
-            columns |= node.dataset_columns(self.columns, stored)
-        return columns
+    def batch_arrays(self) -> Arrays:
+        """The stored arrays, and those that follow from all of these records."""
+        return self.compiled.dataset_arrays(self.arrays, self.locate(self.usable))
 
     def assembler(self) -> Assembler:
-        return Assembler(self.compiled, self.batch_columns, self.find, self.added)
+        return Assembler(self.compiled, self.batch_arrays, self.find, self.added)
 
-    def batches(self, rows: Ragged, **options: Any) -> Iterator[Batch]:
-        return self.assembler().batches(rows, **options)
+    @property
+    def named_datasets(self) -> dict[str, RecordSet]:
+        return {"": self}
+
+    def batches(self, plan: Ragged, **options: Any) -> Iterator[Batch]:
+        return self.assembler().batches(plan, **options)
+
+    def warm_up(self, *, for_workers: bool) -> None:
+        self.assembler()
+        if for_workers:  # they pickle each batch's details, for which the tokenizers are loaded
+            _ = self.compiled.prompts
+
+    def origins_of(self, rows: Array, epoch: int) -> tuple[Array, Array, Array]:
+        return np.zeros_like(rows), rows, np.full_like(rows, epoch)
 
     def footprints(self, rows: Array | slice, *, epoch: Epoch | None, seed: int) -> dict[str, Footprint]:
-        return batching.footprints(self.compiled, self.columns, self.find(rows), epoch=epoch, seed=seed)
+        return footprints(self.compiled, self.arrays, self.find(rows), epoch=epoch, seed=seed)
 
     def distinct_keys(self, names: Sequence[str] | None) -> Ragged:
-        """Of every row."""
-        return batching.distinct_keys(self.compiled, self.columns, self.locate(self.row_records), names)
+        """Return, for every row, the keys that no other row of its batch may have."""
+        return distinct_keys(self.compiled, self.arrays, self.locate(self.row_records), names)
 
     def content_keys(self, numbers: Array) -> Array:
-        """Equal for records with equal tokens."""
-        return self.columns[RECORD_KEYS].take(self.locate(numbers))
+        """Return a hash that is equal for records with equal tokens."""
+        return self.arrays[RECORD_KEYS].take(self.locate(numbers))
 
     def are_usable(self, numbers: Array) -> Array:
-        return self.columns[IS_USABLE].take(self.locate(numbers))
+        return self.arrays[IS_USABLE].take(self.locate(numbers))
 
     def require_usable(self, number: object) -> int:
         if isinstance(number, bool) or not hasattr(number, "__index__") or not 0 <= number.__index__() < self.count:

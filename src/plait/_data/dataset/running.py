@@ -1,10 +1,11 @@
-"""Running a job over all slices, on threads or on the user's executor: in source order, and few at a time."""
+"""Running a job over all slices, on threads or on the user's executor, and showing its progress."""
 
 from __future__ import annotations
 
 import gc
 import os
 import pickle
+import sys
 import threading
 import uuid
 from collections import deque
@@ -13,7 +14,7 @@ from concurrent.futures import BrokenExecutor, CancelledError, Executor, Future,
 from contextlib import ExitStack, contextmanager
 from typing import NamedTuple
 
-from plait._core.errors import StoreError
+from plait._core.errors import StoreError, visible
 from plait._data.dataset.encoding import Job
 from plait._data.store.parts import PartFile
 from plait._input.reading import Slice
@@ -35,7 +36,7 @@ class _Task(NamedTuple):
 
 
 def run(job: Job, slices: Iterable[Slice], executor: Executor | None, advance: Callable[[int], None]) -> list[PartFile]:
-    """The parts, or else the error that comes first in the source."""
+    """Return the parts in source order, or else raise the error that comes first in the source."""
     if executor is None:
         return _on_threads(job, slices, advance)
     try:
@@ -64,7 +65,7 @@ def _on_threads(job: Job, slices: Iterable[Slice], advance: Callable[[int], None
 
 @contextmanager
 def _rare_collections() -> Iterator[None]:
-    """Parsed records set off the garbage collector, which would walk them and torch's objects again and again."""
+    """Collect garbage rarely, or parsed records would have it walk them and torch's objects again and again."""
     youngest, *others = gc.get_threshold()
     with ExitStack() as undo:
         if not gc.get_freeze_count():  # or thawing would undo what the program froze
@@ -84,12 +85,13 @@ def _sent(job: Job, slices: Iterable[Slice], executor: Executor) -> Iterator[_Ta
 
 
 def encode_part(task: bytes, attempt: str) -> PartFile:
-    """Dask answers a call that it has seen from memory, though that part's file may be gone. `attempt` is new."""
+    """Run one task in a worker. Without a new `attempt`, Dask would answer from memory though the file is gone."""
     job, number, piece = pickle.loads(task)
     return job.run(number, piece)
 
 
 def _in_order(tasks: Iterator[_Task], most: int, advance: Callable[[int], None]) -> list[PartFile]:
+    """Collect the tasks' parts in order, with at most `most` of them under way."""
     parts: list[PartFile] = []
     pending: deque[_Task] = deque()
 
@@ -119,3 +121,40 @@ def _in_order(tasks: Iterator[_Task], most: int, advance: Callable[[int], None])
     finally:
         for task in pending:
             task.future.cancel()
+
+
+PATIENCE = 1.0  # seconds
+
+
+@contextmanager
+def progress(label: str, total: int | None = None) -> Iterator[Callable[[int], None]]:
+    """Show a bar on standard error, if that is a terminal and the work proves long.
+
+    It yields a function by which any thread reports work done. With no `total`, the bar only shows signs of life.
+    """
+    if not (sys.stderr and sys.stderr.isatty()):
+        yield lambda size: None
+        return
+
+    from rich import progress as rich
+    from rich.console import Console
+
+    bar = rich.Progress(
+        rich.TextColumn("{task.description}", markup=False),
+        rich.BarColumn(),
+        rich.TaskProgressColumn(),
+        rich.TimeRemainingColumn() if total else rich.TimeElapsedColumn(),
+        console=Console(stderr=True),
+        transient=True,
+        redirect_stdout=False,
+    )
+    task = bar.add_task(visible(label), total=total)
+    timer = threading.Timer(PATIENCE, bar.start)
+    timer.start()
+    try:
+        yield lambda size: bar.advance(task, size)
+    finally:
+        timer.cancel()
+        timer.join()
+        if bar.live.is_started:
+            bar.stop()

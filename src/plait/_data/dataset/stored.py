@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from pathlib import Path
 
 import numpy as np
 
@@ -12,8 +13,7 @@ from plait._data.dataset.record_set import RecordSet
 from plait._data.dataset.summary import Summary
 from plait._data.store.manifest import Manifest
 from plait._data.store.store import Store
-from plait._encoding.spec import Spec
-from plait._encoding.spec.spec import hold_tokenizers
+from plait._encoding.spec import Spec, saving
 
 SPEC, LISTING, ROWS = "spec", "skipped.jsonl", "/record.rows"
 
@@ -23,16 +23,16 @@ class Stored(RecordSet):
 
     def __init__(self, store: Store, spec: Spec | None = None) -> None:
         about = store.manifest.about
-        self.stores, self.columns, self.folder = (store,), store.columns, store.folder
+        self.stores, self.arrays, self.folder = (store,), store.arrays, store.folder
         self.spec = spec or _stored_spec(store)
         noted = list(NoteCounts(about.get("noted", ())))
-        self._summary = Summary(**about["summary"], _listing=store.mapped(LISTING), _noted=noted)
-        self.usable = store.columns[ROWS]
+        self._summary = Summary(**about["summary"], _listing=store.mapped(LISTING), _all_notes=noted)
+        self.usable = store.arrays[ROWS]
         self.count = self.source_count = len(self.usable) + self._summary.skipped
         self.date, self.added = about.get("date"), {}
 
     def __reduce__(self) -> tuple[object, ...]:
-        return Stored, tuple(self.stores)
+        return _reopened, (self.stores[0], self.spec._compiled.custom_classes)
 
     def locate(self, numbers: Array) -> Array:
         return numbers
@@ -47,8 +47,19 @@ class Stored(RecordSet):
         return manifest_of(self.stores[0]).about["fingerprints"]
 
 
+def _reopened(store: Store, custom_classes: list[type]) -> Stored:
+    """Unpickling has imported the `custom_classes`, which the store's spec needs."""
+    return Stored(store)
+
+
 def _stored_spec(store: Store) -> Spec:
     store.verify(f"{SPEC}/")
-    spec = Spec.from_pretrained(store.edition / SPEC)
-    hold_tokenizers(spec)  # the spec may outlive the dataset, and so the files
+    return read_spec(store.snapshot / SPEC)
+
+
+def read_spec(folder: Path) -> Spec:
+    """Load a saved spec with its tokenizers' definitions, since the spec may outlive the store's files."""
+    spec = Spec.from_pretrained(folder)
+    for tokenizer in saving.describe(spec._compiled.declaration._asdict())[1]:
+        tokenizer.source = tokenizer.definition
     return spec

@@ -39,17 +39,18 @@ class Summary:
     dropped: int
     reasons: dict[str, int]
     _listing: Array = field(repr=False, compare=False)
-    _noted: Sequence[CountedNote] = field(default=(), repr=False, compare=False)
+    _all_notes: Sequence[CountedNote] = field(default=(), repr=False, compare=False)
     notes: dict[str, int] = field(init=False)
 
     def __post_init__(self) -> None:
         notes: Counter[str] = Counter()
-        for note, total, _ in self._noted:
-            notes[note.kind] += total * note.in_summary
-        object.__setattr__(self, "notes", dict(+notes))
+        for note, total, _ in self._all_notes:
+            if note.in_summary:
+                notes[note.kind] += total
+        object.__setattr__(self, "notes", dict(notes))
 
     def skipped_records(self) -> Iterator[Skipped]:
-        """The skipped records in source order, then the skipped rows of tables."""
+        """Yield the skipped records in source order, then the skipped rows of tables."""
         return read_listing(self._listing)
 
     def __str__(self) -> str:
@@ -60,16 +61,12 @@ class Summary:
         return text + (f"; map dropped {self.dropped:,} more" if self.dropped else "")
 
 
-def noted_in(summary: Summary) -> Sequence[CountedNote]:
-    """All notes, with their first records, also those that `notes` leaves out."""
-    return summary._noted
-
-
 def renumbered(records: Iterable[Skipped], records_before: int) -> Iterator[Skipped]:
     return (each if each.number is None else each._replace(number=records_before + each.number) for each in records)
 
 
 def listing_of(records: Iterable[Skipped]) -> Array:
+    """Write skipped records as the bytes of a JSON Lines file."""
     return np.frombuffer(b"".join(json.dumps(record._asdict()).encode() + b"\n" for record in records), np.uint8)
 
 

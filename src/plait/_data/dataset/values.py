@@ -11,8 +11,8 @@ from plait._core.errors import Error, show, suggest
 from plait._core.hashing import array_fingerprint
 from plait._core.ragged import Array, Ragged, offsets_of, ranges
 from plait._data.dataset.record_set import RecordSet
-from plait._encoding.fields.group import GroupNode
-from plait._encoding.fields.value import ValueNode
+from plait._encoding.fields.groups.group import GroupNode
+from plait._encoding.fields.labels.value import ValueNode
 from plait._encoding.spec.added import Added, AddedName, AddedValues
 
 _COLLECTED = "_plait_collected"
@@ -21,7 +21,7 @@ _COLLECT_ALL = (
 )
 
 
-class _Candidates(NamedTuple):
+class _CandidateIdentity(NamedTuple):
     """What tells one group's candidates from another's.
 
     Attributes:
@@ -36,8 +36,8 @@ class _Candidates(NamedTuple):
     sizes: str
     is_adapted: bool
 
-    def match(self, other: _Candidates) -> bool:
-        """A teacher has other tokens than its student, and may know the same lists by other names."""
+    def match(self, other: _CandidateIdentity) -> bool:
+        """Compare leniently: a teacher has other tokens than its student, and may know the lists by other names."""
         has_same_lists = self.lists == other.lists or self.is_adapted != other.is_adapted
         return (self.sizes == other.sizes and has_same_lists) or self.tokens == other.tokens
 
@@ -46,25 +46,25 @@ class _Collected(NamedTuple):
     """What some outputs were collected from. `drawn` says which of a group's `candidates` its values belong to."""
 
     fingerprints: set[str]
-    candidates: _Candidates | None = None
+    candidates: _CandidateIdentity | None = None
     drawn: Ragged | None = None
 
 
 def remember_source(outputs: list[Any], records: RecordSet, group: str | None, epoch: int, seed: int) -> None:
-    """Note it on what `collect` returns, so that `with_values` puts no value on another record or member."""
+    """Note on `collect`'s outputs where they came from, so that `with_values` puts none on another record or member."""
     collected = _Collected(_fingerprints(records))
     if node := next((each for each in records.compiled.groups if each.name == group), None):
         collected = _Collected(collected.fingerprints, _candidates(records, node), _drawn(records, node, epoch, seed))
     vars(outputs)[_COLLECTED] = collected
 
 
-def _candidates(records: RecordSet, group: GroupNode) -> _Candidates:
-    columns, stored = records.columns, records.locate(records.usable)
-    starts, counts = group.candidates.of_records(columns, stored)
-    sizes = [group.candidates.of_role(columns, stored, role)[1] for role in range(len(group.takes))]
+def _candidates(records: RecordSet, group: GroupNode) -> _CandidateIdentity:
+    arrays, stored = records.arrays, records.locate(records.usable)
+    starts, counts = group.candidates.of_records(arrays, stored)
+    sizes = [group.candidates.of_role(arrays, stored, role)[1] for role in range(len(group.takes))]
     filled = [role for role, own in enumerate(sizes) if own.any()]
-    return _Candidates(
-        tokens=array_fingerprint(records.usable, counts, group.member_keys(columns, ranges(starts, counts))),
+    return _CandidateIdentity(
+        tokens=array_fingerprint(records.usable, counts, group.member_keys(arrays, ranges(starts, counts))),
         lists=[group.list_names[role] for role in filled],
         sizes=array_fingerprint(records.usable, *(sizes[role] for role in filled)),
         is_adapted=records.compiled.adapter is not None,
@@ -72,7 +72,7 @@ def _candidates(records: RecordSet, group: GroupNode) -> _Candidates:
 
 
 def _fingerprints(records: RecordSet) -> set[str]:
-    """Two datasets have the same records if they agree in their input, as under two specs, or in their tokens."""
+    """Return two hashes. Datasets have the same records if they agree in either: their input, or their tokens."""
     return {records.fingerprints["data"], array_fingerprint(records.usable, records.content_keys(records.usable))}
 
 
@@ -109,7 +109,7 @@ def _length(values: Any) -> int:
 
 
 def check_added(records: RecordSet) -> None:
-    """Each name must be free or a `Value`'s, and no batch may lack a value."""
+    """Refuse a name that is neither free nor a `Value`'s, and values that some batch would lack."""
     compiled = records.compiled
     top_level: set[str] = set()
     for (group, name), added in records.added.items():
@@ -128,7 +128,7 @@ def check_added(records: RecordSet) -> None:
 
 def _check_order(group: GroupNode, name: str) -> None:
     replaced = (node.field.column for node in group.nodes if isinstance(node, ValueNode) and node.name == name)
-    if set(replaced) & {take._sort_column for take in group.takes}:
+    if set(replaced) & {picker.sort_column for picker in group.pickers}:
         raise Error(
             f"The members of {group.name!r} were sorted by {name!r} when they were prepared, and would not be in the "
             "order of the new values. Give those another name, or put them in the records and prepare again."
@@ -137,9 +137,9 @@ def _check_order(group: GroupNode, name: str) -> None:
 
 def _check_covered(records: RecordSet, group: GroupNode, name: str, added: AddedValues) -> None:
     stored = records.locate(records.usable)
-    starts, _ = group.candidates.of_records(records.columns, stored)
+    starts, _ = group.candidates.of_records(records.arrays, stored)
     for role in range(len(group.takes)):
-        members = group.candidates.drawable(records.columns, stored, role)
+        members = group.candidates.drawable(records.arrays, stored, role)
         owners = records.usable.repeat(members.lengths)
         present = added.present[added.rows_of(owners, members.values - starts.repeat(members.lengths))]
         if not present.all():
@@ -180,7 +180,7 @@ def _of_members(records: RecordSet, group: GroupNode, name: str, given: Any) -> 
 
 
 def _by_sizes(records: RecordSet, group: GroupNode, name: str, sizes: Array) -> Ragged:
-    """Which candidates plain lists stand for: all of them in the file's order, or those of a draw that never varies."""
+    """Decide which candidates plain lists stand for: all of them in the file's order, or those of a fixed draw."""
     counts, drawn = _candidate_counts(records, group)[records.usable], _drawn(records, group, 0, 0)
     fits_file, fits_batch = np.array_equal(sizes, counts), np.array_equal(sizes, drawn.lengths)
     if fits_file and not (fits_batch and (drawn.values != ranges(0, sizes)).any()):
@@ -200,22 +200,22 @@ def _by_sizes(records: RecordSet, group: GroupNode, name: str, sizes: Array) -> 
 
 
 def _candidate_counts(records: RecordSet, group: GroupNode) -> Array:
-    """For each record. A skipped one has none."""
+    """Count each record's candidates. A skipped record has none."""
     counts = np.zeros(records.count, np.int64)
-    counts[records.usable] = group.candidates.of_records(records.columns, records.locate(records.usable))[1]
+    counts[records.usable] = group.candidates.of_records(records.arrays, records.locate(records.usable))[1]
     return counts
 
 
 def _drawn(records: RecordSet, group: GroupNode, epoch: int, seed: int) -> Ragged:
-    """For each usable record, which of its candidates a batch gets."""
+    """Return, for each usable record, the indices of the candidates that a batch gets."""
     stored = records.locate(records.usable)
-    members, _ = group.candidates.draw(records.columns, stored, epoch, seed)
-    starts, _ = group.candidates.of_records(records.columns, stored)
+    members, _ = group.candidates.draw(records.arrays, stored, epoch, seed)
+    starts, _ = group.candidates.of_records(records.arrays, stored)
     return Ragged(members.values - starts.repeat(members.lengths), members.offsets)
 
 
 def _entries(records: RecordSet, name: str, given: Any) -> list[Array]:
-    """Those of the usable records."""
+    """Return the entries of the usable records, as arrays."""
     given = _as_array(name, given) if hasattr(given, "ndim") else list(given)
     if missing := [number for number in records.usable.tolist() if given[number] is None]:
         raise Error(f"{name!r} has None for record {missing[0]}, which was not skipped. Give it a value.")
@@ -223,7 +223,7 @@ def _entries(records: RecordSet, name: str, given: Any) -> list[Array]:
 
 
 def _as_array(name: str, values: Any) -> Array:
-    """Arrays and tensors keep their type, but for bfloat16. Python's floats become float32, as in torch."""
+    """Convert values. Arrays and tensors keep their type, but for bfloat16. Python's floats become float32."""
     if hasattr(values, "detach"):
         values = values.detach().cpu()
         return (values.float() if str(values.dtype) == "torch.bfloat16" else values).numpy()
@@ -241,7 +241,7 @@ def _as_array(name: str, values: Any) -> Array:
 
 
 def _without_fill(row: Array) -> Array:
-    """`Outputs.stack` ends a short row with NaN, or with -100."""
+    """Remove the NaN, or the -100, with which `Outputs.stack` ends a short row."""
     is_fill = np.isnan(row) if row.dtype.kind == "f" else row.astype(np.int64) == -100
     filled = np.flatnonzero(~is_fill.all(axis=tuple(range(1, row.ndim))))
     return row[: filled[-1] + 1 if len(filled) else 0]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -17,11 +17,12 @@ from plait._data.dataset.summary import Summary
 from plait._data.dataset.values import check_added
 from plait._data.store.manifest import Manifest
 from plait._data.store.store import Store
-from plait._encoding.spec import Spec, keys
+from plait._encoding.spec import Spec
 from plait._encoding.spec.added import Added
-from plait._encoding.spec.classes import classes_held
-from plait._encoding.spec.plan_rows import PlanRows
-from plait._encoding.spec.spec import declaration_of, with_classes
+from plait._encoding.spec.classes import classes_held, with_classes
+from plait._encoding.spec.declaration import difference
+from plait._encoding.spec.rows import PlanRows
+from plait._encoding.spec.spec import as_spec
 
 
 class View(RecordSet):
@@ -30,7 +31,7 @@ class View(RecordSet):
     def __init__(self, inner: RecordSet, *arguments: Any) -> None:
         self._inner, self._arguments = inner, arguments
         self.spec, self.date = inner.spec, inner.date
-        self.stores, self.columns, self.added = inner.stores, inner.columns, inner.added
+        self.stores, self.arrays, self.added = inner.stores, inner.arrays, inner.added
         self.count, self.source_count, self.usable = inner.count, inner.source_count, inner.usable
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -69,12 +70,12 @@ class Selection(View):
 
     def summary(self) -> Summary:
         """A store counts its notes and keeps only their first records, so a selection has none."""
-        cut = int(np.count_nonzero(self.columns[IS_CUT].take(self._inner.locate(self._chosen))))
+        cut = int(np.count_nonzero(self.arrays[IS_CUT].take(self._inner.locate(self._chosen))))
         return Summary(self.count - cut, cut, 0, 0, {}, _listing=np.zeros(0, np.uint8))
 
 
 def select(inner: RecordSet, wanted: Any) -> Selection:
-    """From a user's numbers or mask."""
+    """Make a selection from a user's numbers or mask."""
     numbers = np.asarray(wanted.cpu() if hasattr(wanted, "cpu") else wanted)
     if numbers.ndim != 1 or (numbers.size and numbers.dtype.kind not in "biu"):
         raise Error(f"select takes a list of records' numbers, or a mask of True and False, not {show(wanted)}.")
@@ -95,7 +96,7 @@ def select(inner: RecordSet, wanted: Any) -> Selection:
 
 
 class WithValues(View):
-    """A state tells these apart by their names alone, since values that a model computes again may round otherwise."""
+    """More values. A loader's state knows only their names, since computing them again may round otherwise."""
 
     def __init__(self, inner: RecordSet, added: Added) -> None:
         super().__init__(inner, added)
@@ -109,21 +110,20 @@ class WithValues(View):
 
 
 class WithSpec(View):
-    """It has the fingerprints that `prepare` would give the same input under that spec."""
+    """Another spec. It has the fingerprints that `prepare` would give the same input under that spec."""
 
     def __init__(self, inner: RecordSet, spec: Spec) -> None:
         super().__init__(inner, spec)
         if not isinstance(spec, Spec):
             raise SpecError(f"spec must be a plait.Spec, not {show(spec)}.")
-        spec = with_classes(spec, classes_held(inner.spec.fields))
-        declarations: list[Mapping[str, Any]] = [declaration_of(inner.spec), declaration_of(spec)]
-        if difference := keys.difference(*map(keys.as_stored, declarations)):
-            raise SpecError(f"The new spec needs new tokens: {difference}. Prepare the source with it.")
-        self.spec = spec
+        compiled = with_classes(spec._compiled, classes_held(inner.spec.fields))
+        if found := difference(inner.compiled.declaration.stored_options(), compiled.declaration.stored_options()):
+            raise SpecError(f"The new spec needs new tokens: {found}. Prepare the source with it.")
+        self.spec = spec if compiled is spec._compiled else as_spec(compiled)
         check_added(self)
 
     def fingerprints_on(self, manifest_of: Callable[[Store], Manifest]) -> dict[str, str]:
-        return self._inner.fingerprints_on(manifest_of) | {"spec": keys.fingerprint_of(declaration_of(self.spec))}
+        return self._inner.fingerprints_on(manifest_of) | {"spec": self.compiled.declaration.fingerprint()}
 
 
 class Spread(View):
@@ -133,7 +133,7 @@ class Spread(View):
         super().__init__(inner, is_spread)
         assert self.compiled.spread is not None
         self.group = self.compiled.spread
-        _, members = self.group.candidates.of_records(self.columns, self.locate(self.usable))
+        _, members = self.group.candidates.of_records(self.arrays, self.locate(self.usable))
         self.row_counts = np.where(is_spread, np.maximum(members, 1), 1)
         self._is_one_member = (is_spread & (members > 0)).repeat(self.row_counts)
 

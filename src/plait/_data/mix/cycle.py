@@ -1,4 +1,4 @@
-"""One dataset's endless round, of which each epoch takes the next stretch."""
+"""One dataset of a mix as an endless list of rows, of which each epoch takes the next ones."""
 
 from __future__ import annotations
 
@@ -16,8 +16,8 @@ from plait._data.mix.quotas import Quotas
 _MEASURED_AT_ONCE = 2**16  # rows, so that a tiny dataset's many rounds do not take a call each
 
 
-class Stretch(NamedTuple):
-    """An epoch's rows of one dataset. Each has its round, and how often it came before in this epoch, if any did."""
+class EpochRows(NamedTuple):
+    """An epoch's rows of one dataset. Each has its round and, if any repeat, how often it came before in it."""
 
     rows: Array
     rounds: Array
@@ -25,16 +25,15 @@ class Stretch(NamedTuple):
 
 
 def count_tokens(records: RecordSet, rows: Array, epoch: Epoch, seed: int) -> Array:
-    """Each row's tokens in all streams, without padding."""
+    """Count each row's tokens in all streams, without padding."""
     streams = records.footprints(rows, epoch=epoch, seed=seed).values()
     return sum((stream.tokens for stream in streams), np.zeros(len(rows), np.int64))
 
 
 class Cycle:
-    """The rows come round and round in one order, so in any stretch their counts differ by one at most.
+    """The rows come round and round in one order, so in any run of them their counts differ by one at most.
 
-    With 10 rows, place 23 is the fourth row of that order in round 2. A row draws its members as in the epoch that
-    has its round's number.
+    With 10 rows, position 23 is the fourth row of that order in round 2.
     """
 
     def __init__(self, name: str, records: RecordSet, seed: int, shuffle: bool) -> None:
@@ -44,16 +43,16 @@ class Cycle:
         self._tokens_before_round = [0]
         self._found: dict[int, int] = {}
 
-    def places(self, quotas: Quotas, number: int, epoch: int) -> range:
-        """Those of an epoch, for the dataset that has this number in the mix."""
+    def positions(self, quotas: Quotas, number: int, epoch: int) -> range:
+        """Return the positions that an epoch takes, for the dataset that has this number in the mix."""
         amounts = quotas.between(number, epoch)
-        return range(*(amounts if quotas.unit == "records" else map(self._place_after, amounts)))
+        return range(*(amounts if quotas.unit == "records" else map(self._position_after, amounts)))
 
-    def stretch(self, places: range, epoch: int) -> Stretch:
-        """Their rows, in this epoch's order."""
-        steps, copies = self._order(len(places), epoch)
-        rows, rounds = self._at(steps + places.start)
-        return Stretch(rows, rounds, copies)
+    def epoch_rows(self, positions: range, epoch: int) -> EpochRows:
+        """Return the rows at these positions, in this epoch's order."""
+        steps, copies = self._order(len(positions), epoch)
+        rows, rounds = self._at(steps + positions.start)
+        return EpochRows(rows, rounds, copies)
 
     def tokens(self, rows: Array, rounds: Array) -> Array:
         if self._records.compiled.varies:
@@ -62,9 +61,9 @@ class Cycle:
             self._fixed_tokens = count_tokens(self._records, np.arange(self.size), 0, 0).astype(np.int32)
         return self._fixed_tokens.take(rows)
 
-    def _at(self, places: Array) -> tuple[Array, Array]:
-        rounds = places // self.size
-        steps = places - rounds * self.size
+    def _at(self, positions: Array) -> tuple[Array, Array]:
+        rounds = positions // self.size
+        steps = positions - rounds * self.size
         return strides(steps, self.size, salt("mix", self._seed, self._name)) if self._shuffle else steps, rounds
 
     def _order(self, count: int, epoch: int) -> tuple[Array, Array | None]:
@@ -82,8 +81,8 @@ class Cycle:
         copies = steps // self.size
         return copies * self.size + once.take(steps - copies * self.size), copies
 
-    def _place_after(self, tokens: int) -> int:
-        """The place up to which the cycle has most nearly so many tokens."""
+    def _position_after(self, tokens: int) -> int:
+        """Return the position up to which the cycle has most nearly so many tokens."""
         if tokens not in self._found:
             round_, before = self._round_at(tokens)
             sums = before + offsets_of(self._tokens_of_rounds(round_, 1))
@@ -91,7 +90,7 @@ class Cycle:
         return self._found[tokens]
 
     def _round_at(self, tokens: int) -> tuple[int, int]:
-        """The round in which so many tokens are reached, and the tokens before it."""
+        """Return the round in which so many tokens are reached, and the tokens before it."""
         sums = self._tokens_before_round
         while sums[-1] <= tokens and (self._records.compiled.varies or len(sums) == 1):
             rounds = self._tokens_of_rounds(len(sums) - 1, max(_MEASURED_AT_ONCE // self.size, 1))

@@ -10,12 +10,12 @@ import numpy as np
 
 from plait._core.arguments import require_count, require_one_of, suggests_options
 from plait._core.errors import SpecError, show
-from plait._data.dataset import Dataset, RecordSet, records_of
+from plait._data.dataset import Dataset, RecordSet, require_dataset
 from plait._data.dataset.concatenation import why_unlike
 from plait._data.mix.cycle import count_tokens
 from plait._data.mix.mixture import Mixture
 from plait._data.mix.quotas import Quotas, apportion, read_weights, tempered
-from plait._encoding.fields.classes import class_name
+from plait._encoding.fields.labels.classes import class_name
 from plait._encoding.spec.classes import classes_held
 
 
@@ -23,31 +23,27 @@ class Mix:
     """Datasets and their proportions, for a `Loader`, a trainer or `inspect`. It comes from `mix`."""
 
     def __init__(self, mixture: Mixture) -> None:
-        self._mixture = mixture
+        self._records = mixture
 
     @property
     def datasets(self) -> dict[str, Dataset]:
-        return dict(zip(self._mixture.names, map(Dataset, self._mixture.datasets), strict=True))
+        return dict(zip(self._records.names, map(Dataset, self._records.datasets), strict=True))
 
     @property
     def separate(self) -> bool:
         """Whether each batch comes from one dataset."""
-        return self._mixture.separate
+        return self._records.separate
 
     def __len__(self) -> int:
         """The records in the first epoch. Where weights count tokens, it is that of seed 0."""
-        mixture = self._mixture
+        mixture = self._records
         cycles = mixture.cycles(seed=0, shuffle=True)
-        return sum(len(cycle.places(mixture.quotas, number, 0)) for number, cycle in enumerate(cycles))
+        return sum(len(cycle.positions(mixture.quotas, number, 0)) for number, cycle in enumerate(cycles))
 
     def __repr__(self) -> str:
-        quotas, batches = self._mixture.quotas, "separate" if self.separate else "shared"
+        quotas, batches = self._records.quotas, "separate" if self.separate else "shared"
         size = f"{sum(quotas.amounts[0]):,} {quotas.unit} an epoch"
-        return f"<plait.Mix of {show(self._mixture.names)}, {size}, in {batches} batches>"
-
-
-def mixture_of(data: Mix) -> Mixture:
-    return data._mixture
+        return f"<plait.Mix of {show(self._records.names)}, {size}, in {batches} batches>"
 
 
 @suggests_options
@@ -60,14 +56,14 @@ def mix(
     size: int | None = None,
     separate: bool | None = None,
 ) -> Mix:
-    """Several datasets in one run. With neither `weights` nor `temperature` nor `size`, every record comes once.
+    """Mix several datasets in one run. Without `weights`, `temperature` or `size`, every record comes once.
 
         data = plait.mix({"chat": chats, "code": code}, weights={"chat": 3, "code": 1}, by="tokens")
 
     A small dataset repeats evenly, with its members drawn afresh. A large one goes on in the next epoch.
 
     Args:
-        weights: Each dataset's part of an epoch. A list has a mapping for each epoch, and its last holds from then on.
+        weights: Each dataset's share of an epoch. A list has a mapping for each epoch, and its last holds from then on.
         temperature: In place of weights, each dataset's size to the power of 1 / temperature.
         by: What weights and sizes count. Tokens are those of all streams, without padding.
         size: An epoch's length, by default the datasets' total.
@@ -102,7 +98,7 @@ def mix(
 def _read_datasets(datasets: Mapping[str, Dataset]) -> dict[str, RecordSet]:
     if not isinstance(datasets, Mapping) or not datasets or not all(isinstance(name, str) for name in datasets):
         raise SpecError(f"mix takes prepared datasets by name, as in mix({{'a': a, 'b': b}}), not {show(datasets)}.")
-    return {name: records_of(data, f"The mix's {show(name)}") for name, data in datasets.items()}
+    return {name: require_dataset(data, f"The mix's {show(name)}")._records for name, data in datasets.items()}
 
 
 def _size(name: str, records: RecordSet, by: str) -> int:
@@ -114,7 +110,7 @@ def _size(name: str, records: RecordSet, by: str) -> int:
 
 
 def _require_like_classes(datasets: Mapping[str, RecordSet]) -> None:
-    """One list of classes may go on where another ends, since each class then still has one number."""
+    """Refuse a class with two numbers. One list of classes may go on where another ends."""
     held = {name: classes_held(records.spec.fields) for name, records in datasets.items()}
     for one, other in combinations(held, 2):
         for field in sorted(held[one].keys() & held[other].keys()):

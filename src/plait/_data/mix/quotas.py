@@ -20,14 +20,14 @@ class Quotas:
     amounts: list[list[int]]
 
     def between(self, dataset: int, epoch: int) -> tuple[int, int]:
-        """The amount of a dataset that has come when an epoch starts, and when it ends."""
+        """Return how much of a dataset has come when an epoch starts, and when it ends."""
         listed = [amounts[dataset] for amounts in self.amounts]
         before = sum(listed[:epoch]) + max(epoch - len(listed), 0) * listed[-1]
         return before, before + listed[min(epoch, len(listed) - 1)]
 
 
 def apportion(weights: Sequence[float], size: int) -> list[int]:
-    """Whole numbers that add up to `size`. Those that lose most by rounding down are rounded up instead."""
+    """Divide `size` into whole numbers by weight. Those that lose most by rounding down are rounded up instead."""
     total = sum(map(Fraction, weights))
     exact = [Fraction(weight) * size / total for weight in weights]
     amounts = list(map(math.floor, exact))
@@ -45,7 +45,7 @@ def tempered(sizes: Sequence[int], temperature: Any) -> list[float]:
 
 
 def read_weights(weights: Any, names: Sequence[str]) -> list[list[float]]:
-    """A user's mapping or list of mappings, as a list for each epoch."""
+    """Check a user's mapping or list of mappings, and return a list of weights for each epoch."""
     epochs = [weights] if isinstance(weights, Mapping) else weights
     if not isinstance(epochs, Sequence) or not epochs or not all(isinstance(each, Mapping) for each in epochs):
         raise SpecError(

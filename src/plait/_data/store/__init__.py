@@ -1,1 +1,6 @@
-"""Columns on disk: the parts that workers write, their join, and the folder that holds a finished store."""
+"""A store: named arrays in a folder, which are written once and then memory-mapped.
+
+Workers write `parts`. `joining` streams those into one array for each name, `folder` writes the arrays as a snapshot
+and switches the `manifest` to it, and `store` opens it. `leases` keep a snapshot while it is read. `cache` lists the
+stores that `prepare` keeps for itself, and finds one that holds tokens which a new store needs.
+"""

@@ -1,19 +1,25 @@
-"""The cache: a folder of stores, each named by its key."""
+"""The cache: a folder of stores, each named by its key, and hints of which stores hold which tokens.
+
+A store lists the keys of what it holds. For each key, the cache has a small file that names the store's folder,
+wherever that is. These are only hints: a store is verified in full before anything is taken from it.
+"""
 
 from __future__ import annotations
 
 import re
 import shutil
+from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from plait._core.errors import StoreError
 from plait._core.folders import cache_folder
-from plait._data.store.folder import LOCK, editions, locked
+from plait._core.hashing import fingerprint
+from plait._data.store.folder import LOCK, locked, snapshots
 from plait._data.store.leases import without_readers
 from plait._data.store.manifest import MANIFEST, Manifest, read_manifest
-from plait._data.store.store import WORK
+from plait._data.store.store import WORK, Store
 
 SOURCE = "source.txt"  # for people alone: a store itself does not know where its records came from
 
@@ -27,12 +33,11 @@ class Entry(NamedTuple):
 
 
 def hints_folder() -> Path:
-    """Where `reuse` notes which stores hold which tokens."""
     return cache_folder() / "plait-hints"
 
 
 def entries() -> list[Entry]:
-    """Finished and unfinished stores, oldest first. The cache may share its folder with other things."""
+    """List the finished and unfinished stores, oldest first. The cache may share its folder with other things."""
     folders = (folder for folder in cache_folder().glob("*") if re.fullmatch("[0-9a-f]{32}", folder.name))
     found = [_entry(folder) for folder in folders if (folder / LOCK).exists() or (folder / SOURCE).exists()]
     return sorted(found, key=lambda entry: entry.modified)
@@ -42,7 +47,7 @@ def remove(folder: Path) -> bool:
     """Delete a cached store, unless a process is building it or has it open."""
     with locked(folder, wait=0) as alone:
         with ExitStack() as stack:
-            if not alone or not all(stack.enter_context(without_readers(edition)) for edition in editions(folder)):
+            if not alone or not all(stack.enter_context(without_readers(snapshot)) for snapshot in snapshots(folder)):
                 return False
             (folder / MANIFEST).unlink(missing_ok=True)  # first, so that nothing half-deleted opens
         for inner in _inner_folders(folder):
@@ -55,7 +60,7 @@ def remove(folder: Path) -> bool:
 
 
 def _inner_folders(folder: Path) -> list[Path]:
-    return [*editions(folder), *folder.glob(WORK)]
+    return [*snapshots(folder), *folder.glob(WORK)]
 
 
 def _entry(folder: Path) -> Entry:
@@ -68,3 +73,27 @@ def _entry(folder: Path) -> Entry:
         with suppress(FileNotFoundError):  # a build may be renaming its files
             size += path.stat().st_size
     return Entry(folder, source, size, folder.stat().st_mtime, manifest)
+
+
+def offer(folder: Path, keys: Iterable[str]) -> None:
+    """Leave hints that the store in `folder` holds what these keys stand for."""
+    with suppress(OSError):  # the cache may be read-only
+        hints_folder().mkdir(parents=True, exist_ok=True)
+        for key in keys:
+            (hints_folder() / f"{key}-{fingerprint(str(folder))}").write_bytes(bytes(folder))
+
+
+def find_store(key: str, folder: Path, *, other_than: str) -> Store | None:
+    """Find a sound store that holds `key`, looking in `folder` first. One with the key `other_than` is ignored."""
+    for hint in [None, *sorted(hints_folder().glob(f"{key}-*"))]:
+        with suppress(OSError, StoreError, ValueError):
+            place = folder if hint is None else Path(hint.read_bytes().decode(errors="surrogateescape"))
+            manifest = read_manifest(place)
+            if manifest is None or key not in manifest.about.get("holds", ()):
+                if hint is not None:
+                    hint.unlink()
+            elif manifest.key != other_than:
+                store = Store(place, manifest)
+                store.verify()
+                return store
+    return None

@@ -15,16 +15,16 @@ from typing import NamedTuple
 import numpy as np
 import xxhash
 
-from plait._data.store.joining import Streamed
+from plait._data.store.joining import StreamedArray
 
 Bytes = bytes | memoryview
 
 
 class Checksum(NamedTuple):
-    """What a file must be."""
+    """A file's size in bytes, and a hash of its content."""
 
     size: int
-    checksum: str
+    digest: str
 
 
 def write(path: Path, blocks: Iterable[Bytes]) -> Checksum:
@@ -36,18 +36,19 @@ def write(path: Path, blocks: Iterable[Bytes]) -> Checksum:
         return Checksum(file.tell(), digest.hexdigest())
 
 
-def seal_of(path: Path) -> Checksum:
+def checksum_of(path: Path) -> Checksum:
     with path.open("rb") as file:
         return Checksum(path.stat().st_size, hashlib.file_digest(file, xxhash.xxh3_128).hexdigest())
 
 
-def npy(column: Streamed) -> Iterator[Bytes]:
+def npy(array: StreamedArray) -> Iterator[Bytes]:
+    """Yield the bytes of a `.npy` file, block by block."""
     header = io.BytesIO()
     np.lib.format.write_array_header_1_0(
-        header, {"descr": column.dtype.str, "fortran_order": False, "shape": column.shape}
+        header, {"descr": array.dtype.str, "fortran_order": False, "shape": array.shape}
     )
     yield header.getvalue()
-    yield from column.bytes()
+    yield from array.bytes()
 
 
 def flush(paths: Iterable[Path]) -> None:

@@ -1,11 +1,11 @@
 """Writing a store into its folder, such that being killed at any moment leaves the old store or the new one.
 
-    manifest.json    names the current edition; replacing it is the one step that changes the store
-    data-<key>/      an edition: the files of one build, and a copy of its manifest
+    manifest.json    names the current snapshot; replacing it is the one step that changes the store
+    data-<key>/      a snapshot: the files of one build, and a copy of its manifest
     .plait-lock      held by the one process that builds
-    .plait-work/     finished parts, and the edition in the making
+    .plait-work/     finished parts, and the snapshot in the making
 
-Nothing is ever deleted but `.plait-work` and the files that an edition's manifest lists. An edition of
+Nothing is ever deleted but `.plait-work` and the files that a snapshot's manifest lists. A snapshot of
 another revision stays, since a stopped run may need it, and opens as a store of its own.
 """
 
@@ -18,10 +18,10 @@ from pathlib import Path
 from typing import Any
 
 from plait._core.errors import StoreError, show
-from plait._data.store.files import Bytes, flush, npy, seal_of, write
-from plait._data.store.joining import Streamed
+from plait._data.store.files import Bytes, checksum_of, flush, npy, write
+from plait._data.store.joining import StreamedArray
 from plait._data.store.leases import READERS, without_readers
-from plait._data.store.manifest import EDITION, MANIFEST, REVISION, Damaged, Manifest, read_manifest
+from plait._data.store.manifest import MANIFEST, REVISION, SNAPSHOT, Damaged, Manifest, read_manifest
 from plait._data.store.parts import remove_unfinished
 from plait._data.store.store import WORK
 
@@ -29,13 +29,13 @@ LOCK = ".plait-lock"
 
 
 class StagedSnapshot:
-    """An edition in the making. Files put in `staging` become part of it."""
+    """A snapshot in the making. Files put in `staging` become part of it."""
 
     def __init__(self, folder: Path) -> None:
         self.folder, self.parts, self.staging = folder, folder / WORK / "parts", folder / WORK / "edition"
 
     def __enter__(self) -> StagedSnapshot:
-        _retire_editions(self.folder)
+        _retire_snapshots(self.folder)
         shutil.rmtree(self.staging, ignore_errors=True)
         self.staging.mkdir(parents=True)
         self.parts.mkdir(exist_ok=True)
@@ -55,28 +55,28 @@ class StagedSnapshot:
         self,
         key: str,
         about: dict[str, Any],
-        columns: Mapping[str, Streamed],
+        arrays: Mapping[str, StreamedArray],
         files: Mapping[str, Iterable[Bytes]],
     ) -> None:
         staged = (path for path in self.staging.rglob("*") if path.is_file())
-        seals = {path.relative_to(self.staging).as_posix(): seal_of(path) for path in staged}
-        names = {column: f"{number}.npy" for number, column in enumerate(columns)}
-        for name, blocks in {**files, **{names[column]: npy(columns[column]) for column in columns}}.items():
-            seals[name] = write(self.staging / name, blocks)
-        manifest = Manifest(key, about, names, dict(sorted(seals.items())))
+        checksums = {path.relative_to(self.staging).as_posix(): checksum_of(path) for path in staged}
+        names = {array: f"{number}.npy" for number, array in enumerate(arrays)}
+        for name, blocks in {**files, **{names[array]: npy(arrays[array]) for array in arrays}}.items():
+            checksums[name] = write(self.staging / name, blocks)
+        manifest = Manifest(key, about, names, dict(sorted(checksums.items())))
         switch = self.staging / "switch.json"
         for path in (self.staging / MANIFEST, switch):
             path.write_bytes(manifest.encode())
         flush(self.staging / name for name in (switch.name, MANIFEST, *manifest.files))
 
-        # File by file, since the edition may be there already, damaged or still leased. Its manifest goes first, so
+        # File by file, since the snapshot may be there already, damaged or still leased. Its manifest goes first, so
         # that it lists whatever a kill leaves behind.
-        edition = self.folder / manifest.edition
+        snapshot = self.folder / manifest.snapshot
         for name in (MANIFEST, *manifest.files):
-            (edition / name).parent.mkdir(parents=True, exist_ok=True)
-            (self.staging / name).replace(edition / name)
-        (edition / READERS).touch()
-        flush({self.folder, *((edition / name).parent for name in manifest.files)})
+            (snapshot / name).parent.mkdir(parents=True, exist_ok=True)
+            (self.staging / name).replace(snapshot / name)
+        (snapshot / READERS).touch()
+        flush({self.folder, *((snapshot / name).parent for name in manifest.files)})
         switch.replace(self.folder / MANIFEST)
         flush([self.folder])
         tidy(self.folder)
@@ -99,7 +99,7 @@ def claim(folder: Path) -> None:
 
 @contextmanager
 def locked(folder: Path, *, wait: float) -> Iterator[bool]:
-    """Whether this is the one process that may write the folder, after at most `wait` seconds."""
+    """Try to become the one process that may write the folder, for at most `wait` seconds. Yield whether it did."""
     import filelock
 
     lock = filelock.FileLock(folder / LOCK)
@@ -112,45 +112,47 @@ def locked(folder: Path, *, wait: float) -> Iterator[bool]:
 
 
 def is_tidy(folder: Path) -> bool:
-    found = editions(folder)
-    return (len(found) <= 1 or sum(not _is_kept(each) for each in found) <= 1) and not (folder / WORK).exists()
+    found = snapshots(folder)
+    return (len(found) <= 1 or sum(not _is_of_other_revision(each) for each in found) <= 1) and not (
+        folder / WORK
+    ).exists()
 
 
 def tidy(folder: Path) -> None:
     """Remove what the current store does not need. The caller holds the lock."""
     shutil.rmtree(folder / WORK, ignore_errors=True)
-    _retire_editions(folder)
+    _retire_snapshots(folder)
 
 
-def editions(folder: Path) -> list[Path]:
-    return [entry for entry in folder.iterdir() if EDITION.fullmatch(entry.name)]
+def snapshots(folder: Path) -> list[Path]:
+    return [entry for entry in folder.iterdir() if SNAPSHOT.fullmatch(entry.name)]
 
 
-def _is_kept(edition: Path) -> bool:
+def _is_of_other_revision(snapshot: Path) -> bool:
     with suppress(StoreError, OSError):
-        return (manifest := read_manifest(edition)) is not None and manifest.revision != REVISION
+        return (manifest := read_manifest(snapshot)) is not None and manifest.revision != REVISION
     return False
 
 
 def _is_ours(name: str) -> bool:
-    return name in (LOCK, WORK) or bool(EDITION.fullmatch(name))
+    return name in (LOCK, WORK) or bool(SNAPSHOT.fullmatch(name))
 
 
-def _retire_editions(folder: Path) -> None:
-    with suppress(Damaged):  # then there is no telling which edition is current
+def _retire_snapshots(folder: Path) -> None:
+    with suppress(Damaged):  # then there is no telling which snapshot is current
         current = read_manifest(folder)
-        for edition in editions(folder):
-            if not (_is_kept(edition) or (current and edition.name == current.edition)):
-                _retire(edition)
+        for snapshot in snapshots(folder):
+            if not (_is_of_other_revision(snapshot) or (current and snapshot.name == current.snapshot)):
+                _retire(snapshot)
 
 
-def _retire(edition: Path) -> None:
-    with suppress(OSError, StoreError), without_readers(edition) as free:
+def _retire(snapshot: Path) -> None:
+    with suppress(OSError, StoreError), without_readers(snapshot) as free:
         if not free:
             return
-        manifest = read_manifest(edition)
+        manifest = read_manifest(snapshot)
         for name in (*manifest.files, READERS, MANIFEST) if manifest else ():
-            (edition / name).unlink(missing_ok=True)
-    for path in (*sorted(edition.rglob("*"), reverse=True), edition):
+            (snapshot / name).unlink(missing_ok=True)
+    for path in (*sorted(snapshot.rglob("*"), reverse=True), snapshot):
         with suppress(OSError):  # a file of the user's stays, with its folders
             path.rmdir()

@@ -1,4 +1,4 @@
-"""Leases: how readers keep an edition's files on disk while a rebuild replaces it.
+"""Leases: how readers keep a snapshot's files on disk while a rebuild replaces it.
 
 A map alone would not do: a worker that starts later opens the files by path, and on a network file system a file
 deleted by one machine vanishes under the others. A lease is a shared `flock`, so it ends with its process. Where there
@@ -20,23 +20,23 @@ if sys.platform != "win32":
 READERS = "readers.lock"
 
 
-def lease(edition: Path, holder: object) -> None:
-    """Keep the edition for as long as `holder` lives."""
+def lease(snapshot: Path, holder: object) -> None:
+    """Keep the snapshot for as long as `holder` lives."""
     if sys.platform != "win32":
         with suppress(OSError):
-            descriptor = os.open(edition / READERS, os.O_RDONLY)
+            descriptor = os.open(snapshot / READERS, os.O_RDONLY)
             weakref.finalize(holder, os.close, descriptor)
             fcntl.flock(descriptor, fcntl.LOCK_SH)
 
 
 @contextmanager
-def without_readers(edition: Path) -> Iterator[bool]:
-    """Whether nobody reads the edition. If so, nobody starts to until the block ends."""
+def without_readers(snapshot: Path) -> Iterator[bool]:
+    """Yield whether nobody reads the snapshot. If so, nobody starts to until the block ends."""
     with ExitStack() as stack:
         free = True
         if sys.platform != "win32":
             try:
-                fcntl.flock(stack.enter_context((edition / READERS).open("r+b")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+                fcntl.flock(stack.enter_context((snapshot / READERS).open("r+b")), fcntl.LOCK_EX | fcntl.LOCK_NB)
             except OSError as error:
                 free = not isinstance(error, BlockingIOError)
         yield free

@@ -19,7 +19,7 @@ REVISION = 3
 It is part of a store's key, so `prepare` then builds afresh, and leaves the earlier store alone.
 """
 MANIFEST = "manifest.json"
-EDITION = re.compile(r"data-[0-9a-f]{32}")
+SNAPSHOT = re.compile(r"data-[0-9a-f]{32}")
 
 
 class Damaged(StoreError):
@@ -34,17 +34,17 @@ def damaged(folder: Path, problem: str) -> Damaged:
 class Manifest:
     key: str
     about: dict[str, Any]  # the layer above keeps its counts and fingerprints here
-    columns: dict[str, str]  # the file of each column
-    files: dict[str, Checksum]  # by path within the edition
+    columns: dict[str, str]  # the file of each array
+    files: dict[str, Checksum]  # by path within the snapshot
 
     @property
-    def edition(self) -> str:
+    def snapshot(self) -> str:
         """The subfolder that holds this build's files. A rebuild gets another, so it never disturbs a reader."""
         return f"data-{self.key}"
 
     @property
     def revision(self) -> int:
-        """Of the rules by which the columns were made. The first stores name none."""
+        """The revision of the rules by which the arrays were made. The first stores name none."""
         return self.about.get("revision", 1)
 
     def encode(self) -> bytes:
@@ -53,7 +53,7 @@ class Manifest:
 
 
 def read_manifest(folder: Path) -> Manifest | None:
-    """None if the folder has no manifest of plait's."""
+    """Return the folder's manifest, or None if it has none of plait's."""
     try:
         content = json.loads((folder / MANIFEST).read_bytes())
     except (FileNotFoundError, NotADirectoryError):
@@ -61,7 +61,7 @@ def read_manifest(folder: Path) -> Manifest | None:
     except ValueError:
         content = None
     if not isinstance(content, dict) or content.get("format") != FORMAT:
-        if any(EDITION.fullmatch(entry.name) for entry in folder.iterdir()):
+        if any(SNAPSHOT.fullmatch(entry.name) for entry in folder.iterdir()):
             raise damaged(folder, f"{MANIFEST} cannot be read")
         return None
     version = content.get("version")
@@ -72,8 +72,8 @@ def read_manifest(folder: Path) -> Manifest | None:
         )
     if content.pop("checksum", None) != fingerprint(content):
         raise damaged(folder, f"{MANIFEST} was changed")
-    files = {name: Checksum(*seal) for name, seal in content["files"].items()}
+    files = {name: Checksum(*checksum) for name, checksum in content["files"].items()}
     manifest = Manifest(content["key"], content["about"], content["columns"], files)
-    if not EDITION.fullmatch(manifest.edition) or any(".." in name or Path(name).anchor for name in files):
+    if not SNAPSHOT.fullmatch(manifest.snapshot) or any(".." in name or Path(name).anchor for name in files):
         raise damaged(folder, f"{MANIFEST} names a file outside the store")
     return manifest

@@ -1,7 +1,7 @@
 """Parts: the unit of work that `prepare` keeps when it is stopped.
 
-A part is one file: its columns, a JSON footer, the footer's length and a checksum of all that. It gets its name only
-once it is whole.
+A part is one file: its arrays, a JSON footer, the footer's length and a checksum of all that. It gets its name only
+once it is whole. `np.savez` would not do, since its arrays can neither be streamed into it nor mapped from it.
 """
 
 from __future__ import annotations
@@ -17,34 +17,34 @@ import numpy as np
 import xxhash
 
 from plait._core.ragged import Array
-from plait._data.store.joining import Streamed
+from plait._data.store.joining import StreamedArray
 
 _ALIGNMENT, _LENGTH_BYTES, _CHECKSUM_BYTES = 64, 8, 16
 
 
 class PartFile(Mapping[str, Array]):
-    """A part's columns, each mapped only while it is in use, so that thousands of parts hold no file open."""
+    """A part's arrays, each mapped only while it is in use, so that thousands of parts hold no file open."""
 
-    def __init__(self, path: Path, layout: Mapping[str, tuple[str, tuple[int, ...], int]], notes: Any) -> None:
-        self.path, self.layout, self.notes = path, layout, notes
+    def __init__(self, path: Path, index: Mapping[str, tuple[str, tuple[int, ...], int]], about: Any) -> None:
+        self.path, self.index, self.about = path, index, about
 
     def __getitem__(self, name: str) -> Array:
-        dtype, shape, offset = self.layout[name]
+        dtype, shape, offset = self.index[name]
         if not math.prod(shape):
             return np.zeros(shape, dtype)
         return np.asarray(np.memmap(self.path, dtype, "r", offset, tuple(shape)))
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self.layout)
+        return iter(self.index)
 
     def __len__(self) -> int:
-        return len(self.layout)
+        return len(self.index)
 
 
-def write_part(path: Path, columns: Mapping[str, Streamed], notes: Any = None) -> PartFile:
-    """`notes` is any JSON value. Two workers may write the same part at once."""
+def write_part(path: Path, arrays: Mapping[str, StreamedArray], about: Any = None) -> PartFile:
+    """Write arrays and `about`, which is any JSON value. Two workers may write the same part at once."""
     unfinished = path.with_name(f"{uuid.uuid4().hex}.unfinished")
-    digest, layout = xxhash.xxh3_128(), {}
+    digest, index = xxhash.xxh3_128(), {}
     try:
         with unfinished.open("wb") as file:
 
@@ -52,22 +52,22 @@ def write_part(path: Path, columns: Mapping[str, Streamed], notes: Any = None) -
                 file.write(block)
                 digest.update(block)
 
-            for name, column in columns.items():
+            for name, array in arrays.items():
                 put(bytes(-file.tell() % _ALIGNMENT))
-                layout[name] = (column.dtype.str, column.shape, file.tell())
-                for block in column.bytes():
+                index[name] = (array.dtype.str, array.shape, file.tell())
+                for block in array.bytes():
                     put(block)
-            footer = json.dumps([layout, notes]).encode()
+            footer = json.dumps([index, about]).encode()
             put(footer + len(footer).to_bytes(_LENGTH_BYTES, "little"))
             file.write(digest.digest())
         unfinished.replace(path)
     finally:
         unfinished.unlink(missing_ok=True)
-    return PartFile(path, layout, notes)
+    return PartFile(path, index, about)
 
 
 def read_part(path: Path) -> PartFile | None:
-    """The part that an earlier run left there, if there is one and it is undamaged."""
+    """Return the part that an earlier run left there, if there is one and it is undamaged."""
     if not path.exists() or not path.stat().st_size:
         return None
     content = np.memmap(path, np.uint8, "r").data

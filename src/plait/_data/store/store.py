@@ -1,4 +1,4 @@
-"""Opening a store. The cost depends on the number of columns alone, never on their size."""
+"""Opening a store. The cost depends only on the number of arrays, never on their size."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ import numpy as np
 
 from plait._core.errors import StoreError, nearest, show
 from plait._core.ragged import Array
-from plait._data.store.files import seal_of
+from plait._data.store.files import checksum_of
 from plait._data.store.leases import lease
 from plait._data.store.manifest import MANIFEST, Damaged, Manifest, damaged, read_manifest
 
@@ -17,17 +17,17 @@ _SMALL = 10**9  # bytes
 
 
 class Store:
-    """One edition of the store in `folder`, with its columns mapped read-only. The folder may be the edition."""
+    """One snapshot of the store in `folder`, with its arrays mapped read-only. The folder may be the snapshot's own."""
 
     def __init__(self, folder: Path, manifest: Manifest) -> None:
-        self.folder, self.manifest, self.edition = folder, manifest, _edition_in(folder, manifest)
-        lease(self.edition, self)
-        for name, seal in manifest.files.items():
-            if not (self.edition / name).is_file():
+        self.folder, self.manifest, self.snapshot = folder, manifest, _snapshot_in(folder, manifest)
+        lease(self.snapshot, self)
+        for name, checksum in manifest.files.items():
+            if not (self.snapshot / name).is_file():
                 raise self._damaged(name, "is missing")
-            if (size := (self.edition / name).stat().st_size) != seal.size:
-                raise self._damaged(name, f"has {size:,} bytes, not {seal.size:,}")
-        self.columns = {column: self._column(name) for column, name in manifest.columns.items()}
+            if (size := (self.snapshot / name).stat().st_size) != checksum.size:
+                raise self._damaged(name, f"has {size:,} bytes, not {checksum.size:,}")
+        self.arrays = {array: self._array(name) for array, name in manifest.columns.items()}
 
     def __reduce__(self) -> tuple[object, ...]:
         return _reopen, (self.folder, self.manifest)
@@ -35,33 +35,33 @@ class Store:
     @property
     def is_small(self) -> bool:
         """Whether it is quick enough to `verify` all of it whenever a user opens it."""
-        return sum(seal.size for seal in self.manifest.files.values()) <= _SMALL
+        return sum(checksum.size for checksum in self.manifest.files.values()) <= _SMALL
 
     def mapped(self, name: str) -> Array:
-        """A file's bytes, which outlive the file."""
+        """Map a file's bytes. They stay readable after the file is deleted."""
         return (
-            np.memmap(self.edition / name, np.uint8, "r") if self.manifest.files[name].size else np.zeros(0, np.uint8)
+            np.memmap(self.snapshot / name, np.uint8, "r") if self.manifest.files[name].size else np.zeros(0, np.uint8)
         )
 
     def verify(self, under: str = "") -> None:
         """Read every file whose path starts with `under`, and compare it with its checksum."""
-        for name, seal in self.manifest.files.items():
-            if name.startswith(under) and seal_of(self.edition / name) != seal:
+        for name, checksum in self.manifest.files.items():
+            if name.startswith(under) and checksum_of(self.snapshot / name) != checksum:
                 raise self._damaged(name, "does not match its checksum")
 
-    def _column(self, name: str) -> Array:
+    def _array(self, name: str) -> Array:
         try:
-            column = np.lib.format.open_memmap(self.edition / name, mode="r")
+            array = np.lib.format.open_memmap(self.snapshot / name, mode="r")
         except OSError:
             raise
         except Exception as error:  # NumPy's parser of headers lets several kinds through
             raise self._damaged(name, "has a broken header") from error
-        if column.offset + column.nbytes != self.manifest.files[name].size:
+        if array.offset + array.nbytes != self.manifest.files[name].size:
             raise self._damaged(name, "has a broken header")
-        return np.asarray(column)  # the memmap subclass slows every indexing
+        return np.asarray(array)  # the memmap subclass slows every indexing
 
     def _damaged(self, name: str, problem: str) -> Damaged:
-        return damaged(self.folder, f"{self.edition.name}/{name} {problem}")
+        return damaged(self.folder, f"{self.snapshot.name}/{name} {problem}")
 
 
 def open_store(folder: Path) -> Store:
@@ -74,8 +74,8 @@ def open_store(folder: Path) -> Store:
     raise StoreError(f"There is no store in {folder}: {_why_none(folder)}.")
 
 
-def _edition_in(folder: Path, manifest: Manifest) -> Path:
-    return folder if folder.name == manifest.edition else folder / manifest.edition
+def _snapshot_in(folder: Path, manifest: Manifest) -> Path:
+    return folder if folder.name == manifest.snapshot else folder / manifest.snapshot
 
 
 def _why_none(folder: Path) -> str:
@@ -90,8 +90,8 @@ def _why_none(folder: Path) -> str:
 
 
 def _reopen(folder: Path, manifest: Manifest) -> Store:
-    """The edition that was pickled, even if a newer one has replaced it, and never any other."""
-    if not _edition_in(folder, manifest).is_dir():
+    """Open the snapshot that was pickled, even if a newer one has replaced it, and never any other."""
+    if not _snapshot_in(folder, manifest).is_dir():
         raise StoreError(
             f"The store that this dataset read from {folder} was rebuilt, moved or deleted since. "
             "Load it again, and make a new loader."

@@ -1,14 +1,25 @@
-"""The fields of a spec. Each file holds a field's declaration, which users write, and the node that it compiles to."""
+"""Fields: each turns some columns of records into stored arrays, and some rows of those into entries of a batch.
 
-from plait._encoding.fields.answer import Answer
-from plait._encoding.fields.chat import Chat
-from plait._encoding.fields.group import Group
-from plait._encoding.fields.masking import Masking
-from plait._encoding.fields.positions import Positions
-from plait._encoding.fields.tags import Tags
-from plait._encoding.fields.take import Take
-from plait._encoding.fields.text import Text
-from plait._encoding.fields.tokens import Tokens
-from plait._encoding.fields.value import Value
+A field, such as `Text("{query}", tokenizer)`, is a frozen declaration that users write. A spec compiles it to a node,
+which does the work. A file holds both: `streams/tokens.py` has `Tokens` and its `TokensNode`.
 
-__all__ = ["Answer", "Chat", "Group", "Masking", "Positions", "Tags", "Take", "Text", "Tokens", "Value"]
+    field, custom    `Field`, the base of all fields, and the node that runs a user's own
+    node, compiling  What the engine asks of a node, and how a spec's fields become nodes
+    items, reading   Records as a node sees them, and reading a column as texts or numbers
+    streams/         Rows of tokens: `Text`, `Chat` and `Tokens`
+    labels/          What is said of a record or of its tokens: `Value`, `Tags`, `Positions` and `Answer`
+    groups/          Lists of members: `Group` and `Take`
+"""
+
+from plait._encoding.fields.field import Field
+from plait._encoding.fields.groups.group import Group
+from plait._encoding.fields.groups.take import Take
+from plait._encoding.fields.labels.positions import Answer, Positions
+from plait._encoding.fields.labels.tags import Tags
+from plait._encoding.fields.labels.value import Value
+from plait._encoding.fields.streams.chat import Chat
+from plait._encoding.fields.streams.masking import Masking
+from plait._encoding.fields.streams.text import Text
+from plait._encoding.fields.streams.tokens import Tokens
+
+__all__ = ["Answer", "Chat", "Field", "Group", "Masking", "Positions", "Tags", "Take", "Text", "Tokens", "Value"]

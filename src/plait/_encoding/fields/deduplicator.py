@@ -1,4 +1,4 @@
-"""Remembers the distinct rows of one stream within a part, so that each is tokenized and stored once."""
+"""Storing each different row of a field once, within one part of the input."""
 
 from __future__ import annotations
 
@@ -12,9 +12,11 @@ from plait._core.ragged import Array, Ragged, offsets_of, ranges, starts_and_len
 
 
 class Deduplicator:
-    """The identities "a", "b", "a" get the stored rows [0, 1, 0]. In the next chunk, "b" and "c" get [1, 2].
+    """Gives each item its stored row: the identities "a", "b", "a" get [0, 1, 0], and later "b" and "c" get [1, 2].
 
-    `keys`, `cut`, `faults` and `notes` say what became of each stored row.
+    Attributes:
+        keys, cut: Each stored row's hash, and whether it was cut.
+        faults, notes: Those of the stored rows that have any. They go to every item with that row.
     """
 
     def __init__(self) -> None:
@@ -28,10 +30,14 @@ class Deduplicator:
         return len(self.keys)
 
     def forget(self) -> None:
+        """Store the rows that were seen so far again if they recur."""
         self._seen = {}
 
     def assign(self, identities: Sequence[Hashable] | None, count: int) -> tuple[Array, list[int]]:
-        """The stored row for each identity, and which of them are the first of their kind. With None, all are."""
+        """Return each item's stored row, and the indices of the items that are the first with their identity.
+
+        With no `identities`, each of the `count` items gets a new row.
+        """
         first = len(self)
         if identities is None:
             return np.arange(first, first + count, dtype=np.int32), list(range(count))
@@ -46,13 +52,13 @@ class Deduplicator:
         return np.array(refs, np.int32), new
 
     def extend(self, keys: Array, cut: Array, faults: Mapping[int, Fault], notes: Mapping[int, Sequence[Note]]) -> None:
-        """Add what became of the new rows."""
+        """Add what became of the new rows, which count from 0."""
         self.notes |= {len(self) + number: own for number, own in notes.items()}
         self.faults |= {len(self) + number: fault for number, fault in faults.items()}
         self.keys, self.cut = np.concatenate([self.keys, keys]), np.concatenate([self.cut, cut])
 
     def windows_of(self, refs: Array, new_sizes: Sequence[int]) -> Ragged:
-        """Where each distinct row is stored as several windows: those of `refs`. The new rows have `new_sizes`."""
+        """Return the stored windows of each of `refs`. `new_sizes` says how many windows each new row has."""
         self._window_bounds = np.append(self._window_bounds, self._window_bounds[-1] + offsets_of(new_sizes)[1:])
         starts, sizes = starts_and_lengths(self._window_bounds, refs)
         return Ragged.from_lengths(ranges(starts, sizes).astype(np.int32), sizes)

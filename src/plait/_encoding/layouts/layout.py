@@ -24,7 +24,7 @@ class LayoutSettings:
     first_position: int | None = None
     packed: Packed | None = None
 
-    def canvas(self, lengths: Array) -> Layout:
+    def for_lengths(self, lengths: Array) -> Layout:
         if self.packed:
             return PackedLayout(lengths, self.packed, self.multiple, self.width, self.first_position or 0)
         return PaddedLayout(lengths, self.left, self.multiple, self.width, self.first_position)

@@ -10,7 +10,7 @@ import numpy as np
 
 from plait._core.padding import IGNORED
 from plait._core.ragged import Array, offsets_of, ranges, starts_and_lengths
-from plait._encoding.fields.value import LABEL_NAMES
+from plait._encoding.fields.labels.value import LABEL_NAMES
 
 
 class AddedName(NamedTuple):
@@ -46,7 +46,7 @@ class AddedValues:
         return AddedValues(self.values[rows], self.present[rows], offsets_of(counts))
 
     def rows_of(self, records: Array, candidates: Array | int = 0) -> Array:
-        """`candidates` count within each record."""
+        """Return where the records' values are or, with `candidates`, those of these members of each record."""
         return self.offsets.take(records) + candidates
 
 
@@ -54,7 +54,7 @@ Added = Mapping[AddedName, AddedValues]
 
 
 def put(entries: dict[str, Any], name: str, values: Array, *, filler: bool) -> None:
-    """Values that replace an optional `Value` leave none missing."""
+    """Add values to a batch. If they replace an optional `Value`, its mask says that none is missing."""
     is_ignored = filler and name in LABEL_NAMES and values.dtype.kind == "i"
     entries[name] = np.full_like(values, IGNORED) if is_ignored else values
     if f"{name}_mask" in entries:

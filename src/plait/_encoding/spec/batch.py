@@ -3,31 +3,27 @@
 from __future__ import annotations
 
 import sys
-import threading
-import weakref
-from collections import OrderedDict
 from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
 from functools import cache, cached_property
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from plait._core.errors import Error, MissingAttribute
 from plait._core.ragged import Array, Ragged
-from plait._encoding.fields.ids import decode_ids
+from plait._encoding.fields.groups.ids import decode_ids
 from plait._encoding.layouts.packed import BFLOAT16
-from plait._encoding.spec.rebuilding import cast_numbers, has_same_rows
+from plait._encoding.spec.rebuilding import find_original, remember, restore_precision
 
 MODEL_INPUTS = frozenset(
     """input_ids attention_mask token_type_ids position_ids labels shift_labels decoder_input_ids decoder_attention_mask
     seq_idx cu_seq_lens_q cu_seq_lens_k max_length_q max_length_k use_cache""".split()  # noqa: SIM905
 )
 
-_LAST_READ = threading.local()  # its `batch` is the one whose items this thread read last
-
 
 class Details(NamedTuple):
-    """What is looked up only if it is asked for. `ids` lacks a group whose store has none."""
+    """What is looked up only if it is asked for. `ids` lacks a group whose store has no ids."""
 
     members: dict[str, Array]
     ids: dict[str, Ragged]
@@ -57,7 +53,7 @@ class Info:
 
     @property
     def members(self) -> dict[str, Array]:
-        """For each group, each member's place in the list that its `Take` reads."""
+        """For each group, each member's index in the list that its `Take` reads."""
         return self._details.members
 
     @property
@@ -92,19 +88,16 @@ class Batch(dict[str, Any]):
     _main: Collection[str] = MODEL_INPUTS
 
     def __init__(self, /, *args: Any, **entries: Any) -> None:
-        """Lightning and DDP rebuild a batch as `type(batch)(its items)`, so the batch last read may be this one's."""
+        """Take over the bookkeeping of the batch whose tensors these are, if there is one."""
         super().__init__(*args, **entries)
-        original = _LAST_READ.batch() if args and hasattr(_LAST_READ, "batch") else None
-        if original is not None and has_same_rows(self, original):
-            self.__dict__.update(original.__dict__)
-            if type(args[0]) is OrderedDict:  # Lightning's, which casts every float to the model's precision
-                for place, key, value in cast_numbers(self, original):
-                    place[key] = value
+        if (original := find_original(self)) is not None:
+            vars(self).update(vars(original))
+            restore_precision(self, original)
+            remember(self)
 
-    def items(self) -> Any:
-        if not _is_compiling():
-            _LAST_READ.batch = weakref.ref(self)
-        return super().items()
+    def __setitem__(self, key: str, value: Any) -> None:
+        super().__setitem__(key, value)
+        remember(self)
 
     @property
     def info(self) -> Info:
@@ -118,79 +111,75 @@ class Batch(dict[str, Any]):
         return {key: value for key, value in self.items() if key in self._main}
 
     def to(self, device: Any, non_blocking: bool = False) -> Batch:
-        """The same batch with its tensors on `device`."""
+        """Return the same batch with its tensors on `device`."""
         return self._map(lambda tensor: tensor.to(device, non_blocking=non_blocking))
 
     def pin_memory(self) -> Batch:
         return self._map(lambda tensor: tensor.pin_memory())
 
     def copy(self) -> Batch:
-        return _rebuilt(self, self.__dict__)
+        return new_batch(self, self._info, self._main)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _rebuilt, (dict(self), self.__dict__)
+        return _unpickled, (dict(self), self._info, self._main)
 
     def _map(self, change: Callable[[Any], Any]) -> Batch:
-        return _rebuilt(_mapped(self, _torch().Tensor, change), self.__dict__)
+        return new_batch(_mapped(dict(self), change), self._info, self._main)
 
 
-def new_batch(entries: Mapping[str, Any]) -> Batch:
-    """Without asking whether it is a rebuilt one."""
+def new_batch(entries: Mapping[str, Any], info: Info | None = None, main: Collection[str] = MODEL_INPUTS) -> Batch:
+    """Make a batch with this bookkeeping, without asking whether it is a rebuilt one."""
     batch = Batch.__new__(Batch)
     batch.update(entries)
+    vars(batch).update(_info=info, _main=main)
+    remember(batch)
     return batch
-
-
-def prompts_of(batch: Batch) -> Mapping[str, list[int]]:
-    return {} if batch._info is None else batch._info._details.prompts
-
-
-def _is_compiling() -> bool:
-    return "torch._dynamo" in sys.modules and sys.modules["torch"].compiler.is_compiling()
 
 
 def as_tensors(batch: Batch) -> Batch:
-    """Turn the batch's arrays into torch tensors over the same memory, in place."""
-    convert, waiting = _torch().from_numpy, [cast(dict[str, Any], batch)]
-    for items in waiting:
-        for key, value in dict.items(items):
+    """Return the same batch with torch tensors in place of its arrays."""
+    return new_batch(to_tensors(dict(batch)), batch._info, batch._main)  # noqa: SLF001
+
+
+def to_tensors(entries: dict[str, Any]) -> dict[str, Any]:
+    """Turn the arrays in nested dicts into torch tensors over the same memory, in place."""
+    convert, waiting = _torch().from_numpy, [entries]
+    for inner in waiting:
+        for key, value in inner.items():
             if type(value) is np.ndarray:
                 try:
-                    items[key] = convert(value)
+                    inner[key] = convert(value)
                 except TypeError:  # a mask in a type that NumPy lacks
-                    items[key] = convert(value[BFLOAT16]).view(_torch().bfloat16)
+                    inner[key] = convert(value[BFLOAT16]).view(_torch().bfloat16)
             elif type(value) is dict:
                 waiting.append(value)
-    return batch
+    return entries
 
 
-def _mapped(items: Mapping[str, Any], kind: type, change: Callable[[Any], Any]) -> dict[str, Any]:
-    return {
-        key: change(value)
-        if isinstance(value, kind)
-        else _mapped(value, kind, change)
-        if type(value) is dict
-        else value
-        for key, value in items.items()
-    }
+def _unpickled(entries: Mapping[str, Any], info: Info | None, main: Collection[str]) -> Batch:
+    if sys.modules.get("torch"):  # if a worker made the batch, this process has not yet registered the type
+        _torch()
+    return new_batch(entries, info, main)
 
 
-class _Attributes:
-    """A batch's attributes in a pytree's context. They are no part of its structure, so all compare equal."""
+def _mapped(value: Any, change: Callable[[Any], Any]) -> Any:
+    """Apply `change` to each tensor in nested dicts."""
+    if type(value) is dict:
+        return {key: _mapped(inner, change) for key, inner in value.items()}
+    return change(value) if isinstance(value, _torch().Tensor) else value
 
-    def __init__(self, values: dict[str, Any]) -> None:
-        self.values = values
 
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, _Attributes)
+@dataclass(frozen=True)
+class _Bookkeeping:
+    """What a batch has beside its entries, in a pytree's context. It is no part of the structure, so all are equal."""
 
-    def __hash__(self) -> int:
-        return 0
+    info: Info | None = field(compare=False)
+    main: Collection[str] = field(compare=False)
 
 
 @cache
 def _torch() -> Any:
-    """torch, once it knows `Batch` as a pytree."""
+    """Import torch, and register `Batch` as a pytree."""
     try:
         import torch
         from torch.utils import _pytree as pytree
@@ -198,21 +187,13 @@ def _torch() -> Any:
         raise Error("torch is not installed. Install it, or pass return_tensors='np'.") from error
 
     def flatten(batch: Batch) -> tuple[list[Any], Any]:
-        return list(batch.values()), (tuple(batch), _Attributes(batch.__dict__))
+        return list(batch.values()), (tuple(batch), _Bookkeeping(batch._info, batch._main))  # noqa: SLF001
 
     def flatten_with_keys(batch: Batch) -> tuple[list[Any], Any]:
         return [(pytree.MappingKey(key), value) for key, value in batch.items()], flatten(batch)[1]
 
     def unflatten(values: Any, context: Any) -> Batch:
-        return _rebuilt(dict(zip(context[0], values, strict=True)), context[1].values)
+        return new_batch(dict(zip(context[0], values, strict=True)), context[1].info, context[1].main)
 
     pytree.register_pytree_node(Batch, flatten, unflatten, flatten_with_keys_fn=flatten_with_keys)
     return torch
-
-
-def _rebuilt(items: Mapping[str, Any], attributes: dict[str, Any]) -> Batch:
-    if sys.modules.get("torch"):  # if a worker made the batch, this process has not yet registered the type
-        _torch()
-    batch = new_batch(items)
-    batch.__dict__.update(attributes)
-    return batch

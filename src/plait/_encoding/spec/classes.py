@@ -6,57 +6,59 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from plait._core.errors import SpecError, show
-from plait._encoding.fields.classes import class_name
-from plait._encoding.fields.node import Field, Node
-from plait._encoding.fields.survey import LabelCounts
+from plait._encoding.fields.field import Field
+from plait._encoding.fields.labels.classes import ClassNode, LabelCounts, class_name
+from plait._encoding.fields.labels.tags import Tags
+from plait._encoding.fields.labels.value import Value
 from plait._encoding.spec.compiled import CompiledSpec
-from plait._encoding.spec.encoders import rows_of
+from plait._encoding.spec.encoders import adapted_items
 
-Found = Mapping[str, Sequence[Any]]
+FoundClasses = Mapping[str, Sequence[Any]]
 """By a field's name: its classes, and whether a record has several. It survives JSON."""
 
 
 def find_classes(
-    fields: Mapping[str, Field],
     compiled: CompiledSpec,
     chunks: Iterable[Sequence[Any]],
     class_lists: Callable[[], Iterable[Sequence[str]]] = list,
-) -> Found:
-    """For the fields whose labels are not plain numbers, which the first chunk of records decides.
+) -> FoundClasses:
+    """Find the classes of the fields whose labels are not plain numbers. The first chunk decides which those are.
 
-    `class_lists` gives those of the source's ClassLabel columns.
+    `class_lists` gives the classes of the source's ClassLabel columns.
     """
-    nodes = [node for node in compiled.nodes if node.finds_classes]
-    surveys = {node.name: LabelCounts() for node in nodes}
-    given = {name: _own_classes(each) for name, each in fields.items()}
+    nodes = _seekers(compiled)
+    if not nodes:
+        return {}
+    label_counts = {node.name: LabelCounts() for node in nodes}
+    given = {name: _own_classes(each) for name, each in compiled.declaration.fields.items()}
 
-    def is_open(node: Node) -> bool:
-        survey = surveys[node.name]
+    def is_open(node: ClassNode) -> bool:
+        counts = label_counts[node.name]
         if given[node.name]:
-            return survey.has_lists
-        return survey.has_only_names or survey.has_only_named_numbers
+            return counts.has_lists
+        return counts.has_only_names or counts.has_only_named_numbers
 
-    def classes_of(node: Node) -> Sequence[Any]:
-        survey = surveys[node.name]
+    def classes_of(node: ClassNode) -> Sequence[Any]:
+        counts = label_counts[node.name]
         if given[node.name]:
-            return list(given[node.name]) if survey.has_lists else []
-        if survey.named:
-            return survey.listed_classes(node.name, class_lists()) if survey.has_only_named_numbers else []
-        return survey.sorted_classes(node.name) if node.may_be_classes(survey) else []
+            return list(given[node.name]) if counts.has_lists else []
+        if counts.named:
+            return counts.listed_classes(node.name, class_lists()) if counts.has_only_named_numbers else []
+        return counts.sorted_classes(node.name) if node.may_be_classes(counts) else []
 
-    for number, records in enumerate(chunks if nodes else ()):
-        rows = rows_of(records, compiled.adapter and compiled.adapter.function(inference=compiled.inference))
+    for number, records in enumerate(chunks):
+        items = adapted_items(compiled, records)
         for node in nodes:
-            node.survey(rows, surveys[node.name])
+            node.count_labels(items, label_counts[node.name])
         if number == 0:
             nodes = list(filter(is_open, nodes))
         if all(given[node.name] for node in nodes):
             break
-    return {node.name: [classes, surveys[node.name].has_lists] for node in nodes if (classes := classes_of(node))}
+    return {node.name: [classes, label_counts[node.name].has_lists] for node in nodes if (classes := classes_of(node))}
 
 
-def as_before(found: Found, before: Found) -> Found:
-    """Refuse other classes than a spec found `before`. The same ones in another order get their earlier numbers."""
+def as_before(found: FoundClasses, before: FoundClasses) -> FoundClasses:
+    """Refuse other classes than a spec found `before`. The same classes in another order get their earlier numbers."""
     for name in found.keys() & before.keys():
         if set(map(class_name, found[name][0])) != set(map(class_name, before[name][0])):
             raise SpecError(
@@ -68,23 +70,30 @@ def as_before(found: Found, before: Found) -> Found:
     return {name: before.get(name, own) for name, own in found.items()}
 
 
-def classes_held(fields: Mapping[str, Field]) -> Found:
-    """What `find_classes` gave for the data of a spec that has these fields."""
+def classes_held(fields: Mapping[str, Field]) -> FoundClasses:
+    """Return the classes that these fields hold, in the form that `find_classes` gives."""
     held = {name: field for name, field in fields.items() if _own_classes(field)}
     return {name: (_own_classes(field), getattr(field, "multi_label", False)) for name, field in held.items()}
 
 
-def settled(fields: Mapping[str, Field], compiled: CompiledSpec, found: Found) -> dict[str, Field]:
-    """A field for which none were found seeks no further, or another split could number its own."""
-    done = dict(fields)
-    for name in (node.name for node in compiled.nodes if node.finds_classes):
-        if name in found:
-            classes, several = found[name]
-            done[name] = fields[name]._with_classes(_own_classes(fields[name]) or classes, several)
+def with_classes(compiled: CompiledSpec, found: FoundClasses) -> CompiledSpec:
+    """Give the fields the classes that were found. One that got none seeks no more, or each split could find others."""
+    if not _seekers(compiled):
+        return compiled
+    fields = dict(compiled.declaration.fields)
+    for node in _seekers(compiled):
+        given = _own_classes(fields[node.name])
+        if node.name in found:
+            classes, multi_label = found[node.name]
+            fields[node.name] = node.field_with(given or classes, multi_label)
         elif not compiled.inference:
-            done[name] = fields[name]._with_classes(_own_classes(fields[name]), False)
-    return done
+            fields[node.name] = node.field_with(given, False)
+    return CompiledSpec(compiled.declaration._replace(fields=fields))
+
+
+def _seekers(compiled: CompiledSpec) -> list[ClassNode]:
+    return [node for node in compiled.nodes if isinstance(node, ClassNode) and node.finds_classes]
 
 
 def _own_classes(field: Field) -> Any:
-    return getattr(field, "classes", None)
+    return field.classes if isinstance(field, Value | Tags) else None

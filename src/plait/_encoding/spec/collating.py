@@ -12,12 +12,15 @@ import numpy as np
 from plait._core.arguments import require_count
 from plait._core.errors import Blank, Fault, Origin, SpecError, show
 from plait._core.ragged import Ragged, owners, ranges
-from plait._encoding.fields.table import MemoryTable
+from plait._encoding.fields.custom import CustomNode
+from plait._encoding.fields.groups.group import GroupNode
+from plait._encoding.fields.groups.table import MemoryTable
 from plait._encoding.spec.assembling import Assembler
 from plait._encoding.spec.batch import Batch
+from plait._encoding.spec.classes import classes_held, find_classes, with_classes
 from plait._encoding.spec.compiled import CompiledSpec
 from plait._encoding.spec.encoders import SAMPLE, Encoder, no_id, table_streams
-from plait._encoding.spec.plan_rows import PlanRows, count_rows
+from plait._encoding.spec.rows import PlanRows, count_rows
 from plait._input.reading import read_records
 from plait._input.records import Record, id_of
 
@@ -31,27 +34,44 @@ def collate(
     return_tensors: str,
 ) -> Batch:
     require_count("epoch", epoch, least=0, optional=True)
-    for node in compiled.nodes:
-        if epoch is None and node.varies:
-            kind, cure = (
-                ("group", "Pass epoch=, or use pick='first'") if node in compiled.groups else ("field", "Pass epoch=")
-            )
-            raise SpecError(f"The {kind} {node.name!r} draws afresh each epoch. {cure}.")
+    if epoch is None:
+        _require_no_draws(compiled)
+    compiled = _with_classes_of_batch(compiled, records)
     compiled.check_tables(tables)
     bound = {name: _in_memory(compiled, name, table) for name, table in tables.items()}
     encoder = Encoder(compiled, bound, datetime.date.today(), fast=False, needs_keys=compiled.varies)
-    columns, faults, _ = encoder.encode(records)
-    for row, fault in faults.items():
+    arrays, faults, _ = encoder.encode(records)
+    for index, fault in faults.items():
         if not isinstance(fault, Blank):  # it does no harm in a batch that the caller chose
-            raise fault.at(Origin(None, "record", row))
+            raise fault.at(Origin(None, "record", index))
     numbers = np.arange(len(records))
-    for node in compiled.nodes:
-        columns |= node.dataset_columns(columns, numbers)
-    sizes = count_rows(compiled.row_bounds, columns, numbers)
+    arrays = compiled.dataset_arrays(arrays, numbers)
+    sizes = count_rows(compiled.row_bounds, arrays, numbers)
     rows = PlanRows(numbers, numbers) if sizes is None else PlanRows(owners(sizes), owners(sizes), ranges(0, sizes))
     plan = Ragged(np.arange(len(rows)), np.array([0, len(rows)]))
-    assembler = Assembler(compiled, columns, lambda _: rows)
+    assembler = Assembler(compiled, arrays, lambda _: rows)
     return next(assembler.batches(plan, epoch=epoch or 0, seed=seed, return_tensors=return_tensors))
+
+
+def _require_no_draws(compiled: CompiledSpec) -> None:
+    for node in compiled.nodes:
+        if isinstance(node, GroupNode) and node.varies:
+            raise SpecError(f"The group {node.name!r} draws afresh each epoch. Pass epoch=, or use pick='first'.")
+        if node.varies:
+            cure = ", or set varies = False in its class if it draws nothing" if isinstance(node, CustomNode) else ""
+            raise SpecError(f"The field {node.name!r} draws afresh each epoch. Pass epoch={cure}.")
+
+
+def _with_classes_of_batch(compiled: CompiledSpec, records: Sequence[Record]) -> CompiledSpec:
+    """One batch may show that a record has several labels, but not which classes there are."""
+    found = find_classes(compiled, [records])
+    for name in found:
+        if name not in classes_held(compiled.declaration.fields):
+            raise SpecError(
+                f"{name!r} has names for labels, and one batch cannot tell which classes there are. "
+                "Pass classes=, or use the spec of a prepared dataset: data.spec."
+            )
+    return with_classes(compiled, found) if found else compiled
 
 
 def _in_memory(compiled: CompiledSpec, name: str, table: Any) -> MemoryTable:

@@ -1,84 +1,117 @@
-"""A spec's fields as nodes, and the keys of its batch."""
+"""A spec's fields as nodes, and what follows from all of them together."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
+from plait._core.arrays import Arrays
 from plait._core.errors import SpecError, show, suggest
-from plait._encoding.fields.chat import ChatNode
-from plait._encoding.fields.group import Group, GroupNode
-from plait._encoding.fields.node import Field, FieldPath, Node
-from plait._encoding.fields.scope import compile_fields, require_distinct
-from plait._encoding.fields.stream import StreamNode
-from plait._encoding.fields.text import TextNode
-from plait._encoding.spec.accounting import UnreadColumnCheck
+from plait._core.ragged import Array
+from plait._encoding.fields.compiling import compile_fields, require_unique
+from plait._encoding.fields.custom import CustomNode
+from plait._encoding.fields.custom_checks import is_custom
+from plait._encoding.fields.groups.group import GroupNode
+from plait._encoding.fields.labels.annotation import Annotation
+from plait._encoding.fields.node import Node, Placement
+from plait._encoding.fields.streams.chat import Chat
+from plait._encoding.fields.streams.rendered import RenderedNode
+from plait._encoding.fields.streams.stream import StreamNode
+from plait._encoding.fields.streams.text import is_text
 from plait._encoding.spec.batch import MODEL_INPUTS
-from plait._encoding.spec.split_columns import SPLIT_COLUMNS
-from plait._input.adapters import Adapter, conversations
+from plait._encoding.spec.declaration import Declaration
+from plait._encoding.spec.unread import SPLIT_COLUMNS, UnreadColumnCheck
+from plait._input.adapters import conversations
 from plait._input.reading import Wanted
 from plait._input.records import ID_COLUMNS
 from plait._input.unread import JUDGMENTS, Needed
 
 
 class CompiledSpec:
-    """`nodes` are the top-level fields, in the order in which they are encoded and laid out.
+    """The engine's side of a `Spec`.
 
-    `entries` are the keys of a batch, unless `outputs` chooses others. If a record has several rows, the column
-    `row_bounds` says how many.
+    Attributes:
+        nodes: The top-level fields, in the order in which they are encoded and laid out.
+        entries: The keys of a batch, unless `outputs` chooses others.
+        main_keys: The keys that `batch.main` has, if the batch has them.
+        row_bounds: If a record has several rows, the name of the array that says which are each record's.
+        spread: The group whose members may become rows of their own in inference.
+        found_classes: What `prepare` has found for the fields that leave their classes open.
     """
 
-    def __init__(
-        self,
-        fields: Mapping[str, Field],
-        main: str | None,
-        outputs: Mapping[str, str] | None,
-        keep: Sequence[str],
-        adapter: Adapter | None,
-        new_tokens: int | None,
-    ) -> None:
-        self.nodes = compile_fields(fields, FieldPath("", new_tokens=new_tokens), main=main)
-        for node in self.nodes:
-            node.meet(self.nodes)
-        self.groups = [node for node in self.nodes if isinstance(node, GroupNode)]
-        self._declared_groups = [field for field in fields.values() if isinstance(field, Group)]
-        self.sort_columns = [take._sort_column for group in self.groups for take in group.takes if take.sort]
-        self.streams = {node.name: node for node in self.nodes if isinstance(node, StreamNode)}
-        self.main, self.keep, self.adapter, self.inference = main, keep, adapter, new_tokens is not None
-        if main is not None and main not in self.streams:
-            raise SpecError(f"main= must name a stream, which {show(main)} is not. {suggest(main, self.streams)}.")
-        inputs = self.streams[main].inputs if main else ()
-        extras = self.streams[main].extras if main else ()
-        self.entries = [*inputs, *extras, *(key for node in self.nodes for key in node.keys if key != main)]
-        require_distinct(self.entries, "The batch")
-        self.outputs = None if outputs is None else {key: tuple(path.split(".")) for key, path in outputs.items()}
-        renamed = [
-            key for key, path in (self.outputs or {}).items() if path[-1] in inputs and path[:-1] in ((), (main,))
-        ]
-        self.main_keys = MODEL_INPUTS.union(
-            renamed if self.outputs else inputs, *(node.model_keys for node in self.nodes if main in node.needs)
+    def __init__(self, declaration: Declaration) -> None:
+        self.declaration = declaration
+        self.adapter, self.main, self.keep = declaration.adapter, declaration.main, declaration.keep
+        self.inference = declaration.new_tokens is not None
+        self.found_classes: dict[str, Sequence[Any]] = {}
+        self.nodes = compile_fields(
+            declaration.fields, Placement("", new_tokens=declaration.new_tokens), main=self.main
         )
+        self.groups = [node for node in self.nodes if isinstance(node, GroupNode)]
+        self.streams = {node.name: node for node in self.nodes if isinstance(node, StreamNode)}
+        self.custom_nodes = [node for node in self._all_nodes() if isinstance(node, CustomNode)]
+        self.sort_columns = [
+            picker.sort_column for group in self.groups for picker in group.pickers if picker.take.sort
+        ]
+
+        self.outputs = None
+        if declaration.outputs is not None:
+            self.outputs = {key: tuple(path.split(".")) for key, path in declaration.outputs.items()}
+        self.has_custom_main = is_custom(declaration.fields.get(self.main or ""))
+        if self.main is not None and self.main not in self.streams and not self.has_custom_main:
+            cure = suggest(self.main, self.streams)
+            raise SpecError(f"main= must name a stream or a field of your own, which {show(self.main)} is not. {cure}.")
+        main_stream = self.streams.get(self.main or "")
+        self.entries = [*main_stream.inputs, *main_stream.extras] if main_stream else []
+        self.entries += [key for node in self.nodes for key in node.keys if key != self.main]
+        require_unique(self.entries, "The batch")
+        self.main_keys = self.keys_for_model(main_stream.inputs if main_stream else ())
+
         self.row_bounds = next((node.row_bounds for node in self.nodes if node.row_bounds), None)
         self.spread = next((group for group in self.groups if group.spreads), None)
         if sum(group.spreads for group in self.groups) + bool(self.row_bounds) > 1:
             raise SpecError("A group with spread=True must be all that makes several rows of a record. Leave it out.")
 
+    def keys_for_model(self, inputs: Collection[str]) -> frozenset[str]:
+        """Return the keys of `batch.main`, given those of the main stream's own dict."""
+        if self.outputs:
+            places = ((), (self.main,))
+            inputs = [key for key, path in self.outputs.items() if path[-1] in inputs and path[:-1] in places]
+        annotations = [node for node in self.nodes if isinstance(node, Annotation) and node.stream.name == self.main]
+        return MODEL_INPUTS.union(inputs, *(node.model_keys for node in annotations))
+
+    def _all_nodes(self) -> Iterator[Node]:
+        """Yield the top-level nodes, with each group's own nodes in its place."""
+        for node in self.nodes:
+            yield from node.nodes if isinstance(node, GroupNode) else [node]
+
     @cached_property
     def all_streams(self) -> dict[str, StreamNode]:
-        """By the names that users give them, such as "query" and "passages.text"."""
-        nodes = (inner for node in self.nodes for inner in (node.nodes if isinstance(node, GroupNode) else [node]))
-        return {node.path.replace("/", "."): node for node in nodes if isinstance(node, StreamNode)}
+        """The batch's streams, by the names that users give them, such as "query" and "passages.text"."""
+        return {node.path.replace("/", "."): node for node in self._all_nodes() if isinstance(node, StreamNode)}
+
+    @cached_property
+    def text_streams(self) -> list[RenderedNode]:
+        """Every stream of text, also those that a user's field reads."""
+        streams = [*self.all_streams.values(), *(each for node in self.custom_nodes for each in node.streams.values())]
+        return [node for node in streams if isinstance(node, RenderedNode)]
+
+    @property
+    def custom_classes(self) -> list[type]:
+        """The classes of the user's own fields. Pickling these beside a store's path makes a worker import them."""
+        fields = [field for group in self.groups for field in group.field.fields.values()]
+        return [type(field) for field in (*self.declaration.fields.values(), *fields) if is_custom(field)]
 
     @property
     def choice_tokens(self) -> dict[str, list[list[int]]]:
-        """For each stream with choices, the ids of each."""
+        """For each stream with choices, the ids of each choice."""
         return {name: node.choices.tokens for name, node in self.all_streams.items() if node.choices}
 
     @cached_property
     def prompts(self) -> dict[str, list[int]]:
-        """Those of the streams that have one, by their place in the batch, which is "" for the main stream."""
+        """The `prompt` of each stream that has one, by its key in the batch, which is "" for the main stream."""
         streams = {"" if node.where.main else name: node for name, node in self.all_streams.items()}
         for key, path in (self.outputs or {}).items():
             if node := self.all_streams.get(".".join(path)):
@@ -92,7 +125,7 @@ class CompiledSpec:
     def query(self) -> Node | str | None:
         """In retrieval, the field that holds a record's query, or its column if only the members hold it."""
         column = self.adapter.built_in.split_by if self.adapter else None
-        name = next((group.positives_of for group in self._declared_groups if group.positives_of), column)
+        name = next((group.query.name for group in self.groups if group.query), column)
         return next((node for node in self.nodes if node.name == name), name)
 
     @property
@@ -106,22 +139,22 @@ class CompiledSpec:
 
     @property
     def reads_today(self) -> bool:
-        return any(node.reads_today for node in self.nodes)
+        return any(node.renderer.reads_today for node in self.text_streams)
 
     @cached_property
-    def watch(self) -> UnreadColumnCheck:
-        known = _tops([column for node in self.nodes for column in (*node.reads, *node.also_reads)])
-        training, learns = not self.inference, self._has_targets and not self.inference
+    def unread_check(self) -> UnreadColumnCheck:
+        known = _with_tops([column for node in self.nodes for column in (*node.reads, *node.also_reads)])
+        training = not self.inference
+        learns = training and self._has_targets
         if self.adapter is None:
             return UnreadColumnCheck(known, self._needed_without_adapter, {}, training, learns)
-        own = self.adapter.built_in
-        return UnreadColumnCheck(
-            known.union(own.columns).difference(own.common_names), own.needed, own.hints, training, learns
-        )
+        adapter = self.adapter.built_in
+        known = known.union(adapter.columns).difference(adapter.common_names)
+        return UnreadColumnCheck(known, adapter.needed, adapter.hints, training, learns)
 
     @property
     def _needed_without_adapter(self) -> Needed | None:
-        """An answer that is judged bad must not be learnt, whether it is in a chat or a stream of its own."""
+        """The columns that may not stay unread: an answer that is judged bad must not be learnt."""
         if self._has_chats:
             return conversations.NEEDED
         has_target = any("labels" in node.inputs and not node.where.main for node in self.streams.values())
@@ -129,27 +162,27 @@ class CompiledSpec:
 
     @property
     def _has_chats(self) -> bool:
-        return any(isinstance(node, ChatNode) for node in self.all_streams.values())
+        return any(isinstance(node.field, Chat) for node in self.text_streams)
 
     @property
     def _has_targets(self) -> bool:
-        """Whether there is more than one plain stream, which could only be embedded."""
+        """Whether the batch is for learning. A single stream without labels can only be embedded."""
         has_labels = any({"labels", "shift_labels"}.intersection(node.inputs) for node in self.streams.values())
         return has_labels or len(self.nodes) > min(len(self.streams), 1)
 
     def source_columns(self) -> Wanted:
-        """Every top-level column that a record may be asked for."""
+        """Tell the reader every top-level column that a record may be asked for."""
         adapter = self.adapter.built_in if self.adapter else None
-        read = _tops([*(column for node in self.nodes for column in node.reads), *self.sort_columns])
+        read = _with_tops([*(column for node in self.nodes for column in node.reads), *self.sort_columns])
         read = read.union(adapter.columns if adapter else ())
         read = read.union(column for node in self.nodes for column in node.also_reads)
-        read = read.union(SPLIT_COLUMNS if self.watch.learns else ())
-        slots = {column for node in self.nodes if isinstance(node, TextNode) for column in node.slots}
-        kept = _tops(list(self.keep))
+        read = read.union(SPLIT_COLUMNS if self.unread_check.learns else ())
+        texts = [node for node in self.text_streams if is_text(node) and not node.where.in_group]
+        kept = _with_tops(list(self.keep))
         return Wanted(
             names=read | kept,
-            watches=self.watch,
-            as_text=frozenset(slots),
+            watches=self.unread_check,
+            as_text=frozenset(column for node in texts for column in node.renderer.slots),
             as_given=kept - read,
             has_chats=self._has_chats,
             layout=adapter.layout if adapter else None,
@@ -168,29 +201,42 @@ class CompiledSpec:
                 cure = suggest(name, known) if known else "Name it in a Take, with table="
                 raise SpecError(f"The spec takes no table named {show(name)}. {cure}.")
 
+    def dataset_arrays(self, arrays: Arrays, stored: Array) -> dict[str, Array]:
+        """Return the stored arrays, with those that follow from all of a dataset's `stored` records."""
+        for node in self.custom_nodes:
+            node.check_stored(arrays)
+        complete = dict(arrays)
+        for group in self.groups:
+            complete |= group.dataset_arrays(arrays, stored)
+        return complete
+
     def arrange(self, out: dict[str, Any]) -> dict[str, Any]:
-        """From one entry a field to the batch's own keys."""
-        if self.main is None:
-            batch = out
-        else:
-            batch = out[self.main] | {key: value for key, value in out.items() if key != self.main}
-        return batch if self.outputs is None else self._select(out | batch, self.outputs)
+        """Turn an entry for each field into the batch's own keys: the main stream's first, or those of `outputs`."""
+        batch = out
+        if self.main is not None and isinstance(out[self.main], dict):
+            others = {key: value for key, value in out.items() if key != self.main}
+            if self.has_custom_main:  # its keys are not known before this
+                require_unique([*out[self.main], *others], "The batch")
+            batch = out[self.main] | others
+        if self.outputs is None:
+            return batch
+        tree = out | batch
+        selected = {key: self._find(tree, path) for key, path in self.outputs.items()}
+        return {key: value for key, value in selected.items() if value is not None}
 
-    def _select(self, tree: dict[str, Any], outputs: Mapping[str, tuple[str, ...]]) -> dict[str, Any]:
-        selected = {}
-        for key, path in outputs.items():
-            value: Any = tree
-            for step in path:
-                if not isinstance(value, dict) or step not in value:
-                    if self.inference:  # labels, and what only training has
-                        break
-                    cure = suggest(step, value) if isinstance(value, dict) else "Nothing lies below that array"
-                    raise SpecError(f"outputs= names {'.'.join(path)!r}, but the batch has no {step!r} there. {cure}.")
-                value = value[step]
+    def _find(self, tree: Any, path: tuple[str, ...]) -> Any:
+        """Follow a path of `outputs`. In inference, return None for what only training has, such as labels."""
+        for step in path:
+            if isinstance(tree, dict) and step in tree:
+                tree = tree[step]
+            elif self.inference:
+                return None
             else:
-                selected[key] = value
-        return selected
+                cure = suggest(step, tree) if isinstance(tree, dict) else "Nothing lies below that array"
+                raise SpecError(f"outputs= names {'.'.join(path)!r}, but the batch has no {step!r} there. {cure}.")
+        return tree
 
 
-def _tops(paths: list[str]) -> frozenset[str]:
+def _with_tops(paths: list[str]) -> frozenset[str]:
+    """Return the dotted paths, and the top-level column of each."""
     return frozenset(top for path in paths for top in (path, path.partition(".")[0]))

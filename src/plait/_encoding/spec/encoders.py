@@ -1,4 +1,4 @@
-"""Records in, columns out. One encoder takes the chunks of one part, in order."""
+"""Records in, arrays out. One encoder takes the chunks of one part of the input, in order."""
 
 from __future__ import annotations
 
@@ -14,12 +14,13 @@ from plait._core.arrays import IS_CUT, IS_USABLE, KEPT_COLUMNS, QUERY_KEYS, RECO
 from plait._core.errors import Fault, show
 from plait._core.notes import Note
 from plait._core.ragged import Array, Ragged
-from plait._encoding.fields.ids import RECORD_IDS
+from plait._encoding.fields.compiling import combine_keys
+from plait._encoding.fields.groups.ids import RECORD_IDS, id_keys
+from plait._encoding.fields.groups.table import Table
+from plait._encoding.fields.items import RecordItems
+from plait._encoding.fields.labels.annotation import Annotation
 from plait._encoding.fields.node import EncodeState, Node
-from plait._encoding.fields.rows import RecordRows
-from plait._encoding.fields.scope import combine
-from plait._encoding.fields.table import Table, id_keys
-from plait._encoding.fields.text import TextNode
+from plait._encoding.fields.streams.text import is_text
 from plait._encoding.spec.compiled import CompiledSpec
 from plait._input.records import ID_COLUMNS, Record, id_of, lookup, paths_in
 
@@ -27,17 +28,21 @@ SAMPLE = 1000  # the rows of a table that show which streams can be tokenized ah
 
 
 class Encoded(NamedTuple):
-    """A faulty record keeps its row, with placeholders. `faults` goes by the record's index, in order.
+    """The arrays of a chunk, in which a faulty record keeps its row.
 
-    `notes` has the indices of the records with each note, in order.
+    Attributes:
+        faults: By the record's index, in order.
+        notes: The indices of the records with each note, in order.
     """
 
-    columns: dict[str, Array]
+    arrays: dict[str, Array]
     faults: dict[int, Fault]
     notes: dict[Note, list[int]]
 
 
 class Encoder:
+    """Runs a chunk of records through the spec's adapter, and then through each of its fields."""
+
     def __init__(
         self,
         compiled: CompiledSpec,
@@ -52,31 +57,32 @@ class Encoder:
 
     def encode(self, records: Sequence[Record | Fault]) -> Encoded:
         compiled, state = self._compiled, self._state
-        state.siblings = {}
-        rows = rows_of(records, compiled.adapter and compiled.adapter.function(inference=compiled.inference))
-        fields = [node.encode(rows, state) for node in compiled.nodes]
-        columns = {name: values for field in fields for name, values in field.columns.items()}
-        _require_equal_rows(compiled, columns, rows)
-        compiled.watch.check_unread(rows, compiled.keep, can_be_kept=True)
+        state.streams = {}
+        items = adapted_items(compiled, records)
+        fields = [node.encode(items, state) for node in compiled.nodes]
+        arrays = {name: values for field in fields for name, values in field.arrays.items()}
+        _require_equal_rows(compiled, arrays, items)
+        compiled.unread_check.check(items, compiled.keep, can_be_kept=True)
         if compiled.keep:
-            columns |= ragged_arrays(KEPT_COLUMNS, self._kept(records, rows))
+            arrays |= ragged_arrays(KEPT_COLUMNS, self._kept(records, items))
         if compiled.is_table:
-            columns |= RECORD_IDS.encode(list(map(id_of, rows.records)))
+            arrays |= RECORD_IDS.encode(list(map(id_of, items.records)))
         if state.needs_keys:
-            keys, cut = combine(fields, len(rows))
-            columns |= {RECORD_KEYS: keys, IS_CUT: cut, IS_USABLE: _usable(rows)}
+            keys, cut = combine_keys(fields, len(items))
+            arrays |= {RECORD_KEYS: keys, IS_CUT: cut, IS_USABLE: _usable(items)}
             if isinstance(compiled.query, str):
-                queries = rows.column(compiled.query)
-                columns[QUERY_KEYS] = id_keys([" ".join(str(query).casefold().split()) for query in queries])
-        return _encoded(columns, rows)
+                queries = items.column(compiled.query)
+                arrays[QUERY_KEYS] = id_keys([" ".join(str(query).casefold().split()) for query in queries])
+        return _encoded(arrays, items)
 
-    def _kept(self, records: Sequence[Record | Fault], rows: RecordRows) -> Ragged:
-        """As the source has them, before any adapter."""
-        keep, raw = self._compiled.keep, rows_of(records, None)
-        for column in () if self._compiled.inference else keep:  # a label may be among them
-            for row, record in enumerate(raw.records):
+    def _kept(self, records: Sequence[Record | Fault], items: RecordItems) -> Ragged:
+        """Return the columns that the spec keeps, as the source has them before any adapter."""
+        keep, raw = self._compiled.keep, items_of(records, None)
+        required = () if self._compiled.inference else keep  # a label may be among them
+        for column in required:
+            for item, record in enumerate(raw.records):
                 if lookup(record, column) is None and column not in paths_in(record):
-                    rows.fail_missing(row, column)
+                    items.fail_missing(item, column)
         return _as_json_rows(list(zip(*map(raw.column, keep), strict=True)))
 
 
@@ -88,49 +94,50 @@ class TableEncoder:
         self._groups = [group for group in compiled.groups if group.table == table]
         self._others = raw_columns(compiled, table, streams)
         self._adapt = compiled.adapter.table_row if compiled.adapter else None
-        self._state, self._watch = EncodeState(fast=fast, is_table=True), compiled.watch
+        self._state, self._unread_check = EncodeState(fast=fast, is_table=True), compiled.unread_check
 
     def encode(self, records: Sequence[Record | Fault]) -> Encoded:
-        rows = rows_of(records, self._adapt)
-        ids = [id_of(record) for record in rows.records]
+        items = items_of(records, self._adapt)
+        ids = [id_of(record) for record in items.records]
         for row in [row for row, id in enumerate(ids) if id is None]:
-            rows.fail(row, no_id(rows.records[row]))
-        columns: dict[str, Array] = {}
+            items.fail(row, no_id(items.records[row]))
+        arrays: dict[str, Array] = {}
         for group in self._groups:
-            columns |= group.ids.encode(ids)
+            arrays |= group.ids.encode(ids)
         for node in self._streams:
-            columns |= node.encode(rows, self._state).columns
-            del columns[node.names.ref]  # members point at the rows by their number
-        raw = [{name: v for name in self._others if (v := lookup(row, name)) is not None} for row in rows.records]
-        columns |= ragged_arrays("/table.raw", _as_json_rows(raw))
-        overlong = np.zeros(len(rows), np.bool_)
-        overlong[[row for row, fault in rows.faults.items() if fault.expected]] = True
-        id_keys = columns[self._groups[0].ids.key]
-        columns |= {"/table.id": id_keys, "/table.usable": _usable(rows), "/table.overlong": overlong}
-        self._watch.check_unread(rows, [*self._others, *ID_COLUMNS, "contents"], can_be_kept=False)
-        return _encoded(columns, rows)
+            arrays |= node.encode(items, self._state).arrays
+            del arrays[node.names.ref]  # members point at the rows by their number
+        raw = [{name: v for name in self._others if (v := lookup(row, name)) is not None} for row in items.records]
+        arrays |= ragged_arrays("/table.raw", _as_json_rows(raw))
+        too_long = np.zeros(len(items), np.bool_)
+        too_long[[row for row, fault in items.faults.items() if fault.expected]] = True
+        id_keys = arrays[self._groups[0].ids.key]
+        arrays |= {"/table.id": id_keys, "/table.usable": _usable(items), "/table.overlong": too_long}
+        self._unread_check.check(items, [*self._others, *ID_COLUMNS, "contents"], can_be_kept=False)
+        return _encoded(arrays, items)
 
 
-def _require_equal_rows(compiled: CompiledSpec, columns: Arrays, rows: RecordRows) -> None:
-    """Window `n` of one stream goes with window `n` of another."""
-    sizes = {node.name: np.diff(columns[node.row_bounds]) for node in compiled.streams.values() if node.row_bounds}
+def _require_equal_rows(compiled: CompiledSpec, arrays: Arrays, items: RecordItems) -> None:
+    """Fail a record whose streams differ in their windows, since window `n` of one goes with window `n` of another."""
+    nodes = [node for node in compiled.nodes if not isinstance(node, Annotation)]
+    sizes = {node.name: np.diff(arrays[node.row_bounds]) for node in nodes if node.row_bounds}
     for one, other in pairwise(sizes):
-        for row in np.flatnonzero(sizes[one] != sizes[other]).tolist():
-            problem = f"it gives {sizes[one][row]} rows in {one!r} and {sizes[other][row]} in {other!r}"
-            rows.fail(row, Fault("unequal rows", None, problem, "Give both the same windows, or one of them none"))
+        for item in np.flatnonzero(sizes[one] != sizes[other]).tolist():
+            problem = f"it gives {sizes[one][item]} rows in {one!r} and {sizes[other][item]} in {other!r}"
+            items.fail(item, Fault("unequal rows", None, problem, "Give both the same windows, or one of them none"))
 
 
 def raw_columns(compiled: CompiledSpec, table: str, streams: Collection[str]) -> list[str]:
-    """The table's columns that fields other than these streams read."""
+    """List the table's columns that are read by fields other than these streams."""
     reads = (column for node in _member_nodes(compiled, table) if node.path not in streams for column in node.reads)
     return sorted({*reads, *compiled.sort_columns})
 
 
-def _encoded(columns: dict[str, Array], rows: RecordRows) -> Encoded:
-    """A faulty record is reported as that, so it has no notes."""
-    counted = {note: own - rows.faults.keys() for note, own in rows.notes.items()}
+def _encoded(arrays: dict[str, Array], items: RecordItems) -> Encoded:
+    """Sort the faults and notes. A faulty record is reported for its fault, so it gets no notes."""
+    counted = {note: own - items.faults.keys() for note, own in items.notes.items()}
     notes = sorted((sorted(own), note) for note, own in counted.items() if own)
-    return Encoded(columns, dict(sorted(rows.faults.items())), {note: own for own, note in notes})
+    return Encoded(arrays, dict(sorted(items.faults.items())), {note: own for own, note in notes})
 
 
 def no_id(row: Record) -> Fault:
@@ -143,26 +150,31 @@ def _member_nodes(compiled: CompiledSpec, table: str) -> list[Node]:
 
 
 def table_streams(compiled: CompiledSpec, table: str, sample: Sequence[Record | Fault]) -> tuple[str, ...]:
-    """The streams that read nothing but the table, going by its first rows."""
-    rows = rows_of(sample, compiled.adapter.table_row if compiled.adapter else None)
+    """List the streams that read nothing but the table, going by a `sample` of its rows."""
+    items = items_of(sample, compiled.adapter.table_row if compiled.adapter else None)
 
     def is_in_table(column: str) -> bool:
-        return any(value is not None for value in rows.column(column))
+        return any(value is not None for value in items.column(column))
 
     return tuple(
         node.path
         for node in _member_nodes(compiled, table)
-        if isinstance(node, TextNode)
+        if is_text(node)
         and node.stands_alone
-        and any(map(is_in_table, node.slots))
-        and all(slot.optional or is_in_table(column) for column, slot in node.slots.items())
+        and any(map(is_in_table, node.renderer.slots))
+        and all(slot.optional or is_in_table(column) for column, slot in node.renderer.slots.items())
     )
 
 
-def rows_of(records: Sequence[Any], adapt: Any) -> RecordRows:
+def adapted_items(compiled: CompiledSpec, records: Sequence[Any]) -> RecordItems:
+    return items_of(records, compiled.adapter.function(inference=compiled.inference) if compiled.adapter else None)
+
+
+def items_of(records: Sequence[Any], adapt: Any) -> RecordItems:
+    """Adapt each record. One that is faulty stays as an empty record."""
     ready: list[Record] = []
     faults = {}
-    for row, record in enumerate(records):
+    for item, record in enumerate(records):
         try:
             if isinstance(record, Fault):
                 raise record
@@ -171,14 +183,14 @@ def rows_of(records: Sequence[Any], adapt: Any) -> RecordRows:
                 raise Fault("wrong type", None, problem, "Pass a dict for each")
             ready.append(adapt(record) if adapt else record)
         except Fault as fault:
-            faults[row] = fault
+            faults[item] = fault
             ready.append({})
-    return RecordRows(ready, faults)
+    return RecordItems(ready, faults)
 
 
-def _usable(rows: RecordRows) -> Array:
-    usable = np.ones(len(rows), np.bool_)
-    usable[list(rows.faults)] = False
+def _usable(items: RecordItems) -> Array:
+    usable = np.ones(len(items), np.bool_)
+    usable[list(items.faults)] = False
     return usable
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import re
-from collections import ChainMap
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import MISSING, fields, is_dataclass
 from inspect import signature
@@ -16,17 +15,45 @@ from plait._core.arguments import require_types
 from plait._core.errors import SpecError, show
 from plait._encoding.chat.options import templates_of
 from plait._encoding.fields import Chat, Group, Masking, Take
-from plait._encoding.fields.node import FIELD_TYPES
+from plait._encoding.fields.custom_checks import is_custom, options_of
+from plait._encoding.fields.field import FIELD_CLASSES, BuiltInField, Field
+from plait._encoding.fields.labels.positions import Answer, Positions
+from plait._encoding.fields.labels.tags import Tags
+from plait._encoding.fields.labels.value import Value
+from plait._encoding.fields.streams.text import Text
+from plait._encoding.fields.streams.tokens import Tokens
 from plait._encoding.layouts import Packed
+from plait._encoding.spec.custom_code import code_digest
 from plait._encoding.text import exporting
 from plait._encoding.text.slot import Chunks, Slot
 from plait._encoding.text.tokenizer import Frame, Tokenizer, Traits
 from plait._input.adapters import Adapter
 
 VERSION = 1
+MODULE = "module of a user's field"
+"""A fingerprint is taken without this, since one script is `__main__` in one process and has its name in another."""
+
 T = TypeVar("T")
-_OPTION_TYPES: dict[str, Any] = {kind.__name__: kind for kind in (Adapter, Chunks, Masking, Packed, Slot, Take)}
-_TYPES = ChainMap(_OPTION_TYPES, FIELD_TYPES)
+_BUILT_IN_TYPES: dict[str, Any] = {
+    kind.__name__: kind
+    for kind in (
+        Adapter,
+        Answer,
+        Chat,
+        Chunks,
+        Group,
+        Masking,
+        Packed,
+        Positions,
+        Slot,
+        Tags,
+        Take,
+        Text,
+        Tokens,
+        Value,
+    )
+}
+_MAIN_MODULES = ("__main__", "__mp_main__")
 
 
 class _Options(TypedDict):
@@ -34,17 +61,43 @@ class _Options(TypedDict):
     new_tokens: int | None
 
 
-def as_json(state: Mapping[str, Any], without: Collection[str] = ()) -> dict[str, Any]:
-    """`without` names options to leave out."""
-    return _described(state, without)[0]
+def describe(declaration: Mapping[str, Any], without: Collection[str] = ()) -> tuple[dict[str, Any], list[Tokenizer]]:
+    """Return the content of `spec.json`, and the tokenizers that it numbers. `without` names options to leave out."""
+    tokenizers: list[Tokenizer] = []
+
+    def as_json(value: Any, *, keeps_tuples: bool = False) -> Any:
+        if isinstance(value, Tokenizer):
+            if all(known.traits != value.traits for known in tokenizers):
+                tokenizers.append(value)
+            return {"tokenizer": [known.traits for known in tokenizers].index(value.traits)}
+        if is_custom(value):
+            module = None if MODULE in without else type(value).__module__
+            options = as_json(options_of(value), keeps_tuples=True)
+            return {"Field": {"module": module, "class": type(value).__qualname__, "options": options}}
+        if is_dataclass(value):
+            kind = _built_in_type(value)
+            return {kind.__name__: {name: as_json(getattr(value, name)) for name in _chosen(value, kind, without)}}
+        if isinstance(value, Mapping):
+            return {"mapping": {str(key): as_json(inner, keeps_tuples=keeps_tuples) for key, inner in value.items()}}
+        if isinstance(value, list | tuple | range):
+            items = [as_json(inner, keeps_tuples=keeps_tuples) for inner in value]
+            return {"tuple": items} if keeps_tuples and isinstance(value, tuple) else items
+        return value
+
+    body = {key: as_json(declaration[key]) for key in ("fields", "main", "outputs", "keep", "adapter", "new_tokens")}
+    traits = [plain_options(tokenizer, without) for tokenizer in tokenizers]
+    return {"format": "plait spec", "version": VERSION, **body, "tokenizers": traits}, tokenizers
 
 
 def plain_options(value: Any, without: Collection[str] = ()) -> Any:
-    """A spec's state, or a field, as nested dicts to compare. A tokenizer stands there as its traits."""
+    """Return a declaration, or a field, as nested dicts to compare. A tokenizer stands there as its traits."""
     if isinstance(value, Tokenizer):
         return {name: getattr(value.traits, name) for name in _chosen(value.traits, Traits, without)}
+    if is_custom(value):
+        identity = {"class": type(value).__qualname__, "its code": code_digest(type(value))}
+        return identity | plain_options(options_of(value))
     if is_dataclass(value):
-        kind = _saved_type(value)
+        kind = _built_in_type(value)
         options = {name: plain_options(getattr(value, name), without) for name in _chosen(value, kind, without)}
         return {"type": kind.__name__, **options}
     if isinstance(value, Mapping):
@@ -52,12 +105,8 @@ def plain_options(value: Any, without: Collection[str] = ()) -> Any:
     return [plain_options(inner, without) for inner in value] if isinstance(value, list | tuple | range) else value
 
 
-def tokenizers_in(state: Mapping[str, Any]) -> list[Tokenizer]:
-    return _described(state)[1]
-
-
-def save(state: Mapping[str, Any], directory: Path) -> None:
-    description, tokenizers = _described(state)
+def save(declaration: Mapping[str, Any], directory: Path) -> None:
+    description, tokenizers = describe(declaration)
     (directory / "tokenizers").mkdir(parents=True, exist_ok=True)
     for tokenizer in tokenizers:
         definition = tokenizer.definition
@@ -65,15 +114,15 @@ def save(state: Mapping[str, Any], directory: Path) -> None:
     (directory / "spec.json").write_text(json.dumps(description, indent=1) + "\n", encoding="utf-8")
 
 
-def add_tokenizer(state: Mapping[str, Any], directory: Path) -> None:
+def add_tokenizer(declaration: Mapping[str, Any], directory: Path) -> None:
     """Give the folder the spec's tokenizer in transformers' own files, if the spec has one and the folder has none."""
-    tokenizers = tokenizers_in(state)
+    _, tokenizers = describe(declaration)
     if len({each.traits.digest for each in tokenizers}) == 1 and not exporting.has_tokenizer(directory):
-        exporting.export(tokenizers[0], directory, next(_own_chat_templates(state["fields"]), None))
+        exporting.export(tokenizers[0], directory, next(_own_chat_templates(declaration["fields"]), None))
 
 
 def _own_chat_templates(declared: Mapping[str, Any]) -> Iterator[str]:
-    """Those that chats have in place of their tokenizer's default."""
+    """Yield the templates that chats have in place of their tokenizer's default."""
     for field in declared.values():
         if isinstance(field, Group):
             yield from _own_chat_templates(field.fields)
@@ -82,7 +131,7 @@ def _own_chat_templates(declared: Mapping[str, Any]) -> Iterator[str]:
 
 
 def load(directory: Path, build: Callable[[dict[str, Any]], T]) -> T:
-    """`build` makes a spec of the state, and so shows whether its parts fit together."""
+    """Read a saved spec. `build` makes a spec of its arguments, and so shows whether they fit together."""
     path = directory / "spec.json"
     if not path.is_file():
         raise SpecError(f"{directory} holds no spec.json. Give a folder that spec.save_pretrained() wrote.")
@@ -96,15 +145,15 @@ def load(directory: Path, build: Callable[[dict[str, Any]], T]) -> T:
         tokenizers = [Tokenizer(entry, _definition_path(directory, entry).absolute()) for entry in traits]
         if lost := [each.source for each in tokenizers if not Path(each.source).is_file()]:
             raise SpecError(f"{lost[0]} is missing. Save the spec again, or copy it together with tokenizers/.")
-        state = {
+        declaration = {
             key: _revived(saved[key], tokenizers) for key in ("fields", "main", "outputs", "adapter", "new_tokens")
         }
-        state["keep"] = tuple(saved["keep"])
-        require_types(_Options, {key: state[key] for key in _Options.__annotations__})
-        if (adapter := state["adapter"]) is not None:
+        declaration["keep"] = tuple(saved["keep"])
+        require_types(_Options, {key: declaration[key] for key in _Options.__annotations__})
+        if (adapter := declaration["adapter"]) is not None:
             require_types(adapter.built_in.record, adapter.options)
             signature(adapter.function(inference=False)).bind({})
-        return build(state)
+        return build(declaration)
     except SpecError:
         raise
     except Exception as error:  # any part may be missing, or be of any type
@@ -127,39 +176,19 @@ def _traits(entry: dict[str, Any]) -> Traits:
     return traits
 
 
-def _described(state: Mapping[str, Any], without: Collection[str] = ()) -> tuple[dict[str, Any], list[Tokenizer]]:
-    tokenizers: list[Tokenizer] = []
-
-    def describe(value: Any) -> Any:
-        if isinstance(value, Tokenizer):
-            if all(known.traits != value.traits for known in tokenizers):
-                tokenizers.append(value)
-            return {"tokenizer": [known.traits for known in tokenizers].index(value.traits)}
-        if is_dataclass(value):
-            kind = _saved_type(value)
-            return {kind.__name__: {name: describe(getattr(value, name)) for name in _chosen(value, kind, without)}}
-        if isinstance(value, Mapping):
-            return {"mapping": {str(key): describe(inner) for key, inner in value.items()}}
-        return [describe(inner) for inner in value] if isinstance(value, list | tuple | range) else value
-
-    body = {key: describe(state[key]) for key in ("fields", "main", "outputs", "keep", "adapter", "new_tokens")}
-    traits = [
-        {name: getattr(each.traits, name) for name in _chosen(each.traits, Traits, without)} for each in tokenizers
-    ]
-    return {"format": "plait spec", "version": VERSION, **body, "tokenizers": traits}, tokenizers
-
-
 def _chosen(value: Any, kind: type, without: Collection[str]) -> list[str]:
-    """Options at their defaults are left out, so that a later release can add some and keep every fingerprint."""
+    """List the options that are not at their defaults. So a later release can add some and keep every fingerprint."""
     options = [option for option in fields(kind) if option.name not in without]
     return [each.name for each in options if each.default is MISSING or getattr(value, each.name) != each.default]
 
 
-def _saved_type(value: Any) -> type:
-    return next(base for base in type(value).__mro__ if base in _TYPES.values())  # a user's subclass is code
+def _built_in_type(value: Any) -> type:
+    """Return the built-in class of a declaration. A user's subclass of it can only have chosen its options."""
+    return next(base for base in type(value).__mro__ if base in _BUILT_IN_TYPES.values())
 
 
 def _revived(value: Any, tokenizers: list[Tokenizer]) -> Any:
+    """Undo `describe`."""
     if isinstance(value, list):
         return [_revived(inner, tokenizers) for inner in value]
     if not isinstance(value, dict):
@@ -167,15 +196,43 @@ def _revived(value: Any, tokenizers: list[Tokenizer]) -> Any:
     ((kind, content),) = value.items()
     if kind == "tokenizer":
         return tokenizers[content]
+    if kind == "tuple":
+        return tuple(_revived(content, tokenizers))
+    if kind == "Field":
+        return _custom_field(content["module"], content["class"], _revived(content["options"], tokenizers))
     items = {key: _revived(inner, tokenizers) for key, inner in dict(content).items()}
     if kind == "mapping":
         return items
-    require_types(_TYPES[kind], {name: item for name, item in items.items() if not _is_loose(name, item)})
-    return _TYPES[kind](**items)
+    require_types(_BUILT_IN_TYPES[kind], {name: item for name, item in items.items() if not _is_loose(name, item)})
+    return _BUILT_IN_TYPES[kind](**items)
+
+
+def _custom_field(module: str, name: str, options: dict[str, Any]) -> Field:
+    """Make a user's field from a class that the program has defined. A saved spec never causes an import."""
+    kind = FIELD_CLASSES.get((module, name))
+    if kind is None:
+        # A class in a script is `__main__`'s there, and its module's wherever the script is imported.
+        namesakes = {own: each for (own, own_name), each in FIELD_CLASSES.items() if own_name == name}
+        found = [each for own, each in namesakes.items() if module in _MAIN_MODULES or own in _MAIN_MODULES]
+        kind = found[0] if len(found) == 1 else None
+    if kind is None or issubclass(kind, BuiltInField):
+        origin = "the script that made it" if module in _MAIN_MODULES else f"the module {show(module)}"
+        raise SpecError(
+            f"The spec has a field of the class {show(name)}, from {origin}. plait imports no code by itself: import "
+            "or define that class first."
+        )
+    try:
+        signature(kind).bind(**options)
+    except TypeError as error:
+        raise SpecError(
+            f"The spec was saved when {kind.__name__} had the options {show(list(options))}, which it no longer takes: "
+            f"{error}. Give a new option a default, or prepare the data again."
+        ) from None
+    return kind(**options)
 
 
 def _is_loose(name: str, value: Any) -> bool:
-    """What works though its annotation does not say so, and may therefore have been saved."""
+    """Say whether a value works though its annotation forbids it, and may therefore have been saved."""
     return value is False or (name == "order" and isinstance(value, float))
 
 

@@ -1,5 +1,11 @@
-"""Deliver a plan's batches, and bring a model's outputs back into the source's order."""
+"""Delivering a plan's batches, and bringing a model's outputs back into the source's order.
 
+A `loader` keeps count of where it is, and asks a `PlanSource` (in `source`) for all else. `dataset_source` and
+`mix_source` implement that, each with its `plans` and its saved `state`. `delivery` builds a plan's batches, in the
+`background` if asked. `collect` runs a model over a loader, and returns `outputs`.
+"""
+
+from plait._loading.loader import dataset_source, mix_source  # noqa: F401  # each registers itself with `plan_source`
 from plait._loading.loader.collect import collect
 from plait._loading.loader.loader import Loader
 from plait._loading.loader.outputs import Outputs

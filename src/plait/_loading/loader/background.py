@@ -23,7 +23,7 @@ _END = object()
 
 
 def prefetched(items: Iterable[T], depth: int) -> Generator[T, None, None]:
-    """The same items, made on a thread up to `depth` ahead."""
+    """Yield the same items, made on a thread up to `depth` ahead."""
     ready: Queue[Any] = Queue(depth)
     stopping = threading.Event()
 
@@ -56,7 +56,7 @@ def prefetched(items: Iterable[T], depth: int) -> Generator[T, None, None]:
 def in_workers(
     build: Callable[[Ragged], Iterable[T]], batches: Ragged, count: int, start_method: str | None
 ) -> Iterator[Iterator[T]]:
-    """What `build(batches)` gives, from processes that take the batches in turn.
+    """Give what `build(batches)` yields, from processes that take the batches in turn.
 
     Each has a pipe of its own, which holds it back when it is ahead, and whose end shows at once that it has died.
     """

@@ -16,16 +16,16 @@ from plait._core.errors import Error, show, suggest
 from plait._core.ragged import offsets_of
 from plait._data.dataset.values import remember_source
 from plait._data.dataset.views import Spread
-from plait._data.mix import Mixture
 from plait._encoding.spec.batch import Batch
-from plait._loading.loader.loader import Loader, schedule_of
+from plait._loading.loader.dataset_source import DatasetSource
+from plait._loading.loader.loader import Loader
 from plait._loading.loader.outputs import Outputs, concatenated, is_tensor, map_leaves
 from plait._loading.loader.world import process_group
 
 
 @suggests_options
 def collect(loader: Loader, fn: Callable[[Batch], Any], *, group: str | None = None) -> Outputs:
-    """What `fn` gives for each record: a list in the source's order, with None for a record that was skipped.
+    """Run `fn` over a loader, and return what it gives for each record in the source's order. A skipped one gets None.
 
         vectors = plait.collect(loader, lambda batch: embed(**batch.to(device))).stack()
 
@@ -42,7 +42,7 @@ def collect(loader: Loader, fn: Callable[[Batch], Any], *, group: str | None = N
     if not isinstance(loader, Loader):
         raise Error(f"loader must be a plait.Loader, not {show(loader)}. Wrap a dataset in one.")
     collector = Collector(loader, group)
-    with closing(schedule_of(loader).every_row(loader.epoch)) as batches:
+    with closing(loader._delivery.batches(collector.source.every_row(loader.epoch), loader.epoch)) as batches:
         for batch in batches:
             torch = sys.modules.get("torch")
             with torch.no_grad() if torch else nullcontext():
@@ -54,21 +54,21 @@ class Collector:
     """Keeps the outputs for a loader's batches, then sorts those of all ranks."""
 
     def __init__(self, loader: Loader, group: str | None = None) -> None:
-        schedule = schedule_of(loader)
-        if isinstance(schedule.delivery.data, Mixture):
+        if not isinstance(loader._source, DatasetSource):
             raise Error("A mix repeats some records and leaves others out. Run each of its datasets by itself.")
-        self._records, self._group = schedule.delivery.data, group
-        self._epoch, self._seed = loader.epoch, schedule.settings.seed
+        self.source, options = loader._source, loader._source.options
+        self._records, self._group = self.source.rows, group
+        self._epoch, self._seed = loader.epoch, options.settings.seed
         self._results: list[tuple[list[tuple[int, int]], list[int] | None, Any]] = []
         if isinstance(self._records, Spread) and group != (name := self._records.group.name):
             raise Error(
                 f"Some records are over max_tokens, so their members are spread over batches. Return an entry for each "
                 f"member and pass group={name!r}, which puts them together again, or raise max_tokens."
             )
-        self._ranks = process_group() if schedule.world_size > 1 else None
-        if schedule.world_size != (self._ranks.get_world_size() if self._ranks else 1):
+        self._ranks = process_group() if options.world_size > 1 else None
+        if options.world_size != (self._ranks.get_world_size() if self._ranks else 1):
             raise Error(
-                f"The loader is one of {schedule.world_size} ranks, but torch.distributed is not running with that "
+                f"The loader is one of {options.world_size} ranks, but torch.distributed is not running with that "
                 "many, so the others' outputs cannot be had. Start it first, or make a loader with world_size=1."
             )
 
@@ -80,7 +80,7 @@ class Collector:
             self._results.append((rows, sizes, _checked(output, count, self._group)))
 
     def finish(self) -> Outputs:
-        """An output for each record."""
+        """Return an output for each record."""
         if self._records.row_counts is None:
             outputs = self.finish_by_row()
         else:
@@ -89,11 +89,11 @@ class Collector:
         return outputs
 
     def finish_by_row(self) -> Outputs:
-        """An output for each row, and None for each skipped record."""
+        """Return an output for each row, and None for each skipped record."""
         return Outputs(entry for own in self._entries(as_slices=False) for entry in own or [None])
 
     def _entries(self, *, as_slices: bool) -> list[list[Any]]:
-        """Those of each record's rows, in order."""
+        """Gather all ranks' results, and return the entries of each record's rows, in order."""
         shares = [self._results]
         if self._ranks:
             shares *= self._ranks.get_world_size()
@@ -102,9 +102,9 @@ class Collector:
         entries: list[list[Any]] = [[None] * count for count in counts.tolist()]
         for rows, sizes, output in chain.from_iterable(shares):
             sizes = [1] * len(rows) if sizes is None and as_slices else sizes
-            places = range(len(rows)) if sizes is None else starmap(slice, pairwise(offsets_of(sizes)))
-            for (record, window), place in zip(rows, places, strict=True):
-                entries[record][window] = map_leaves(itemgetter(place), output)
+            indices = range(len(rows)) if sizes is None else starmap(slice, pairwise(offsets_of(sizes)))
+            for (record, window), index in zip(rows, indices, strict=True):
+                entries[record][window] = map_leaves(itemgetter(index), output)
         return entries
 
 
@@ -117,7 +117,7 @@ def _sizes(batch: Batch, group: str) -> list[int]:
 
 
 def _checked(output: Any, count: int, group: str | None) -> Any:
-    """A copy of `output` on the CPU, once every part of it is known to have `count` entries."""
+    """Check that every leaf of `output` has `count` entries, and copy it to the CPU."""
     unit = "record" if group is None else f"member of {group!r}"
 
     def check(leaf: Any) -> Any:

@@ -1,4 +1,4 @@
-"""Turn a rank's share of a plan into batches. No option here changes what is in them."""
+"""Building the batches of a rank's steps. No option here changes what is in them."""
 
 from __future__ import annotations
 
@@ -12,15 +12,15 @@ from typing import Literal
 import numpy as np
 
 from plait._core.ragged import Ragged
-from plait._data.dataset import RecordSet
-from plait._data.mix import Mixture
+from plait._data.dataset.record_set import RowSource
 from plait._encoding.spec.batch import Batch, as_tensors
 from plait._loading.loader.background import in_workers, prefetched
+from plait._loading.planner.ranks import Steps
 
 
 @dataclass(frozen=True)
 class Delivery:
-    data: RecordSet | Mixture
+    rows: RowSource
     seed: int
     return_tensors: Literal["pt", "np"] = "pt"
     prefetch: int = 0
@@ -29,13 +29,10 @@ class Delivery:
     pin_memory: bool = False
 
     def __post_init__(self) -> None:
-        for records in [blend.records for blend in self.data.blends] if isinstance(self.data, Mixture) else [self.data]:
-            records.assembler()  # now, or each forked worker would index the dataset again
-            if self.num_workers:
-                _ = records.compiled.prompts  # and load its tokenizers
+        self.rows.warm_up(for_workers=bool(self.num_workers))
 
-    def batches(self, plan: Ragged, fillers: Mapping[int, int], epoch: int) -> Generator[Batch, None, None]:
-        """`fillers` go between the plan's batches. They map a step to the row that its filler is made from."""
+    def batches(self, steps: Steps, epoch: int) -> Generator[Batch, None, None]:
+        plan, fillers = steps.batches, steps.fillers
         with ExitStack() as stack:
             if self.num_workers:  # they send arrays: torch would pass each tensor through a file of shared memory
                 build = partial(replace(self, return_tensors="np").build, epoch=epoch)
@@ -52,7 +49,7 @@ class Delivery:
             yield from batches
 
     def build(self, batches: Ragged, epoch: int, *, filler: bool = False) -> Iterator[Batch]:
-        return self.data.batches(
+        return self.rows.batches(
             batches, epoch=epoch, seed=self.seed, return_tensors=self.return_tensors, filler=filler
         )
 

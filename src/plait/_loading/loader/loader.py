@@ -5,27 +5,23 @@ from __future__ import annotations
 import multiprocessing
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import closing
-from dataclasses import replace
 from typing import Any, Literal
 
 from plait._core.arguments import require_count, require_one_of, suggests_options
 from plait._core.errors import Error, SpecError, show
-from plait._data.dataset import Dataset, records_of
-from plait._data.mix import Mix, Mixture, mixture_of
+from plait._data.dataset import Dataset
+from plait._data.mix import Mix
 from plait._encoding.spec.batch import Batch
 from plait._loading.loader.delivery import Delivery
-from plait._loading.loader.mix_plans import plans_of_mix
-from plait._loading.loader.mix_state import read_mix_state, write_mix_state
-from plait._loading.loader.plans import Plans, within_budget
-from plait._loading.loader.schedule import Schedule
-from plait._loading.loader.state import as_saved, read_state, write_state
+from plait._loading.loader.source import LoaderOptions, plan_source
+from plait._loading.loader.state import as_saved
 from plait._loading.loader.world import find_rank
-from plait._loading.planner import Position, Settings, Steps, count_steps
+from plait._loading.planner import Position, Settings, Steps
 
 
 @suggests_options
 class Loader:
-    """Batches of a prepared dataset. Each is a pure function of the data, the spec, the seed, the epoch and its place.
+    """Batches of a prepared dataset. Each is a pure function of the data, the spec, the seed, the epoch and its step.
 
         loader = plait.Loader(data, max_tokens=16_384)
         for epoch in range(3):
@@ -78,16 +74,11 @@ class Loader:
         start_method: Literal["fork", "spawn", "forkserver"] | None = None,
         pin_memory: bool = False,
     ) -> None:
-        source = mixture_of(data) if isinstance(data, Mix) else records_of(data)
         if (batch_size is None) == (max_tokens is None):
             raise SpecError(
                 f"A loader needs exactly one of batch_size and max_tokens, not {show(batch_size)} and "
                 f"{show(max_tokens)}. Pass batch_size to count records, or max_tokens to count padded tokens."
             )
-        sizes = {"batch_size": batch_size} if max_tokens is None else {"max_tokens": max_tokens}
-        for name, size in sizes.items():
-            for value in size.values() if isinstance(size, Mapping) and isinstance(data, Mix) else [size]:
-                require_count(name, value)
         for name, value in {"seed": seed, "prefetch": prefetch, "num_workers": num_workers}.items():
             require_count(name, value, least=0)
         require_one_of("return_tensors", return_tensors, ("pt", "np"))
@@ -103,18 +94,14 @@ class Loader:
             group_by_length=max_tokens is not None if group_by_length is None else bool(group_by_length),
             largest_first=bool(largest_first),
         )
-        if not isinstance(source, Mixture):
-            source = within_budget(source, settings.max_tokens)
-        ranks = find_rank(rank, world_size)
-        delivery = Delivery(source, seed, return_tensors, prefetch, num_workers, start_method, pin_memory)
-        if isinstance(source, Mixture):
-            self._schedule = Schedule(plans_of_mix(source, settings, sizes, distinct), delivery, *ranks)
-            _require_every_dataset(self._schedule, source)
-        else:
-            self._schedule = Schedule([Plans(source, settings, distinct)], delivery, *ranks)
-        self._sizes = sizes
+        sizes = {"batch_size": batch_size} if max_tokens is None else {"max_tokens": max_tokens}
+        options = LoaderOptions(settings, sizes, _field_names(distinct), *find_rank(rank, world_size))
+        self._source = plan_source(data, options)
+        self._delivery = Delivery(
+            self._source.rows, seed, return_tensors, prefetch, num_workers, start_method, pin_memory
+        )
         self._lengths_given: set[int] = set()
-        self._move_to(0, self._schedule.start)
+        self._move_to(0, self._source.start)
 
     @property
     def epoch(self) -> int:
@@ -131,59 +118,49 @@ class Loader:
         require_count("epoch", epoch, least=0)
         if epoch == self._epoch + 1:
             self._refuse_a_stale_length()
-        self._move_to(epoch, self._restored if epoch == self._epoch else self._schedule.start)
+        self._move_to(epoch, self._restored if epoch == self._epoch else self._source.start)
 
     def state_dict(self) -> dict[str, Any]:
-        """A small JSON object that counts the batches delivered. At the same step, all ranks have the same one."""
-        data, plans = self._schedule.delivery.data, self._schedule.plans
-        position = self._position
-        if isinstance(data, Mixture):
-            return write_mix_state(data, plans, self._epoch, position)
-        return write_state(plans[0], self._epoch, position[0])
+        """Return a small JSON object that counts the batches delivered. At one step, all ranks have the same."""
+        return self._source.save(self._epoch, self._position)
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """Make the next pass the rest of the saved epoch, on any number of ranks and workers."""
-        data = self._schedule.delivery.data
         with as_saved():
-            if isinstance(data, Mixture):
-                self._move_to(*read_mix_state(state_dict, data, self._schedule.plans))
-                return
-            plans, epoch, delivered = read_state(state_dict, self._schedule.plans[0])
-        self._schedule = replace(self._schedule, plans=[plans])
-        self._move_to(epoch, (delivered,))
+            self._move_to(*self._source.restore(state_dict))
 
     def __len__(self) -> int:
-        """The steps in the whole of the current epoch, which all ranks share."""
-        length = self._schedule.count_steps(self._epoch)
+        """Count the steps in the whole of the current epoch, which is the same on all ranks."""
+        length = self._source.count_steps(self._epoch)
         self._lengths_given.add(length)
         return length
 
     def __iter__(self) -> Iterator[Batch]:
-        """A pass over the current epoch. If a shuffled loop was left after two or more batches, it goes on from there.
+        """Go through the current epoch. If a shuffled loop was left after two or more batches, go on from there.
 
         A look at one batch, as with `next(iter(loader))`, uses none up.
         """
         if self._steps is not None and self._taken == len(self._steps):
-            self._move_to(self._epoch + 1, self._schedule.start)  # trainers stop at len(), and never see the pass end
-        elif self._schedule.settings.shuffle and self._taken > 1:
+            self._move_to(self._epoch + 1, self._source.start)  # trainers stop at len(), and never see the pass end
+        elif self._source.options.settings.shuffle and self._taken > 1:
             self._begin_pass(self._position)
         else:
             self._begin_pass(self._start)
-        this_pass, steps = self._current_pass, self._schedule.steps(self._epoch, self._start)
-        with closing(self._schedule.batches(steps, self._epoch)) as batches:
+        this_pass, steps = self._current_pass, self._source.steps(self._epoch, self._start)
+        with closing(self._delivery.batches(steps, self._epoch)) as batches:
             for taken, batch in enumerate(batches, 1):
                 if self._current_pass is this_pass:
                     self._steps, self._taken = steps, taken
                 yield batch
         if self._current_pass is this_pass:
-            self._move_to(self._epoch + 1, self._schedule.start)
+            self._move_to(self._epoch + 1, self._source.start)
 
     def __repr__(self) -> str:
-        schedule, [(argument, size)] = self._schedule, self._sizes.items()
-        unit = "records" if all(plans.records.row_counts is None for plans in schedule.plans) else "rows"
+        options = self._source.options
+        [(argument, size)] = options.sizes.items()
         return (
-            f"<plait.Loader of {schedule.rows_in(self._epoch):,} {unit}, {argument}={size}, "
-            f"epoch {self._epoch}, rank {schedule.rank} of {schedule.world_size}>"
+            f"<plait.Loader of {self._source.describe(self._epoch)}, {argument}={size}, "
+            f"epoch {self._epoch}, rank {options.rank} of {options.world_size}>"
         )
 
     @property
@@ -203,7 +180,7 @@ class Loader:
         left = 0 if self._steps is None else len(self._steps) - self._taken
         if not left:
             return
-        length = self._schedule.count_steps(self._epoch)
+        length = self._source.count_steps(self._epoch)
         if length - left in self._lengths_given:
             raise Error(
                 f"Epoch {self._epoch} has {length:,} batches, but the loop ended it after {length - left:,}, which was "
@@ -214,26 +191,10 @@ class Loader:
             )
 
 
-def schedule_of(loader: Loader) -> Schedule:
-    return loader._schedule
-
-
-def steps_left(loader: Loader) -> int:
-    """Those of the pass that `set_epoch` or `load_state_dict` has chosen."""
-    return len(schedule_of(loader).steps(loader.epoch, loader._restored))
-
-
-def _require_every_dataset(schedule: Schedule, mixture: Mixture) -> None:
-    if not (mixture.separate and schedule.settings.drop_last):
-        return
-    dropped = {
-        name: None
-        for epoch in range(len(mixture.quotas.amounts))
-        for name, plans in zip(mixture.names, schedule.plans, strict=True)
-        if plans.rows_in(epoch) and not count_steps(plans.count(epoch), schedule.world_size, drop_last=True)
-    }
-    if dropped:
-        raise SpecError(
-            f"drop_last would drop all of {show(list(dropped))}, whose share does not fill one step on all ranks. "
-            "Give it smaller batches, or more weight."
-        )
+def _field_names(distinct: bool | str | Sequence[str]) -> bool | list[str]:
+    if isinstance(distinct, bool):
+        return distinct
+    names = [distinct] if isinstance(distinct, str) else distinct
+    if not isinstance(names, Sequence) or not all(isinstance(name, str) for name in names):
+        raise SpecError(f"distinct must be True, False or names of fields, not {show(distinct)}.")
+    return sorted(set(names)) or False

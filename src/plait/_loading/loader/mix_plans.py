@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import replace
-from typing import Any
 
 import numpy as np
 
@@ -13,50 +11,23 @@ from plait._core.errors import SpecError, show
 from plait._core.orders import interleaved
 from plait._core.ragged import Array, Ragged, offsets_of
 from plait._data.mix import Mixture
-from plait._data.mix.cycle import Cycle, Stretch
-from plait._data.mix.mixture import Blend
-from plait._data.mix.quotas import require_names
-from plait._loading.loader.plans import Plans, field_names
+from plait._data.mix.cycle import Cycle, EpochRows
+from plait._data.mix.mixture import SharedBatches
+from plait._loading.loader.plans import Plans
 from plait._loading.planner import Footprints, Settings, check_limits, shared_keys
-from plait._loading.planner.mixed import plan_mixed
-
-
-def plans_of_mix(
-    mixture: Mixture, settings: Settings, sizes: Mapping[str, Any], distinct: bool | str | Sequence[str]
-) -> list[MixPlans]:
-    """`sizes` are the loader's batch_size and max_tokens, each of which may be given by name."""
-    by_name = {argument: size for argument, size in sizes.items() if isinstance(size, Mapping)}
-    for argument, size in by_name.items():
-        if not mixture.separate:
-            raise SpecError(f"{argument} by name needs batches of one dataset each. Pass separate=True to the mix.")
-        require_names(argument, size, mixture.names)
-    plans = []
-    for blend, fields in zip(mixture.blends, _distinct_fields(mixture, field_names(distinct)), strict=True):
-        name = mixture.names[blend.datasets.start]
-        own = replace(settings, **{argument: size[name] for argument, size in by_name.items()})
-        plans.append(MixPlans(mixture, blend, own, fields))
-    return plans
-
-
-def _distinct_fields(mixture: Mixture, distinct: bool | list[str]) -> list[bool | list[str]]:
-    """Each blend goes by the fields that it has. A name that none has is kept, for the error that it raises."""
-    if isinstance(distinct, bool):
-        return [distinct] * len(mixture.blends)
-    known = [{node.name for node in blend.records.compiled.nodes} for blend in mixture.blends]
-    unknown = set(distinct).difference(*known)
-    return [[name for name in distinct if name in own | unknown] for own in known]
+from plait._loading.planner.planner import plan_mixed
 
 
 class MixPlans(Plans):
-    """Its batches list the mixture's visits."""
+    """Its batches list visits: rows of the mixture, each with its round."""
 
-    def __init__(self, mixture: Mixture, blend: Blend, settings: Settings, distinct: bool | list[str]) -> None:
-        self._mixture, self._datasets = mixture, blend.datasets
-        self._cycles = mixture.cycles(seed=settings.seed, shuffle=settings.shuffle, datasets=blend.datasets)
+    def __init__(self, mixture: Mixture, shared: SharedBatches, settings: Settings, distinct: bool | list[str]) -> None:
+        self._mixture, self._datasets = mixture, shared.datasets
+        self._cycles = mixture.cycles(seed=settings.seed, shuffle=settings.shuffle, datasets=shared.datasets)
         self._batch_tokens: dict[int, Array] = {}
-        with _naming(mixture.names[blend.datasets.start] if mixture.separate else None):
-            super().__init__(blend.records, settings, distinct)
-        self.first_row = int(mixture.first_rows[blend.datasets.start])
+        with _naming(mixture.names[shared.datasets.start] if mixture.separate else None):
+            super().__init__(shared.records, settings, distinct)
+        self.first_row = int(mixture.first_rows[shared.datasets.start])
 
     @property
     def has_even_epochs(self) -> bool:
@@ -64,7 +35,7 @@ class MixPlans(Plans):
         return super().has_even_epochs and quotas.unit == "records" and len(quotas.amounts) == 1
 
     def rows_in(self, epoch: int) -> int:
-        return sum(map(len, self._places(epoch)))
+        return sum(map(len, self._positions(epoch)))
 
     def progress(self, epoch: int, delivered: Array) -> tuple[Array, int]:
         if self._mixture.by == "records":
@@ -76,9 +47,11 @@ class MixPlans(Plans):
         sums = self._batch_tokens[epoch]
         return sums[plan.offsets.searchsorted(delivered)], int(sums[-1])
 
-    def _places(self, epoch: int) -> list[range]:
+    def _positions(self, epoch: int) -> list[range]:
         quotas = self._mixture.quotas
-        return [cycle.places(quotas, number, epoch) for cycle, number in zip(self._cycles, self._datasets, strict=True)]
+        return [
+            cycle.positions(quotas, number, epoch) for cycle, number in zip(self._cycles, self._datasets, strict=True)
+        ]
 
     def _plan(self, settings: Settings, epoch: int) -> Ragged:
         visits, copies = self._visits(epoch)
@@ -95,13 +68,15 @@ class MixPlans(Plans):
         return Ragged(visits.take(batches.values), batches.offsets)
 
     def _visits(self, epoch: int) -> tuple[Array, Array | None]:
-        """The epoch's visits with their datasets interleaved, and the `copies` that grouping by length needs."""
+        """Return the epoch's visits with their datasets interleaved, and the `copies` that grouping by length needs."""
         visits, copies, bounds = [], [], []
-        for cycle, number, places in zip(self._cycles, self._datasets, self._places(epoch), strict=True):
-            stretch = cycle.stretch(places, epoch)
-            visits.append(stretch.rounds * self._mixture.row_count + (stretch.rows + self._mixture.first_rows[number]))
-            copies.append(stretch.copies if self.settings.group_by_length else None)
-            bounds.append(self._bounds(cycle, stretch))
+        for cycle, number, positions in zip(self._cycles, self._datasets, self._positions(epoch), strict=True):
+            epoch_rows = cycle.epoch_rows(positions, epoch)
+            visits.append(
+                epoch_rows.rounds * self._mixture.row_count + (epoch_rows.rows + self._mixture.first_rows[number])
+            )
+            copies.append(epoch_rows.copies if self.settings.group_by_length else None)
+            bounds.append(self._bounds(cycle, epoch_rows))
         if len(visits) == 1:
             return visits[0], copies[0]
         order = interleaved(bounds, [int(each[-1]) for each in bounds])
@@ -110,10 +85,10 @@ class MixPlans(Plans):
         filled = [np.zeros_like(own) if each is None else each for own, each in zip(visits, copies, strict=True)]
         return np.concatenate(visits).take(order), np.concatenate(filled).take(order)
 
-    def _bounds(self, cycle: Cycle, stretch: Stretch) -> Array:
+    def _bounds(self, cycle: Cycle, epoch_rows: EpochRows) -> Array:
         if self._mixture.by == "tokens" and len(self._cycles) > 1:
-            return offsets_of(cycle.tokens(stretch.rows, stretch.rounds))
-        return np.arange(len(stretch.rows) + 1)
+            return offsets_of(cycle.tokens(epoch_rows.rows, epoch_rows.rounds))
+        return np.arange(len(epoch_rows.rows) + 1)
 
     def _footprints_of(self, rows: Array, rounds: Array) -> Footprints:
         if self.records.compiled.varies:
@@ -125,7 +100,7 @@ class MixPlans(Plans):
         return keys  # all of them, since any row may meet its own copy
 
     def _check_limits(self, worst: Footprints) -> None:
-        """Any row may share a batch with copies of itself, as the cycles do not end where an epoch does."""
+        """Allow for a row sharing a batch with copies of itself, since a round does not end where an epoch does."""
         first = 0
         for number, cycle in zip(self._datasets, self._cycles, strict=True):
             own = {name: stream.take(slice(first, first + cycle.size)) for name, stream in worst.items()}

@@ -2,57 +2,41 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from dataclasses import replace
 
-from plait._core.errors import SpecError, show
+from plait._core.errors import SpecError
 from plait._core.hashing import array_fingerprint
 from plait._core.ragged import Array, Ragged
 from plait._data.dataset import RecordSet
-from plait._data.dataset.views import Spread
-from plait._loading.planner import (
-    NEWEST_PLANNER,
-    Footprints,
-    Planner,
-    Settings,
-    check_limits,
-    record_costs,
-    shared_keys,
-)
+from plait._loading.planner import Footprints, Settings, check_limits, shared_keys
+from plait._loading.planner.planner import plan_epoch
 
 
 class Plans:
     """Each epoch's batches, as lists of the dataset's rows. Refuses at once what would fail in any epoch."""
 
-    first_row = 0  # what a filler is made from
+    first_row = 0  # the row that a filler is made from
 
-    def __init__(
-        self,
-        records: RecordSet,
-        settings: Settings,
-        distinct: bool | str | Sequence[str],
-        planner: Planner = NEWEST_PLANNER,
-    ) -> None:
-        self.records, self.settings, self.distinct, self.planner = records, settings, field_names(distinct), planner
+    def __init__(self, records: RecordSet, settings: Settings, distinct: bool | list[str]) -> None:
+        self.records, self.settings, self.distinct = records, settings, distinct
         self._keys: Ragged | None = None
-        self._fixed: Footprints | None = None
+        self._fixed: Footprints | None = None  # set if every epoch's rows have the same lengths
         self._latest: tuple[int, Ragged] | None = None
         self._fingerprinted: tuple[int, str] | None = None
-        if self.distinct:
-            names = None if isinstance(self.distinct, bool) else self.distinct
-            self._keys = self._index_keys(records.distinct_keys(names))
+        if distinct:
+            self._keys = self._index_keys(records.distinct_keys(None if isinstance(distinct, bool) else distinct))
         self._check()
 
     @property
     def has_even_epochs(self) -> bool:
-        """Whether all are sure to have the same number of batches."""
+        """Whether all epochs are sure to have the same number of batches."""
         return self.settings.batch_size is not None and not self.distinct
 
     def rows_in(self, epoch: int) -> int:
         return len(self.records.row_records)
 
     def progress(self, epoch: int, delivered: Array) -> tuple[Array, int]:
-        """What so many of the epoch's rows amount to, and what all of them do."""
+        """Return how much of the epoch these counts of delivered rows are, and how much the whole epoch is."""
         return delivered, len(self.of(epoch).values)
 
     def of(self, epoch: int) -> Ragged:
@@ -61,14 +45,14 @@ class Plans:
         return self._latest[1]
 
     def fingerprint(self, epoch: int) -> str:
-        """Of the records in each of the epoch's batches."""
+        """Hash the records in each of the epoch's batches."""
         if self._fingerprinted is None or self._fingerprinted[0] != epoch:
             plan = self.of(epoch)
             self._fingerprinted = epoch, array_fingerprint(self.records.row_records, plan.values, plan.offsets)
         return self._fingerprinted[1]
 
     def count(self, epoch: int) -> int:
-        """The number of batches."""
+        """Count the epoch's batches."""
         size, rows = self.settings.batch_size, self.rows_in(epoch)
         if size is None or self.distinct:
             return len(self.of(epoch))
@@ -79,7 +63,7 @@ class Plans:
 
     def _plan(self, settings: Settings, epoch: int) -> Ragged:
         lengths = self._fixed or (self._footprints(epoch) if settings.needs_lengths else {})
-        return self.planner.plan_epoch(self.rows_in(epoch), lengths, settings, epoch, self._keys)
+        return plan_epoch(self.rows_in(epoch), lengths, settings, epoch, self._keys)
 
     def _index_keys(self, keys: Ragged) -> Ragged:
         return shared_keys(keys)
@@ -102,20 +86,3 @@ class Plans:
     def _check_limits(self, worst: Footprints) -> None:
         in_order = not (self.settings.shuffle or self.settings.group_by_length or self.distinct)
         check_limits(worst, self.records.row_records, self.settings, "neighbours" if in_order else "others")
-
-
-def within_budget(records: RecordSet, max_tokens: int | None) -> RecordSet:
-    """With the members of each record that is over the budget in rows of their own, if the spec allows that."""
-    if records.compiled.spread is None or max_tokens is None:
-        return records
-    is_over = record_costs(records.footprints(slice(None), epoch=0, seed=0)) > max_tokens
-    return Spread(records, is_over) if is_over.any() else records
-
-
-def field_names(distinct: bool | str | Sequence[str]) -> bool | list[str]:
-    if isinstance(distinct, bool):
-        return distinct
-    names = [distinct] if isinstance(distinct, str) else distinct
-    if not isinstance(names, Sequence) or not all(isinstance(name, str) for name in names):
-        raise SpecError(f"distinct must be True, False or names of fields, not {show(distinct)}.")
-    return sorted(set(names)) or False

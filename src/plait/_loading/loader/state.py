@@ -1,53 +1,25 @@
-"""A loader's saved state: where it is, and what it must be a loader of."""
+"""What the saved states of all loaders share: their checks, and whether one belongs to a dataset."""
 
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from dataclasses import asdict
 from typing import Any
 
 from plait._core.arguments import require_count
 from plait._core.errors import Error, show
-from plait._loading.loader.identity import differences, knows_states_without_a_plan, way_to_the_earlier_store
+from plait._data.dataset import RecordSet
+from plait._data.dataset.migrations import earlier_stores, replaced_fingerprints, stores_with_the_same_records
 from plait._loading.loader.plans import Plans
-from plait._loading.planner import NEWEST_PLANNER, PLANNERS, Planner, settings_in
 
+STATE_VERSION = 1
 AFRESH = "Without the state, set_epoch() starts an epoch from its beginning, which repeats what the run saw of it."
-_ALWAYS = ("epoch", "delivered", "data", "spec", "distinct")  # beside the planner's own settings
-
-
-def write_state(plans: Plans, epoch: int, delivered: int) -> dict[str, Any]:
-    """An epoch's start is the same place in any plan, so a state from there names none."""
-    place = {"epoch": epoch, "delivered": delivered, "plan": plans.fingerprint(epoch) if delivered else None}
-    identity = {**plans.records.fingerprints, **plans.planner.saved(plans.settings), "distinct": plans.distinct}
-    date = {"date": plans.records.date} if plans.records.date else {}
-    return {"version": plans.planner.version, **place, **identity, **date}
-
-
-def read_state(state: Mapping[str, Any], plans: Plans) -> tuple[Plans, int, int]:
-    """The plans by the state's own planner, the epoch, and the number of its rows that were delivered."""
-    planner = planner_of(state)
-    if "mix" in state:
-        refuse_changes(["a mix (now one dataset)"])
-    require_keys(state, (*_ALWAYS, *planner.settings))
-    if changes := differences(state, plans.records):
-        cure = way_to_the_earlier_store([plans.records], [state["data"]])
-        refuse_changes(changes + changed_settings(state, plans), f"{cure} {AFRESH}")
-    refuse_changes(changed_settings(state, plans))
-    require_count("The state's epoch", state["epoch"], least=0)
-    require_count("The state's count of delivered records", state["delivered"], least=0)
-    if planner is not plans.planner:
-        plans = Plans(plans.records, plans.settings, plans.distinct, planner)
-    if not _is_in_the_same_plan(state, plans):
-        raise _other_plan(state, plans)
-    if state["delivered"] > (rows := plans.rows_in(state["epoch"])):
-        raise Error(f"The state has delivered {state['delivered']} records of {rows}. Pass it as it was saved.")
-    return plans, state["epoch"], state["delivered"]
 
 
 @contextmanager
 def as_saved() -> Iterator[None]:
-    """Around the reading of a state, any part of which may have another type by now."""
+    """Turn the errors of reading a state, any part of which may have another type by now, into one message."""
     try:
         yield
     except Error:
@@ -56,16 +28,35 @@ def as_saved() -> Iterator[None]:
         raise Error(f"The state is damaged ({error!r}). Pass it as it was saved. {AFRESH}") from error
 
 
-def planner_of(state: Mapping[str, Any]) -> Planner:
+def require_version(state: Mapping[str, Any]) -> None:
     if not isinstance(state, Mapping) or "version" not in state:
         raise Error(f"{show(state)} is not a loader's state. Pass what state_dict() returned.")
-    planner = next((each for each in PLANNERS.values() if each.version == state["version"]), None)
-    if planner is None:
+    if state["version"] != STATE_VERSION:
         raise Error(
-            f"The state has version {show(state['version'])}, and this plait reads version {NEWEST_PLANNER.version}. "
+            f"The state has version {show(state['version'])}, and this plait reads version {STATE_VERSION}. "
             f"Resume with the release that saved it. {AFRESH}"
         )
-    return planner
+
+
+def saved_settings(plans: Plans) -> dict[str, Any]:
+    return asdict(plans.settings) | {"distinct": plans.distinct}
+
+
+def changed_settings(saved: Mapping[str, Any], plans: Plans) -> list[str]:
+    now = saved_settings(plans)
+    require_keys(saved, list(now))
+    return [f"{name}={show(saved[name])} (now {show(now[name])})" for name in now if saved[name] != now[name]]
+
+
+def require_position(epoch: int, position: Sequence[int]) -> None:
+    require_count("The state's epoch", epoch, least=0)
+    for delivered in position:
+        require_count("The state's count of delivered records", delivered, least=0)
+
+
+def require_within_epoch(epoch: int, delivered: int, plans: Plans) -> None:
+    if delivered > plans.rows_in(epoch):
+        raise Error(f"The state has delivered {delivered} records of {plans.rows_in(epoch)}. Pass it as it was saved.")
 
 
 def require_keys(state: Mapping[str, Any], names: Sequence[str]) -> None:
@@ -81,25 +72,55 @@ def refuse_changes(changes: Sequence[str], other_cure: str = AFRESH) -> None:
         )
 
 
-def changed_settings(state: Mapping[str, Any], plans: Plans) -> list[str]:
-    require_keys(state, ["distinct"])
-    then = vars(settings_in(state)) | {"distinct": state["distinct"]}
-    now = vars(plans.settings) | {"distinct": plans.distinct}
-    return [f"{name}={show(then[name])} (now {show(now[name])})" for name in now if then[name] != now[name]]
+_DIFFERENCES = {"data": "other data", "spec": "another spec"}
+# A spec may gain these in the middle of a run, from a newer recipe or to pin a day. The state's plan then decides.
+_MAY_BE_GAINED = ("positives_of", "continues", "classes", "date", "lacks_target_language")
 
 
-def _is_in_the_same_plan(state: Mapping[str, Any], plans: Plans) -> bool:
-    if "plan" not in state:
-        return not state["delivered"] or knows_states_without_a_plan(plans.records)
-    return state["plan"] is None or state["plan"] == plans.fingerprint(state["epoch"])
+def differences(saved: Mapping[str, Any], records: RecordSet) -> list[str]:
+    """List what a state with these fingerprints was saved with: "other data", "another spec", or neither."""
+    left = list(_DIFFERENCES)
+    for fingerprints in _fingerprints_of_the_same(records):
+        left = [name for name in left if saved[name] != fingerprints.get(name)]
+        if not left:
+            break
+    return [_DIFFERENCES[name] for name in left]
 
 
-def _other_plan(state: Mapping[str, Any], plans: Plans) -> Error:
-    day = state.get("date")
-    if day and day != plans.records.date:
-        cause = f"the chat template printed the date {show(day)} then"
-        cure = f"Prepare the data with date={show(day)} in its recipe or Chat."
+def _fingerprints_of_the_same(records: RecordSet) -> Iterator[Mapping[str, str]]:
+    """Yield the dataset's own fingerprints, and then those that an earlier release gave the same records."""
+    yield records.fingerprints
+    for option in _MAY_BE_GAINED:
+        yield {"spec": records.compiled.declaration.fingerprint(without=(option,))}
+    if records.folder and (replaced := replaced_fingerprints(records.stores[0].manifest)):
+        yield replaced
+    same = {store.manifest.key: list(stores_with_the_same_records(store)) for store in records.stores}
+    for number in range(max(map(len, same.values()))):
+        chosen = {key: found[min(number, len(found) - 1)] for key, found in same.items() if found}
+        earlier = records.fingerprints_on(lambda store: chosen.get(store.manifest.key, store.manifest))  # noqa: B023
+        yield {"data": earlier["data"]}
+
+
+def knows_states_without_a_plan(records: RecordSet) -> bool:
+    """Say whether a state of revision 1, which names no plan, is sure to be a position in this dataset's plan."""
+    manifests = [store.manifest for store in records.stores]
+    return all(manifest.revision == 1 or replaced_fingerprints(manifest) for manifest in manifests)
+
+
+def way_to_the_earlier_store(datasets: Sequence[RecordSet], saved_data: Sequence[Any]) -> str:
+    """Return the sentences that tell how to finish a run that an earlier release began."""
+    stores = [store for records in datasets for store in records.stores]
+    same_input = [*saved_data, *(store.manifest.about["fingerprints"]["data"] for store in stores)]
+    found = {
+        f"plait.load({str(folder)!r})": None
+        for store in stores
+        for folder, manifest in earlier_stores(store)
+        if folder.parent == store.folder or manifest.about["fingerprints"]["data"] in same_input
+    }
+    opening = "If an earlier release saved it, finish the run on that release's store, with"
+    if found:
+        where = f"{opening} {' or '.join(found)}."
     else:
-        cause = "the store was built by other rules then, and the records' lengths or number may differ"
-        cure = way_to_the_earlier_store([plans.records], [state["data"]])
-    return Error(f"The state is a place in another plan: {cause}. {cure} {AFRESH}")
+        where = f"{opening} plait.load: it is a folder data-<key> in out, or `plait cache list` shows it."
+    is_view = any(records.folder is None for records in datasets)
+    return where + (" Make the same view of it, and pass by=False to a split that had no by=." if is_view else "")

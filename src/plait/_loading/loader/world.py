@@ -11,13 +11,13 @@ from plait._core.errors import SpecError
 
 
 def process_group() -> Any:
-    """`torch.distributed` if it is running, else None. It cannot be running unless someone has imported it."""
+    """Return `torch.distributed` if it is running. It cannot be running unless someone has imported it."""
     distributed = sys.modules.get("torch.distributed")
     return distributed if distributed and distributed.is_available() and distributed.is_initialized() else None
 
 
 def find_rank(rank: int | None, world_size: int | None) -> tuple[int, int]:
-    """The rank and the world size: as given, else from torch.distributed, else from the launcher."""
+    """Return the rank and the world size: as given, or else from torch.distributed, or else from the launcher."""
     if rank is None and world_size == 1:
         rank = 0
     if rank is None or world_size is None:

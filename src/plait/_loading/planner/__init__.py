@@ -1,18 +1,21 @@
-"""Which records go together, in which order and to which rank. The planner sees lengths alone, never tokens."""
+"""Which rows go together, in which order and to which rank. The planner sees lengths alone, never tokens.
+
+`planner` makes an epoch's plan: it sorts rows by length (`order`), then `cut`s them into batches or `pack`s them
+within a budget (`cost`), and keeps `distinct` ones apart. `ranks` deals the batches out. `limits` refuses what could
+never fit.
+
+A loader's saved state is a position in a plan, so what these functions plan never changes, and tests pin it. A better
+planner needs a new version of the state.
+"""
 
 from plait._loading.planner.cost import Footprints, batch_costs, record_costs
 from plait._loading.planner.distinct import shared_keys
 from plait._loading.planner.limits import check_limits
 from plait._loading.planner.planner import Settings, plan_epoch
-from plait._loading.planner.ranks import count_steps, deal, split_batches
-from plait._loading.planner.steps import Position, Steps
-from plait._loading.planner.versions import NEWEST_PLANNER, PLANNERS, Planner, settings_in
+from plait._loading.planner.ranks import Position, Steps, count_steps, deal, split_batches
 
 __all__ = [
-    "NEWEST_PLANNER",
-    "PLANNERS",
     "Footprints",
-    "Planner",
     "Position",
     "Settings",
     "Steps",
@@ -22,7 +25,6 @@ __all__ = [
     "deal",
     "plan_epoch",
     "record_costs",
-    "settings_in",
     "shared_keys",
     "split_batches",
 ]

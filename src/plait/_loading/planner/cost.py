@@ -15,7 +15,7 @@ _Gather = Callable[[Array], Array]
 
 
 def select(footprints: Footprints, records: Array) -> Footprints:
-    """The footprints of some records. The one size that a stream's cost does not depend on is left empty."""
+    """Return the footprints of some rows. The one size that a stream's cost does not depend on is left empty."""
     nothing = np.zeros(0, np.int32)
     return {
         name: replace(
@@ -36,13 +36,13 @@ def padded_widths(stream: Footprint, lengths: Array) -> Array:
 
 
 def caps(stream: Footprint) -> dict[str, tuple[Array, int]]:
-    """For each option that bounds a packed batch, what each record counts for and the bound."""
+    """Return, for each option that bounds a packed batch, what each row counts for and the bound."""
     options = {"width": (stream.tokens, stream.width), "max_rows": (stream.rows, stream.max_rows)}
     return {name: (sizes, most) for name, (sizes, most) in options.items() if stream.packed and most is not None}
 
 
 def record_costs(footprints: Footprints) -> Array:
-    """The cost of each record in a batch of its own."""
+    """Return the cost of each row in a batch of its own."""
     return _costs(footprints, lambda values: values, lambda values: values)
 
 
@@ -54,7 +54,7 @@ def batch_costs(footprints: Footprints, batches: Ragged) -> Array:
 
 
 def count_fitting(footprints: Footprints, batches: Ragged, max_tokens: int) -> Array:
-    """How many of its records each batch can keep, from the front. No batch may be empty."""
+    """Count how many of its rows each batch can keep, from the front. No batch may be empty."""
     records, starts, lengths = batches.values, batches.starts, batches.lengths
     floors = owners(lengths) << 32  # lifts each batch above those before it, so that one running maximum serves all
 
@@ -73,7 +73,7 @@ def count_fitting(footprints: Footprints, batches: Ragged, max_tokens: int) -> A
 
 
 def least_costs(footprints: Footprints) -> Array:
-    """What each record adds to any batch at the least."""
+    """Return the least that each row adds to any batch."""
     first, *others = (
         stream.tokens.astype(np.int64) if stream.packed else stream.rows * padded_widths(stream, stream.longest)
         for stream in footprints.values()

@@ -13,9 +13,10 @@ _FEW_BATCHES = 8
 
 
 def cut(footprints: Footprints, max_tokens: int, key: np.uint64) -> Array:
-    """The offsets of the batches. Every record must fit alone.
+    """Return the offsets of the batches. Every row must fit alone.
 
-    Each cut depends on the one before, so the run is split into lanes, and every step cuts one batch off each lane.
+    Each cut depends on the one before. So the rows are split into long runs, or *lanes*, and every step cuts one batch
+    off each lane.
     """
     bounds = [(offsets_of(least_costs(footprints)), max_tokens)]
     bounds += [(offsets_of(sizes), most) for stream in footprints.values() for sizes, most in caps(stream).values()]
@@ -34,7 +35,7 @@ def cut(footprints: Footprints, max_tokens: int, key: np.uint64) -> Array:
 
 
 def _lanes(sums: Array, most: int, key: np.uint64) -> Array:
-    """Offsets of lanes of equal cost. They start at a random place, so that the cuts move from epoch to epoch."""
+    """Return the offsets of lanes of equal cost. They start at random, so that the cuts move from epoch to epoch."""
     total, count = int(sums[-1]), len(sums) - 1
     if total < _FEW_BATCHES * most:
         return np.array([0, count])

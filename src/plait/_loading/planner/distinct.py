@@ -11,7 +11,7 @@ from plait._core.ragged import Ragged, offsets_of
 
 
 def shared_keys(keys: Ragged) -> Ragged:
-    """Each record's keys that occur more than once, renumbered from 0."""
+    """Keep the keys that occur more than once, and renumber them from 0."""
     _, numbers, counts = np.unique(keys.flat, return_inverse=True, return_counts=True)
     recurs = counts > 1
     kept = recurs[numbers]

@@ -17,7 +17,7 @@ _UNITS = {"width": "tokens", "max_rows": "sequences"}
 
 
 def check_limits(footprints: Footprints, numbers: Array, settings: Settings, company: Company) -> None:
-    """`numbers` are the records' numbers in the source."""
+    """Refuse a row, or a batch of rows, that could be over a bound. `numbers` are the rows' records, for messages."""
     batch_size, max_tokens = settings.batch_size, settings.max_tokens
     for name, stream in footprints.items():
         for option, (sizes, most) in caps(stream).items():

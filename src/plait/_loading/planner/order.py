@@ -1,4 +1,4 @@
-"""Orders of records: at random, and by their lengths in all streams at once."""
+"""An order of rows by their lengths in all streams at once."""
 
 from __future__ import annotations
 
@@ -11,10 +11,10 @@ from plait._loading.planner.cost import Footprints, padded_widths
 
 
 def length_order(footprints: Footprints, key: np.uint64) -> Array:
-    """An order in which neighbours are of like length in every padded stream. Ties keep their places.
+    """Return an order in which neighbours are of like length in every padded stream. Ties keep their order.
 
-    Each record is a point with one axis a stream, and the order follows a Hilbert curve through them, any stretch of
-    which stays inside a small box. With one stream that is a plain sort, longest first.
+    Each row is a point with one axis for each stream. The order follows a Hilbert curve through the points, any section
+    of which stays inside a small box. With one stream that is a plain sort, longest first.
     """
     axes = _axes(footprints)
     count = len(next(iter(footprints.values())).rows)
@@ -32,7 +32,7 @@ def length_order(footprints: Footprints, key: np.uint64) -> Array:
 
 
 def _axes(footprints: Footprints) -> list[Array]:
-    """For each stream whose width varies, about how many tokens each record is short of the longest."""
+    """Return, for each stream whose width varies, about how many tokens each row is short of the longest."""
     streams = [
         (padded_widths(stream, stream.longest), int(stream.rows.sum(dtype=np.int64)))
         for stream in footprints.values()
@@ -49,7 +49,7 @@ def _axes(footprints: Footprints) -> list[Array]:
 
 
 def _hilbert_index(cells: list[Array], bits: int) -> Array:
-    """How far along the curve each point is, by Skilling's method ("Programming the Hilbert curve", 2004)."""
+    """Return how far along the curve each point is, by Skilling's method ("Programming the Hilbert curve", 2004)."""
     first, one = cells[0], np.uint16(1)
     for bit in range(bits - 1, 0, -1):
         lower = np.uint16((1 << bit) - 1)

@@ -1,7 +1,8 @@
 """Fill packed batches to the brim.
 
 Batches are opened in waves, each for a part of what is left. A batch starts from one of the longest records, takes
-others as they come, and closes its last gap by best fit. So batches mix long and short records, as random ones do.
+others as they come, and fills the room that is left by best fit. So batches mix long and short records, as
+random ones do.
 """
 
 from __future__ import annotations
@@ -18,13 +19,13 @@ _FREE = -1
 
 
 def can_pack(footprints: Footprints) -> bool:
-    """Whether some stream is packed, and a record costs the same in any company."""
+    """Say whether some stream is packed, and a row costs the same whichever rows it is batched with."""
     streams = footprints.values()
     return any(stream.packed for stream in streams) and all(stream.packed or stream.width for stream in streams)
 
 
 def pack(footprints: Footprints, max_tokens: int) -> Ragged:
-    """Batches of all the records, which come in random order. Every record must fit alone."""
+    """Make batches of all the rows, which come in random order. Every row must fit alone."""
     sizes, capacity = _bounds(footprints, max_tokens)
     batch_of = np.full(sizes.shape[1], _FREE)
     free, opened = sorting_order(sizes[0]), 0
@@ -39,7 +40,7 @@ def pack(footprints: Footprints, max_tokens: int) -> Ragged:
 
 
 def _bounds(footprints: Footprints, max_tokens: int) -> tuple[Array, Array]:
-    """What each record takes of every bound [bounds, records], and the bounds. The tightest comes first."""
+    """Return what each row takes of every bound, as [bounds, rows], and the bounds. The tightest comes first."""
     bounds = [bound for stream in footprints.values() for bound in caps(stream).values()]
     growing = {name: stream for name, stream in footprints.items() if not (stream.packed and stream.width)}
     if growing:
@@ -66,15 +67,15 @@ class _Wave:
         starts = np.flatnonzero(np.diff(batches, prepend=-1))
         lengths = np.diff(starts, append=len(batches))
         for nth in range(_TRADES):
-            places = starts[lengths > nth] + nth
-            self._trade(batches[places], records[places])
+            indices = starts[lengths > nth] + nth
+            self._trade(batches[indices], records[indices])
 
     def _pour(self) -> tuple[Array, Array]:
-        """Lay the free records end to end beside the batches' gaps; each gap takes those that lie wholly within it."""
+        """Lay the free rows end to end beside the batches' rooms. Each room takes the rows wholly within it."""
         queue = np.sort(self.free.astype(np.int32))
-        ends, gaps = offsets_of(self.sizes[0].take(queue)), offsets_of(np.maximum(self.room[0], 0))
-        starts = np.minimum(ends.searchsorted(gaps[:-1]), len(queue))
-        stops = np.minimum(ends.searchsorted(gaps[1:], "right") - 1, np.append(starts[1:], len(queue)))
+        ends, rooms = offsets_of(self.sizes[0].take(queue)), offsets_of(np.maximum(self.room[0], 0))
+        starts = np.minimum(ends.searchsorted(rooms[:-1]), len(queue))
+        stops = np.minimum(ends.searchsorted(rooms[1:], "right") - 1, np.append(starts[1:], len(queue)))
         for sizes, room in zip(self.sizes, self.room, strict=True):
             sums = offsets_of(sizes.take(queue[: max(starts[-1], stops[-1])]))
             stops = np.minimum(stops, sums.searchsorted(sums[starts] + room, "right") - 1)
@@ -90,38 +91,38 @@ class _Wave:
     def _top_up(self) -> None:
         batches = np.arange(self.count)
         while len(batches):
-            chosen, places = self._best_fits(self.room[:, batches])
+            chosen, indices = self._best_fits(self.room[:, batches])
             batches = batches[chosen]
-            self._place(batches, places)
+            self._assign(batches, indices)
 
     def _trade(self, batches: Array, records: Array) -> None:
         """Give each record back for a longer one that leaves its batch less room."""
-        has_gap = self.room[0, batches] > 0
-        batches, records = batches[has_gap], records[has_gap]
-        chosen, places = self._best_fits(self.room[:, batches] + self.sizes[:, records])
-        gains = self.sizes[0, self.free[places]] > self.sizes[0, records[chosen]]
+        has_room = self.room[0, batches] > 0
+        batches, records = batches[has_room], records[has_room]
+        chosen, indices = self._best_fits(self.room[:, batches] + self.sizes[:, records])
+        gains = self.sizes[0, self.free[indices]] > self.sizes[0, records[chosen]]
         batches, records = batches[chosen[gains]], records[chosen[gains]]
         if not len(batches):
             return
-        self._place(batches, places[gains])
+        self._assign(batches, indices[gains])
         self.room[:, batches] += self.sizes[:, records]
         self.batch_of[records] = _FREE
         records = records[sorting_order(self.sizes[0, records])]
         self.free = np.insert(self.free, self.sizes[0].take(self.free).searchsorted(self.sizes[0, records]), records)
 
     def _best_fits(self, room: Array) -> tuple[Array, Array]:
-        """The gaps that some free record fits, and for each the place in `free` of the longest, no two alike."""
-        gaps = sorting_order(np.maximum(room[0], 0))
-        places = self.sizes[0].take(self.free).searchsorted(room[0, gaps], "right") - 1
-        turn = np.arange(len(gaps))
+        """Return the rooms that some free row fits, and for each the index in `free` of the longest, no two alike."""
+        rooms = sorting_order(np.maximum(room[0], 0))
+        indices = self.sizes[0].take(self.free).searchsorted(room[0, rooms], "right") - 1
+        turn = np.arange(len(rooms))
         # Rivals for a record move on to shorter ones.
-        places = np.minimum.accumulate((places - turn)[::-1])[::-1] + turn
-        gaps, places = gaps[places >= 0], places[places >= 0]
-        fits = (self.sizes[:, self.free[places]] <= room[:, gaps]).all(axis=0)
-        return gaps[fits], places[fits]
+        indices = np.minimum.accumulate((indices - turn)[::-1])[::-1] + turn
+        rooms, indices = rooms[indices >= 0], indices[indices >= 0]
+        fits = (self.sizes[:, self.free[indices]] <= room[:, rooms]).all(axis=0)
+        return rooms[fits], indices[fits]
 
-    def _place(self, batches: Array, places: Array) -> None:
-        records = self.free[places]
+    def _assign(self, batches: Array, indices: Array) -> None:
+        records = self.free[indices]
         self.batch_of[records] = batches
         self.room[:, batches] -= self.sizes[:, records]
-        self.free = np.delete(self.free, places)
+        self.free = np.delete(self.free, indices)

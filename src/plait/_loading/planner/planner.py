@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from plait._core.orders import random_order, sorting_order
+from plait._core.orders import jittered, random_order, sorting_order, strides
 from plait._core.ragged import Array, Ragged, ranges
 from plait._core.randomness import salt
 from plait._loading.planner.cost import Footprints, batch_costs, count_fitting, select
@@ -44,18 +44,18 @@ class Settings:
 def plan_epoch(
     count: int, footprints: Footprints, settings: Settings, epoch: int, shared: Ragged | None = None
 ) -> Ragged:
-    """The batches, as rows of indices below `count`. Records with a key in common in `shared` are kept apart.
+    """Return the batches, as lists of indices below `count`. Rows with a key in common in `shared` are kept apart.
 
     The footprints may be left out unless `settings.needs_lengths`, and must have passed `check_limits`.
     """
     if settings.max_tokens is not None:
         pools = _pools(count, settings, epoch)
         batches = Ragged.concatenate(
-            [part for pool in pools for part in fill(pool, footprints, settings, epoch, shared)]
+            [part for pool in pools for part in batches_within_budget(pool, footprints, settings, epoch, shared)]
         )
     else:
         order = random_order(count, settings.key(epoch, "records")) if settings.shuffle else np.arange(count)
-        batches = count_off(order, footprints, settings, epoch, shared)
+        batches = batches_of_size(order, footprints, settings, epoch, shared)
     if settings.shuffle and (settings.group_by_length or settings.max_tokens):
         order = random_order(len(batches), settings.key(epoch, "batches"))
         batches = batches.take(evened(order, batches, footprints, settings))
@@ -65,7 +65,7 @@ def plan_epoch(
 
 
 def _pools(count: int, settings: Settings, epoch: int) -> Iterator[Array]:
-    """All records in equal parts, each a fair sample in random order if the settings shuffle."""
+    """Divide the rows into equal pools. If the settings shuffle, each is a fair sample in random order."""
     starts = np.arange(0, count, _RUN)
     if settings.shuffle:
         starts = starts[random_order(len(starts), settings.key(epoch, "pools"))]
@@ -74,7 +74,7 @@ def _pools(count: int, settings: Settings, epoch: int) -> Iterator[Array]:
         yield pool[random_order(len(pool), settings.key(epoch, "pool", number))] if settings.shuffle else pool
 
 
-def fill(
+def batches_within_budget(
     pool: Array,
     footprints: Footprints,
     settings: Settings,
@@ -82,7 +82,7 @@ def fill(
     shared: Ragged | None,
     copies: Array | None = None,
 ) -> Iterator[Ragged]:
-    """Batches within the budget, of all the records in a pool."""
+    """Yield batches of all the rows in a pool."""
     max_tokens = settings.max_tokens or 0
     while len(pool):
         own = select(footprints, pool)
@@ -102,7 +102,7 @@ def fill(
         pool = batches.values[ranges(batches.starts + kept, batches.lengths - kept)]
 
 
-def count_off(
+def batches_of_size(
     order: Array,
     footprints: Footprints,
     settings: Settings,
@@ -110,7 +110,7 @@ def count_off(
     shared: Ragged | None,
     copies: Array | None = None,
 ) -> Ragged:
-    """Batches of `batch_size`. It may rearrange `order`."""
+    """Cut `order` into batches of `batch_size`. It may be rearranged."""
     count = len(order)
     size = settings.batch_size or count
     if settings.group_by_length:
@@ -126,13 +126,13 @@ def count_off(
 
 
 def _by_length(pool: Array, own: Footprints, settings: Settings, epoch: int, copies: Array | None) -> Array:
-    """In a mix, all first copies come before all second ones, or a record's copies would fill a batch."""
+    """Sort a pool by length. In a mix all first copies come before the second ones, or copies would fill a batch."""
     order = length_order(own, settings.key(epoch, "curve"))
     return order if copies is None else order[sorting_order(copies[pool[order]])]
 
 
 def evened(order: Array, batches: Ragged, footprints: Footprints, settings: Settings) -> Array:
-    """About that order of batches, but neighbours cost about the same: ranks take them at one step."""
+    """Change an order of batches slightly, so that neighbours cost about the same: ranks take them at one step."""
     if settings.max_tokens is not None or not len(order):
         return order
     costs, sweep = batch_costs(footprints, batches)[order], np.arange(len(order)) // _SWEEP
@@ -141,8 +141,48 @@ def evened(order: Array, batches: Ragged, footprints: Footprints, settings: Sett
 
 
 def largest_first(batches: Ragged, footprints: Footprints) -> Array:
-    """First the batch with the most tokens, then the one with the longest row, where attention needs most memory."""
+    """Put first the batch with the most tokens, then the one with the longest row, which attention needs most for."""
     longest = np.maximum.reduce([stream.longest for stream in footprints.values()]).take(batches.values)
     widest = batches.offsets.searchsorted(longest.argmax(), "right") - 1
     front = list(dict.fromkeys([int(batch_costs(footprints, batches).argmax()), int(widest)]))
     return np.concatenate([front, np.delete(np.arange(len(batches)), front)])
+
+
+_ALIKE = 4  # neighbouring batches, which hold about the same datasets and so may change places
+
+
+def plan_mixed(
+    count: int,
+    footprints: Footprints,
+    settings: Settings,
+    epoch: int,
+    *,
+    shared: Ragged | None,
+    copies: Array | None,
+    is_one_dataset: bool,
+) -> Ragged:
+    """Do as `plan_epoch` for a mix, whose rows come in an order that keeps its datasets' proportions.
+
+    `copies` says of each row how often it came before in this epoch.
+    """
+    if not count:
+        return Ragged.from_lengths(np.arange(0), [])
+    if settings.max_tokens is None:
+        batches = batches_of_size(np.arange(count), footprints, settings, epoch, shared, copies)
+    else:
+        pools = np.array_split(np.arange(count), -(-count // POOL))
+        batches = Ragged.concatenate(
+            [
+                part
+                for pool in pools
+                for part in batches_within_budget(pool, footprints, settings, epoch, shared, copies)
+            ]
+        )
+    if settings.group_by_length and len(batches):
+        # Sorting by length has sorted the datasets too. Strides through that order bring their proportions back.
+        order = strides(np.arange(len(batches)), len(batches), settings.key(epoch, "strides"))
+        order = jittered(len(batches), _ALIKE, settings.key(epoch, "batches"))[order]
+        batches = batches.take(evened(order, batches, footprints, settings) if is_one_dataset else order)
+    if settings.largest_first and len(batches):
+        batches = batches.take(largest_first(batches, footprints))
+    return batches

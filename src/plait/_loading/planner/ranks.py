@@ -1,16 +1,17 @@
-"""Deal a plan's batches to ranks, so that all make the same number of steps.
+"""Dealing a plan's batches to ranks, so that all make the same number of steps.
 
-Ranks take turns, and every step takes the next stretch of the plan's records. So one number, the records delivered,
-says how far an epoch has come. What is dealt from there on depends on that number and the world size alone.
+Ranks take turns, and every step takes the plan's next rows. So one number, the rows delivered, says how far an epoch
+has come. What is dealt from there on depends only on that number and the world size.
 """
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
-from plait._core.ragged import Array, Ragged, ranges
+from plait._core.ragged import Array, Ragged, offsets_of, owners, ranges
 
 
 @dataclass(frozen=True)
@@ -27,7 +28,7 @@ def count_steps(batches: int, world_size: int, *, drop_last: bool) -> int:
 
 
 def deal(plan: Ragged, delivered: int, rank: int, world_size: int, *, drop_last: bool) -> Share:
-    """What is left for `rank` once the plan's first `delivered` records are gone."""
+    """Return what is left for `rank` once the plan's first `delivered` rows are gone."""
     bounds = np.append(delivered, plan.offsets[plan.offsets > delivered])
     steps = count_steps(len(bounds) - 1, world_size, drop_last=drop_last)
     if not drop_last and (len(bounds) - 1) % world_size:
@@ -56,10 +57,55 @@ def _even_out(bounds: Array, steps: int, world_size: int) -> Array:
 
 
 def split_batches(bounds: Array, count: int) -> Array:
-    """The ends of `count` pieces of these batches, as even as can be. If records run out, the last are empty."""
+    """Split these batches into `count` pieces, as even as can be, and return their ends. The last may be empty."""
     sizes = np.diff(bounds)
     pieces = np.ones_like(sizes)
     for _ in range(min(count, int(sizes.sum())) - len(sizes)):
         pieces[(sizes / pieces).argmax()] += 1
     ends = bounds[:-1].repeat(pieces) + ranges(1, pieces) * sizes.repeat(pieces) // pieces.repeat(pieces)
     return np.append(ends, np.full(count - len(ends), bounds[-1]))
+
+
+Position = tuple[int, ...]
+"""For each plan, the rows that all ranks together have delivered."""
+
+
+@dataclass(frozen=True)
+class Steps:
+    """One rank's steps through one plan, or through several that take turns. All ranks follow the same plan at a step.
+
+    Attributes:
+        batches: The rows of all steps but the fillers.
+        fillers: For each step that is a filler, the row that it is made from.
+        plans, delivered: For each step, the number of its plan, and that plan's position after it.
+    """
+
+    start: Position
+    batches: Ragged
+    fillers: dict[int, int]
+    plans: Array
+    delivered: Array
+
+    @classmethod
+    def of(cls, shares: Sequence[Share], start: Position, order: Array, filler_rows: Sequence[int]) -> Steps:
+        """Put the shares' steps, numbered end to end, into this `order`."""
+        counts = np.array([len(share.delivered) for share in shares])
+        is_filler = np.zeros(len(order), np.bool_)
+        is_filler[counts.cumsum()[[share.filler for share in shares]] - 1] = True
+        batches = shares[0].batches
+        if len(shares) > 1:
+            batches = Ragged.concatenate([share.batches for share in shares])
+            batches = batches.take(offsets_of(~is_filler)[order[~is_filler[order]]])
+        delivered = np.concatenate([share.delivered for share in shares])
+        plans = owners(counts)[order]
+        fillers = {step: filler_rows[plans[step]] for step in is_filler[order].nonzero()[0].tolist()}
+        return cls(start, batches, fillers, plans, delivered[order])
+
+    def __len__(self) -> int:
+        return len(self.plans)
+
+    def position_after(self, steps: int) -> Position:
+        taken = slice(max(steps - 1, 0) if len(self.start) == 1 else 0, steps)  # with one plan, the last step tells
+        position = np.array(self.start)
+        np.maximum.at(position, self.plans[taken], self.delivered[taken])
+        return tuple(position.tolist())

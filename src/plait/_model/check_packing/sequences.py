@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 
 from plait._core.errors import SpecError, show, suggest
-from plait._encoding.fields.stream import StreamNode
+from plait._encoding.fields.streams.stream import StreamNode
 from plait._encoding.spec import Spec
-from plait._encoding.spec.spec import compiled_of
 from plait._model.pack_trial import Sequence
 from plait._model.trials import random_rows
 
@@ -21,7 +20,7 @@ _FAR = 300  # Falcon's ALiBi counts a pack's columns in bfloat16, which is exact
 
 
 def find_stream(spec: Spec, name: str | None) -> StreamNode:
-    streams = compiled_of(spec).all_streams
+    streams = spec._compiled.all_streams
     if not streams:
         raise SpecError("The spec has no stream of tokens, so there is nothing to pack.")
     if name is None:

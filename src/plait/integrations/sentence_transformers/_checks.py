@@ -9,6 +9,7 @@ from sentence_transformers.base.trainer import BaseTrainer
 
 from plait._core.errors import SpecError, show
 from plait._data.dataset import RecordSet
+from plait._data.dataset.record_set import RowSource
 from plait._data.mix import Mixture
 from plait.integrations.sentence_transformers._encoding import check_model
 
@@ -28,7 +29,7 @@ def calling_trainer() -> Any:
     return frame.f_locals["self"] if frame else None
 
 
-def check_trainer(trainer: Any, data: RecordSet | Mixture) -> None:
+def check_trainer(trainer: Any, data: RowSource) -> None:
     for name, cure in _IDLE.items():
         if getattr(trainer.args, name, None):
             raise SpecError(f"The training argument {name} would have no effect on prepared data. {cure}.")
@@ -49,7 +50,7 @@ def check_trainer(trainer: Any, data: RecordSet | Mixture) -> None:
         _check_losses(list(trainer.loss), data)
 
 
-def _check_losses(names: list[str], data: RecordSet | Mixture) -> None:
+def _check_losses(names: list[str], data: RowSource) -> None:
     if not isinstance(data, Mixture):
         raise SpecError("Losses go by a dataset's name. Give it one, as in Records(plait.mix({name: data})).")
     if not data.separate and len(data.names) > 1:
@@ -62,10 +63,10 @@ def check_group_sizes(records: RecordSet, where: str) -> None:
     """Each member of a group is a column, so all records of a batch must have as many."""
     stored = records.locate(records.usable)
     for group in records.compiled.groups:
-        sizes = group.candidates.sizes(records.columns, stored)
+        sizes = group.candidates.sizes(records.arrays, stored)
         if (short := sizes < sizes.max()).any():
             lists = (
-                group.candidates.available(records.columns, stored[short], role) for role in range(len(group.takes))
+                group.candidates.available(records.arrays, stored[short], role) for role in range(len(group.takes))
             )
             if all(counts.all() for counts in lists):
                 cure = 'Pass short="repeat" to the recipe or the Take, or lower the group size'

@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from plait._core.errors import SpecError
-from plait._encoding.spec.batch import Batch, prompts_of
+from plait._encoding.spec.batch import Batch
 
 _ALL = slice(None)
 _LABELS = ("label", "labels", "score", "scores")
@@ -30,7 +30,7 @@ class Collator:
         self.valid_label_columns, self.router_mapping = list(_LABELS), dict(router_mapping or {})
 
     def __call__(self, batch: Batch) -> dict[str, Any]:
-        prompts, label = prompts_of(batch), _label(batch)
+        prompts, label = batch.info._details.prompts if hasattr(batch, "info") else {}, _label(batch)
         dataset = batch.info.datasets[0] if hasattr(batch, "info") and batch.info.datasets else ""
         parts: list[tuple[str, Mapping[str, Tensor], slice]] = [("", batch.main, _ALL)] if "input_ids" in batch else []
         for name, field in batch.items():

@@ -10,10 +10,9 @@ import sentence_transformers
 from sentence_transformers.base.modules import Router
 
 from plait._core.errors import SpecError, show
-from plait._data.dataset import RecordSet
-from plait._data.mix import Mixture
-from plait._encoding.fields.stream import StreamNode
-from plait._encoding.fields.text import TextNode
+from plait._data.dataset.record_set import RowSource
+from plait._encoding.fields.streams.stream import StreamNode
+from plait._encoding.fields.streams.text import is_text
 from plait.integrations._tokenizers import difference
 from plait.integrations.sentence_transformers._collator import route_of
 
@@ -30,7 +29,7 @@ class _Input(NamedTuple):
     task: str | None
 
 
-def check_model(model: Any, data: RecordSet | Mixture, routes: Mapping[str, Any]) -> None:
+def check_model(model: Any, data: RowSource, routes: Mapping[str, Any]) -> None:
     """Refuse what the model does to a text and the spec does not. A model that lacks the spec's prompts gets them."""
     if any(getattr(module, "query_expansion", None) for module in model.modules()):
         raise SpecError(
@@ -44,9 +43,9 @@ def check_model(model: Any, data: RecordSet | Mixture, routes: Mapping[str, Any]
     _share_prompts(model, inputs)
 
 
-def _inputs(model: Any, data: RecordSet | Mixture, routes: Mapping[str, Any]) -> Iterator[_Input]:
+def _inputs(model: Any, data: RowSource, routes: Mapping[str, Any]) -> Iterator[_Input]:
     is_multi_vector = isinstance(model, getattr(sentence_transformers, "MultiVectorEncoder", ()))
-    named = zip(data.names, data.datasets, strict=True) if isinstance(data, Mixture) else [("", data)]
+    named = data.named_datasets.items()
     for dataset, records in named:
         streams = records.compiled.all_streams
         footprints = records.footprints(slice(None), epoch=None, seed=0)
@@ -70,7 +69,7 @@ def _differences(model: Any, given: _Input) -> Iterator[str]:
     has_own_prompts = "prompt" in node.reads and not node.prompt
     if has_own_prompts and any(getattr(module, "include_prompt", True) is False for module in model.modules()):
         yield "the model pools without its prompt, but one from a column is pooled. Write it into the template"
-    if isinstance(node, TextNode) and not (node.prompt or has_own_prompts) and (prompt := _prompt(model, given.task)):
+    if is_text(node) and not (node.prompt or has_own_prompts) and (prompt := _prompt(model, given.task)):
         yield f"the model opens it with the prompt {show(prompt)}. Open the template with that, or clear model.prompts"
 
 
@@ -96,8 +95,8 @@ def _share_prompts(model: Any, inputs: list[_Input]) -> None:
     """So `encode_query` and `encode_document` repeat training. Where datasets differ, the user chooses among them."""
     openings = defaultdict(set)
     for each in inputs:
-        if each.task in _PROMPT_NAMES and isinstance(each.node, TextNode):
-            openings[each.task].add(each.node.opening)
+        if each.task in _PROMPT_NAMES and is_text(each.node):
+            openings[each.task].add(each.node.renderer.opening)
     for task, (opening, *others) in openings.items():
         if others or not opening:
             continue

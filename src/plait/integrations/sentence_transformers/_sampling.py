@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import datasets
@@ -14,12 +13,12 @@ from plait._core.arguments import require_count
 from plait._core.errors import Error, SpecError, show
 from plait._core.hashing import fingerprint
 from plait._core.ragged import Ragged
-from plait._data.dataset import Dataset, RecordSet, records_of
-from plait._data.mix import Mix, Mixture, mixture_of
+from plait._data.dataset import Dataset, require_dataset
+from plait._data.dataset.record_set import RecordSet
+from plait._data.mix import Mix, Mixture
 from plait._encoding.spec.batch import Batch
 from plait._loading.loader import Loader
 from plait._loading.loader.delivery import Delivery
-from plait._loading.loader.loader import schedule_of
 from plait._loading.loader.world import find_rank
 from plait._loading.planner import split_batches
 from plait.integrations.sentence_transformers._checks import calling_trainer, check_group_sizes, check_trainer
@@ -31,7 +30,7 @@ class Records(datasets.Dataset):  # type: ignore[misc]
     """A prepared dataset or a mix, in the type that the trainer insists on. `Sampler` and `Collator` read it."""
 
     def __init__(self, data: Dataset | Mix) -> None:
-        source: RecordSet | Mixture = mixture_of(data) if isinstance(data, Mix) else records_of(data)
+        source: RecordSet | Mixture = data._records if isinstance(data, Mix) else require_dataset(data)._records
         if isinstance(source, Mixture):
             rows, identity = np.arange(len(data)), fingerprint([each.fingerprints for each in source.datasets])
         else:
@@ -93,8 +92,8 @@ class Sampler:
         ranks = find_rank(None, None)[1] if isinstance(source, Mixture) and source.separate else 1
         if ranks > 1:
             options["drop_last"] = True  # as the library has it on several ranks
-        self._schedule = schedule_of(Loader(data, batch_size=size, rank=0, world_size=ranks, **options))
-        self._records, self.drop_last = dataset, self._schedule.settings.drop_last
+        self._schedule = Loader(data, batch_size=size, rank=0, world_size=ranks, **options)._source
+        self._records, self.drop_last = dataset, self._schedule.options.settings.drop_last
         for number, plans in enumerate(self._schedule.plans):
             if plans.settings.batch_size != 1:
                 where = f" of {show(source.names[number])}" if isinstance(source, Mixture) and source.separate else ""
@@ -113,7 +112,7 @@ class Sampler:
         return self._count
 
     def __iter__(self) -> Iterator[list[_Key]]:
-        seed, epoch = self._schedule.settings.seed, self._records._epoch  # noqa: SLF001
+        seed, epoch = self._schedule.options.settings.seed, self._records._epoch  # noqa: SLF001
         plan = self._plan(epoch)
         if len(plan) < self._count and not self.drop_last and len(plan.values) >= self._count:
             plan = Ragged(plan.values, np.append(0, split_batches(plan.offsets, self._count)))
@@ -124,7 +123,7 @@ class Sampler:
 
     def _plan(self, epoch: int) -> Ragged:
         """Step by step, a batch for each rank."""
-        schedule, ranks = self._schedule, self._schedule.world_size
-        shares = [replace(schedule, rank=rank).steps(epoch, schedule.start).batches for rank in range(ranks)]
+        schedule, ranks = self._schedule, self._schedule.options.world_size
+        shares = [schedule.steps(epoch, schedule.start, rank).batches for rank in range(ranks)]
         plan = Ragged.concatenate(shares)
         return plan.take(np.arange(len(plan)).reshape(ranks, -1).T.ravel())
