@@ -11,7 +11,6 @@ from stores import batches, contents, prepare_job, retrieval_job, save, stamps, 
 from support import GPT2, tokenizer, unpadded
 
 import plait
-from plait._data.dataset import require_dataset
 from plait._data.store.joining import join
 
 
@@ -223,7 +222,7 @@ def test_a_column_of_more_than_two_gigabytes_is_joined_in_small_blocks_with_exac
 
 def test_rows_that_lie_past_two_billion_tokens_are_read_exactly(store, tmp_path):
     data, far, expected = plait.load(store), 2**31 + 5, batches(plait.load(store))
-    columns = require_dataset(data)._records.columns
+    columns = data._records.arrays
     ids = columns["text.ids"]
     sparse = np.memmap(tmp_path / "sparse", ids.dtype, "w+", shape=far + len(ids))
     sparse[far:] = ids
