@@ -1,20 +1,16 @@
-"""Finding things in a text of any length: its words' tags, or a question's answer."""
+"""Recipes that find things in a text of any length: its words' tags, or a question's answer."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Unpack
+from typing import TYPE_CHECKING, Unpack
 
-from plait._core.arguments import suggests_options
-from plait._encoding.fields import Answer, Tags, Text
-from plait._encoding.spec import Spec
-from plait._encoding.text.slot import Escape, Slot
-from plait._encoding.text.tokenizer import TokenizerLike
-from plait._input.adapters import Adapter
-from plait.recipes._options import LayoutOptions
+import plait
+
+if TYPE_CHECKING:
+    from plait.recipes._options import Escape, LayoutOptions, TokenizerLike
 
 
-@suggests_options
 def tagging(
     tok: TokenizerLike,
     *,
@@ -27,23 +23,26 @@ def tagging(
     keep: Sequence[str] = (),
     escape: Escape = True,
     **options: Unpack[LayoutOptions],
-) -> Spec:
-    """The main stream with `labels` on each word's first token, from lists of words and tags, or a CoNLL file.
+) -> plait.Spec:
+    """Tag words, from lists or a CoNLL file. A batch has the model's inputs, and `labels` on each word's first token.
 
-    Without `classes`, `prepare` finds the tags' names and sorts them. Prepare the other splits with that dataset's
-    `spec`. In inference, or with `offsets`, the batch has the `offsets` and `word_ids` that `ops.entities` takes.
+    Args:
+        words: The column with the list of words.
+        tags: The column with a tag for each word.
+        classes: The tags' names, in the order of their numbers. By default `prepare` finds and sorts them; prepare the
+            other splits with that dataset's `spec`.
+        max_length: The most tokens in a row, by default the tokenizer's limit. A longer text becomes several rows.
+        overlap: The number of tokens that a row repeats from the row before it.
+        offsets: Add the `offsets` and `word_ids` that `ops.entities` takes. Inference always has them.
     """
-    slots = {words: Slot(cut="window", overlap=overlap)}
-    fields = {
-        "text": Text(
-            f"{{{words}}}", tok, max_length=max_length, slots=slots, offsets=offsets, escape=escape, **options
-        ),
-        "labels": Tags(tags, "text", classes=classes),
-    }
-    return Spec(fields, main="text", keep=keep, adapter=Adapter("tagging", {"words": words, "tags": tags}))
+    slots = {words: plait.Slot(cut="window", overlap=overlap)}
+    text = plait.Text(
+        f"{{{words}}}", tok, max_length=max_length, slots=slots, offsets=offsets, escape=escape, **options
+    )
+    fields = {"text": text, "labels": plait.Tags(tags, "text", classes=classes)}
+    return plait.Spec(fields, main="text", keep=keep, adapter=plait.adapters.tagging(words=words, tags=tags))
 
 
-@suggests_options
 def extraction(
     tok: TokenizerLike,
     *,
@@ -53,25 +52,28 @@ def extraction(
     keep: Sequence[str] = (),
     escape: Escape = True,
     **options: Unpack[LayoutOptions],
-) -> Spec:
-    """The main stream with `start_positions` and `end_positions`, from `question`, `context` and `answers`, or SQuAD.
+) -> plait.Spec:
+    """Find a question's answer in its context. A batch has the model's inputs, `start_positions` and `end_positions`.
 
-    Each row is the question and a window of the context. The positions are 0 in a window without the answer. In
-    inference, or with `offsets`, the batch has the `offsets` that `ops.best_span` takes.
+    It reads `question`, `context` and `answers`, or SQuAD's files. Each row is the question and a window of the
+    context. Both positions are 0 in a window without the answer.
+
+    Args:
+        max_length: The most tokens in a row.
+        overlap: The number of tokens that a window repeats from the window before it.
+        offsets: Add the `offsets` that `ops.best_span` takes. Inference always has them.
     """
-    slots = {"question": Slot(cut="never"), "context": Slot(cut="window", overlap=overlap)}
+    slots = {"question": plait.Slot(cut="never"), "context": plait.Slot(cut="window", overlap=overlap)}
     options.setdefault("padding_side", "right")
-    fields = {
-        "text": Text(
-            "{question}",
-            tok,
-            pair="{context}",
-            max_length=max_length,
-            slots=slots,
-            offsets=offsets,
-            escape=escape,
-            **options,
-        ),
-        "answer": Answer("answers", "text", slot="context"),
-    }
-    return Spec(fields, main="text", keep=keep, adapter=Adapter("extraction"))
+    text = plait.Text(
+        "{question}",
+        tok,
+        pair="{context}",
+        max_length=max_length,
+        slots=slots,
+        offsets=offsets,
+        escape=escape,
+        **options,
+    )
+    fields = {"text": text, "answer": plait.Answer("answers", "text", slot="context")}
+    return plait.Spec(fields, main="text", keep=keep, adapter=plait.adapters.extraction())
