@@ -20,7 +20,7 @@ LIMIT = 5 << 20
 @pytest.fixture
 def low_limit(monkeypatch):
     """The true one is tested on JSON and CSV, and takes seconds each time."""
-    import plait._input.reading.parquet  # noqa: F401
+    import plait._input.reading.formats.parquet  # noqa: F401
 
     for name, module in sys.modules.items():
         if name.startswith("plait.") and hasattr(module, "MAX_RECORD_BYTES"):

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from plait._input.reading.wanted import FileLayout
+from plait._input.reading.source import FileLayout
 from plait._input.records import Adapted, Record
 from plait._input.unread import Needed
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from plait._core.errors import Fault
 from plait._input.adapters.built_in import BuiltIn
-from plait._input.reading.squad import LEVELS
+from plait._input.reading.reshaping.squad import LEVELS
 from plait._input.records import Adapted, Record
 from plait._input.unread import is_filled
 

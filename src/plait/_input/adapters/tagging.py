@@ -7,7 +7,7 @@ from typing import Any
 from plait._core.errors import SourceFault, show
 from plait._input.adapters.aliases import find
 from plait._input.adapters.built_in import BuiltIn
-from plait._input.reading.tag_columns import TAGS, WORDS
+from plait._input.reading.formats.conll_columns import TAGS, WORDS
 from plait._input.records import Adapted, Record
 
 _ALIASES = {"tokens": WORDS, "tags": TAGS}

@@ -1,9 +1,20 @@
-"""From files and objects to numbered slices of plain records, each of which knows where it came from."""
+"""From files and Python objects to slices of plain records, each of which knows its file and line.
 
-from plait._input.reading.remote import display_name
+`scanning` drives the steps, so start there. In the order in which the data passes:
+
+    source      What the user asks for (`Source`), and which columns the spec reads (`Wanted`).
+    files/      Finds the files, and opens them. `splits` keeps a folder's training and held-out files apart.
+    formats/    Has a reader for each format, which turns a file into pieces of records.
+    reshaping/  Unnests SQuAD, renames columns, and joins rows of single words into sentences.
+    json_text   Parses records, and carries them to the workers as JSON text.
+    slices      Groups the pieces into slices, one for each part of a store.
+
+The *driver* is the process that calls `prepare`. It finds where records start, and the workers parse them.
+"""
+
+from plait._input.reading.files.remote import display_name
 from plait._input.reading.scanning import Scan, read_records, scan
 from plait._input.reading.slices import Chunk, Slice
-from plait._input.reading.source import Source, SourceLike
-from plait._input.reading.wanted import Wanted
+from plait._input.reading.source import Source, SourceLike, Wanted
 
 __all__ = ["Chunk", "Scan", "Slice", "Source", "SourceLike", "Wanted", "display_name", "read_records", "scan"]

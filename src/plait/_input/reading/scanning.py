@@ -19,19 +19,18 @@ from plait._core.errors import Fault, Origin
 from plait._core.folders import scratch_folder
 from plait._core.hashing import fingerprint
 from plait._core.notes import Note
-from plait._input.reading.endings import FORMATS
-from plait._input.reading.files import File
-from plait._input.reading.finding import find_files
+from plait._input.reading.files.finding import find_files
+from plait._input.reading.files.names import FORMATS
+from plait._input.reading.files.opening import File
 from plait._input.reading.formats import file_pieces
-from plait._input.reading.labels import class_lists
-from plait._input.reading.objects import features_of, given_records, is_dataset, mapped, serialized
-from plait._input.reading.records import Entry, NotARecord, carry, describe
-from plait._input.reading.renaming import NameCheck, Renaming
+from plait._input.reading.formats.arrow import class_lists
+from plait._input.reading.formats.objects import features_of, given_records, is_dataset, mapped, serialized
+from plait._input.reading.json_text import Entry, NotARecord, carry, describe
+from plait._input.reading.reshaping.renaming import NameCheck, Renaming
+from plait._input.reading.reshaping.sentences import SAMPLE_ROWS, by_sentence, has_word_rows
+from plait._input.reading.reshaping.squad import by_question, questions
 from plait._input.reading.slices import Piece, RecordOrFault, Slice, slices_of
-from plait._input.reading.source import Request, Source, SourceLike
-from plait._input.reading.squad import by_question, questions
-from plait._input.reading.wanted import Wanted
-from plait._input.reading.word_rows import SAMPLE_ROWS, by_sentence, has_word_rows
+from plait._input.reading.source import Request, Source, SourceLike, Wanted
 
 _PART_RECORDS = 32_768
 _NOWHERE = Origin(None, "note", 0)
@@ -39,29 +38,39 @@ _NOWHERE = Origin(None, "note", 0)
 
 @dataclass(frozen=True)
 class Scan:
-    """A source that has been hashed, which is all that a cached `prepare` needs."""
+    """A source that has been hashed, which is all that `prepare` needs to find it in the cache.
 
-    digest: str  # of the content and the way to read it, not of paths
+    Attributes:
+        digest: A hash of the content and of the way to read it. Paths are no part of it.
+        size: The source's bytes.
+        dropped: The number of records for which `map` gave nothing.
+        class_lists: Gives the names of each ClassLabel column, file by file.
+        pieces: Reads the source from its start.
+        part_records: The most records in a slice.
+    """
+
+    digest: str
     size: int
-    dropped: int  # records for which `map` gave nothing
-    class_lists: Callable[[], Iterator[list[str]]]  # the names of each ClassLabel column, file by file
-    _pieces: Callable[[], Iterator[Piece]]
-    _part_records: int
+    dropped: int
+    class_lists: Callable[[], Iterator[list[str]]]
+    pieces: Callable[[], Iterator[Piece]]
+    part_records: int
 
     def slices(self) -> Iterator[Slice]:
-        """Lazy, and the same on every call."""
-        return slices_of(self._pieces(), self._part_records)
+        """Cut the source into slices, lazily. Every call gives the same slices."""
+        return slices_of(self.pieces(), self.part_records)
 
 
 @contextmanager
 def scan(source: SourceLike, wanted: Wanted, *, part_records: int = _PART_RECORDS) -> Iterator[Scan]:
+    """Hash a source. The scan can be read until the `with` block ends and its temporary files are deleted."""
     with scratch_folder() as scratch:
         scans = [reading.scan() for reading in _readings(source, wanted, part_records, scratch)]
         yield scans[0] if len(scans) == 1 else _one_after_another(scans, part_records)
 
 
 def read_records(source: SourceLike, wanted: Wanted) -> Iterator[tuple[Origin, dict[str, Any]]]:
-    """The records that `scan` gives, one by one. The first that cannot be read raises RecordError."""
+    """Yield the records that `scan` would give, one by one. Raise RecordError at the first that cannot be read."""
     with scratch_folder() as scratch:
         for reading in _readings(source, wanted, _PART_RECORDS, scratch):
             for origin, record in _records(reading.pieces()):
@@ -72,6 +81,7 @@ def read_records(source: SourceLike, wanted: Wanted) -> Iterator[tuple[Origin, d
 
 
 def _readings(given: Any, wanted: Wanted, most_records: int, scratch: Path) -> Iterator[_Reading]:
+    """Yield a reading for each of a list of sources, or for the one source."""
     is_several = isinstance(given, list | tuple) and any(isinstance(each, Source) or is_dataset(each) for each in given)
     for number, each in enumerate(given if is_several else [given]):
         (own_scratch := scratch / str(number)).mkdir()
@@ -80,42 +90,48 @@ def _readings(given: Any, wanted: Wanted, most_records: int, scratch: Path) -> I
 
 def _one_after_another(scans: list[Scan], part_records: int) -> Scan:
     def pieces() -> Iterator[Piece]:
-        return chain.from_iterable(each._pieces() for each in scans)
+        return chain.from_iterable(each.pieces() for each in scans)
 
     def classes() -> Iterator[list[str]]:
         return chain.from_iterable(each.class_lists() for each in scans)
 
     digest = fingerprint(*(each.digest for each in scans))
-    size, dropped = sum(each.size for each in scans), sum(each.dropped for each in scans)
+    size = sum(each.size for each in scans)
+    dropped = sum(each.dropped for each in scans)
     return Scan(digest, size, dropped, classes, pieces, part_records)
 
 
 class _Reading:
     """One pass over a source.
 
-    A record goes through `map`, loses SQuAD's nesting, is renamed, and joins its sentence, in this order.
+    A record goes through `map`, loses SQuAD's nesting, is renamed, and joins its sentence, in this order. Plain files
+    are hashed as bytes, and the workers do all the rest. Python objects, `map` and rows of single words need this
+    process to see every record, so their records are written to a temporary file, the spool.
     """
 
     def __init__(self, request: Request, scratch: Path) -> None:
-        self._request, self._scratch, self._map = request, scratch, request.source.map
-        self._renaming, self._is_squad = Renaming.of(request.source), request.by_spec.layout == "squad"
+        self._request = request
+        self._scratch = scratch
+        self._map = request.source.map
+        self._renaming = Renaming.of(request.source)
+        self._is_squad = request.by_spec.layout == "squad"
         self._dropped = 0
         paths, self._objects = _paths_or_objects(request.source.path)
         self._files = find_files(paths, request, scratch)
-        self._has_objects = (
+        self._needs_spool = (
             self._objects is not None or self._map is not None or any(map(self._has_word_rows, self._files))
         )
 
     def scan(self) -> Scan:
-        return self._spool(self._scratch / "spool") if self._has_objects else self._hash_files()
+        return self._spool(self._scratch / "spool") if self._needs_spool else self._hash_files()
 
     def pieces(self) -> Iterator[Piece]:
-        if self._has_objects:
+        if self._needs_spool:
             return carry(self._entries(), self._request.most_records)
         return self._reshaped_pieces(self._file_pieces)
 
     def _has_word_rows(self, file: File) -> bool:
-        """A sentence may cross the end of a piece, so this process must join its rows."""
+        """Tell whether the file has a word in each row. Its sentences could cross the ends of pieces."""
         if self._request.by_spec.layout != "conll" or FORMATS.get(file.suffix) == "conll":
             return False
         with closing(file_pieces(file, 0, self._request)) as pieces:
@@ -123,23 +139,29 @@ class _Reading:
             return has_word_rows(list(islice(_records(renamed), SAMPLE_ROWS)), self._request.by_spec)
 
     def _hash_files(self) -> Scan:
-        source, state, seen = self._request.source, xxhash.xxh3_128(), []
+        source = self._request.source
+        seen = []
+        state = xxhash.xxh3_128()
         state.update(fingerprint(source.columns, source.encoding, source.quoting).encode())
         for file in self._files:
-            stamp, (digest, size) = file.stamp(), file.digest()
+            stamp = file.stamp()
+            digest, size = file.digest()
             kind = "json" if FORMATS.get(file.suffix) == "json" else file.suffix
             state.update(f"{digest} {kind} {file.compression}".encode())
             seen.append((file, size, stamp))
-        of_bytes, by_folders = state.hexdigest(), [list(file.partition) for file in self._files]
-        digest = fingerprint(of_bytes, by_folders) if any(by_folders) else of_bytes
+        digest = state.hexdigest()
+        partitions = [list(file.partition) for file in self._files]
+        if any(partitions):
+            digest = fingerprint(digest, partitions)
         if self._renaming:
             digest = self._renaming.digest(digest)
         pieces = partial(self._reshaped_pieces, partial(_unchanged_pieces, seen, self._request))
         return Scan(digest, sum(size for _, size, _ in seen), 0, self._class_lists, pieces, self._request.most_records)
 
     def _spool(self, path: Path) -> Scan:
-        """Objects may come only once, and `map` may not repeat itself, so what is hashed waits on disk."""
-        state, size = xxhash.xxh3_128(), 0
+        """Hash the records and keep them on disk, since objects may come only once and `map` may be random."""
+        state = xxhash.xxh3_128()
+        size = 0
         with path.open("wb") as spool:
             for piece in carry((_hashed(entry, state) for entry in self._entries()), self._request.most_records):
                 pickle.dump(piece, spool)
@@ -152,7 +174,7 @@ class _Reading:
             yield from class_lists(features_of(self._objects))
         for file in self._files:
             if FORMATS.get(file.suffix) == "parquet":
-                from plait._input.reading import parquet  # pyarrow takes long to import
+                from plait._input.reading.formats import parquet  # pyarrow takes long to import
 
                 yield from class_lists(parquet.features_in(file))
 
@@ -161,7 +183,7 @@ class _Reading:
             yield from file_pieces(file, 0, self._request)
 
     def _reshaped_pieces(self, read: Callable[[], Iterator[Piece]]) -> Iterator[Piece]:
-        """For files without `map`, whose records the workers reshape."""
+        """Wrap the pieces of plain files, so that the workers unnest and rename their records."""
 
         def pieces() -> Iterator[Piece]:
             return map(by_question, read()) if self._is_squad else read()
@@ -177,18 +199,21 @@ class _Reading:
         return map(self._renaming.piece, pieces())
 
     def _reshaped_records(self) -> Iterator[tuple[Origin, RecordOrFault | Note]]:
+        """Map, unnest and rename each record in this process."""
         renaming = self._renaming or Renaming({}, ())
         check = NameCheck(renaming)
         for origin, record in self._mapped_records():
             if isinstance(record, Note) or not (self._is_squad or self._renaming):
                 yield origin, record
                 continue
-            for where, each in questions(origin, record) if self._is_squad else [(origin, record)]:
+            unnested = questions(origin, record) if self._is_squad else [(origin, record)]
+            for where, each in unnested:
                 check.see(each)
                 yield where, renaming.record(each)
         check.finish()
 
     def _entries(self) -> Iterator[Entry]:
+        """Yield each finished record as JSON text."""
         from_arrow = is_dataset(self._objects) or any(FORMATS.get(file.suffix) == "parquet" for file in self._files)
         records = self._reshaped_records()
         if self._request.by_spec.layout == "conll":
@@ -210,7 +235,8 @@ class _Reading:
             for output in mapped(self._map, origin, record.value if isinstance(record, NotARecord) else record):
                 dropped = False
                 yield output
-            self._dropped += dropped
+            if dropped:
+                self._dropped += 1
 
 
 def _hashed(entry: Entry, state: xxhash.xxh3_128) -> Entry:
@@ -219,6 +245,7 @@ def _hashed(entry: Entry, state: xxhash.xxh3_128) -> Entry:
 
 
 def _paths_or_objects(given: Any) -> tuple[Iterable[Any], Iterable[Any] | None]:
+    """Return the source's paths and None, or else no paths and its records."""
     if isinstance(given, str | os.PathLike):
         return [given], None
     if is_dataset(given):
@@ -231,7 +258,7 @@ def _paths_or_objects(given: Any) -> tuple[Iterable[Any], Iterable[Any] | None]:
 
 
 def _unchanged_pieces(files: list[tuple[File, int, int]], request: Request) -> Iterator[Piece]:
-    """A store must hold the content that its key was made from."""
+    """Read the files, and refuse one that changed after it was hashed, or the store would not match its key."""
     for file, size, stamp in files:
         yield from file_pieces(file, size, request)
         if file.stamp() != stamp:
@@ -245,6 +272,7 @@ def _spooled(path: Path) -> Iterator[Piece]:
 
 
 def _records(pieces: Iterable[Piece]) -> Iterator[tuple[Origin, RecordOrFault | Note]]:
+    """Read the pieces here, and yield each record followed by its notes."""
     for piece in pieces:
         for chunk in piece.read():
             notes = defaultdict(list)

@@ -1,4 +1,4 @@
-"""The units of work: readers make pieces, a slice of pieces goes to a worker, and it encodes chunk by chunk."""
+"""The units of work. Readers make pieces, a worker gets a slice of pieces, and it encodes them chunk by chunk."""
 
 from __future__ import annotations
 
@@ -21,29 +21,41 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Chunk:
-    """Records to encode together. A Fault stands in for one that cannot be read, so that the numbering holds.
+    """Records to encode together. A Fault stands in for a record that cannot be read, so that the numbering holds.
 
-    Each of the reader's `notes` comes with the index of the record that it is about, or else of the one before it.
+    Attributes:
+        size: The chunk's share of `Scan.size`, for the progress bar.
+        notes: The reader's notes, each with the index of the record that it is about or that it follows.
+        weight: The chunk's decoded bytes, if its piece could only estimate them.
     """
 
     records: list[RecordOrFault]
     origins: list[Origin]
-    size: int = 0  # its share of `Scan.size`
+    size: int = 0
     notes: Sequence[tuple[int, Note]] = ()
-    weight: int = 0  # its bytes, where its piece could only estimate them
+    weight: int = 0
 
     def origin(self, index: int) -> Origin:
         return self.origins[index]
 
 
 class Piece(NamedTuple):
-    """Consecutive records, and a picklable way to get them: from the data that it carries, or from their file."""
+    """Consecutive records that are not parsed yet.
+
+    Attributes:
+        read: A picklable function that gives the records.
+        digest: A hash of their content.
+        records: Their number.
+        weight: Their bytes, once decompressed.
+        size: Their share of `Scan.size`, for the progress bar.
+        carried: Whether `read` holds the data itself. If not, it reads the data from the file.
+    """
 
     read: Callable[[], Iterable[Chunk]]
     digest: str
     records: int
-    weight: int  # bytes, once decompressed
-    size: int  # its share of `Scan.size`
+    weight: int
+    size: int
     carried: bool
 
 
@@ -71,16 +83,20 @@ class Slice:
 
 
 def slices_of(pieces: Iterable[Piece], most_records: int) -> Iterator[Slice]:
-    """Carried bytes count twice, because they wait in the driver's memory and then cross the network."""
-    return map(
-        Slice, runs(pieces, lambda piece: (piece.records, piece.weight << piece.carried), most_records, SLICE_BYTES)
-    )
+    def measure(piece: Piece) -> tuple[int, int]:
+        # Carried bytes count twice, because they wait in the driver's memory and then cross the network.
+        return piece.records, 2 * piece.weight if piece.carried else piece.weight
+
+    return map(Slice, runs(pieces, measure, most_records, SLICE_BYTES))
 
 
 def runs(
     items: Iterable[T], measure: Callable[[T], tuple[int, int]], most_records: int, most_bytes: int
 ) -> Iterator[list[T]]:
-    """The longest consecutive runs within both limits. An item that is over a limit by itself is a run of one."""
+    """Group consecutive items into the longest runs within both limits. An item over a limit is a run by itself.
+
+    `measure` gives an item's number of records and its bytes.
+    """
     run: list[T] = []
     records = weight = 0
     for item in items:
@@ -105,6 +121,7 @@ def _joined(chunks: list[Chunk]) -> Chunk:
 
 
 def _with_sizes(piece: Piece) -> Iterator[Chunk]:
+    """Read the piece's chunks, and share its size among them by their numbers of records."""
     records = given = 0
     for chunk in piece.read():
         records += len(chunk.records)

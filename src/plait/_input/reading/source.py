@@ -1,19 +1,23 @@
-"""What the user says about the input."""
+"""What is asked of the readers: by the user (`Source`), by the spec (`Wanted`), and by both (`Request`)."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import re
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 from plait._core.errors import SpecError, show
-from plait._input.reading.tag_columns import is_sentence_id
-from plait._input.reading.wanted import Wanted
+
+FileLayout = Literal["lines", "conll", "squad"]
 
 PathLike: TypeAlias = str | os.PathLike[str]
 Input: TypeAlias = PathLike | Iterable[PathLike] | Iterable[Mapping[str, Any]]
+
+_NUMBERED = re.compile(r"(.*?)[ _]?\d+")
+_SENTENCE_ID = re.compile(r"(sent|sentence|doc|document)[ _-]?(id|idx|index|no|nr|num|number|#)?", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -31,7 +35,7 @@ class Source:
         quoting: Whether double quotes enclose cells (True) or are text (False). By default they enclose cells
             in a CSV file, and in a TSV file only if all of it parses strictly that way.
         map: Turns each record into None, a dict, or a list or generator of dicts. It runs once, in this process.
-        rename: From each new name to the column, or the dotted path, that has its value. That column goes.
+        rename: From each new name to the column, or the dotted path, that has its value. The old column is removed.
         drop: Columns to leave out. Like `rename`, it acts on what `map` returns.
     """
 
@@ -46,8 +50,8 @@ class Source:
 
     def __post_init__(self) -> None:
         _check_input(self.path)
-        if self.columns is not None and not _are_distinct_names(self.columns):
-            raise SpecError(f"columns must be a list of distinct names, one a cell, not {show(self.columns)}.")
+        if self.columns is not None and not _are_unique_names(self.columns):
+            raise SpecError(f"columns must be a list of unique names, one for each cell, not {show(self.columns)}.")
         if self.encoding is not None and not _is_text_encoding(self.encoding):
             raise SpecError(f"encoding cannot be {show(self.encoding)}. Name one such as 'cp1252' or 'utf-16'.")
         if not isinstance(self.quoting, bool | None):
@@ -61,29 +65,69 @@ class Source:
             raise SpecError(
                 f"rename must map new names to old ones, as in {{'query': 'question'}}, not {show(self.rename)}."
             )
-        if self.drop not in (None, [], ()) and not _are_distinct_names(self.drop):
-            raise SpecError(f"drop must be a list of distinct columns, as in ['label'], not {show(self.drop)}.")
+        if self.drop not in (None, [], ()) and not _are_unique_names(self.drop):
+            raise SpecError(f"drop must be a list of unique columns, as in ['label'], not {show(self.drop)}.")
 
 
 SourceLike: TypeAlias = Source | Input | Sequence[Source | PathLike]
 
 
 @dataclass(frozen=True)
+class Wanted:
+    """The top-level columns that a spec may read. Readers may give None for the values of all other columns.
+
+    Attributes:
+        names: The columns. "negative_1" stands for every numbered negative, and likewise for other names.
+        watches: Tells whether an unread column looks as if it matters. Readers then say whether it has a value.
+        as_text: The columns that a template reads. They stay text even where Arrow says that they hold JSON.
+        as_given: The columns that are only kept for the user. They stay as Arrow gives them.
+        has_chats: Whether the spec renders chats, in which the nulls that Arrow adds to objects would show.
+        layout: A file layout that only some recipes read, and that a file's name and start do not give away.
+        words, tags: For the layout "conll", the column with the words and the column with their tags.
+    """
+
+    names: frozenset[str]
+    watches: Callable[[str], bool]
+    as_text: frozenset[str]
+    as_given: frozenset[str]
+    has_chats: bool
+    layout: FileLayout | None = None
+    words: str = ""
+    tags: str = ""
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self.names)
+
+    def __contains__(self, name: object) -> bool:
+        if name in self.names:
+            return True
+        numbered = _NUMBERED.fullmatch(str(name))
+        if numbered is None:
+            return False
+        return not self.names.isdisjoint([f"{numbered[1].lower()}_1", f"{str(name).rstrip('0123456789')}1"])
+
+
+@dataclass(frozen=True)
 class Request:
-    """What the reader of each format is asked for."""
+    """What the reader of each format is asked for.
+
+    Attributes:
+        by_spec: The wanted columns under the spec's names, which they have after `rename`.
+        most_records: The most records in one slice.
+    """
 
     source: Source
     by_spec: Wanted
-    most_records: int  # in one slice
+    most_records: int
 
     @property
     def wanted(self) -> Wanted | None:
-        """None under `map`, which may read any column."""
+        """The columns to read. None with `map`, which may read any column."""
         return self.in_source if self.source.map is None else None
 
     @cached_property
     def in_source(self) -> Wanted:
-        """What the spec wants, by the names that the columns have before `rename` and `drop`."""
+        """The wanted columns under the source's names, which they have before `rename` and `drop`."""
         wanted, rename = self.by_spec, self.source.rename or {}
         return replace(
             wanted,
@@ -95,9 +139,11 @@ class Request:
         )
 
     def watches(self, column: str) -> bool:
+        """Tell whether an unread column matters enough that the reader must say if it has a value."""
         return not self.wants(column) and not self._drops(column) and self.by_spec.watches(column)
 
     def wants(self, column: str) -> bool:
+        """Tell whether the source's column of this name must be read."""
         if self.wanted is None or column in self._renamed:
             return True
         joins_words = self.by_spec.layout == "conll" and is_sentence_id(column)
@@ -105,11 +151,17 @@ class Request:
 
     @cached_property
     def _renamed(self) -> frozenset[str]:
+        """The source's columns and paths that `rename` reads."""
         paths = (self.source.rename or {}).values()
         return frozenset(column for path in paths for column in (path, path.partition(".")[0]))
 
     def _drops(self, column: str) -> bool:
         return column in (self.source.drop or ())
+
+
+def is_sentence_id(column: object) -> bool:
+    """Tell whether a column of this name says which sentence a word belongs to, as `sent_id` and `Sentence #` do."""
+    return bool(_SENTENCE_ID.fullmatch(str(column)))
 
 
 def _check_input(given: object) -> None:
@@ -126,7 +178,7 @@ def _check_input(given: object) -> None:
         raise SpecError(f"A source must be a path, a list of paths or an iterable of dicts, not {show(given)}.")
 
 
-def _are_distinct_names(names: object) -> bool:
+def _are_unique_names(names: object) -> bool:
     return (
         isinstance(names, list | tuple)
         and all(isinstance(name, str) for name in names)

@@ -19,7 +19,7 @@ _HELD_OUT = re.compile(r"(h[eo]ld)[-_ ](out)", re.IGNORECASE)
 
 
 def split_words(path: str) -> frozenset[str]:
-    """`en/Dev-00001.parquet` gives {"dev"}, and `latest.jsonl` nothing."""
+    """Return the words in a path that name a split: `en/Dev-00001.parquet` gives {"dev"}, `latest.jsonl` none."""
     words = map(str.lower, _WORD.findall(_HELD_OUT.sub(lambda found: f"{found[1]}{found[2]}".lower(), path)))
     return frozenset(word for word in words if split_of(word))
 
@@ -30,7 +30,10 @@ def is_held_out(path: str) -> bool:
 
 
 def refuse_mixed_splits(name: str, paths: Sequence[str]) -> None:
-    """`paths` start below the folder or the glob `name`. A word that all of them have names no split."""
+    """Refuse files of different splits. `paths` are relative to the folder or the glob `name`.
+
+    A word that is in all the paths names no split.
+    """
     words = [split_words(path) for path in paths]
     shared = frozenset.intersection(*words) if words else frozenset()
     examples: dict[frozenset[str | None], str] = {}
@@ -47,5 +50,5 @@ def refuse_mixed_splits(name: str, paths: Sequence[str]) -> None:
 
 
 def split_of(word: str) -> str | None:
-    """The word "dev" gives "validation", and a word that names no split None."""
+    """Return the split that a word names, such as "validation" for "dev", or None."""
     return next((split for split, spellings in _SPLITS.items() if spellings.fullmatch(word)), None)

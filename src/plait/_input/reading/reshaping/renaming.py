@@ -1,4 +1,4 @@
-"""`rename` and `drop`: the last step of reading, after which a record has the columns that the spec sees."""
+"""`rename` and `drop`, after which a record has the columns that the spec sees."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import Any
 
 from plait._core.errors import Error, SourceFault, show, suggest
 from plait._core.hashing import fingerprint
-from plait._input.reading.labels import has_added_names
+from plait._input.reading.formats.arrow import has_added_names
 from plait._input.reading.slices import Chunk, Piece, RecordOrFault
 from plait._input.reading.source import Source
 from plait._input.records import lookup
@@ -20,7 +20,7 @@ _MOST_COLUMNS = 1000  # remembered for a suggestion; some files give every recor
 
 @dataclass(frozen=True)
 class Renaming:
-    """All of it happens at once, so two columns can swap their names."""
+    """A source's `rename` and `drop`. They act all at once, so two columns can swap their names."""
 
     rename: Mapping[str, str]
     drop: tuple[str, ...]
@@ -35,12 +35,15 @@ class Renaming:
         return fingerprint(before, self.rename, self.drop)
 
     def piece(self, piece: Piece) -> Piece:
+        """Return a piece whose records are renamed when it is read."""
         return piece._replace(read=partial(self._chunks, piece.read), digest=self.digest(piece.digest))
 
     def record(self, record: RecordOrFault) -> RecordOrFault:
+        """Return the renamed record, or a Fault if a new name is taken."""
         if not isinstance(record, dict):
             return record
-        leaving, arriving = set(self.drop), {}
+        leaving = set(self.drop)
+        arriving = {}
         for new, path in self.rename.items():
             leaving.add(path if path in record else path.partition(".")[0])
             if _has(record, path):
@@ -62,7 +65,7 @@ class Renaming:
 
 
 class NameCheck:
-    """Looks for each old name in the records, since a misspelt one would leave them as they are."""
+    """A check that each old name occurs in some record. A misspelt name would otherwise do nothing, silently."""
 
     def __init__(self, renaming: Renaming) -> None:
         self._unseen = dict.fromkeys(renaming.rename.values(), "rename") | dict.fromkeys(renaming.drop, "drop")
@@ -83,7 +86,7 @@ class NameCheck:
                 self._columns |= dict.fromkeys(record)
 
     def finish(self) -> None:
-        """A source without a single column has a fault of its own to tell."""
+        """Refuse a name that no record had. A source without a single column gets another error later."""
         if self._unseen and self._columns:
             name, option = next(iter(self._unseen.items()))
             form = "It takes {new name: old path}" if option == "rename" else "It takes whole columns"

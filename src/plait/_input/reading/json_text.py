@@ -1,4 +1,4 @@
-"""One record as JSON text: how it is parsed, and how the driver carries it to a worker."""
+"""Records as JSON text: how they are parsed, and how the driver carries them to a worker."""
 
 from __future__ import annotations
 
@@ -15,12 +15,13 @@ from plait._input.limits import MAX_NESTING, is_too_large, nest_too_deeply, too_
 from plait._input.reading.slices import CHUNK_BYTES, CHUNK_RECORDS, Chunk, Piece, RecordOrFault, runs
 
 Entry: TypeAlias = tuple[Origin, str | Fault | Note]
-"""A record, or a note on what stood between two records."""
+"""A record's JSON text or its fault, or a note on what stood between two records, with its origin."""
 
 raw_decode = json.JSONDecoder().raw_decode
 
 
 def parse_all(texts: Sequence[str | Fault]) -> list[RecordOrFault]:
+    """Parse each text into a record, or into the Fault that says why it is no record."""
     records = [text if isinstance(text, Fault) else _parse(text) for text in texts]
     return within_nesting(records) if any(map(_may_nest_too_deeply, texts)) else records
 
@@ -30,13 +31,14 @@ def _may_nest_too_deeply(text: str | Fault) -> bool:
 
 
 def within_nesting(records: list[RecordOrFault]) -> list[RecordOrFault]:
+    """Replace each record that nests too deeply by a Fault."""
     if nest_too_deeply(records):
         return [too_deep() if nest_too_deeply([record]) else record for record in records]
     return records
 
 
 def carry(entries: Iterable[Entry], most_records: int) -> Iterator[Piece]:
-    """Pieces that hold records as JSON text, which is several times smaller than the objects it stands for."""
+    """Group entries into pieces that hold them as JSON text, which is several times smaller than the objects."""
     for run in runs(entries, _measure, min(most_records, CHUNK_RECORDS), CHUNK_BYTES):
         if len(run) == 1 and isinstance(run[0][1], str) and is_too_large(run[0][1]):
             run = [(run[0][0], too_large())]
@@ -46,7 +48,7 @@ def carry(entries: Iterable[Entry], most_records: int) -> Iterator[Piece]:
 
 
 def describe(entry: Entry) -> str:
-    """All of an entry that a digest covers: not the name of its file."""
+    """Return the text of an entry that a digest covers. The file's name is left out, so files can be moved."""
     origin, text = entry
     return f"{origin.unit} {origin.number} {text}"
 
@@ -60,7 +62,7 @@ def invalid_json(error: ValueError) -> Fault:
 
 
 class NotARecord(Fault):
-    """It keeps the `value`, of which `map` may yet make a record."""
+    """The fault of a value that is no object. It keeps the `value`, since `map` may still make a record of it."""
 
     value: object
 
@@ -70,11 +72,6 @@ def not_a_record(value: object) -> Fault:
     fault = NotARecord("not an object", None, problem, 'Write each record as in {"text": ...}')
     fault.value = value
     return fault
-
-
-def wrong_encoding(encoding: str | None) -> Fault:
-    cure = "Name the file's encoding with encoding= (--encoding), such as 'cp1252' or 'utf-16', or save it as UTF-8"
-    return Fault("wrong encoding", None, f"this is not {encoding or 'UTF-8'} text", cure)
 
 
 def _parse(text: str) -> RecordOrFault:
@@ -90,7 +87,11 @@ def _parse(text: str) -> RecordOrFault:
 
 
 def _measure(entry: Entry) -> tuple[int, int]:
-    return not isinstance(entry[1], Note), len(entry[1]) if isinstance(entry[1], str) else 0
+    """Return the entry's number of records and its length."""
+    _, text = entry
+    if isinstance(text, Note):
+        return 0, 0
+    return 1, len(text) if isinstance(text, str) else 0
 
 
 def _unpack(entries: list[Entry]) -> list[Chunk]:

@@ -9,18 +9,16 @@ from itertools import groupby, islice
 from typing import IO, Any, NamedTuple
 
 from plait._core.errors import Fault, show
-from plait._input.reading.files import HEAD_CHARACTERS, File
-from plait._input.reading.lines import numbered_lines
-from plait._input.reading.records import Entry, carry
+from plait._input.reading.files.opening import HEAD_CHARACTERS, File
+from plait._input.reading.formats.conll_columns import is_header, names_by_position, names_from_header
+from plait._input.reading.json_text import Entry, carry
 from plait._input.reading.slices import Piece
-from plait._input.reading.source import Request
-from plait._input.reading.tag_columns import is_header, is_sentence_id, names_by_place, names_from_header
-from plait._input.reading.wanted import Wanted
+from plait._input.reading.source import Request, Wanted, is_sentence_id
 
 _CONLL_U = ("id", "tokens", "lemmas", "tags", "xpos", "feats", "head", "deprel", "deps", "misc")
-_UNSPECIFIED_AT = (3, 4, 6, 7)  # UPOS, XPOS, HEAD and DEPREL, where "_" is no value of its own
+_UNSPECIFIED_AT = (3, 4, 6, 7)  # UPOS, XPOS, HEAD and DEPREL, where "_" means that there is no value
 _COMMENT = re.compile(r"# [^\t]* =|# [a-z_]+=[^\t]*$|# newdoc|# newpar|# id ")
-_NO_WORD = re.compile(r"\d+[-.]\d+")  # in CoNLL-U, a contraction of the words below it, or a word that is left unsaid
+_NO_WORD = re.compile(r"\d+[-.]\d+")  # in CoNLL-U, the id of a multiword token or of an empty node
 _SAMPLE_SENTENCES = 200
 
 
@@ -46,7 +44,7 @@ def pieces(file: File, stored: IO[bytes], request: Request) -> Iterator[Piece]:
 
 
 def is_table(head: str, wanted: Wanted) -> bool:
-    """Whether a file has a header, and not the blank lines between rows of one word that would make it CoNLL."""
+    """Tell whether a file with this start is a table with a header, and not CoNLL with its blank lines."""
     first, _, rest = head.partition("\n")
     delimiter = next((mark for mark in "\t,;|" if mark in first), " ")
     cells = [cell.strip('" ') for cell in first.strip().split(delimiter)]
@@ -59,8 +57,10 @@ def is_table(head: str, wanted: Wanted) -> bool:
 
 
 def _layout(file: File, request: Request) -> _Layout:
-    """The start of the file says what its columns are."""
-    wanted, names, head = request.in_source, request.source.columns, file.head(request.source.encoding)
+    """Work out from the start of the file what its columns are."""
+    wanted = request.in_source
+    names = request.source.columns
+    head = file.head(request.source.encoding)
     lines = head.split("\n") if len(head) < HEAD_CHARACTERS - 1 else head.split("\n")[:-1]
     blocks = [list(block) for block in islice(_blocks(enumerate(lines, 1)), _SAMPLE_SENTENCES)]
     header = None
@@ -73,18 +73,19 @@ def _layout(file: File, request: Request) -> _Layout:
         return _Layout(names, header, is_numbered and names[0] not in ("tokens", wanted.words))
     if file.suffix == "conllu" or (is_numbered and len(sentences[0][0].cells) == len(_CONLL_U)):
         return _Layout(_CONLL_U, None, is_numbered=True)
-    rows = [line for block in blocks for line in block if not _COMMENT.match(line.text)]
     if is_numbered:
         rows = [line for sentence in sentences for line in sentence]
+    else:
+        rows = [line for block in blocks for line in block if not _COMMENT.match(line.text)]
     try:
-        names = names_by_place([line.cells for line in rows], wanted) if rows else ["tokens", "tags"]
+        names = names_by_position([line.cells for line in rows], wanted) if rows else ["tokens", "tags"]
     except Fault as fault:
         raise fault.at(file.line(rows[0].number)) from None
     return _Layout(names, None, is_numbered=False)
 
 
 def _blocks(lines: Iterable[tuple[int, str]]) -> Iterator[Iterator[_Line]]:
-    """The runs of lines between blank ones."""
+    """Yield the runs of lines that blank lines separate."""
     for is_filled, run in groupby(lines, lambda line: _is_in_sentence(line[1])):
         if is_filled:
             yield (_Line(number, text, _cells(text)) for number, text in run)
@@ -100,12 +101,14 @@ def _cells(line: str) -> list[str]:
 
 
 def _counts_words(lines: Sequence[_Line]) -> bool:
+    """Tell whether the lines' first cells count up from 0 or from 1."""
     ids = [line.cells[0] for line in lines if not _NO_WORD.fullmatch(line.cells[0])]
-    return bool(ids) and any(ids == [str(first + place) for place in range(len(ids))] for first in (0, 1))
+    return bool(ids) and any(ids == [str(first + index) for index in range(len(ids))] for first in (0, 1))
 
 
 def _entries(file: File, text: IO[str], layout: _Layout) -> Iterator[Entry]:
-    for block in _blocks(numbered_lines(file, text)):
+    numbered = ((number, line.removesuffix("\n")) for number, line in file.numbered_lines(text))
+    for block in _blocks(numbered):
         for lines in _sentences(block, layout):
             if wrong := next((line for line in lines if len(line.cells) != len(layout.names)), None):
                 problem = f"the line must have a cell for each of {show(layout.names)}, but has {show(wrong.cells)}"
@@ -116,15 +119,15 @@ def _entries(file: File, text: IO[str], layout: _Layout) -> Iterator[Entry]:
 
 
 def _sentences(block: Iterable[_Line], layout: _Layout) -> Iterator[list[_Line]]:
-    """One as a rule, without its comments. A column of sentence ids may part it further."""
-    id_places = [place for place, name in enumerate(layout.names) if is_sentence_id(name)]
+    """Yield a block's lines without comments: as one sentence, or as several if a column of ids says so."""
+    id_indices = [index for index, name in enumerate(layout.names) if is_sentence_id(name)]
     sentence: list[_Line] = []
     current: list[str] = []
     for line in block:
         is_comment = line.text.startswith("#") and (layout.is_numbered or _COMMENT.match(line.text))
         if is_comment or line.cells == layout.header:
             continue
-        ids = [line.cells[place] for place in id_places if place < len(line.cells)]
+        ids = [line.cells[index] for index in id_indices if index < len(line.cells)]
         if any(ids) and ids != current:
             if sentence:
                 yield sentence
@@ -135,6 +138,7 @@ def _sentences(block: Iterable[_Line], layout: _Layout) -> Iterator[list[_Line]]
 
 
 def _record(lines: list[_Line], layout: _Layout) -> str | Fault:
+    """Return a sentence as the JSON text of a record, with a list for each column."""
     if layout.is_conll_u and not _counts_words(lines):
         problem = f"the words' ids must count from 1, but are {show([line.cells[0] for line in lines])}"
         return Fault("wrong word ids", None, problem, "Put a blank line after each sentence, and leave out no word")
@@ -145,9 +149,9 @@ def _record(lines: list[_Line], layout: _Layout) -> str | Fault:
         if set(columns[1]) == {"_"} and not set(columns[3]) <= {"PUNCT", "SYM", "X"}:
             cure = "Merge in the treebank's text, which it gives apart for its licence"
             return Fault("empty text", layout.names[1], "the words are all '_', which stands for no value", cure)
-        for place in _UNSPECIFIED_AT:
-            values = [None if cell == "_" else cell for cell in columns[place]]
-            columns[place] = values if any(values) else None
+        for index in _UNSPECIFIED_AT:
+            values = [None if cell == "_" else cell for cell in columns[index]]
+            columns[index] = values if any(values) else None
     record = dict(zip(layout.names, columns, strict=True))
     if any(" " in tag for tag in record.get("tags") or () if tag):
         cure = "Put one word on each line. A file with a sentence on each needs a header, and the suffix .tsv"

@@ -1,4 +1,4 @@
-"""SQuAD's files, which nest questions in paragraphs and those in articles, as a record for each question."""
+"""SQuAD's files nest questions in paragraphs, and those in articles. This makes a record of each question."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from itertools import chain, islice
 from typing import Any
 
 from plait._core.errors import Origin
-from plait._input.reading.records import not_a_record
+from plait._input.reading.json_text import not_a_record
 from plait._input.reading.slices import CHUNK_RECORDS, Chunk, Piece, RecordOrFault
 
 LEVELS = ("data", "paragraphs", "qas")
@@ -19,7 +19,7 @@ def by_question(piece: Piece) -> Piece:
 
 
 def questions(origin: Origin, record: RecordOrFault) -> Iterator[tuple[Origin, RecordOrFault]]:
-    """A record that nests nothing stays as it is."""
+    """Yield a record for each question that is nested in this record. A record that nests none stays as it is."""
     if _level_of(record) is None:
         yield origin, record
         return
@@ -40,17 +40,21 @@ def _chunks(read: Callable[[], Iterable[Chunk]]) -> Iterator[Chunk]:
 
 
 def _level_of(record: RecordOrFault) -> str | None:
+    """Return the column in which a record nests its articles, paragraphs or questions, if it has one."""
     if not isinstance(record, dict) or record.get("question") is not None:
         return None
     return next((level for level in LEVELS if isinstance(record.get(level), list)), None)
 
 
 def _questions(record: Any) -> Iterator[RecordOrFault]:
-    """Each has the columns of what it stands in, such as `context` and `title`."""
+    """Yield each question with the columns of the levels above it, such as `context` and `title`."""
     level = _level_of(record)
     if level is None:
         yield record
         return
     shared = {name: value for name, value in record.items() if name not in (level, "version")}
     for inner in record[level]:
-        yield from _questions(shared | inner) if isinstance(inner, dict) else [not_a_record(inner)]
+        if isinstance(inner, dict):
+            yield from _questions(shared | inner)
+        else:
+            yield not_a_record(inner)

@@ -1,4 +1,4 @@
-"""Tagging tables with one word on each row, as a record for each sentence."""
+"""Tagging tables may have one word in each row. This joins their rows into a record for each sentence."""
 
 from __future__ import annotations
 
@@ -8,9 +8,9 @@ from typing import Any, TypeAlias
 
 from plait._core.errors import Fault, Origin, RecordError, show
 from plait._core.notes import Note
+from plait._input.reading.formats.conll_columns import TAGS, WORDS
 from plait._input.reading.slices import RecordOrFault
-from plait._input.reading.tag_columns import TAGS, WORDS, is_sentence_id
-from plait._input.reading.wanted import Wanted
+from plait._input.reading.source import Wanted, is_sentence_id
 from plait._input.unread import is_filled
 
 SAMPLE_ROWS = 1000
@@ -19,7 +19,7 @@ _Row: TypeAlias = tuple[Origin, RecordOrFault]
 
 
 def has_word_rows(sample: Sequence[tuple[Origin, RecordOrFault | Note]], wanted: Wanted) -> bool:
-    """Whether rows hold one word and one tag each, and are not whole sentences of one word."""
+    """Tell whether the rows hold one word and one tag each, and are not whole sentences of one word."""
     records = [record for _, record in sample if isinstance(record, dict)]
     words = [_value(record, WORDS if wanted.words == "tokens" else [wanted.words]) for record in records]
     tags = [_value(record, TAGS if wanted.tags == "tags" else [wanted.tags]) for record in records]
@@ -34,7 +34,7 @@ def has_word_rows(sample: Sequence[tuple[Origin, RecordOrFault | Note]], wanted:
 def by_sentence(
     entries: Iterable[tuple[Origin, RecordOrFault | Note]], wanted: Wanted
 ) -> Iterator[tuple[Origin, RecordOrFault | Note]]:
-    """The records of a file that has no word rows stay as they are."""
+    """Join each file's rows into sentences, if they are single words. Other files' records stay as they are."""
     notes: list[tuple[Origin, Note]] = []
 
     def rows() -> Iterator[_Row]:
@@ -68,7 +68,7 @@ def _is_one_word(value: Any) -> bool:
 
 
 def _id_of(record: RecordOrFault) -> tuple[str, ...]:
-    """Empty for a row that goes on with the sentence above it."""
+    """Return the row's sentence id, which is empty for a row that continues the sentence above it."""
     if not isinstance(record, dict):
         return ()
     ids = [value for name, value in record.items() if is_sentence_id(name)]
@@ -76,17 +76,20 @@ def _id_of(record: RecordOrFault) -> tuple[str, ...]:
 
 
 def _has_blank_lines(sample: Sequence[tuple[Origin, RecordOrFault | Note]]) -> bool:
+    """Tell whether some rows are on consecutive lines and others are not."""
     lines = [origin.number for origin, _ in sample if origin.unit == "line"]
     steps = {below - above for above, below in pairwise(lines)}
     return 1 in steps and len(steps) > 1
 
 
 def _by_blank_lines(rows: Iterable[_Row]) -> Iterator[list[_Row]]:
+    """Group the rows whose line numbers are consecutive."""
     for _, run in groupby(enumerate(rows), lambda each: each[1][0].number - each[0]):
         yield [row for _, row in run]
 
 
 def _by_ids(rows: Iterable[_Row]) -> Iterator[list[_Row]]:
+    """Group the rows by their sentence ids. Refuse an id that comes back after another."""
     sentence: list[_Row] = []
     current: tuple[str, ...] = ()
     seen = set()
@@ -96,10 +99,11 @@ def _by_ids(rows: Iterable[_Row]) -> Iterator[list[_Row]]:
                 problem = f"the rows of sentence {show(', '.join(id))} do not stand together"
                 cure = "Sort the rows by sentence and then by word, and give each sentence an id of its own"
                 raise RecordError(str(origin), None, problem, cure)
-            seen.add(current := id)
+            seen.add(id)
+            current = id
             if sentence:
                 yield sentence
-            # A row that cannot be read may have been this sentence's first word, as well as the other's last.
+            # A row that cannot be read may have been this sentence's first word, or the previous one's last.
             sentence = [row for row in sentence[-1:] if isinstance(row[1], Fault)]
         sentence.append((origin, record))
     if sentence:
@@ -107,7 +111,7 @@ def _by_ids(rows: Iterable[_Row]) -> Iterator[list[_Row]]:
 
 
 def _joined(rows: list[_Row]) -> _Row:
-    """Each column becomes a list, but for the sentence's id. A bad row makes a bad sentence."""
+    """Join rows into a sentence, with a list for each column but the id. A bad row makes a bad sentence."""
     records = []
     for origin, record in rows:
         if isinstance(record, Fault):
@@ -116,7 +120,10 @@ def _joined(rows: list[_Row]) -> _Row:
     sentence = {}
     for name in dict.fromkeys(chain.from_iterable(records)):
         values = [record.get(name) for record in records]
-        sentence[name] = values[0] if is_sentence_id(name) else values if any(map(is_filled, values)) else None
+        if is_sentence_id(name):
+            sentence[name] = values[0]
+        else:
+            sentence[name] = values if any(map(is_filled, values)) else None
     return rows[0][0], sentence
 
 

@@ -1,4 +1,4 @@
-"""Which column of a tagging file has the words, which the tags, and which tells the sentences apart."""
+"""Which column of a tagging file has the words, and which has the tags."""
 
 from __future__ import annotations
 
@@ -7,24 +7,19 @@ from collections.abc import Iterable, Sequence
 from itertools import pairwise
 
 from plait._core.errors import Fault, show
-from plait._input.reading.wanted import Wanted
+from plait._input.reading.source import Wanted, is_sentence_id
 
 WORDS = ("tokens", "words", "token", "word")
 TAGS = ("tags", "ner_tags", "labels", "tag", "ner_tag", "label", "ner")
 
-_SENTENCE_ID = re.compile(r"(sent|sentence|doc|document)[ _-]?(id|idx|index|no|nr|num|number|#)?", re.IGNORECASE)
 _POS = re.compile(r"[ux]?pos(_?tags?)?")
 _SPAN_TAG = re.compile(r"O|[BIESLUM][-_].+", re.IGNORECASE)
 _CHUNK_TAG = re.compile(r"[BIES]-(NP|VP|NC|VC)")  # as in CoNLL-2000 and -2003
 _NUMBER = re.compile(r"\d+([-.]\d+)?")
 
 
-def is_sentence_id(column: object) -> bool:
-    return bool(_SENTENCE_ID.fullmatch(str(column)))
-
-
 def is_header(cells: Sequence[str], wanted: Wanted) -> bool:
-    """Whether the line names the words' column and another, since "Words" alone may well open a sentence."""
+    """Tell whether a line names the words' column and another known one. "Words" alone may well open a sentence."""
     keys = set(map(_key, cells))
     others = keys.difference(WORDS, [_key(wanted.words)])
     known = (key in (*TAGS, _key(wanted.tags)) or _POS.fullmatch(key) or is_sentence_id(key) for key in others)
@@ -32,30 +27,30 @@ def is_header(cells: Sequence[str], wanted: Wanted) -> bool:
 
 
 def names_from_header(cells: Sequence[str], wanted: Wanted) -> list[str]:
-    """The words are called `tokens` and the tags `tags`, as without a header, unless the spec uses their own names."""
+    """Return the header's names. The words become `tokens` and the tags `tags`, unless the spec uses their names."""
     spelt = {_key(name): name for name in sorted(wanted)}
     names = [spelt.get(_key(cell), cell) for cell in cells]
     keys = list(map(_key, names))
-    words = [place for place, key in enumerate(keys) if key in WORDS]
-    tags = [place for place, key in enumerate(keys) if key in TAGS]
+    words = [index for index, key in enumerate(keys) if key in WORDS]
+    tags = [index for index, key in enumerate(keys) if key in TAGS]
     if not tags and _POS.fullmatch(keys[-1]):
         tags = [len(keys) - 1]
-    for places, default, chosen in ((words, "tokens", wanted.words), (tags, "tags", wanted.tags)):
-        if len(places) == 1 and chosen not in names:
-            names[places[0]] = default
+    for indices, default, chosen in ((words, "tokens", wanted.words), (tags, "tags", wanted.tags)):
+        if len(indices) == 1 and chosen not in names:
+            names[indices[0]] = default
     return names
 
 
-def names_by_place(rows: Sequence[Sequence[str]], wanted: Wanted) -> list[str]:
-    """The words come first and the tags last. Raises a Fault where these `rows` put that in doubt."""
+def names_by_position(rows: Sequence[Sequence[str]], wanted: Wanted) -> list[str]:
+    """Name the first column `tokens` and the last `tags`. Raise a Fault if these `rows` put that in doubt."""
     width = len(rows[0])
     names = ["tokens", *(f"column_{number}" for number in range(2, width)), "tags"][:width]
     columns = list(zip(*(cells for cells in rows if len(cells) == width), strict=True))
     if width == 1 or wanted.layout != "conll":
         return names
     first = columns[0]
-    spans = [place for place in range(1, width) if _has_span_tags(columns[place])]
-    likely = [place for place in spans if not any(map(_CHUNK_TAG.fullmatch, columns[place]))] or spans
+    spans = [index for index in range(1, width) if _has_span_tags(columns[index])]
+    likely = [index for index in spans if not any(map(_CHUNK_TAG.fullmatch, columns[index]))] or spans
     tags = likely[0] if likely else width - 1
     if len(first) > 1 and _most(map(_NUMBER.fullmatch, first)):
         raise _unclear("the first column numbers the words or the sentences", width, {0: "number", 1: "tokens"}, tags)
@@ -69,8 +64,8 @@ def names_by_place(rows: Sequence[Sequence[str]], wanted: Wanted) -> list[str]:
 
 
 def _unclear(problem: str, width: int, names: dict[int, str], tags: int) -> Fault:
-    """`names` and `tags` are the likely places of the columns."""
-    example = [({tags: "tags"} | names).get(place, f"column_{place + 1}") for place in range(width)]
+    """Return the fault that asks for `columns=`. Its example has `names` and `tags` at their likely indices."""
+    example = [({tags: "tags"} | names).get(index, f"column_{index + 1}") for index in range(width)]
     cure = f"Name the {width} columns with columns= (--columns), as in columns={example}"
     return Fault("wrong column", None, problem, cure)
 
@@ -80,6 +75,7 @@ def _has_span_tags(column: Sequence[str]) -> bool:
 
 
 def _most(tests: Iterable[object]) -> bool:
+    """Tell whether more than half of the values are true."""
     results = list(map(bool, tests))
     return sum(results) * 2 > len(results)
 

@@ -15,17 +15,23 @@ from typing import Any
 
 from plait._core.errors import Fault, Origin, show, suggest
 from plait._input.limits import is_too_large, too_deep, too_large
-from plait._input.reading.arrow import filled, restored, typed, typings
-from plait._input.reading.labels import label_names, with_label_names, without_outdated_names
-from plait._input.reading.records import not_a_record
+from plait._input.reading.formats.arrow import (
+    filled_cells,
+    label_names,
+    marked,
+    restored,
+    type_markers,
+    with_label_names,
+    without_outdated_names,
+)
+from plait._input.reading.json_text import not_a_record
 from plait._input.reading.slices import RecordOrFault
-from plait._input.reading.source import Request
-from plait._input.reading.wanted import Wanted
+from plait._input.reading.source import Request, Wanted
 from plait._input.unread import is_filled
 
 
 def is_dataset(given: object) -> bool:
-    datasets = sys.modules.get("datasets")  # whoever has one has imported it
+    datasets = sys.modules.get("datasets")  # a user who has a dataset has imported the library
     return isinstance(given, tuple(getattr(datasets, name, ()) for name in ("Dataset", "IterableDataset")))
 
 
@@ -34,12 +40,13 @@ def features_of(dataset: Any) -> dict[str, Any]:
 
 
 def given_records(given: Iterable[Any], request: Request) -> Iterator[tuple[Origin, RecordOrFault]]:
-    """Numbered from 0, as Python does, and copied, so that a `map` that changes them leaves the user's alone."""
+    """Number the records from 0, and copy them, so that a `map` that changes a record leaves the user's alone."""
     for number, record in enumerate(_dataset_rows(given, request) if is_dataset(given) else given):
         yield Origin(None, "record", number), dict(record) if isinstance(record, Mapping) else not_a_record(record)
 
 
 def mapped(function: Callable[[Any], Any], origin: Origin, record: Any) -> Iterator[tuple[Origin, RecordOrFault]]:
+    """Yield the records that the user's `map` makes of one record, or a Fault if it fails."""
     columns = list(record) if isinstance(record, dict) else []
     try:
         result = function(record)
@@ -53,7 +60,10 @@ def mapped(function: Callable[[Any], Any], origin: Origin, record: Any) -> Itera
 
 
 def serialized(record: RecordOrFault, wanted: Wanted, *, from_arrow: bool) -> str | Fault:
-    """A column that is not wanted keeps only its name, so that a misspelt column can be told the nearest real one."""
+    """Return a record's wanted columns as JSON text, or a Fault.
+
+    Any other column keeps its name, so that an error can suggest it, and a watched column shows if it has a value.
+    """
     if isinstance(record, Fault):
         return record
     columns = {}
@@ -85,22 +95,26 @@ def _as_json(columns: dict[str, Any]) -> str | Fault:
 
 
 def _dataset_rows(dataset: Any, request: Request) -> Iterator[dict[str, Any]]:
+    """Yield the rows of a Hugging Face dataset, with only the columns decoded that may be needed."""
     if getattr(dataset, "format", {}).get("type") == "custom":  # its transform may read and make any column
         yield from dataset
         return
     features = features_of(dataset)
-    labels, unread = label_names(features, request), dict.fromkeys(features)
+    labels = label_names(features, request)
+    unread = dict.fromkeys(features)
     dataset = dataset.with_format(None)
     types, watched = {}, {}
     if features:  # decoding images or audio that nobody reads would take most of the time
         read = [name for name in features if request.wants(name) or name in labels]
         read += [name for name in features if request.watches(name) and not _is_media(features[name])]
-        watched = {name: _fillings(dataset, name) for name in features if name not in read and request.watches(name)}
-        types = typings(dataset.features.arrow_schema, structs=request.by_spec.has_chats, json_text=False)
+        watched = {
+            name: _media_presence(dataset, name) for name in features if name not in read and request.watches(name)
+        }
+        types = type_markers(dataset.features.arrow_schema, structs=request.by_spec.has_chats, json_text=False)
         dataset = dataset.select_columns(list(dict.fromkeys(read)) or list(features)[:1])
     for batch in dataset.iter(256):
         for values in zip(*batch.values(), strict=True):
-            row = typed(dict(zip(batch, values, strict=True)), types)
+            row = marked(dict(zip(batch, values, strict=True)), types)
             yield with_label_names(unread | row | {name: next(each) for name, each in watched.items()}, labels)
 
 
@@ -108,15 +122,16 @@ def _is_media(feature: object) -> bool:
     return any(f"'_type': '{kind}'" in str(feature) for kind in ("Image", "Audio", "Video", "Pdf"))
 
 
-def _fillings(dataset: Any, column: str) -> Iterator[str | bool | None]:
-    """Whether media are there, without decoding them. A stream cannot be read twice, so they count as there."""
+def _media_presence(dataset: Any, column: str) -> Iterator[str | bool | None]:
+    """Tell for each row whether it has media, without decoding them. A stream is read only once, so assume it has."""
     if not isinstance(dataset, Sized):
         return repeat(True)
     tables = dataset.select_columns([column]).with_format("arrow").iter(256)  # type: ignore[attr-defined]
-    return chain.from_iterable(filled(table[column]) for table in tables)
+    return chain.from_iterable(filled_cells(table[column]) for table in tables)
 
 
 def _plain(value: Any) -> Any:
+    """Convert a value that `json` cannot write by itself."""
     if hasattr(value, "tolist"):  # NumPy, torch, pandas
         return value.tolist()
     if isinstance(value, Mapping):

@@ -1,4 +1,4 @@
-"""CSV and TSV, strictly, with every cell a string."""
+"""CSV and TSV. Parsing is strict, and every cell is a string."""
 
 from __future__ import annotations
 
@@ -7,14 +7,15 @@ import json
 from collections.abc import Iterable, Iterator
 from functools import partial
 from itertools import islice
+from operator import itemgetter
 from typing import IO
 
 from plait._core.errors import Fault, Origin, RecordError, show
 from plait._core.notes import Note
 from plait._input.limits import MAX_RECORD_BYTES, too_large
-from plait._input.reading.files import File
-from plait._input.reading.headers import Header, find_header, keys_of, without_empty_end
-from plait._input.reading.records import Entry, carry
+from plait._input.reading.files.opening import File
+from plait._input.reading.formats.csv_headers import Header, find_header, keys_of, without_empty_end
+from plait._input.reading.json_text import Entry, carry
 from plait._input.reading.slices import Piece
 from plait._input.reading.source import Request
 
@@ -25,10 +26,11 @@ _REPEATED_HEADER = Note(
 
 def pieces(file: File, stored: IO[bytes], request: Request) -> Iterator[Piece]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_BYTES))  # the module has no limit per reader
-    encoding, quoted = request.source.encoding, request.source.quoting
+    encoding = request.source.encoding
     header = find_header(file, file.head(encoding), request)
     if header is None:
         return
+    quoted = request.source.quoting
     if quoted is None:
         quoted = (file.suffix == "csv" and header.delimiter != "\t") or _is_quoted(file, header, encoding)
     with file.as_text(stored, encoding, newline="") as text:
@@ -36,21 +38,20 @@ def pieces(file: File, stored: IO[bytes], request: Request) -> Iterator[Piece]:
 
 
 def _body(file: File, text: IO[str], header: Header) -> Iterator[str]:
-    lines = enumerate(iter(partial(text.readline, MAX_RECORD_BYTES + 1), ""), 1)
-    for number, line in islice(lines, header.lines, None):
-        if len(line) > MAX_RECORD_BYTES:
-            raise too_large().at(file.line(number))
-        yield line.removeprefix("\ufeff")  # files that were joined end to end keep their marks
+    """Yield the lines below the header."""
+    return map(itemgetter(1), islice(file.numbered_lines(text), header.lines, None))
 
 
 def _is_quoted(file: File, header: Header, encoding: str | None) -> bool:
-    """Whether all of the file parses strictly as quoted, and not by chance.
+    """Tell whether the whole file parses strictly with quoted cells, and not by chance.
 
-    Two stray quotes can pair up and swallow the rows between them. So where every line is a whole row as it stands,
+    Two stray quotes can pair up and swallow the rows between them. So if every line is a whole row as it stands, then
     a cell of several lines, or a quote that no CSV writer would have left bare, shows that quotes are text.
     """
-    width, lines = len(header.names), list[str]()
-    rectangular, suspect = True, False
+    width = len(header.names)
+    lines: list[str] = []  # those of the current row
+    rectangular = True  # whether every line would be a whole row if quotes were text
+    suspect = False  # whether a row spans lines, or has a quote that no CSV writer would have left bare
 
     def noted(line: str) -> str:
         lines.append(line)
@@ -82,7 +83,8 @@ def _entries(file: File, lines: Iterable[str], header: Header, *, quoted: bool) 
         skipinitialspace=header.spaced,
         strict=True,
     )
-    names, width = header.names, len(header.names)
+    names = header.names
+    width = len(names)
     spellings = {name.strip().casefold() for name in (*names, *header.cells)}
     origin = file.line(header.lines + 1)
     yield from ((origin, note) for note in header.notes)
@@ -90,8 +92,12 @@ def _entries(file: File, lines: Iterable[str], header: Header, *, quoted: bool) 
         for cells in reader:
             filled = len(cells if cells and cells[-1].strip() else without_empty_end(cells))
             if filled and not filled <= width <= len(cells) <= header.most_cells:
-                yield origin, _ragged(cells, header, quoted=quoted)
-            elif filled and cells[0].strip().casefold() in spellings and (found := _as_header(cells, header, origin)):
+                yield origin, _wrong_cell_count(cells, header, quoted=quoted)
+            elif (
+                filled
+                and cells[0].strip().casefold() in spellings
+                and (found := _repeated_header(cells, header, origin))
+            ):
                 yield origin, found
             elif filled:
                 yield origin, json.dumps(dict(zip(names, cells, strict=False)))
@@ -103,8 +109,8 @@ def _entries(file: File, lines: Iterable[str], header: Header, *, quoted: bool) 
         raise RecordError(str(origin), None, f"the row's quotes do not pair up ({error})", cure) from None
 
 
-def _as_header(cells: list[str], header: Header, origin: Origin) -> Note | Fault | None:
-    """Tables that were joined or sorted have a header among their rows. None for a row that is no header."""
+def _repeated_header(cells: list[str], header: Header, origin: Origin) -> Note | Fault | None:
+    """Return a note or a fault if the row repeats the header, as in tables that were joined or sorted. Else None."""
     cells = cells[: len(header.names)]
     own, keys = keys_of(cells), keys_of(header.names)
     if len(keys) == 1:
@@ -118,7 +124,7 @@ def _as_header(cells: list[str], header: Header, origin: Origin) -> Note | Fault
     return _REPEATED_HEADER if own == keys else None
 
 
-def _ragged(cells: list[str], header: Header, *, quoted: bool) -> Fault:
+def _wrong_cell_count(cells: list[str], header: Header, *, quoted: bool) -> Fault:
     problem = f"the row must have one cell for each of {show(header.names)}, but has {len(cells)}: {show(cells)}"
     cure = f"Mend the row, and quote any cell that holds {header.delimiter!r} or a line break"
     if not quoted:

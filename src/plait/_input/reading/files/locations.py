@@ -1,4 +1,4 @@
-"""Places on any file system, and what lies below them. Unlike fsspec's walks, these follow links and hide no error."""
+"""Listing folders and matching globs on any file system. Unlike fsspec, this follows links and hides no error."""
 
 from __future__ import annotations
 
@@ -11,15 +11,15 @@ from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
 from plait._core.errors import Error, show
-from plait._input.reading.remote import display_name, is_http, request
+from plait._input.reading.files.remote import display_name, is_http, with_retries
 
 _HIDDEN = re.compile(r"\.|~\$|(_temporary|_spark_metadata|lost\+found)$")
 _STORE_DATA = re.compile(r"data-[0-9a-f]{32}")
 _DEEPEST = 20
 
 
-class Place(NamedTuple):
-    """A file or a folder."""
+class Location(NamedTuple):
+    """A file or a folder, which need not exist."""
 
     name: str  # for messages
     path: str
@@ -28,35 +28,38 @@ class Place(NamedTuple):
 
     @property
     def base(self) -> str:
+        """The name without its folders."""
         return self.name.rpartition("/")[2]
 
-    def child(self, base: str, *, is_folder: bool = False) -> Place:
-        return Place(_joined(self.name, base), _joined(self.path, base), self.system, is_folder)
+    def child(self, base: str, *, is_folder: bool = False) -> Location:
+        return Location(_joined(self.name, base), _joined(self.path, base), self.system, is_folder)
 
-    def parent(self) -> Place:
+    def parent(self) -> Location:
         path = self.path.partition("?")[0] if is_http(self.path) else self.path
-        return Place(_folder_of(self.name), _folder_of(path), self.system, True)
+        return Location(_folder_of(self.name), _folder_of(path), self.system, True)
 
     def kind(self) -> Literal["file", "directory", "other"] | None:
-        """None if nothing is there."""
-        if is_http(self.path):  # only its download can tell, with the server's own reason
+        """Return what is at this location, or None if nothing is."""
+        if is_http(self.path):  # a missing file shows in its download, with the server's own reason
             return "directory" if self.path.partition("?")[0].endswith("/") else "file"
         if self.system:
-            return request(self.name, self._remote_kind)
+            return with_retries(self.name, self._remote_kind)
         if not os.path.exists(self.path):  # noqa: PTH110
             return None
-        return "file" if Path(self.path).is_file() else "directory" if Path(self.path).is_dir() else "other"
+        if Path(self.path).is_file():
+            return "file"
+        return "directory" if Path(self.path).is_dir() else "other"
 
-    def children(self) -> list[Place]:
-        """Hidden ones too. A store of plait's own shows none."""
-        found = request(self.name, self._remote_listing) if self.system else self._local_listing()
+    def children(self) -> list[Location]:
+        """List the folder's entries, hidden ones too. A store that plait wrote counts as empty."""
+        found = with_retries(self.name, self._remote_listing) if self.system else self._local_listing()
         if "manifest.json" in found and any(map(_STORE_DATA.fullmatch, found)):
             return []
         return [self.child(base, is_folder=is_folder) for base, is_folder in found.items()]
 
     @property
     def _remote_path(self) -> str:
-        """A web server's folders end in a slash, and those of other file systems do not."""
+        """The path as fsspec wants it: a web server's folders end in a slash, and other folders do not."""
         return self.path if is_http(self.path) or self.path == "/" else self.path.rstrip("/")
 
     def _remote_kind(self) -> Any:
@@ -69,10 +72,11 @@ class Place(NamedTuple):
         return kind
 
     def _remote_listing(self) -> dict[str, bool]:
+        """Map each entry's name to whether it is a folder."""
         found = {}
         for entry in self.system.ls(self._remote_path, detail=True):
             path = entry["name"].rstrip("/")
-            is_itself = path == self.path.rstrip("/") or (is_http(path) and "?" in path)  # such as "sort by name"
+            is_itself = path == self.path.rstrip("/") or (is_http(path) and "?" in path)  # as a "sort by name" link
             if not is_itself:
                 is_link = entry["type"] == "link" or entry.get("islink")
                 found[path.rpartition("/")[2]] = self.system.isdir(path) if is_link else entry["type"] == "directory"
@@ -87,14 +91,15 @@ class Place(NamedTuple):
             raise Error(f"The folder {self.name or '.'} cannot be listed: {error.strerror}. {cure}.") from error
 
 
-def locate(url: str) -> Place:
+def locate(url: str) -> Location:
+    """Return the location of a local path or an fsspec URL."""
     if not url:
         raise Error("The path is empty. Name a file, a folder, a glob or a URL.")
     name = display_name(url)
-    if re.search("[\0\ud800-\udc7f\udd00-\udfff]", url):  # the other surrogates stand for bytes
+    if re.search("[\0\ud800-\udc7f\udd00-\udfff]", url):  # Python uses the other surrogates for raw bytes
         raise Error(f"No path has a character like that in {show(name)}. Name a file, a folder, a glob or a URL.")
     if "://" not in url:
-        return Place(name, Path(url).expanduser().absolute().as_posix())
+        return Location(name, Path(url).expanduser().absolute().as_posix())
     import fsspec
 
     try:
@@ -102,23 +107,24 @@ def locate(url: str) -> Place:
             fsspec.get_filesystem_class(protocol)
     except (ImportError, ValueError) as error:
         raise Error(f"{name} cannot be opened: {error}") from error
-    system, path = request(name, lambda: fsspec.core.url_to_fs(url))
+    system, path = with_retries(name, lambda: fsspec.core.url_to_fs(url))
     if "file" in protocols_of(system):
-        return Place(name, path)
+        return Location(name, path)
     system.invalidate_cache()  # fsspec shares each file system, with its listings, for the life of the process
-    return Place(name, path, system)
+    return Location(name, path, system)
 
 
 def protocols_of(system: Any) -> set[str]:
     return {system.protocol} if isinstance(system.protocol, str) else set(system.protocol)
 
 
-def visible_children(folder: Place) -> list[Place]:
-    """Without what is hidden, unfinished, or an office program's lock file."""
+def visible_children(folder: Location) -> list[Location]:
+    """List a folder's entries, but for hidden files, unfinished output and office programs' lock files."""
     return [child for child in folder.children() if not _HIDDEN.match(child.base)]
 
 
-def all_below(folder: Place, depth: int = 1) -> Iterator[Place]:
+def all_below(folder: Location, depth: int = 1) -> Iterator[Location]:
+    """Yield every visible file and folder below this folder, at any depth."""
     if depth > _DEEPEST:
         raise Error(
             f"The folder {folder.name} lies over {_DEEPEST} folders deep. Remove any link to a folder above it."
@@ -129,24 +135,26 @@ def all_below(folder: Place, depth: int = 1) -> Iterator[Place]:
             yield from all_below(child, depth + 1)
 
 
-def matching(folder: Place, pattern: Sequence[str]) -> Iterator[Place]:
-    """The places that match a glob, given as its parts between slashes. `**` stands for any number of folders."""
-    part, *rest = pattern
-    if part == "**":
+def matching(folder: Location, pattern: Sequence[str]) -> Iterator[Location]:
+    """Yield what matches a glob, given as its segments between slashes. `**` stands for any number of folders."""
+    segment, *rest = pattern
+    if segment == "**":
         found = [folder, *all_below(folder)] if rest else list(all_below(folder))
     else:
-        children = folder.children() if _HIDDEN.match(part) else visible_children(folder)
-        found = [child for child in children if child.base == part or fnmatchcase(child.base, part)]
-    for place in found:
+        children = folder.children() if _HIDDEN.match(segment) else visible_children(folder)
+        found = [child for child in children if child.base == segment or fnmatchcase(child.base, segment)]
+    for location in found:
         if not rest:
-            yield place
-        elif place.is_folder:
-            yield from matching(place, rest)
+            yield location
+        elif location.is_folder:
+            yield from matching(location, rest)
 
 
-def in_natural_order(places: Iterable[Place]) -> list[Place]:
-    """`2.json` comes before `10.json`, and `01` before `1`."""
-    return sorted(places, key=lambda place: (re.sub(r"[0-9]+", lambda n: n[0].zfill(20), place.path), place.path))
+def in_natural_order(locations: Iterable[Location]) -> list[Location]:
+    """Sort by path, with numbers by their value: `2.json` comes before `10.json`, and `01` before `1`."""
+    return sorted(
+        locations, key=lambda location: (re.sub(r"[0-9]+", lambda n: n[0].zfill(20), location.path), location.path)
+    )
 
 
 def _joined(folder: str, base: str) -> str:
@@ -154,5 +162,5 @@ def _joined(folder: str, base: str) -> str:
 
 
 def _folder_of(path: str) -> str:
-    """With its closing slash, which tells the root from the working folder."""
+    """Return the folder of a path with its closing slash, so that the root is "/" and the working folder ""."""
     return "".join(path.rstrip("/").rpartition("/")[:2])

@@ -16,13 +16,13 @@ from plait._core.folders import NO_ROOM
 T = TypeVar("T")
 
 _PAUSES = (0.25, 1, 4)  # seconds before each further try
-_LASTING = (FileNotFoundError, PermissionError, NotADirectoryError, IsADirectoryError, ImportError, TypeError)
+_PERMANENT_ERRORS = (FileNotFoundError, PermissionError, NotADirectoryError, IsADirectoryError, ImportError, TypeError)
 _REASONS = {status.value: status.phrase for status in HTTPStatus}
 _CREDENTIALS = re.compile(r"(?<=://)(?:[^/?#:@\[]*:(?!\d+/)[^@]*@)?(?:[^/?#]*@)?")  # a password may hold "/" or "@"
 
 
 def display_name(url: str) -> str:
-    """A name fit for messages and stores: a URL loses its password and its query, which may hold a signature."""
+    """Return a name fit for messages and stores. A URL loses its password, and its query, which may be a signature."""
     if "://" not in url:
         return url
     link = next(link for link in url.split("::") if "://" in link)  # a cache in a chain has no path of its own
@@ -34,10 +34,10 @@ def is_http(url: str) -> bool:
     return url.lower().startswith(("http://", "https://"))
 
 
-def request(name: str, action: Callable[[], T]) -> T:
-    """Run `action`, and run it again after a failure that may pass.
+def with_retries(name: str, action: Callable[[], T]) -> T:
+    """Run `action`, and run it again after a transient failure. Raise a RecordError about `name` if it keeps failing.
 
-    The library's own error quotes the whole address, so it is neither shown nor chained.
+    The library's own error quotes the whole address, so that error is neither shown nor chained.
     """
     pauses = iter(_PAUSES)
     while True:
@@ -46,7 +46,7 @@ def request(name: str, action: Callable[[], T]) -> T:
         except Exception as error:
             if getattr(error, "errno", None) in NO_ROOM:
                 raise
-            pause = next(pauses, None) if _may_pass(error) else None
+            pause = next(pauses, None) if _is_transient(error) else None
             failure = _failure(name, error)
         if pause is None:
             raise failure
@@ -54,7 +54,7 @@ def request(name: str, action: Callable[[], T]) -> T:
 
 
 class RemoteStream(io.RawIOBase):
-    """A file on an fsspec file system. After a failed read it is opened again, at the same place."""
+    """A file on an fsspec file system. After a failed read it is opened again, at the same position."""
 
     def __init__(self, name: str, path: str, system: Any) -> None:
         self._name, self._path, self._system = name, path, system
@@ -85,6 +85,8 @@ class RemoteStream(io.RawIOBase):
         super().close()
 
     def _move(self, action: Callable[[IO[bytes]], T]) -> T:
+        """Run a read or a seek with retries, and remember the position that it reaches."""
+
         def attempt() -> T:
             stream, self._stream = self._stream, None
             if stream is None:
@@ -95,19 +97,19 @@ class RemoteStream(io.RawIOBase):
             self._stream, self._position = stream, stream.tell()
             return result
 
-        return request(self._name, attempt)
+        return with_retries(self._name, attempt)
 
 
 def _status(error: Exception) -> int | None:
-    """Where aiohttp, requests and httpx keep it."""
+    """Return the HTTP status of an error from aiohttp, requests or httpx."""
     status = getattr(error, "status", None) or getattr(getattr(error, "response", None), "status_code", None)
     return status if isinstance(status, int) else None
 
 
-def _may_pass(error: Exception) -> bool:
+def _is_transient(error: Exception) -> bool:
     if status := _status(error):
         return status >= 500 or status in (HTTPStatus.REQUEST_TIMEOUT, HTTPStatus.TOO_MANY_REQUESTS)
-    return not isinstance(error, _LASTING)
+    return not isinstance(error, _PERMANENT_ERRORS)
 
 
 def _failure(name: str, error: Exception) -> RecordError:
@@ -115,7 +117,7 @@ def _failure(name: str, error: Exception) -> RecordError:
         return RecordError(name, None, "there is no file or folder at this address", "Check the address")
     status = _status(error)
     cause = f"HTTP {status} {_REASONS.get(status, '')}".strip() if status else type(error).__name__
-    if _may_pass(error):
+    if _is_transient(error):
         problem = f"the download failed {len(_PAUSES) + 1} times ({cause})"
         return RecordError(name, None, problem, "Check the address and the connection, and run again")
     cure = "Check the address and your credentials, and that a signed address has not expired"

@@ -1,0 +1,9 @@
+"""Finding and opening files, on any file system.
+
+finding    Turns the user's paths, globs and URLs into a list of files. Start here.
+locations  Lists folders and matches globs.
+choosing   Picks the data files of a folder or a glob.
+names      Reads a file's format, compression and partition from its path.
+opening    Gives a file's bytes or text.
+remote     Retries downloads, and keeps secrets out of messages.
+"""
