@@ -16,7 +16,7 @@ from typing import Any
 from plait._core.arguments import require_types
 from plait._core.errors import SpecError, show
 from plait._input.adapters import Adapter
-from plait._input.adapters.labels import spelling
+from plait._input.adapters.base import spelling
 
 __all__ = [
     "chat",

@@ -12,14 +12,14 @@ from plait._core.errors import Fault
 MAX_RECORD_BYTES = 256 << 20
 MAX_NESTING = 100
 
-# An escape stands for three bytes of UTF-8. These stand for two: up to U+07FF, or half of a surrogate pair.
+# Most `\u` escapes stand for three bytes of UTF-8. These stand for two: up to U+07FF, or half of a surrogate pair.
 _SHORT_ESCAPES = [
     f"\\u{start}".encode() for start in [*(f"0{n}" for n in range(8)), *(f"d{n:x}" for n in range(8, 16))]
 ]
 
 
 def is_too_large(text: str | bytes) -> bool:
-    """For JSON. It is measured as UTF-8, so an escape such as `\\u0441` counts as its letter's two bytes."""
+    r"""Tell whether JSON text is over the size limit, as UTF-8: an escape such as `\u0441` counts as two bytes."""
     if len(text) <= MAX_RECORD_BYTES // 4:
         return False
     data = text.encode(errors="surrogatepass") if isinstance(text, str) else text
@@ -32,16 +32,17 @@ def is_too_large(text: str | bytes) -> bool:
 
 
 def nest_too_deeply(values: Iterable[object]) -> bool:
+    """Tell whether any of the values nests lists and dicts over the limit."""
     for _ in range(MAX_NESTING + 1):
         containers = [value for value in values if isinstance(value, (dict, list))]
         if not containers:
             return False
-        values = gc.get_referents(*containers)  # their contents, and for a subclass the class too
+        values = gc.get_referents(*containers)  # the next level, in one call for all containers
     return True
 
 
 def parse_cell(text: str, field: str | None = None) -> Any:
-    """JSON within a record's text. Raises ValueError if it is none, and a Fault if it nests too deeply."""
+    """Parse JSON that a record holds as text. Raise ValueError if it is no JSON, and a Fault if it nests too deeply."""
     try:
         value = json.loads(text)
     except RecursionError:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import math
 import re
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -23,7 +24,7 @@ JUDGMENTS = frozenset("label score weight mask loss reward rating margin kto".sp
 
 
 class Needed(NamedTuple):
-    """Words that show by a column's name that a record would be misread without it: `always`, or `in_training`."""
+    """Words that mark a column as one that must be read: either `always`, or only `in_training`."""
 
     always: frozenset[str] = frozenset()
     in_training: frozenset[str] = frozenset()
@@ -36,9 +37,9 @@ class Needed(NamedTuple):
 def seems_to_matter(
     name: str, known: frozenset[str], words: frozenset[str] = frozenset(), training: bool = True
 ) -> bool:
-    """`hard_labels`, `images` and a near miss of a `known` name do; `query_id` does not.
+    """Tell whether an unread column deserves a warning: `hard_labels` and `images` do, and `query_id` does not.
 
-    `words` are more of the kind of "label". Labels and scores matter only in `training`.
+    That holds for media, for labels and scores in `training`, and for every name that `is_needed`.
     """
     own = _words_of(name)
     return bool(own & _MEDIA or (training and own & JUDGMENTS)) or is_needed(name, known, words)
@@ -46,32 +47,33 @@ def seems_to_matter(
 
 @lru_cache(maxsize=4096)
 def is_needed(name: str, known: frozenset[str], words: frozenset[str]) -> bool:
-    """Whether the name has one of the `words`, names media or is a near miss of a `known` one.
+    """Tell whether the name has one of the `words`, names media, or is a near miss of a `known` name.
 
     A name that only describes such a column, as `num_images` and `system_id` do, is not needed.
     """
     own = _words_of(name)
-    if own & _BOOKKEEPING and not (own & _BOOKKEEPING == {"is"} and own & words):  # but `is_selected` is a label
+    is_label = own & _BOOKKEEPING == {"is"} and not own.isdisjoint(words)  # such as `is_selected`
+    if own & _BOOKKEEPING and not is_label:
         return False
     near_misses = difflib.get_close_matches(name[:_LONGEST_NAME].strip().lower(), known, n=1, cutoff=0.8)
     return bool(own & words or own & _MEDIA or near_misses)
 
 
 def is_weight(name: str) -> bool:
-    """Whether trainers know the name as one that says how much of a record to learn."""
+    """Tell whether trainers use this name for how much of a record to learn."""
     return name.lower() in _WEIGHTS
 
 
 def _words_of(name: str) -> set[str]:
-    """Each as it stands, and without a plural's s."""
+    """Split a name into words, each also without a final s: `hardNegs` gives {"hard", "negs", "neg"}."""
     words = map(str.lower, _WORD.findall(name[:_LONGEST_NAME]))
     return {form for word in words for form in (word, word.removesuffix("s"))}
 
 
 def is_filled(value: Any) -> bool:
-    """Files hold nothing as null, NaN, or an empty text or list."""
+    """Tell whether a value is there. Files write a missing value as null, NaN, or an empty text or list."""
     if isinstance(value, float):
-        return value == value
+        return not math.isnan(value)
     if isinstance(value, str | list | tuple | dict):
         return bool(value)
     return value is not None and getattr(value, "size", None) != 0
@@ -79,7 +81,7 @@ def is_filled(value: Any) -> bool:
 
 @lru_cache(maxsize=4096)
 def unread(what: str, name: str, *, matters: bool, can_be_kept: bool = False) -> Note:
-    """`what` is such as "column" or "message key"."""
+    """Return the note on something that nothing reads. `what` is its kind, such as "column" or "message key"."""
     kind = f"unread {what} {show(name)}"
     if not matters:
         return Note(kind)

@@ -106,3 +106,12 @@ def test_ids_are_read_as_csv_wrote_them(tmp_path):
 def test_a_querys_own_id_comes_before_that_of_its_row():
     queries = [{"id": 1, "qid": 2, "text": "owls"}, {"id": 2, "qid": 1, "text": "ice"}]
     assert plait.judged_queries(queries, {1: ["d1"]})[0]["query"] == "ice"
+
+
+@pytest.mark.parametrize(
+    ("name", "content"), [("qrels.gz", gzip.compress(b"")[:10] + b"\xff" * 20), ("qrels.xz", b"x" * 30)]
+)
+def test_a_damaged_compressed_file_is_refused(name, content, tmp_path):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(plait.RecordError, match="cannot be read"):
+        plait.judged_queries(QUERIES, tmp_path / name)

@@ -4,26 +4,29 @@ from __future__ import annotations
 
 from typing import Any
 
-from plait._input.adapters.aliases import find, joined, refuse_misspelt
-from plait._input.adapters.built_in import BuiltIn
-from plait._input.adapters.requests import RESPONSES, SYSTEM, TOOLS, responses_turns, take_tools, with_system
+from plait._input.adapters.base import BuiltIn, find, joined, refuse_misspelt
 from plait._input.adapters.turns import (
     ALPACA,
     MESSAGES,
     PROMPT_WORDS,
+    RESPONSES,
+    SYSTEM,
+    TOOLS,
+    add_tools,
     alpaca_prompt,
     as_turns,
-    completed,
+    is_in_prompt,
+    mark_repeats_used,
+    new_turn,
     opens_a_conversation,
-    past_repeat,
     prompt_columns,
     query_prompt,
-    said,
-    use_repeats,
+    responses_turns,
+    split_after_prompt,
+    with_prompt_marked,
+    with_system,
 )
-from plait._input.messages.flags import END_KEYS, refuse_broken_off
-from plait._input.messages.messages import IN_PROMPT
-from plait._input.messages.roles import role_of
+from plait._input.messages.flags import END_KEYS, refuse_broken_off, role_of
 from plait._input.records import Adapted, Record
 from plait._input.unread import JUDGMENTS, Needed, is_filled
 
@@ -39,58 +42,62 @@ NEEDED = Needed(PROMPT_WORDS, JUDGMENTS | _THOUGHTS | _VERDICTS)
 
 
 def adapt_chat(record: Record, *, alpaca: bool = True, last_only: bool = False, inference: bool = False) -> Adapted:
-    """To `messages`, unless the prompt and its completion are plain strings."""
+    """Give the record `messages`, unless its prompt and its completion are plain strings.
+
+    With `alpaca`, read the layouts of instructions too. With `last_only`, only the last answer is learnt.
+    """
     adapted = Adapted(record)
     name, given = find(record, MESSAGES)
     answer = None
     if given is not None:
         turns = as_turns(given)
         adapted.used.add(name)
-    elif alpaca and record.get("prompt") is None and (found := _instructed(adapted)):
+    elif alpaca and record.get("prompt") is None and (found := _instruction_turns(adapted)):
         name, answer, turns = found
     else:
-        name, answer, turns = "prompt", "completion", _prompt_and_completion(adapted)
+        name, answer = "prompt", "completion"
+        turns = _prompt_and_completion(adapted)
         if turns is None:
             refuse_misspelt(record, MESSAGES[:-1], _COLUMNS)
     if len(record) > 1:
-        _use_repeats(adapted, turns or [said("user", record.get("prompt"))], has_messages=given is not None)
+        _mark_repeats_used(adapted, turns or [new_turn("user", record.get("prompt"))], has_messages=given is not None)
     if inference:
         adapted.used.update(_ANSWERS)
     else:
         for key in END_KEYS:
             refuse_broken_off(key, record.get(key), key, f"leave that column out with Source(drop={[key]})")
-    if turns and last_only and not (isinstance(turns[0], dict) and IN_PROMPT in turns[0]):
+    if turns and last_only and not is_in_prompt(turns[0]):
         last = max((number for number, turn in enumerate(turns) if role_of(turn) == "assistant"), default=len(turns))
-        turns = completed(turns[:last], turns[last:])
+        turns = with_prompt_marked(turns[:last], turns[last:])
     adapted["messages"] = given if turns is None else with_system(adapted, turns)
     adapted.names["messages"] = name
     if turns and answer and is_filled(record.get(answer)):
         adapted.names[f"messages[{len(adapted['messages']) - 1}]"] = answer
     if len(record) > 1:
-        take_tools(adapted)
+        add_tools(adapted)
     return adapted
 
 
-def _instructed(adapted: Adapted) -> tuple[str, str, list[Any]] | None:
-    """The columns of the question and of the answer, and the messages."""
+def _instruction_turns(adapted: Adapted) -> tuple[str, str, list[Any]] | None:
+    """Read Responses', Alpaca's or ms-swift's layout. Return the question's and the answer's column, and the turns."""
     if turns := responses_turns(adapted):
         return "input", "output", turns
     for question, answer, read in (("instruction", "output", alpaca_prompt), ("query", "response", query_prompt)):
         if turns := read(adapted):
             adapted.used.add(answer)
             text = adapted.source.get(answer)
-            return question, answer, turns if text is None else [*turns, said("assistant", text)]
+            return question, answer, turns if text is None else [*turns, new_turn("assistant", text)]
     return None
 
 
-def _use_repeats(adapted: Adapted, turns: list[Any], *, has_messages: bool) -> None:
-    use_repeats(adapted, turns, (*_COLUMNS, *_THOUGHTS, *prompt_columns(adapted)))
+def _mark_repeats_used(adapted: Adapted, turns: list[Any], *, has_messages: bool) -> None:
+    mark_repeats_used(adapted, turns, (*_COLUMNS, *_THOUGHTS, *prompt_columns(adapted)))
     if has_messages and any(role_of(turn) == "assistant" for turn in as_turns(adapted.source.get("prompt")) or ()):
-        adapted.used.discard("prompt")  # it says which answers not to learn
+        adapted.used.discard("prompt")  # a prompt with answers in it says which not to learn, so it must be read
 
 
 def adapt_unpaired(record: Record, *, inference: bool = False) -> Adapted:
-    """A chat whose last answer, or whose completion, has a `label`: true if it is a good one."""
+    """Read a chat whose last answer, or whose completion, has a `label`: true if the answer is good."""
     adapted = adapt_chat(record, last_only=True, inference=inference)
     name, adapted["label"] = find(record, ("label", "kto_tag"))
     adapted.names["label"] = name
@@ -99,8 +106,8 @@ def adapt_unpaired(record: Record, *, inference: bool = False) -> Adapted:
 
 
 def adapt_context(record: Record, *, apart: bool = False, inference: bool = False) -> Adapted:
-    """As `adapt_chat`, with a list of passages as one `context`. One that stays `apart` needs no marker in the chat."""
-    adapted = adapt_chat(record, alpaca=False, inference=inference)  # those columns are for the recipe's own template
+    """Read a chat, and join a list of passages into one `context`. A context that stays `apart` needs no marker."""
+    adapted = adapt_chat(record, alpaca=False, inference=inference)  # Alpaca's columns may serve a template
     if apart and isinstance(adapted["messages"], list):
         turns = adapted["messages"]
         adapted["messages"] = [_without_marker(turn) if role_of(turn) == "user" else turn for turn in turns]
@@ -111,24 +118,25 @@ def adapt_context(record: Record, *, apart: bool = False, inference: bool = Fals
 
 
 def _prompt_and_completion(adapted: Adapted) -> list[Any] | None:
-    """None if neither is a list of messages."""
+    """Join the two columns into one conversation. Return None if neither is a list of messages."""
     record = adapted.source
     prompt, completion = as_turns(record.get("prompt")), as_turns(record.get("completion"))
     if prompt is None and completion is None:
         return None
     adapted.used.add("completion")
     if completion is None:
-        completion = [] if record.get("completion") is None else [said("assistant", record["completion"])]
+        completion = [] if record.get("completion") is None else [new_turn("assistant", record["completion"])]
     if opens_a_conversation(completion):
         if prompt is None:
-            use_repeats(adapted, completion, ("prompt",))
-            return completed(completion[:-1], completion[-1:])
-        prompt, completion = past_repeat(prompt, completion) or (prompt, completion)
+            mark_repeats_used(adapted, completion, ("prompt",))
+            return with_prompt_marked(completion[:-1], completion[-1:])
+        prompt, completion = split_after_prompt(prompt, completion) or (prompt, completion)
     adapted.used.add("prompt")
-    return completed([said("user", record.get("prompt"))] if prompt is None else prompt, completion)
+    return with_prompt_marked([new_turn("user", record.get("prompt"))] if prompt is None else prompt, completion)
 
 
 def _without_marker(value: Any) -> Any:
+    """Remove the first "{context}" from each text within the value."""
     if isinstance(value, dict):
         return {key: _without_marker(inner) for key, inner in value.items()}
     if isinstance(value, list):

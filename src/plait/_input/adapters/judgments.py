@@ -10,20 +10,21 @@ from typing import Any
 
 from plait._core.arguments import require_count, suggests_options
 from plait._core.errors import Origin, RecordError, SpecError, show
-from plait._input.adapters.passages import RUN
-from plait._input.adapters.trec import entries_of_file
+from plait._input.adapters.retrieval import RUN
+from plait._input.adapters.trec_files import entries_of_file
 from plait._input.reading import SourceLike, Wanted, read_records
 from plait._input.records import ID_COLUMNS, id_text
 
 Scores = str | os.PathLike[str] | Mapping[Any, Any]
-_ID_COLUMNS, _TEXT_COLUMNS = ("query_id", "qid", *ID_COLUMNS), ("text", "query", "question")
+_ID_COLUMNS = ("query_id", "qid", *ID_COLUMNS)
+_TEXT_COLUMNS = ("text", "query", "question")
 
 
 @suggests_options
 def judged_queries(
     queries: SourceLike | Mapping[Any, str], qrels: Scores, *, run: Scores | None = None, min_relevance: int = 1
 ) -> list[dict[str, Any]]:
-    """A record for each judged query, with its `query_id`, its `query`, and its `positives` and `negatives` by id.
+    """Return a record for each judged query: its `query_id`, its `query`, and its `positives` and `negatives` by id.
 
         records = plait.judged_queries("queries.jsonl", "qrels/train.tsv", run="bm25.trec")
         data = plait.prepare(records, spec, tables={"corpus": "corpus.jsonl"})
@@ -34,10 +35,11 @@ def judged_queries(
         run: A TREC run, or `{query: {passage: score}}`, or `{query: [passage, ...]}` from the best down. Its passages
             that are no positives become the negatives, in that order. After them come those judged irrelevant.
             Each record also has them all as its `run`, which is what `recipes.reranking` scores in inference.
-        min_relevance: The least that makes a passage a positive. The most relevant come first.
+        min_relevance: The least relevance that makes a passage a positive. The most relevant positives come first.
     """
     require_count("min_relevance", min_relevance, least=0)
-    texts, judged = _texts(queries), _ranked("qrels", qrels)
+    texts = _texts(queries)
+    judged = _ranked("qrels", qrels)
     retrieved = {} if run is None else _ranked("run", run)
     if unknown := [query for query in judged if query not in texts]:
         problem = f"{len(unknown):,} of its queries are not among the queries, such as {show(unknown[0])}"
@@ -57,7 +59,7 @@ def judged_queries(
 
 
 def _require_same_ids(judged: Mapping[str, Collection[str]], retrieved: Mapping[str, Collection[str]]) -> None:
-    """A run may have queries that nobody judged, and may lack some. But a positive must be recognised in it."""
+    """Refuse a run whose ids do not match the judgments'. It may have other queries too, and may lack some."""
     _refuse_other_spelling("query", judged, retrieved)
     if judged and judged.keys().isdisjoint(retrieved):
         problem = f"it has none of the judged queries, such as {show(next(iter(judged)))}"
@@ -67,24 +69,29 @@ def _require_same_ids(judged: Mapping[str, Collection[str]], retrieved: Mapping[
 
 
 def _refuse_other_spelling(what: str, judged: Collection[str], retrieved: Collection[str]) -> None:
+    """Refuse an id that the run writes differently, since its positive would be taken for a negative."""
     missed = {_unpadded(id): id for id in judged if id not in retrieved}
-    for id in retrieved if missed else ():
+    if not missed:
+        return
+    for id in retrieved:
         if id not in judged and (twin := missed.get(_unpadded(id))):
             problem = f"the {what} {show(id)} is written {show(twin)} in the qrels"
             raise RecordError("run", None, problem, "Write the ids alike in both")
 
 
 def _unpadded(id: str) -> str:
-    """As ids come back from a spreadsheet or from pandas: "007", "7 " and "7.0" give "7"."""
+    """Undo what a spreadsheet or pandas does to an id: "007", "7 " and "7.0" all give "7"."""
     return id.strip().removesuffix(".0").lstrip("0")
 
 
 def _texts(queries: Any) -> dict[str | None, Any]:
+    """Return each query's text by its id."""
     if isinstance(queries, Mapping):
         return {id_text(id): text for id, text in queries.items()}
     names = frozenset({*_ID_COLUMNS, *_TEXT_COLUMNS})
     texts: dict[str | None, Any] = {}
-    for origin, record in read_records(queries, Wanted(names, lambda _: False, names, frozenset(), False)):
+    wanted = Wanted(names, watches=lambda _: False, as_text=names, as_given=frozenset(), has_chats=False)
+    for origin, record in read_records(queries, wanted):
         id, text = (_first_of(record, columns, origin) for columns in (_ID_COLUMNS, _TEXT_COLUMNS))
         if texts.setdefault(id_text(id), text) != text:
             raise RecordError(str(origin), "id", f"another query has the id {show(id)}", "Give each its own")
@@ -100,7 +107,7 @@ def _first_of(record: Mapping[str, Any], columns: tuple[str, ...], origin: Origi
 
 
 def _ranked(kind: str, given: Scores) -> dict[str, dict[str, float]]:
-    """Each query's passages with their scores, from the highest down. Ties keep their order."""
+    """Return each query's passages with their scores, from the highest down. Ties keep their order."""
     scores: dict[str, dict[str, float]] = {}
     if not isinstance(given, str | os.PathLike | Mapping):
         raise SpecError(f"{kind} must be a file, or a mapping from each query to its passages, not {show(given)}.")
@@ -117,6 +124,7 @@ def _ranked(kind: str, given: Scores) -> dict[str, dict[str, float]]:
 
 
 def _of_mapping(kind: str, given: Mapping[Any, Any]) -> Iterator[tuple[str, Any, Any, Any]]:
+    """Yield the entries of a mapping, in the form in which `entries_of_file` yields those of a file."""
     for query, passages in given.items():
         if isinstance(passages, list | tuple | set):  # a list of judgments holds the positives
             passages = sorted(passages, key=str) if isinstance(passages, set) else list(dict.fromkeys(passages))

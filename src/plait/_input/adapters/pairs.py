@@ -5,9 +5,9 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from plait._core.errors import Fault, show
-from plait._input.adapters.aliases import find
-from plait._input.adapters.turns import MESSAGES, as_turns, said
-from plait._input.messages.roles import role_of
+from plait._input.adapters.base import find
+from plait._input.adapters.turns import MESSAGES, as_turns, new_turn
+from plait._input.messages.flags import role_of
 from plait._input.records import Adapted
 from plait._input.unread import is_filled
 
@@ -21,30 +21,30 @@ SCORES = (*(name for pair in _SCORE_PAIRS for name in pair), "margin")
 
 
 class Pair(NamedTuple):
-    """Messages. Without a `prompt`, the sides are whole conversations."""
+    """The messages of a prompt and of its two answers. Without a `prompt`, each side is a whole conversation."""
 
     prompt: list[Any] | None
     chosen: list[Any]
     rejected: list[Any]
 
 
-def providers_pair(adapted: Adapted, *, inference: bool) -> Pair | None:
-    """None for a record in no provider's layout."""
+def provider_pair(adapted: Adapted, *, inference: bool) -> Pair | None:
+    """Read a pair in OpenAI's, ms-swift's, Gemini's or Bedrock's layout. Return None for any other record."""
     record = adapted.source
     if record.get("preferred_output") is not None:
-        return _openais(adapted)
+        return _openai_pair(adapted)
     name, given = find(record, MESSAGES)
     turns = as_turns(given)
     if not turns:
         return None
-    pair = _swifts(adapted, turns) or _geminis(adapted, turns, inference) or _bedrocks(turns, name)
+    pair = _swift_pair(adapted, turns) or _gemini_pair(adapted, turns, inference) or _bedrock_pair(turns, name)
     if pair:
         adapted.used.add(name)
     return pair
 
 
 def check_scores(adapted: Adapted, *, inference: bool) -> None:
-    """Scores that agree with the sides say nothing more. Inference only scores the sides, and learns no order."""
+    """Refuse a pair whose scores say that the chosen answer is not the better, except in inference."""
     record = adapted.source
     for names in _SCORE_PAIRS:
         chosen, rejected = (_number(record.get(name)) for name in names)
@@ -72,7 +72,7 @@ def _number(value: Any) -> float | None:
         return None
 
 
-def _openais(adapted: Adapted) -> Pair:
+def _openai_pair(adapted: Adapted) -> Pair:
     record = adapted.source
     request = record.get("input")
     prompt = as_turns(request.get("messages")) if isinstance(request, dict) else None
@@ -85,8 +85,8 @@ def _openais(adapted: Adapted) -> Pair:
     return Pair(prompt, _answer(adapted, "preferred_output"), _answer(adapted, "non_preferred_output"))
 
 
-def _swifts(adapted: Adapted, turns: list[Any]) -> Pair | None:
-    """The messages are the chosen side. A `rejected_response` stands for all that follows their last question."""
+def _swift_pair(adapted: Adapted, turns: list[Any]) -> Pair | None:
+    """Read the messages as the chosen side. A `rejected_response` replaces all that follows their last question."""
     record = adapted.source
     if record.get("rejected_response") is not None:
         adapted.used.add("rejected_response")
@@ -98,7 +98,7 @@ def _swifts(adapted: Adapted, turns: list[Any]) -> Pair | None:
     return None
 
 
-def _geminis(adapted: Adapted, turns: list[Any], inference: bool) -> Pair | None:
+def _gemini_pair(adapted: Adapted, turns: list[Any], inference: bool) -> Pair | None:
     completions = adapted.source.get("completions")
     if not isinstance(completions, list):
         return None
@@ -110,13 +110,12 @@ def _geminis(adapted: Adapted, turns: list[Any], inference: bool) -> Pair | None
     if scores[0] == scores[1] and not inference:
         raise Fault("no preference", "completions", "both have the same score", "Skip such pairs with on_error='skip'")
     ranked = completions if scores[0] >= scores[1] else completions[::-1]
-    chosen, rejected = (each.get("completion") for each in ranked)
-    return Pair(
-        turns, *([{"role": "model"} | side] if isinstance(side, dict) else [side] for side in (chosen, rejected))
-    )
+    sides = (each.get("completion") for each in ranked)
+    chosen, rejected = ({"role": "model"} | side if isinstance(side, dict) else side for side in sides)
+    return Pair(turns, [chosen], [rejected])
 
 
-def _bedrocks(turns: list[Any], column: str) -> Pair | None:
+def _bedrock_pair(turns: list[Any], column: str) -> Pair | None:
     candidates = turns[-1].get("candidates") if isinstance(turns[-1], dict) else None
     if not isinstance(candidates, list):
         return None
@@ -124,7 +123,9 @@ def _bedrocks(turns: list[Any], column: str) -> Pair | None:
     if len(candidates) != 2 or by_label.keys() != {"preferred", "non-preferred"}:
         problem = "its candidates must be two, whose 'preferenceLabel' is 'preferred' and 'non-preferred'"
         raise Fault("wrong type", f"{column}[{len(turns) - 1}]", problem, "Correct the record")
-    chosen, rejected = ([said("assistant", by_label[label].get("content"))] for label in ("preferred", "non-preferred"))
+    chosen, rejected = (
+        [new_turn("assistant", by_label[label].get("content"))] for label in ("preferred", "non-preferred")
+    )
     return Pair(turns[:-1], chosen, rejected)
 
 
@@ -132,4 +133,4 @@ def _answer(adapted: Adapted, column: str) -> list[Any]:
     value = adapted.source.get(column)
     if not is_filled(value) and not isinstance(value, str):
         raise Fault("missing column", column, "it is missing", "Fill it in, or skip such records with on_error='skip'")
-    return as_turns(value) or [said("assistant", value)]
+    return as_turns(value) or [new_turn("assistant", value)]

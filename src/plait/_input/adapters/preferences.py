@@ -11,25 +11,26 @@ from typing import Any
 from plait._core.errors import Fault, nearest
 from plait._core.strings import common_start
 from plait._input.adapters import pairs
-from plait._input.adapters.aliases import find
-from plait._input.adapters.built_in import BuiltIn
-from plait._input.adapters.requests import SYSTEM, TOOLS, take_tools, with_system
+from plait._input.adapters.base import BuiltIn, find
 from plait._input.adapters.turns import (
     MESSAGES,
     PROMPT_WORDS,
+    SYSTEM,
+    TOOLS,
+    add_tools,
     alpaca_prompt,
     as_turns,
-    completed,
+    is_in_prompt,
     is_same_turn,
+    mark_repeats_used,
+    new_turn,
     opens_a_conversation,
-    past_repeat,
     prompt_columns,
-    said,
-    use_repeats,
+    split_after_prompt,
+    with_prompt_marked,
+    with_system,
 )
-from plait._input.messages.flags import END_KEYS
-from plait._input.messages.messages import IN_PROMPT
-from plait._input.messages.roles import role_of
+from plait._input.messages.flags import END_KEYS, role_of
 from plait._input.records import Adapted, Record, missing, paths_in
 from plait._input.unread import Needed
 
@@ -41,18 +42,18 @@ _BEFORE_LAST_WORD = re.compile(r"(?s:.*\W)")
 
 
 def adapt(record: Record, *, inference: bool = False) -> Adapted:
-    """To the members `chosen` and `rejected`, each with `messages` or with a plain `completion` of the `prompt`."""
+    """Give the record the members `chosen` and `rejected`, each with `messages` or with a plain `completion`."""
     adapted = Adapted(record)
     adapted.private = ("messages", "completion")
     sides = {side: record[side] for side in _SIDES if record.get(side) is not None}
-    if pair := None if sides else pairs.providers_pair(adapted, inference=inference):
+    if not sides and (pair := pairs.provider_pair(adapted, inference=inference)):
         answers = {"chosen": pair.chosen, "rejected": pair.rejected}
         _add_conversations(adapted, _conversations(adapted, pair.prompt, answers), inference)
     elif not sides and ("label" in record or "kto_tag" in record):
         raise Fault("missing column", "chosen", "it is missing", "For answers with a label each, pass paired=False")
     else:
         _add_sides(adapted, sides, inference)
-    take_tools(adapted)
+    add_tools(adapted)
     pairs.check_scores(adapted, inference=inference)
     if not inference and adapted.get("chosen") is not None and _are_equal(adapted["chosen"], adapted.get("rejected")):
         problem = "it is the same as the chosen answer, so neither is the better"
@@ -61,27 +62,28 @@ def adapt(record: Record, *, inference: bool = False) -> Adapted:
 
 
 def _are_equal(one: Any, other: Any) -> bool:
-    with suppress(ValueError):  # arrays within them have no one answer
+    with suppress(ValueError):  # NumPy arrays within them have no single truth value
         return bool(one == other)
     return False
 
 
 def _add_sides(adapted: Adapted, sides: dict[str, Any], inference: bool) -> None:
+    """Add the answers in the record's own columns `chosen` and `rejected`, as plain texts or as conversations."""
     record = adapted.source
     turns = {side: as_turns(record[side]) for side in sides}
     has_whole = any(own and opens_a_conversation(own) for own in turns.values())
     prompt = _prompt_turns(adapted, has_whole)
-    adapted.names |= {
-        f"{side}.{own}": name for side in sides for own, name in (("completion", side), ("prompt", "prompt"))
-    }
+    for side in sides:
+        adapted.names[f"{side}.completion"] = side
+        adapted.names[f"{side}.prompt"] = "prompt"
 
     if prompt is None and all(own is None for own in turns.values()):
         if record.get("prompt") is None and sides:
             adapted["prompt"], sides = _split_off_prompt(adapted, sides)
         adapted.update({side: [{"completion": text}] for side, text in sides.items()})
-        use_repeats(adapted, [said("user", adapted.get("prompt"))], (*_COLUMNS, *prompt_columns(adapted)))
+        mark_repeats_used(adapted, [new_turn("user", adapted.get("prompt"))], (*_COLUMNS, *prompt_columns(adapted)))
         return
-    answers = {side: [said("assistant", sides[side])] if own is None else own for side, own in turns.items()}
+    answers = {side: [new_turn("assistant", sides[side])] if own is None else own for side, own in turns.items()}
     if (
         prompt
         and record.get("prompt") is None
@@ -92,29 +94,26 @@ def _add_sides(adapted: Adapted, sides: dict[str, Any], inference: bool) -> None
 
 
 def _add_conversations(adapted: Adapted, conversations: dict[str, list[Any]], inference: bool) -> None:
-    firsts = [next((turn for turn in turns if not _is_in_prompt(turn)), None) for turns in conversations.values()]
+    """Add each side's conversation as its member. Refuse two sides whose prompts differ."""
+    firsts = [next((turn for turn in turns if not is_in_prompt(turn)), None) for turns in conversations.values()]
     differ = len(firsts) == 2 and not is_same_turn(*firsts)
     if differ and not inference and any(role_of(turn) not in ("assistant", None) for turn in firsts):
         problem = "it first differs from the chosen side in a turn that is not the assistant's, so the prompts differ"
         cure = "Correct the record, or skip it with on_error='skip'. For answers judged one by one, pass paired=False"
         raise Fault("two prompts", "rejected", problem, cure)
     for side, turns in conversations.items():
-        use_repeats(adapted, turns, (*_COLUMNS, *prompt_columns(adapted)))
-        if side == "rejected":  # that it was broken off may be why
-            turns = list(map(_without_end, turns))
+        mark_repeats_used(adapted, turns, (*_COLUMNS, *prompt_columns(adapted)))
+        if side == "rejected":  # it may have been rejected because it was broken off
+            turns = list(map(_without_finish_reason, turns))
         adapted[side] = [{"messages": with_system(adapted, turns)}]
 
 
-def _without_end(turn: Any) -> Any:
+def _without_finish_reason(turn: Any) -> Any:
     return {key: value for key, value in turn.items() if key not in END_KEYS} if isinstance(turn, dict) else turn
 
 
-def _is_in_prompt(turn: Any) -> bool:
-    return isinstance(turn, dict) and IN_PROMPT in turn
-
-
 def _prompt_turns(adapted: Adapted, has_whole: bool) -> list[Any] | None:
-    """None if the prompt is a plain string, or is in the sides themselves."""
+    """Return the prompt's messages, or None if the prompt is a plain string or is within the sides themselves."""
     record = adapted.source
     if record.get("prompt") is not None or has_whole:
         return as_turns(record.get("prompt"))
@@ -126,13 +125,13 @@ def _prompt_turns(adapted: Adapted, has_whole: bool) -> list[Any] | None:
 
 
 def _conversations(adapted: Adapted, prompt: list[Any] | None, answers: dict[str, list[Any]]) -> dict[str, list[Any]]:
-    """Sides that are whole conversations have their common start as the prompt."""
+    """Join the prompt with each side's answer. Sides that are whole conversations have their common start as prompt."""
     text = adapted.source.get("prompt")
 
     def as_whole(turns: list[Any]) -> list[Any] | None:
         if prompt is None:
             return turns if opens_a_conversation(turns) or (text is None and len(turns) > 1) else None
-        repeated = past_repeat(prompt, turns) if opens_a_conversation(turns) else None
+        repeated = split_after_prompt(prompt, turns) if opens_a_conversation(turns) else None
         return [*repeated[0], *repeated[1]] if repeated else None
 
     whole = {side: own for side, turns in answers.items() if (own := as_whole(turns))}
@@ -142,13 +141,13 @@ def _conversations(adapted: Adapted, prompt: list[Any] | None, answers: dict[str
         if side in whole:
             turns = whole[side]
             start = len(turns) - 1 if common is None else min(common, len(turns) - 1)
-            use_repeats(adapted, turns, ("prompt", *MESSAGES))
-            conversations[side] = completed(turns[:start], turns[start:])
+            mark_repeats_used(adapted, turns, ("prompt", *MESSAGES))
+            conversations[side] = with_prompt_marked(turns[:start], turns[start:])
         elif prompt is None and text is None:
             raise missing("prompt", paths_in(adapted.source))
         else:
             adapted.used.add("prompt")
-            conversations[side] = completed([said("user", text)] if prompt is None else prompt, turns)
+            conversations[side] = with_prompt_marked([new_turn("user", text)] if prompt is None else prompt, turns)
     return conversations
 
 
@@ -158,8 +157,9 @@ def _may_be_a_prompt(column: str) -> bool:
 
 
 def _split_off_prompt(adapted: Adapted, sides: dict[str, Any]) -> tuple[str, dict[str, str]]:
-    """Two whole strings have their common start as the prompt, up to a word's end, so that no token lies across."""
-    record, texts = adapted.source, [text for text in sides.values() if isinstance(text, str)]
+    """Split two whole texts into their common start and the rest of each, at a word's end so that no token is split."""
+    record = adapted.source
+    texts = [text for text in sides.values() if isinstance(text, str)]
     # Two bare answers may start alike by chance, so a column that could be their prompt rules this out.
     has_other = any(_may_be_a_prompt(str(name).lower()) for name in record)
     common = common_start(texts) if len(texts) == 2 and not has_other else ""
@@ -167,8 +167,9 @@ def _split_off_prompt(adapted: Adapted, sides: dict[str, Any]) -> tuple[str, dic
         raise missing("prompt", paths_in(record))
     next_letters = {text[len(common) : len(common) + 1] for text in texts}
     ends_a_word = not common[-1].isspace() and all(letter.isspace() or not letter for letter in next_letters)
-    words = None if ends_a_word else _BEFORE_LAST_WORD.match(common)
-    prompt = (words and words[0].rstrip()) or common
+    prompt = common
+    if not ends_a_word and (whole_words := _BEFORE_LAST_WORD.match(common)):
+        prompt = whole_words[0].rstrip() or common
     return prompt, {side: text[len(prompt) :] for side, text in sides.items()}
 
 

@@ -1,4 +1,4 @@
-"""Conversations as people save them, brought into one form."""
+"""A conversation as a list of `Message`s, which is the one form that the rest of plait knows."""
 
 from __future__ import annotations
 
@@ -8,25 +8,33 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from plait._core.errors import Fault, not_among, show
-from plait._input.messages.flags import WEIGHTS, switches
+from plait._input.messages.blocks import TEXT_TYPES, UNREAD_BLOCK, Content, kind_of
+from plait._input.messages.flags import ROLES, WEIGHTS, spelling_of, switches
 from plait._input.messages.nulls import without_added_nulls
-from plait._input.messages.parts import TEXT_TYPES, UNREAD_PART, Content, kind_of
-from plait._input.messages.providers import PARTS_REASONING, REASONING_KEYS, standard_turns
-from plait._input.messages.roles import ROLES, spelling_of
+from plait._input.messages.providers import BLOCK_REASONING, REASONING_KEYS, standard_turns
 from plait._input.messages.schemas import Tool
 from plait._input.messages.tools import Call, from_json_text, read_calls
 
 IN_PROMPT = "plait: in the prompt"
 """An adapter sets this key on the messages that come before a completion."""
 
-INLINE_CALL, INLINE_RESULT = "<tool_call>", "<tool_response>"  # as data in Hermes's format has them in its texts
+# Data in Hermes's format has its calls and results inside the messages' texts, after these tags.
+INLINE_CALL = "<tool_call>"
+INLINE_RESULT = "<tool_response>"
 
 _MEDIA_TYPES = ("image", "image_url", "input_image", "input_audio", "input_file")
 _THOUGHT_BEFORE_A_CALL = re.compile(r"\s*<think>(.*?)</think>", re.DOTALL)
 
 
 class Message(NamedTuple):
-    """`extras` are the keys that only a template may know, such as `name`. `reasoning_keys` are those it came under."""
+    """One turn of a conversation.
+
+    Attributes:
+        extras: The message's other keys, such as `name`, which only a template may know.
+        reasoning_keys: The keys under which the file has the reasoning.
+        switched_off, switched_on: Whether a flag such as `"loss": false` says not to learn the message, or to learn it.
+        in_prompt: Whether the message comes before a record's completion, and so is not learnt.
+    """
 
     role: str
     text: str
@@ -48,7 +56,7 @@ class Message(NamedTuple):
 
 
 def read_messages(conversation: object, field: str, tools: Sequence[Tool] | None) -> list[Message]:
-    """From `role`/`content` or `from`/`value` objects, or from a provider's own."""
+    """Read a list of `role`/`content` or `from`/`value` objects, or of a provider's own messages."""
     if isinstance(conversation, str) and conversation.lstrip().startswith("["):  # as a table's cell holds it
         conversation = from_json_text(conversation, field)
     if not isinstance(conversation, list | tuple) or not conversation:
@@ -73,29 +81,34 @@ def _message(turn: Any, field: str) -> Message:
 
     if role == "tool":
         content = _result(content, rest)
-    if UNREAD_PART in rest:
-        problem = f"it has a part that is no text, reasoning, call or result: {show(kind_of(rest[UNREAD_PART][0]))}"
+    if UNREAD_BLOCK in rest:
+        problem = f"it has a part that is no text, reasoning, call or result: {show(kind_of(rest[UNREAD_BLOCK][0]))}"
         raise Fault("unread part", field, problem, "Turn it into text with map=, or skip it with on_error='skip'")
-    calls = _calls(rest, field)
+    calls = _pop_calls(rest, field)
     if spelling == "function_call":
-        if thought := isinstance(content, str) and _THOUGHT_BEFORE_A_CALL.match(content):  # as LLaMA-Factory has it
-            rest["reasoning_content"], content = thought[1].strip(), thought.string[thought.end() :]
-        content, calls = "", [*read_calls(content, field), *calls]
+        if isinstance(content, str) and (thought := _THOUGHT_BEFORE_A_CALL.match(content)):  # as LLaMA-Factory has it
+            rest["reasoning_content"] = thought[1].strip()
+            content = content[thought.end() :]
+        calls = [*read_calls(content, field), *calls]
+        content = ""
     if calls and role != "assistant":
         problem = f"only the assistant calls tools, and this is a {role} message"
         raise Fault("wrong type", field, problem, "Correct its role")
-    keys = [key for key in REASONING_KEYS if key in rest and key != PARTS_REASONING]
-    reasoning = _reasoning(rest, field)
+    keys = [key for key in REASONING_KEYS if key in rest and key != BLOCK_REASONING]
+    reasoning = _pop_reasoning(rest, field)
     if content is None and (calls or reasoning is not None):
         content = ""
-    flags, in_prompt = switches(rest), bool(rest.pop(IN_PROMPT, False))
+    flags = switches(rest)
+    in_prompt = bool(rest.pop(IN_PROMPT, False))
     extras = {key: value for key, value in rest.items() if key not in flags}
-    is_on = any(on for flag, on in flags.items() if flag not in (*WEIGHTS, "label"))  # files weigh every message 1
+    # Files give every message the weight 1, so a weight does not ask for a message to be learnt.
+    is_on = any(on for flag, on in flags.items() if flag not in (*WEIGHTS, "label"))
     is_off = not all(flags.values())
     return Message(role, _text(content, field), reasoning, calls, extras, keys, is_off, in_prompt, is_on and not is_off)
 
 
 def _known_role(turn: object, field: str) -> str:
+    """Return the role as the message spells it. Refuse a message without a known role."""
     if isinstance(turn, dict) and not (turn.get("role") or turn.get("from")) and turn.get("type"):
         problem = f"it has no role, and an item of the type {show(turn['type'])} is not read"
         raise Fault("wrong type", field, problem, "Turn it into a message with map=")
@@ -108,24 +121,25 @@ def _known_role(turn: object, field: str) -> str:
     return spelling
 
 
-def _reasoning(rest: dict[str, Any], field: str) -> str | None:
-    """Takes it out of `rest`."""
+def _pop_reasoning(rest: dict[str, Any], field: str) -> str | None:
+    """Remove the reasoning from the message's keys in `rest`, and return it."""
     thoughts = [_text(rest.pop(key), f"{field}.{key}") for key in REASONING_KEYS if key in rest]
     if len({thought.strip() for thought in thoughts} - {""}) > 1:
         raise Fault("two reasonings", field, "it has two different reasonings", "Remove one with map=")
     return next(filter(None, thoughts), "") if thoughts else None
 
 
-def _calls(rest: dict[str, Any], field: str) -> list[Call]:
+def _pop_calls(rest: dict[str, Any], field: str) -> list[Call]:
+    """Remove the tool calls from the message's keys in `rest`, and return them."""
     calls = read_calls(rest.pop("tool_calls", None), field)
     older = read_calls(rest.pop("function_call", None), field)
     return calls + [call for call in older if call["function"] not in (other["function"] for other in calls)]
 
 
 def _result(result: Any, rest: dict[str, Any]) -> Any:
-    """A tool's result as text. It may be a JSON value of its own, or parts, whose other keys go to `rest`."""
+    """Return a tool's result as text. It may be any JSON value, or blocks, whose other keys are added to `rest`."""
     is_list = isinstance(result, list | tuple)
-    if is_list and result and all(map(_is_part, result)):
+    if is_list and result and all(map(_is_block, result)):
         content = Content.of(result)
         rest |= content.keys
         return "".join(content.texts)
@@ -133,10 +147,10 @@ def _result(result: Any, rest: dict[str, Any]) -> Any:
     return json.dumps(result, ensure_ascii=False, default=str) if is_data else result
 
 
-def _is_part(item: Any) -> bool:
+def _is_block(item: Any) -> bool:
     if not isinstance(item, dict):
         return False
-    return item.get("type") in (*TEXT_TYPES, *_MEDIA_TYPES) or [*filter(item.get, item)] == ["text"]
+    return item.get("type") in (*TEXT_TYPES, *_MEDIA_TYPES) or [key for key in item if item[key]] == ["text"]
 
 
 def _text(value: object, field: str) -> str:

@@ -1,7 +1,7 @@
-"""The nulls that Arrow adds to a call's arguments, in rows that have left their table.
+"""The nulls that Arrow adds to a tool call's arguments, in records that have left their table.
 
-Arrow gives every object all the keys of its column. A table's types tell those nulls from real ones, but a row that
-`datasets` hands out, or writes to JSON, has no types. The tool's schema may tell them then.
+Arrow gives every object all the keys of its column. A table's types tell those nulls from real ones, but a record that
+`datasets` hands out, or writes to JSON, has no types. The tool's schema may then tell the two apart.
 """
 
 from __future__ import annotations
@@ -20,9 +20,9 @@ _CURE = (
 
 
 def without_added_nulls(turns: list[Any], tools: Sequence[Tool] | None, field: str) -> list[Any]:
-    """Arguments that are JSON text have only real nulls."""
+    """Remove the added nulls from the calls' arguments. Arguments that are JSON text have only real nulls."""
     doubtful = [number for number, turn in enumerate(turns) if any(map(_has_null, map(_arguments, _calls(turn))))]
-    if not doubtful or not _lay_in_a_table(turns):
+    if not doubtful or not _came_from_a_table(turns):
         return turns
     schemas = {str(function.get("name")): function.get("parameters") for function in map(function_of, tools or ())}
     turns = list(turns)
@@ -42,14 +42,14 @@ def _arguments(call: dict[str, Any]) -> Any:
 
 
 def _has_null(value: Any) -> bool:
-    """Whether an object in it has a null for a value."""
+    """Tell whether any object within the value has a null."""
     if isinstance(value, dict):
         return any(inner is None or _has_null(inner) for inner in value.values())
     return isinstance(value, list | tuple) and any(map(_has_null, value))
 
 
-def _lay_in_a_table(turns: list[Any]) -> bool:
-    """Whether messages or calls have nulls too. OpenAI itself writes one as the content beside a call."""
+def _came_from_a_table(turns: list[Any]) -> bool:
+    """Tell whether messages or calls have nulls too. A null `content` does not count, since OpenAI writes that."""
     objects = [each for turn in turns if isinstance(turn, dict) for each in (turn, *_calls(turn))]
     return any(value is None and key != "content" for each in objects for key, value in each.items())
 
@@ -63,6 +63,7 @@ def _cleaned_call(call: Any, schemas: dict[str, Any], field: str) -> Any:
 
 
 def _cleaned(value: Any, schema: Any, field: str) -> Any:
+    """Remove the nulls that the schema rules out. Refuse a null that it allows, which may be real or added."""
     schema = schema if isinstance(schema, dict) else {}
     if isinstance(value, list | tuple):
         return [_cleaned(inner, schema.get("items"), field) for inner in value]

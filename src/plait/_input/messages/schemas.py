@@ -10,41 +10,40 @@ from plait._input.messages.tools import from_json_text, function_of, wrapped
 
 Tool = dict[str, Any]
 Path = tuple[Any, ...]
-"""The keys and indices that lead to a place in a schema."""
+"""The keys and indices that lead to a value in a schema."""
 
 _OTHER_PARAMETERS = ("input_schema", "inputSchema", "parametersJsonSchema", "parameters_json_schema")
 _PARAMETERS = ("parameters", "parameter_definitions", "arguments", "params", "inputs")
-_VALUES = (
-    "default",
-    "const",
-    "example",
-    "examples",
-    "enum",
-    "input_examples",
-)  # these hold data, where null is a value
+# These keys hold data, in which null is a value.
+_VALUES = ("default", "const", "example", "examples", "enum", "input_examples")
 _SUBSCHEMAS = ("items", "anyOf", "oneOf", "allOf", "any_of", "prefixItems", "additionalProperties")
 
 
 def read_tools(tools: object, field: str) -> list[Tool] | None:
-    """In OpenAI's chat form, or bare. Data sets often hold them as JSON text, since they differ from row to row."""
+    """Read a record's tools, or return None if it has none. A provider's own schemas get OpenAI's chat form.
+
+    Data sets often hold the tools as JSON text, since their schemas differ from record to record.
+    """
     tools = from_json_text(tools, field)
     if not tools:
         return None
-    if isinstance(tools, dict) or (isinstance(tools, list | tuple) and any(isinstance(tool, str) for tool in tools)):
-        tools = [tools] if isinstance(tools, dict) else [from_json_text(tool, field) for tool in tools]
+    if isinstance(tools, dict):
+        tools = [tools]
+    elif isinstance(tools, list | tuple):
+        tools = [from_json_text(tool, field) for tool in tools]
     if not (isinstance(tools, list | tuple) and all(isinstance(tool, dict) for tool in tools)):
         raise Fault("wrong type", field, f"tools are a list of JSON schemas, not {show(tools)}", "Correct the record")
     return [own for tool in tools for own in _standard(_without_added_nulls(tool))] or None
 
 
 def name_of(tool: Tool) -> str:
-    """A provider's built-in tool has only a type, or is one key."""
+    """Return a tool's name. A provider's built-in tool has none, so its type or its one key serves."""
     function = function_of(tool)
     return str(function.get("name") or function.get("type") or next(iter(function), ""))
 
 
 def parameter_paths(tool: Tool) -> Iterator[Path]:
-    """The place of each parameter's name, at any depth. A path ends on the key that is the name, or that holds it."""
+    """Yield the path of each parameter, at any depth. A path ends on the parameter's name."""
     function = function_of(tool)
     start = () if function is tool else ("function",)
     for key in _PARAMETERS:
@@ -56,6 +55,7 @@ def parameter_paths(tool: Tool) -> Iterator[Path]:
 
 
 def _is_schema(parameters: dict[str, Any]) -> bool:
+    """Tell a JSON Schema from a plain mapping of parameters' names to their descriptions."""
     return "properties" in parameters or not all(isinstance(each, dict) for each in parameters.values())
 
 
@@ -64,22 +64,23 @@ def _property_paths(schema: Any, path: Path) -> Iterator[Path]:
         for number, inner in enumerate(schema):
             yield from _property_paths(inner, (*path, number))
     elif isinstance(schema, dict):
-        properties = schema.get("properties")
-        for name, inner in properties.items() if isinstance(properties, dict) else ():
-            yield (*path, "properties", name)
-            yield from _property_paths(inner, (*path, "properties", name))
+        if isinstance(schema.get("properties"), dict):
+            for name, inner in schema["properties"].items():
+                yield (*path, "properties", name)
+                yield from _property_paths(inner, (*path, "properties", name))
         for key in _SUBSCHEMAS:
             yield from _property_paths(schema.get(key), (*path, key))
 
 
 def _standard(tool: Tool) -> list[Tool]:
+    """Return the tools that one entry declares, with a provider's own schemas in OpenAI's chat form."""
     declarations = tool.get("functionDeclarations") or tool.get("function_declarations")
     if isinstance(declarations, list) and all(isinstance(each, dict) for each in declarations):  # Gemini's
         built_in = [{key: value} for key, value in tool.items() if value is not declarations]
         return [*(_from_provider(_with_json_types(each)) for each in declarations), *built_in]
-    if tool.keys() == {"cachePoint"}:  # Bedrock's, as is the next
+    if tool.keys() == {"cachePoint"}:  # Bedrock's
         return []
-    if isinstance(tool.get("toolSpec"), dict):
+    if isinstance(tool.get("toolSpec"), dict):  # Bedrock's
         return [_from_provider(tool["toolSpec"])]
     is_flat = tool.get("type") == "function" and "name" in tool and "function" not in tool  # as in Responses
     return [_from_provider(tool) if is_flat or not tool.keys().isdisjoint(_OTHER_PARAMETERS) else tool]
@@ -96,7 +97,7 @@ def _from_provider(tool: Tool) -> Tool:
 
 
 def _with_json_types(schema: Any) -> Any:
-    """Gemini writes "STRING" where JSON Schema has "string"."""
+    """Put the names of types in lower case. Gemini writes "STRING" where JSON Schema has "string"."""
     if isinstance(schema, list):
         return list(map(_with_json_types, schema))
     if not isinstance(schema, dict):
@@ -106,7 +107,7 @@ def _with_json_types(schema: Any) -> Any:
 
 
 def _without_added_nulls(tool: Tool) -> Tool:
-    """Arrow adds a null for each key that another schema has. A null default may be meant, unless there are others."""
+    """Remove the nulls that Arrow added for other schemas' keys. A null default stays if it is the only kind."""
     cleaned = _without_nulls(tool, spared=("default", "const"))
     return tool if cleaned == tool else _without_nulls(tool, spared=())
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from plait._core.errors import Fault, show
 from plait._input.limits import parse_cell
+from plait._input.messages.blocks import without_nulls
 from plait._input.messages.flags import is_switched_off
-from plait._input.messages.parts import without_nulls
 
 Call = dict[str, Any]
 """In OpenAI's form: {"type": "function", "function": {"name": ..., "arguments": ...}}, and maybe an "id"."""
@@ -16,7 +16,7 @@ _ARGUMENTS = ("arguments", "parameters", "args", "input", "params")
 
 
 def read_calls(calls: object, field: str) -> list[Call]:
-    """One call or a list, as objects or as JSON text."""
+    """Read one call or a list of calls, as objects or as JSON text, into OpenAI's form."""
     calls = from_json_text(calls, field)
     if not calls:
         return []
@@ -24,7 +24,7 @@ def read_calls(calls: object, field: str) -> list[Call]:
 
 
 def arguments_of(call: Call) -> Any:
-    """Parsed, if they are JSON text. Only an object is sound."""
+    """Return a call's arguments, parsed if they are JSON text. The caller must check that they are an object."""
     given = call["function"]["arguments"]
     if not isinstance(given, str):
         return given
@@ -35,16 +35,17 @@ def arguments_of(call: Call) -> Any:
 
 
 def wrapped(function: Any) -> dict[str, Any]:
+    """Wrap a schema or a call as OpenAI does: {"type": "function", "function": ...}."""
     return {"type": "function", "function": function}
 
 
 def function_of(tool: dict[str, Any]) -> dict[str, Any]:
-    """A schema or a call without its wrapping."""
+    """Return a schema or a call without OpenAI's wrapping."""
     return tool["function"] if isinstance(tool.get("function"), dict) else tool
 
 
 def from_json_text(value: Any, field: str) -> Any:
-    """Text is parsed, and blank text is None. Anything else stays as it is."""
+    """Parse a value that is text, with None for blank text. Return any other value as it is."""
     if not isinstance(value, str):
         return value
     try:
@@ -54,7 +55,7 @@ def from_json_text(value: Any, field: str) -> Any:
 
 
 def _arguments_elsewhere(function: dict[str, Any], call: dict[str, Any], field: str) -> Any:
-    """Takes them out of `function`. A call with nothing but a name has none."""
+    """Find arguments under another key, and remove them from `function`. A call with only a name has none."""
     for key in _ARGUMENTS:
         if function.get(key) is not None:
             return function.pop(key)

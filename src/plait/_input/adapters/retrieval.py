@@ -8,10 +8,8 @@ from functools import lru_cache
 from typing import Any
 
 from plait._core.errors import Fault, show
-from plait._input.adapters.aliases import as_list, find, refuse_misspelt
-from plait._input.adapters.built_in import BuiltIn
+from plait._input.adapters.base import BuiltIn, as_list, find, refuse_misspelt, spelling
 from plait._input.adapters.grades import grade_of, graded, own_grades, require_right_roles
-from plait._input.adapters.labels import spelling
 from plait._input.records import Adapted, Record
 from plait._input.unread import Needed, is_filled
 
@@ -33,7 +31,7 @@ _OTHER_SCORES = ("score", *_LABELS)
 _POSITIVE_SCORES = ("pos_scores", "pos_score", "positive_scores", "positive_score")
 _NEGATIVE_SCORES = ("neg_scores", "neg_score", "negative_scores", "negative_score")
 _ANY_SCORES = frozenset({*_ALL_SCORES, *_OTHER_SCORES, *_POSITIVE_SCORES, *_NEGATIVE_SCORES})
-RUN = "run"  # `judged_queries` lists the passages there that a retriever found
+RUN = "run"  # the column in which `judged_queries` lists the passages that a retriever found
 _COMMON_NAMES = (*_SECOND_COLUMNS, *_LISTS, "contents", "answers", RUN)
 _KNOWN = frozenset({*QUERY, *POSITIVES, *_NEGATIVES, "negative_1", *_ANY_SCORES, *_COMMON_NAMES})
 PASSAGE_LISTS = ("candidates", *_LISTS, "ctxs", "contexts", "paragraphs", "hits")
@@ -60,15 +58,17 @@ class _Side:
     def __len__(self) -> int:
         return 1 if type(self.passages) is dict else len(as_list(self.passages))
 
-    def part(self, chosen: list[int]) -> _Side:
-        passages, scores = as_list(self.passages), self.scores and [self.scores[number] for number in chosen]
+    def select(self, chosen: list[int]) -> _Side:
+        passages = as_list(self.passages)
+        scores = [self.scores[number] for number in chosen] if self.scores else []
         return _Side(self.name, [passages[number] for number in chosen], scores, self.score_name)
 
 
 def adapt(record: Record, *, inference: bool) -> Adapted:
-    """To `query`, `positives` and `negatives`, whose members have a `text` or an id, and maybe `title` and `score`."""
+    """Give the record `query`, `positives` and `negatives`, whose passages have a `text` or an id."""
     adapted = Adapted(record)
-    adapted.private, adapted.has_positives = ("text", "score"), True
+    adapted.private = ("text", "score")
+    adapted.has_positives = True
     adapted.names["query"], adapted["query"] = _find_filled(adapted, QUERY)
     positives, negatives = _positives(adapted, inference), _negatives(adapted)
     adapted.used.update((adapted.names["query"], positives.name, negatives.name, RUN))
@@ -81,7 +81,8 @@ def adapt(record: Record, *, inference: bool) -> Adapted:
         _refuse_unanswered(record, positives)
 
     for role, side in (("positives", positives), ("negatives", negatives)):
-        adapted[role], adapted.names[role] = _members(side), side.name
+        adapted[role] = _members(side)
+        adapted.names[role] = side.name
         if side.scores:
             adapted.names[f"{role}.score"] = side.score_name
         if not (type(side.passages) is dict or isinstance(next(iter(as_list(side.passages)), None), dict)):
@@ -90,6 +91,7 @@ def adapt(record: Record, *, inference: bool) -> Adapted:
 
 
 def as_passage(passage: Any) -> Any:
+    """Return the passage, with its `contents` as its `text` if it has no text."""
     if isinstance(passage, dict) and passage.get("text") is None and "contents" in passage:
         return {**passage, "text": passage["contents"]}
     return passage
@@ -105,7 +107,7 @@ def has_negatives(record: Record) -> bool:
 
 
 def _find_filled(adapted: Adapted, aliases: tuple[str, ...]) -> tuple[str, Any]:
-    """An empty text or list, as a table's cell or DPR's hard negatives may be, gives way to a later spelling."""
+    """Find a column as `find` does, but pass over an empty text or list if a later alias has a value."""
     name, value = find(adapted.source, aliases)
     if value is not None and not is_filled(value):
         for other in aliases:
@@ -117,7 +119,8 @@ def _find_filled(adapted: Adapted, aliases: tuple[str, ...]) -> tuple[str, Any]:
 def _positives(adapted: Adapted, inference: bool) -> _Side:
     record = adapted.source
     is_judged = any(is_filled(record.get(name)) for name in (*_LABELS, "scores"))
-    side = _Side(*_find_filled(adapted, (*POSITIVES, *_LISTS * is_judged, *_SECOND_COLUMNS)))
+    lists = _LISTS if is_judged else ()
+    side = _Side(*_find_filled(adapted, (*POSITIVES, *lists, *_SECOND_COLUMNS)))
     if side.name != "answer" or not any(is_filled(record.get(name)) for name in PASSAGE_LISTS):
         return side
     if inference:
@@ -131,7 +134,7 @@ def _negatives(adapted: Adapted) -> _Side:
     record = adapted.source
     side = _Side(*_find_filled(adapted, _NEGATIVES))
     if side.name == "hard_negative_ctxs":
-        adapted.used.add("negative_ctxs")  # DPR's are random passages, which it leaves out too
+        adapted.used.add("negative_ctxs")  # these are random passages, which DPR itself leaves out
     if numbered := _numbered(tuple(record)):
         adapted.used.update([side.name, *numbered])
         texts = [text for name in numbered for text in as_list(record[name])]
@@ -142,6 +145,7 @@ def _negatives(adapted: Adapted) -> _Side:
 
 
 def _add_scores(adapted: Adapted, positives: _Side, negatives: _Side) -> None:
+    """Give each side its scores: from a column of its own, or from one list over the positives and the negatives."""
     record = adapted.source
     if _ANY_SCORES.isdisjoint(record):
         refuse_misspelt(record, _SCORES, _KNOWN)
@@ -160,13 +164,17 @@ def _add_scores(adapted: Adapted, positives: _Side, negatives: _Side) -> None:
     if as_list(scores) and not (positives.scores or negatives.scores):
         adapted.used.add(name)
         positives.score_name = negatives.score_name = name
-        positives.scores, negatives.scores = as_list(scores)[: len(positives)], as_list(scores)[len(positives) :]
+        positives.scores = as_list(scores)[: len(positives)]
+        negatives.scores = as_list(scores)[len(positives) :]
     else:
         refuse_misspelt(record, _SCORES, _KNOWN)
 
 
 def _split_by_labels(adapted: Adapted, side: _Side, inference: bool) -> tuple[_Side, _Side] | None:
-    """sentence-transformers' labelled pairs and lists. A list with scores instead opens on its positive."""
+    """Split sentence-transformers' labelled pairs and lists into positives and negatives. Return None without labels.
+
+    In a list that has scores instead of labels, the first passage is the positive.
+    """
     name, given = find(adapted.source, _LABELS)
     labels = [spelling(label) for label in as_list(given)] if is_filled(given) else []
     if not labels and side.score_name == "scores" and len(side.scores) == len(side) > 1:
@@ -185,11 +193,14 @@ def _split_by_labels(adapted: Adapted, side: _Side, inference: bool) -> tuple[_S
         cure = "Group a query's pairs into one record, or skip them with on_error='skip'"
         raise Fault("no positive", name, problem, cure)
     ones, zeros = ([number for number, label in enumerate(labels) if label == wanted] for wanted in "10")
-    return side.part(ones), side.part(zeros)
+    return side.select(ones), side.select(zeros)
 
 
 def _require_positive_first(side: _Side) -> None:
-    """sentence-transformers' miner puts it there. Other files grade their passages, or list several positives."""
+    """Refuse a scored list whose first passage may not be its only positive.
+
+    sentence-transformers' miner puts the positive first. Other files grade their passages, or list several positives.
+    """
     if side.name in POSITIVES and side.name != "positive":
         problem = f"it scores {len(side)} passages in {side.name!r} and no negative, so any may be one"
         cure = f"If all are, rename it to 'pos_scores'. If only the first is, rename {side.name!r} to 'positive'"
@@ -205,12 +216,12 @@ def _check_roles(positives: _Side, negatives: _Side) -> None:
     require_right_roles(names, own_grades(positives.passages), own_grades(negatives.passages))
     if positives.score_name in _LABELS and {*map(grade_of, [*positives.scores, *negatives.scores])} <= {0, 1}:
         require_right_roles(names, graded(positives.scores), graded(negatives.scores))
-    for place, passage in enumerate(as_list(positives.passages)):
-        refuse_blank(passage, f"{positives.name}[{place}]")
+    for index, passage in enumerate(as_list(positives.passages)):
+        refuse_blank(passage, f"{positives.name}[{index}]")
 
 
 def _refuse_unanswered(record: Record, positives: _Side) -> None:
-    """SQuAD 2 gives a question that its context does not answer an empty list of answers."""
+    """Refuse a context as the positive if it does not answer the question, which SQuAD 2 shows by empty `answers`."""
     answers = record.get("answers")
     if positives.name == "context" and isinstance(answers, dict) and not any(map(is_filled, answers.values())):
         problem = "it would be the positive, though it has none of the question's 'answers'"
@@ -218,11 +229,13 @@ def _refuse_unanswered(record: Record, positives: _Side) -> None:
 
 
 def _members(side: _Side) -> Any:
+    """Return a side's passages with their scores, in a form that a Take reads."""
     passages, scores = side.passages, side.scores
     bare = "id" if side.name.endswith("_ids") else "text"
     if not scores and (passages is None or bare == "text"):
-        has_objects = isinstance(passages, list) and passages and isinstance(passages[0], dict)
-        return list(map(as_passage, passages)) if has_objects else as_passage(passages)
+        if isinstance(passages, list) and passages and isinstance(passages[0], dict):
+            return list(map(as_passage, passages))
+        return as_passage(passages)
     passages = as_list(passages)
     if scores and len(scores) != len(passages):
         problem = f"it gives {len(scores)} scores for the {len(passages)} passages in {side.name!r}"
@@ -235,6 +248,7 @@ def _members(side: _Side) -> Any:
 
 @lru_cache(maxsize=256)
 def _numbered(columns: tuple[str, ...]) -> list[str]:
+    """List the columns such as `negative_1` and `negative_2`, in the order of their numbers."""
     numbers = {column: int(match[1]) for column in columns if (match := _NUMBERED.fullmatch(str(column)))}
     return sorted(numbers, key=numbers.__getitem__)
 

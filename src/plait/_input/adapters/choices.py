@@ -1,4 +1,4 @@
-"""Multiple choice as the benchmarks keep it: a list, numbered or lettered columns, or ARC's texts with their keys."""
+"""Multiple choice as the benchmarks keep it, and class labels turned into the words that answer a prompt."""
 
 from __future__ import annotations
 
@@ -8,10 +8,8 @@ from functools import lru_cache
 from string import ascii_uppercase
 from typing import Any
 
-from plait._core.errors import Fault, SourceFault, show
-from plait._input.adapters.aliases import as_list, find
-from plait._input.adapters.built_in import BuiltIn
-from plait._input.adapters.labels import spelling
+from plait._core.errors import Fault, SourceFault, not_among, show
+from plait._input.adapters.base import BuiltIn, as_list, find, spelling
 from plait._input.records import Adapted, Record, lookup, missing, paths_in, refuse_list_as_text, truth_places
 from plait._input.unread import Needed
 
@@ -19,25 +17,30 @@ _LISTS = ("choices", "options", "endings")
 _STEMS = ("choice", "option", "ending", "sol", "answer")
 _LETTERS = tuple(ascii_uppercase[:10])
 _LABELS = ("label", "answerKey", "answer_index", "answer", "gold")
+_UNLABELLED = ("", "-1", "nan")
 _COLUMN = re.compile(r"(.*?)[ _]?(\d{1,4}|[A-J]|(?<=_)[a-j])")
 
 _COMMON_NAMES = (*_LISTS[1:], *_LABELS[1:], *_LETTERS)
-_GROUNDS = ("question", "context", "passage", "article", "paragraph", "story", "premise")  # what an answer rests on
-_COLUMNS = (*_LISTS, *_LABELS, *_LETTERS, *_GROUNDS)
+# The columns that an answer may rest on.
+_QUESTION_COLUMNS = ("question", "context", "passage", "article", "paragraph", "story", "premise")
+_COLUMNS = (*_LISTS, *_LABELS, *_LETTERS, *_QUESTION_COLUMNS)
 
 
-def _named(*, choices: str | Sequence[str], prompt: Sequence[str]) -> tuple[str, ...]:
-    """The columns that these options may ask for."""
+def _named_columns(*, choices: str | Sequence[str], prompt: Sequence[str]) -> tuple[str, ...]:
+    """List the columns that the adapter may read with this value of `choices`."""
     if not isinstance(choices, str):
         return tuple(choices)
     endings = ("_1", *_LETTERS, *(f"_{letter}" for letter in (*_LETTERS, *map(str.lower, _LETTERS))))
     return (choices, choices.partition(".")[0], *(stem + end for stem in _stems(choices) for end in endings))
 
 
-def adapt(record: Record, *, choices: str | Sequence[str], prompt: Sequence[str]) -> Adapted:
-    """To `options`, whose members have an `option`, and `label`, the right one's place. `prompt` names columns."""
+def adapt_options(record: Record, *, choices: str | Sequence[str], prompt: Sequence[str]) -> Adapted:
+    """Give the record `options`, whose members have an `option`, and `label`, the index of the right option.
+
+    The options may be a list, numbered or lettered columns, or ARC's texts with their keys. `prompt` names columns.
+    """
     adapted = Adapted(record)
-    for column in prompt:  # a member may lack the first segment of a pair, as it may a title
+    for column in prompt:  # a field would let a member lack the first segment of a pair, as for a title
         if lookup(record, column) is None:
             raise missing(column, paths_in(record))
     adapted.members_differ = True
@@ -46,42 +49,45 @@ def adapt(record: Record, *, choices: str | Sequence[str], prompt: Sequence[str]
     if len(texts) < 2:
         problem = f"it has {len(texts)} choices, and needs two or more"
         raise Fault("too few members", name, problem, "Add more, or skip it with on_error='skip'")
-    if blank := [place for place, text in enumerate(texts) if text is None or not str(text).strip()]:
+    if blank := [index for index, text in enumerate(texts) if text is None or not str(text).strip()]:
         raise Fault("empty text", f"{name}[{blank[0]}]", "the choice is blank", "Fill it in, or remove it with map=")
     adapted["options"] = {"option": texts}
     adapted.names |= {"options": name, "options.option": name}
     column, label = find(record, _LABELS)
     if isinstance(label, list) and len(label) == 1:  # as AGIEval has it
         [label] = label
-    adapted["label"], adapted.names["label"] = _place(label, column, texts, keys), column
+    adapted["label"] = _right_index(label, column, texts, keys)
+    adapted.names["label"] = column
     adapted.used.add(column)
     _require_one_answer(adapted, column, texts, keys)
     return adapted
 
 
 def _quoted_in(prompt: Sequence[str], record: Record) -> list[str]:
-    """The columns whose text the prompt has already. Any other of the `_GROUNDS` is refused as unread."""
-    grounds = {
-        column: text for column in _GROUNDS if column not in prompt and isinstance(text := record.get(column), str)
+    """List the `_QUESTION_COLUMNS` whose text the prompt shows already. Any other of them is refused as unread."""
+    others = {
+        column: text
+        for column in _QUESTION_COLUMNS
+        if column not in prompt and isinstance(text := record.get(column), str)
     }
-    shown = " ".join(str(lookup(record, column)) for column in prompt) if grounds else ""
-    return [column for column, text in grounds.items() if text.strip() in shown]
+    shown = " ".join(str(lookup(record, column)) for column in prompt) if others else ""
+    return [column for column, text in others.items() if text.strip() in shown]
 
 
 def _require_one_answer(adapted: Adapted, column: str, texts: Sequence[Any], keys: Sequence[str]) -> None:
-    """A letter or a text beside a number shows if that counts from 1."""
-    place = adapted["label"]
+    """Refuse a record whose label columns name different options, as when its number counts from 1."""
+    index = adapted["label"]
     for other in _LABELS:
         label = adapted.source.get(other)
-        if place is None or other == column or not isinstance(label, str) or spelling(label).isdecimal():
+        if index is None or other == column or not isinstance(label, str) or spelling(label).isdecimal():
             continue
         adapted.used.add(other)
         try:
-            named = _place(label, other, texts, keys)
+            named = _right_index(label, other, texts, keys)
         except Fault:
             continue  # it may be an explanation
-        if named is not None and texts[named] != texts[place]:
-            problem = f"it names {show(texts[place])}, but {other!r} names {show(texts[named])}"
+        if named is not None and texts[named] != texts[index]:
+            problem = f"it names {show(texts[index])}, but {other!r} names {show(texts[named])}"
             raise Fault("wrong label", column, problem, "Leave the wrong one out with Source(drop=)")
 
 
@@ -90,7 +96,7 @@ def _stems(choices: str) -> tuple[str, ...]:
 
 
 def _options(adapted: Adapted, choices: str | Sequence[str]) -> tuple[str, list[Any], list[str]]:
-    """The name of their column, their texts, and the keys that the record gives them, if any."""
+    """Return the name of the options' column, their texts, and their keys such as A and B, if they have any."""
     record = adapted.source
     if isinstance(choices, str):
         name, value = find(record, _LISTS) if choices == _LISTS[0] else (choices, lookup(record, choices))
@@ -98,13 +104,13 @@ def _options(adapted: Adapted, choices: str | Sequence[str]) -> tuple[str, list[
             adapted.used.add(name.partition(".")[0])
             refuse_list_as_text(value, name)
             return name, *_texts_and_keys(value, name)
-        keys = _spread_over(tuple(map(str, record)), choices)
+        keys = _option_columns(tuple(map(str, record)), choices)
         if not keys:
             raise missing(name, paths_in(record))
     else:
         keys = dict.fromkeys(choices, "")
-        for column in keys.keys() - record.keys():
-            raise missing(column, paths_in(record))
+        if absent := [column for column in keys if column not in record]:
+            raise missing(absent[0], paths_in(record))
     adapted.used.update(keys)
     texts = [record[column] for column in keys]
     while texts and spelling(texts[-1]) in ("", "nan"):  # a table has as many columns as its longest row
@@ -128,20 +134,24 @@ def _texts_and_keys(value: Any, column: str) -> tuple[list[Any], list[str]]:
 
 
 @lru_cache(maxsize=256)
-def _spread_over(columns: tuple[str, ...], choices: str) -> dict[str, str]:
-    """Columns such as ending0 and ending1, or A and B, in order, each with its number or letter."""
+def _option_columns(columns: tuple[str, ...], choices: str) -> dict[str, str]:
+    """Find columns such as ending0 and ending1, or A and B. Return them in order, each with its number or letter."""
     matches = [match for column in columns if (match := _COLUMN.fullmatch(column))]
-    for stem in (*_stems(choices), *[""] * (choices == _LISTS[0])):
+    stems = (*_STEMS, "") if choices == _LISTS[0] else (choices,)  # "" is for bare letters
+    for stem in stems:
         own = {match[0]: match[2].upper() for match in matches if match[1].lower() == stem.lower()}
         if len(own) > 1 and (stem or set(own) <= set(_LETTERS)):
             return dict(sorted(own.items(), key=lambda item: item[1].zfill(4)))
     return {}
 
 
-def _place(label: Any, column: str, texts: Sequence[Any], keys: Sequence[str]) -> int | None:
-    """A label is a place from 0, a key or a letter, or the right choice's text. If those differ, it is refused."""
+def _right_index(label: Any, column: str, texts: Sequence[Any], keys: Sequence[str]) -> int | None:
+    """Return the index of the option that a label names, or None for an unlabelled record.
+
+    A label may be an index from 0, a key, a letter or the option's text. Refuse it if those readings disagree.
+    """
     given = spelling(label)
-    if given in ("", "-1", "nan"):
+    if given in _UNLABELLED:
         return None
     if isinstance(label, bool) and label in (truths := truth_places(texts)):
         return truths[label]
@@ -150,20 +160,21 @@ def _place(label: Any, column: str, texts: Sequence[Any], keys: Sequence[str]) -
         readings.add(int(given))
     if not (readings and column in ("label", "answer_index", "gold")):
         known = list(keys or ascii_uppercase)
-        readings.update([known.index(given.upper())] if given.upper() in known else [])
+        if given.upper() in known:
+            readings.add(known.index(given.upper()))
         if given.isdecimal() and not readings and column == "answerKey":  # with no keys beside it, it counts from 1
             readings.add(int(given) - 1)
-        # MMLU's answers are numbers that mean places, among texts that may spell numbers too.
-        alike = [place for place, text in enumerate(texts) if isinstance(label, str) or not isinstance(text, str)]
+        # MMLU's answers are numbers that mean indices, among texts that may spell numbers too.
+        alike = [index for index, text in enumerate(texts) if isinstance(label, str) or not isinstance(text, str)]
         if alike and column != "answerKey":
-            readings = {place for place in readings if place < len(texts) or keys}
-            readings.update([place for place in alike if spelling(texts[place]) == given][:1])
+            readings = {index for index in readings if index < len(texts) or keys}
+            readings.update([index for index in alike if spelling(texts[index]) == given][:1])
     if len(readings) > 1:
         problem = f"{show(label)} may mean the choice at place {min(readings)} or at {max(readings)}, counting from 0"
         raise Fault("wrong label", column, problem, "Give the record a 'label' that counts from 0, with map=")
     if not readings or not 0 <= min(readings) < len(texts):
         problem = f"{show(label)} names none of its {len(texts)} choices"
-        # One past an end shows that the other labels, which do name a choice, are off by one too.
+        # A label just past either end shows that the other records' labels are off by one too.
         if given == "0":
             raise SourceFault("wrong label", column, problem, "If these count from 0, rename the column to 'label'")
         kind = SourceFault if given == str(len(texts)) else Fault
@@ -172,8 +183,30 @@ def _place(label: Any, column: str, texts: Sequence[Any], keys: Sequence[str]) -
 
 
 def _are_numbers(keys: Sequence[str]) -> bool:
-    """As in WinoGrande, whose `answer` "2" means `option2`."""
+    """Tell whether the keys are numbers, as in WinoGrande, whose `answer` "2" means `option2`."""
     return bool(keys) and all(map(str.isdecimal, keys))
 
 
-OPTIONS = BuiltIn(adapt, _COLUMNS, common_names=_COMMON_NAMES, needed=Needed(), named_columns=_named)
+OPTIONS = BuiltIn(adapt_options, _COLUMNS, common_names=_COMMON_NAMES, needed=Needed(), named_columns=_named_columns)
+
+
+def adapt_labels(record: Record, *, answers: Mapping[str, str], lower: Sequence[str]) -> Adapted:
+    """Replace `label` by its entry in `answers`. The columns in `lower` lose their case and their odd spacing."""
+    adapted = Adapted(record)
+    for name in lower:
+        if isinstance(adapted.get(name), str):
+            adapted[name] = " ".join(adapted[name].lower().split())
+    label, name = spelling(record.get("label")), spelling(record.get("label_name"))
+    answer = answers.get(name) or answers.get(label) or answers.get(label.lower())
+    if answer is None and label not in _UNLABELLED:
+        problem = f"the label {show(record.get('label'))} has no answer"
+        if label.isdecimal() and not any(known.isdecimal() for known in answers):
+            cure = "Copies of a task number their labels differently, so say which is which with answers={0: ...}"
+            raise Fault("answer not allowed", "label", problem, cure)
+        raise not_among("answer not allowed", "label", problem, label, answers)
+    adapted["label"] = answer
+    adapted.used.add("label_name")
+    return adapted
+
+
+LABELS = BuiltIn(adapt_labels, ("label", "label_name"))

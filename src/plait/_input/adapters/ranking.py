@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from plait._input.adapters.aliases import find, joined
-from plait._input.adapters.built_in import BuiltIn
+from plait._input.adapters.base import BuiltIn, find, joined
 from plait._input.records import Adapted, Record
 
 _ALIASES = {
@@ -18,17 +17,17 @@ _COLUMNS = (*(name for names in _ALIASES.values() for name in names), *_UNTOKENI
 
 
 def adapt(record: Record, *, score: str | None) -> Adapted:
-    """To `source`, `reference` and `candidates`, each with its `text` and, under the name `score`, its score."""
-    columns = Adapted(record)
-    columns.private = ("text", "score", (score or "score").partition(".")[0])
+    """Give the record `source`, `reference` and `candidates`. A candidate has a `text`, and its score under `score`."""
+    adapted = Adapted(record)
+    adapted.private = ("text", "score", (score or "score").partition(".")[0])
     for column, aliases in _ALIASES.items():
         name, value = find(record, (_UNTOKENIZED[column], *aliases))
-        columns.used.update((name, *aliases) if name == _UNTOKENIZED[column] else (name,))
-        columns.names[column] = find(record, aliases)[0] if value is None else name
-        columns[column] = value if column == "candidates" else joined(value, " ")
-    if isinstance(columns["candidates"], list | tuple):
-        columns["candidates"] = [_candidate(candidate, score or "score") for candidate in columns["candidates"]]
-    return columns
+        adapted.used.update((name, *aliases) if name == _UNTOKENIZED[column] else (name,))
+        adapted.names[column] = find(record, aliases)[0] if value is None else name
+        adapted[column] = value if column == "candidates" else joined(value, " ")
+    if isinstance(adapted["candidates"], list | tuple):
+        adapted["candidates"] = [_candidate(candidate, score or "score") for candidate in adapted["candidates"]]
+    return adapted
 
 
 def _candidate(candidate: Any, score: str) -> Any:

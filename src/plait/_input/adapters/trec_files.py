@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import lzma
 import re
+import zlib
 from collections.abc import Iterable, Iterator
 
 from plait._core.errors import RecordError, show
@@ -10,8 +12,8 @@ from plait._core.errors import RecordError, show
 Entry = tuple[str, str, str, float | None]
 """Where the line stands, its query, its passage and its score."""
 
-# Where a line has the query, the passage and the score, by its number of cells.
-_PLACES = {"qrels": {3: (0, 1, 2), 4: (0, 2, 3)}, "run": {6: (0, 2, 4)}}
+# The indices of the query, the passage and the score, by a line's number of cells.
+_CELLS = {"qrels": {3: (0, 1, 2), 4: (0, 2, 3)}, "run": {6: (0, 2, 4)}}
 _FORMS = {"qrels": "'query 0 passage relevance', or that without the 0", "run": "'query Q0 passage rank score name'"}
 _ROUND = re.compile(r"Q?\d\d?(\.\d)?", re.IGNORECASE)  # the second cell, which TREC-COVID fills with 0.5 to 5
 _QUOTED = re.compile(r'"(?:[^"]|"")*"')
@@ -19,31 +21,34 @@ _QUERY_HEADER = re.compile(r"\W*(q|topic)\D*", re.IGNORECASE)
 
 
 def entries_of_file(kind: str, path: str) -> Iterator[Entry]:
-    """`kind` is "qrels" or "run"."""
+    """Yield an entry for each line of a file. `kind` is "qrels" or "run"."""
     import fsspec
 
     try:
         with fsspec.open(path, "rt", encoding="utf-8-sig", compression="infer") as lines:
             rows = _rows(kind, path, lines)
             for where, cells in _checking_ranks(path, rows) if kind == "run" else rows:
-                query, passage, score = (cells[place] for place in _PLACES[kind][len(cells)])
+                query, passage, score = (cells[index] for index in _CELLS[kind][len(cells)])
                 yield where, query, passage, _number(score)
-    except (OSError, UnicodeError, EOFError) as error:
+    except (OSError, UnicodeError, EOFError, zlib.error, lzma.LZMAError) as error:
         raise RecordError(path, None, f"it cannot be read ({error})", f"Give the {kind} as a UTF-8 file") from error
 
 
 def _rows(kind: str, path: str, lines: Iterable[str]) -> Iterator[tuple[str, list[str]]]:
-    """Each line's cells. All have as many as the first, or an id with a space would shift those after it."""
-    width, cure = None, f"A line is {_FORMS[kind]}"
+    """Yield each line's cells. All lines must have as many as the first, or an id with a space would shift the rest."""
+    width = None
+    cure = f"A line is {_FORMS[kind]}"
     for number, line in enumerate(lines, 1):
         if not line.strip():
             continue
-        cells, where = _cells(kind, line), f"{path}, line {number}"
-        is_first, width = width is None, width or len(cells)
-        if len(cells) != width or width not in _PLACES[kind]:
+        cells = _cells(kind, line)
+        where = f"{path}, line {number}"
+        is_first = width is None
+        width = width or len(cells)
+        if len(cells) != width or width not in _CELLS[kind]:
             others = "" if is_first else f", and the first line {width}"
             raise RecordError(where, None, f"it has {len(cells)} cells{others}", cure)
-        if is_first and _QUERY_HEADER.fullmatch(cells[0]) and _number(cells[_PLACES[kind][width][2]]) is None:
+        if is_first and _QUERY_HEADER.fullmatch(cells[0]) and _number(cells[_CELLS[kind][width][2]]) is None:
             continue
         if width == 4 and not _ROUND.fullmatch(cells[1]):
             raise RecordError(where, None, f"its second cell is {show(cells[1])}", cure)
@@ -51,9 +56,9 @@ def _rows(kind: str, path: str, lines: Iterable[str]) -> Iterator[tuple[str, lis
 
 
 def _cells(kind: str, line: str) -> list[str]:
-    """Between tabs an id may hold spaces, and BEIR quotes one there as CSV does."""
+    """Split a line at tabs, or else at any white space. Between tabs an id may hold spaces, and BEIR quotes it."""
     cells = [cell.strip() for cell in line.strip().split("\t")]
-    if len(cells) not in _PLACES[kind]:
+    if len(cells) not in _CELLS[kind]:
         return line.split()
     if len(cells) == 3:
         return [cell[1:-1].replace('""', '"') if _QUOTED.fullmatch(cell) else cell for cell in cells]
@@ -61,7 +66,7 @@ def _cells(kind: str, line: str) -> list[str]:
 
 
 def _checking_ranks(path: str, rows: Iterable[tuple[str, list[str]]]) -> Iterator[tuple[str, list[str]]]:
-    """Scores decide the order, as in trec_eval. So they must not be distances, or stand in the ranks' place."""
+    """Pass a run's rows on, and refuse scores that are distances or ranks. As in trec_eval, scores decide the order."""
     rises = falls = False
     last_query, last_rank, last_score = None, 0.0, 0.0
     for where, cells in rows:
