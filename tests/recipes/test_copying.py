@@ -21,7 +21,7 @@ def source_of_module(name):
 
 
 def private_names(source):
-    """What the source imports or reads of plait at run time, other than its public names."""
+    """Return what the source imports or reads of plait at run time, other than its public names."""
     module = ast.parse(source)
     module.body = [node for node in module.body if not ast.unparse(node).startswith("if TYPE_CHECKING:")]
     used = set()
