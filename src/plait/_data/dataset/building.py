@@ -274,6 +274,6 @@ def _origin(table: Scan | RecordSet, name: str, row: int) -> Origin:
     for piece in table.slices():
         for chunk in piece.chunks():
             if row < len(chunk.records):
-                return chunk.origin(row)
+                return chunk.origins[row]
             row -= len(chunk.records)
     raise IndexError(row)

@@ -80,7 +80,7 @@ class Job:
             return True
         # Its listing names files and lines, which are no part of the content and may have changed.
         first_chunk = next(chunk for chunk in piece.chunks() if chunk.records)
-        return self.skip and part.about["start"] == str(first_chunk.origin(0))
+        return self.skip and part.about["start"] == str(first_chunk.origins[0])
 
     def _encode(self, piece: Slice, path: Path, advance: Callable[[int], None]) -> PartFile:
         encoder = self._encoder()
@@ -90,15 +90,15 @@ class Job:
             encoded = encoder.encode(chunk.records)
             for index, fault in encoded.faults.items():
                 if isinstance(fault, SourceFault) or not (self.skip or fault.expected):
-                    raise fault.at(chunk.origin(index))
-                error = fault.at(chunk.origin(index), search=not skipped)  # once a part, for a misspelt column
+                    raise fault.at(chunk.origins[index])
+                error = fault.at(chunk.origins[index], search=not skipped)  # once a part, for a misspelt column
                 skipped.append(Skipped(records + index, error.where, fault.field, fault.reason, str(error)))
             for index, note in chunk.notes:
                 counts.add(note, 1, [index] if chunk.records else [], records)
             for note, indices in encoded.notes.items():
                 counts.add(note, len(indices), indices, records)
             if chunk.records:
-                start = start or str(chunk.origin(0))
+                start = start or str(chunk.origins[0])
             chunks.append(encoded.arrays)
             records += len(chunk.records)
             advance(chunk.size)

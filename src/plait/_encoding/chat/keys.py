@@ -8,8 +8,8 @@ from plait._core.errors import Fault, show
 from plait._core.notes import Note
 from plait._encoding.chat.drops import Drops
 from plait._encoding.chat.template import ChatTemplate
-from plait._input.messages.flags import FLAGS, refuse_broken_off
 from plait._input.messages.messages import Message
+from plait._input.messages.metadata import FLAGS, refuse_broken_off
 from plait._input.messages.providers import REASONING_KEYS
 from plait._input.unread import JUDGMENTS, is_filled, is_needed, unread
 

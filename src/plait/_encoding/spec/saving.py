@@ -151,7 +151,7 @@ def load(directory: Path, build: Callable[[dict[str, Any]], T]) -> T:
         declaration["keep"] = tuple(saved["keep"])
         require_types(_Options, {key: declaration[key] for key in _Options.__annotations__})
         if (adapter := declaration["adapter"]) is not None:
-            require_types(adapter.built_in.record, adapter.options)
+            require_types(adapter.built_in.adapt, adapter.options)
             signature(adapter.function(inference=False)).bind({})
         return build(declaration)
     except SpecError:

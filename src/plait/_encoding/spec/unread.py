@@ -9,7 +9,7 @@ from functools import cached_property
 from plait._core.errors import Fault, RecordError, show
 from plait._core.notes import Note, NoteCounts
 from plait._encoding.fields.items import RecordItems
-from plait._input.reading.splits import split_of, split_words
+from plait._input.reading.files.splits import split_of, split_words
 from plait._input.records import Adapted
 from plait._input.unread import Needed, is_filled, is_needed, is_weight, seems_to_matter, unread
 

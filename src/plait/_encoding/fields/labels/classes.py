@@ -19,7 +19,7 @@ from plait._encoding.fields.field import Field
 from plait._encoding.fields.items import Items
 from plait._encoding.fields.node import Node
 from plait._encoding.fields.reading import as_python
-from plait._input.records import truth_places
+from plait._input.records import truth_indices
 
 _TRUTH = {"true": "1", "false": "0"}
 MISSING_WORDS = frozenset({"n/a", "#n/a", "<na>", "na", "nan", "null"})  # what spreadsheets, R and pandas write
@@ -72,7 +72,7 @@ class Classes:
         if not any(map(is_number, self._names)):
             self._numbers |= {str(number): number for number in range(len(classes))}
         self._by_spelling = {plain_spelling(name): name for name in self._names}
-        self._truths = truth_places(self._names)
+        self._truths = truth_indices(self._names)
 
     def __len__(self) -> int:
         return len(self._names)
