@@ -91,6 +91,7 @@ def _described(path, value):
     if not inspect.isclass(value):
         return [path + _signature(value)]
     own = [base for base in value.__mro__ if base.__module__.startswith("plait")]
+    own = [base for base in own if base is value or base is not plait.Field]  # its methods are for users to write
     takes_arguments = any("__init__" in vars(base) for base in own) and value not in _MADE_BY_PLAIT
     parameters = inspect.signature(value).parameters if takes_arguments else {}
     members = {name for base in own for name in [*vars(base), *vars(base).get("__annotations__", ())]}

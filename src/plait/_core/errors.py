@@ -49,8 +49,8 @@ class Origin(NamedTuple):
     number: int
 
     def __str__(self) -> str:
-        place = f"{self.unit} {self.number}"
-        return f"{self.file}, {place}" if self.file else place
+        position = f"{self.unit} {self.number}"
+        return f"{self.file}, {position}" if self.file else position
 
 
 class Fault(Exception):

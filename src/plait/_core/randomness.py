@@ -56,5 +56,5 @@ def epoch_salt(seed: int, epoch: Epoch, *purpose: object) -> np.uint64 | Array:
     """Return the `salt` of the epoch, or an array of them if each row has its own epoch."""
     if not isinstance(epoch, np.ndarray):
         return salt(seed, epoch, *purpose)
-    epochs, places = np.unique(epoch, return_inverse=True)
-    return np.array([salt(seed, each, *purpose) for each in epochs.tolist()], np.uint64)[places]
+    epochs, indices = np.unique(epoch, return_inverse=True)
+    return np.array([salt(seed, each, *purpose) for each in epochs.tolist()], np.uint64)[indices]

@@ -1,4 +1,4 @@
-"""How the sequences of one stream sit in a batch: a row each, or end to end."""
+"""How the sequences of one stream sit in a batch: padded to a row each, or packed end to end."""
 
 from plait._encoding.layouts.layout import Layout, LayoutSettings
 from plait._encoding.layouts.packed import Packed

@@ -67,29 +67,29 @@ class PackedLayout:
                 f"{len(lengths)} sequences of {self._tokens} tokens do not fit a packed row of width={width} and "
                 f"max_rows={options.max_rows}. Raise those, or batch by max_tokens."
             )
-        self._places = ranges(0, lengths)
+        self._positions = ranges(0, lengths)
 
     def fill(self, values: Array, starts: Array, padding: float, dtype: Any = np.int64) -> Array:
         if isinstance(values, ChainedArray):
-            return self._row(values.take_rows(starts, self.lengths, self._places), padding, dtype)
-        return self._row(values.take(starts.repeat(self.lengths) + self._places), padding, dtype)
+            return self._row(values.take_rows(starts, self.lengths, self._positions), padding, dtype)
+        return self._row(values.take(starts.repeat(self.lengths) + self._positions), padding, dtype)
 
-    def ones_from(self, places: Array | None) -> Array:
-        return self._row(0 if places is None else self._places >= places.repeat(self.lengths), 0)
+    def ones_from(self, positions: Array | None) -> Array:
+        return self._row(0 if positions is None else self._positions >= positions.repeat(self.lengths), 0)
 
-    def locate(self, sequences: Array, places: Array) -> tuple[Array, Array]:
-        return np.zeros_like(sequences), self._offsets[sequences] + places
+    def locate(self, sequences: Array, positions: Array) -> tuple[Array, Array]:
+        return np.zeros_like(sequences), self._offsets[sequences] + positions
 
     def structure(self) -> dict[str, Any]:
         tail, longest = self._width - self._tokens, padded_width(self.lengths)
         # The tail counts up like a real sequence, but starts again rather than pass the model's last position.
-        positions = self._row(self._places, np.arange(tail) % max(longest, 1)) + self._first_position
+        position_ids = self._row(self._positions, np.arange(tail) % max(longest, 1)) + self._first_position
         extra = self._options.max_rows + 1 - len(self.lengths) if self._options.max_rows else int(tail > 0)
         bounds = np.concatenate([self._offsets, np.full(extra, self._width)]).astype(np.int32)
         sequences = self._row(owners(self.lengths), -1, np.int32)
         longest = self._width if self._fixed else max(longest, tail)
         keys = {
-            "position_ids": positions,
+            "position_ids": position_ids,
             "seq_idx": sequences,
             "cu_seq_lens_q": bounds,
             "cu_seq_lens_k": bounds.copy(),

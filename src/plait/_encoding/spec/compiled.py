@@ -77,8 +77,8 @@ class CompiledSpec:
     def keys_for_model(self, inputs: Collection[str]) -> frozenset[str]:
         """Return the keys of `batch.main`, given those of the main stream's own dict."""
         if self.outputs:
-            places = ((), (self.main,))
-            inputs = [key for key, path in self.outputs.items() if path[-1] in inputs and path[:-1] in places]
+            parents = ((), (self.main,))
+            inputs = [key for key, path in self.outputs.items() if path[-1] in inputs and path[:-1] in parents]
         annotations = [node for node in self.nodes if isinstance(node, Annotation) and node.stream.name == self.main]
         return MODEL_INPUTS.union(inputs, *(node.model_keys for node in annotations))
 
@@ -116,7 +116,7 @@ class CompiledSpec:
         for key, path in (self.outputs or {}).items():
             if node := self.all_streams.get(".".join(path)):
                 streams[key] = node
-        return {place: node.prompt for place, node in streams.items() if node.prompt}
+        return {key: node.prompt for key, node in streams.items() if node.prompt}
 
     def group(self, name: str) -> GroupNode:
         return next(group for group in self.groups if group.name == name)

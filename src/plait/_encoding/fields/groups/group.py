@@ -23,7 +23,7 @@ from plait._encoding.fields.groups.ids import IdArrays, id_keys
 from plait._encoding.fields.groups.members import MemberItems
 from plait._encoding.fields.groups.positives import KnownPositives, leave_out_repeats, refuse_equal_after_cut
 from plait._encoding.fields.groups.table import StoredTable
-from plait._encoding.fields.groups.take import Picker, Take
+from plait._encoding.fields.groups.take import Picker, Take, checked_takes, takes_for_inference
 from plait._encoding.fields.items import Items, RecordItems, SomeItems
 from plait._encoding.fields.labels.value import ValueNode
 from plait._encoding.fields.node import (
@@ -91,10 +91,10 @@ class GroupNode(Node):
         super().__init__(where)
         if where.in_group:
             raise SpecError(f"The group {self.name!r} is inside another. Flatten the members with map=.")
-        self.field, declared = field, _takes_of(field, self.name)
+        self.field, declared = field, checked_takes(field.takes, self.name)
         # Of several lists the first holds the right answers, which inference may lack if it has other members.
         self._needs_any = where.inference and len(declared) > 1 and not declared[0].optional
-        self.takes = _for_inference(declared, self._needs_any) if where.inference else declared
+        self.takes = takes_for_inference(declared, self._needs_any) if where.inference else declared
         self.pickers = list(map(Picker, self.takes))
         self._declared_sort_columns = [Picker(take).sort_column for take in declared]
         tables = {take.table for take in declared if take.table}
@@ -261,19 +261,6 @@ class GroupNode(Node):
             for node in self.nodes
             for path, stream in node.footprints(arrays, members.values, epoch, seed).items()
         }
-
-
-def _takes_of(field: Group, name: str) -> list[Take]:
-    takes = [field.takes] if isinstance(field.takes, Take) else list(field.takes)
-    if not takes or not all(isinstance(take, Take) for take in takes):
-        raise SpecError(f"The group {name!r} needs a list of Takes, not {show(field.takes)}.")
-    return takes
-
-
-def _for_inference(takes: list[Take], first_is_optional: bool) -> list[Take]:
-    """Take all members, in the file's order."""
-    first, *others = (replace(take, count=None, pick="first", sort=None, short="keep", ranks=None) for take in takes)
-    return [replace(first, optional=first.optional or first_is_optional), *others]
 
 
 def _find_query(field: Group, where: Placement) -> StreamNode | ValueNode | None:

@@ -32,8 +32,8 @@ class StoredTable:
         rows = np.full(len(wanted), -1)
         if len(known):
             order = wanted.argsort()  # a search in order stays in the cache
-            places = np.minimum(known.searchsorted(wanted[order]), len(known) - 1)
-            rows[order] = np.where(known[places] == wanted[order], self.arrays["/table.order"][places], -1)
+            indices = np.minimum(known.searchsorted(wanted[order]), len(known) - 1)
+            rows[order] = np.where(known[indices] == wanted[order], self.arrays["/table.order"][indices], -1)
         return rows
 
     def too_long(self, found: Array) -> Array:

@@ -142,3 +142,16 @@ def _shuffled(starts: Array, available: Array, keys: Array, count: int) -> Array
         there = here + draw_below(hash_with(keys[live], step), available[live] - step)
         members[here], members[there] = members[there], members[here]
     return members
+
+
+def checked_takes(given: Take | Sequence[Take], name: str) -> list[Take]:
+    takes = [given] if isinstance(given, Take) else list(given)
+    if not takes or not all(isinstance(take, Take) for take in takes):
+        raise SpecError(f"The group {name!r} needs a list of Takes, not {show(given)}.")
+    return takes
+
+
+def takes_for_inference(takes: list[Take], first_is_optional: bool) -> list[Take]:
+    """Take all members, in the file's order."""
+    first, *others = (replace(take, count=None, pick="first", sort=None, short="keep", ranks=None) for take in takes)
+    return [replace(first, optional=first.optional or first_is_optional), *others]

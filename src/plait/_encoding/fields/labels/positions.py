@@ -27,7 +27,7 @@ from plait._encoding.fields.node import (
     requests_of,
 )
 from plait._encoding.fields.reading import as_python
-from plait._encoding.layouts.padded import PaddedLayout
+from plait._encoding.layouts.layout import PaddedLayout
 
 Located = tuple[int, int, int, int]
 """A span in one window: the window's number, the span's first token and its last, and its index in the column."""

@@ -29,7 +29,13 @@ from plait._encoding.fields.items import Items, SomeItems
 from plait._encoding.fields.node import EncodeState, Placement, compile_field
 from plait._encoding.fields.reading import read_texts
 from plait._encoding.fields.streams.rendered import RenderedNode
-from plait._encoding.fields.streams.renderer import AllowedAnswers, Rendered, Renderer, Unrendered, ends_before_answer
+from plait._encoding.fields.streams.renderer import (
+    AllowedAnswers,
+    RenderedStream,
+    Renderer,
+    Unrendered,
+    ends_before_answer,
+)
 from plait._encoding.fields.streams.unique_rows import short_identity
 from plait._encoding.text.rendered import RenderedText
 from plait._encoding.text.slot import Slot
@@ -40,7 +46,7 @@ from plait._input.messages.schemas import read_tools
 
 @suggests_options
 @dataclass(frozen=True)
-class Chat(Rendered):
+class Chat(RenderedStream):
     """The conversation in `column`, as `role`/`content` or `from`/`value` messages.
 
     An over-long chat loses its oldest exchanges, then the start of the last question. In `slots`, "user" and

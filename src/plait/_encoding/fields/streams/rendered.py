@@ -22,7 +22,7 @@ from plait._encoding.fields.streams.choices import Choices
 from plait._encoding.fields.streams.chunks import ChunkedContext
 from plait._encoding.fields.streams.features import Feature, Labels, TokenOffsets, TypeIds
 from plait._encoding.fields.streams.masking import Masker
-from plait._encoding.fields.streams.renderer import Rendered, Renderer
+from plait._encoding.fields.streams.renderer import RenderedStream, Renderer
 from plait._encoding.fields.streams.stream import StreamNode, layout_settings_of
 from plait._encoding.fields.streams.token_rows import all_windows, as_encoded_stream, joined, token_arrays, windows_of
 from plait._encoding.fields.streams.unique_rows import NewRows
@@ -37,10 +37,10 @@ from plait._encoding.text.tokenizer import Tokenizer
 class RenderedNode(StreamNode):
     """A stream of text. Its `renderer` makes the texts, and its features add what it has besides the ids."""
 
-    field: Rendered
+    field: RenderedStream
     tokenizer: Tokenizer
 
-    def __init__(self, field: Rendered, where: Placement, renderer: Renderer) -> None:
+    def __init__(self, field: RenderedStream, where: Placement, renderer: Renderer) -> None:
         super().__init__(field, where)
         _check_options(field, where, has_labels=renderer.has_answer or renderer.learns_all)
         self.renderer, self.tokenizer = renderer, renderer.tokenizer
@@ -246,7 +246,7 @@ class RenderedNode(StreamNode):
         return (counts == 0) & counts.any()  # if no row has any, the template has only an answer
 
 
-def _layout_settings(field: Rendered, renderer: Renderer) -> LayoutSettings:
+def _layout_settings(field: RenderedStream, renderer: Renderer) -> LayoutSettings:
     """Pad a prompt on the left, so that every row ends where its answer starts. A decoder's own stream is not moved."""
     if renderer.is_prompt and field.shift:
         field = replace(field, layout="padded")
@@ -279,7 +279,7 @@ def _skip_blank_documents(items: Items, columns: list[str]) -> None:
             items.fail(item, Blank("blank", columns[0], "it has nothing to learn", "Leave it out"))
 
 
-def _check_options(field: Rendered, where: Placement, *, has_labels: bool) -> None:
+def _check_options(field: RenderedStream, where: Placement, *, has_labels: bool) -> None:
     slots = field.slots.values()
     if sum(bool(slot.chunks) for slot in slots) > 1 or sum(bool(slot.choices) for slot in slots) > 1:
         raise SpecError(f"{where.name!r} may have one slot with chunks and one with choices.")

@@ -21,7 +21,7 @@ from plait._encoding.text.tokenizer import Frame, Tokenizer
 
 
 @dataclass(frozen=True, kw_only=True)
-class Rendered(Stream):
+class RenderedStream(Stream):
     """More options of `Text` and `Chat`.
 
     Args:
@@ -42,7 +42,7 @@ class Rendered(Stream):
                 raise SpecError(f"slots[{name!r}] must be a Slot, not {show(slot)}.")
 
 
-def ends_before_answer(field: Rendered, where: Placement) -> bool:
+def ends_before_answer(field: RenderedStream, where: Placement) -> bool:
     """Say whether a stream that has an answer is only the prompt for it, as it is in inference.
 
     A member of a group keeps its answer, which is what gets scored, unless the answer is one of some choices.

@@ -25,7 +25,13 @@ from plait._encoding.fields.reading import read_texts
 from plait._encoding.fields.streams.languages import Languages
 from plait._encoding.fields.streams.masking import Masking
 from plait._encoding.fields.streams.rendered import RenderedNode
-from plait._encoding.fields.streams.renderer import AllowedAnswers, Rendered, Renderer, Unrendered, ends_before_answer
+from plait._encoding.fields.streams.renderer import (
+    AllowedAnswers,
+    RenderedStream,
+    Renderer,
+    Unrendered,
+    ends_before_answer,
+)
 from plait._encoding.fields.streams.stream import Stream, limit_of, without_layout
 from plait._encoding.fields.streams.unique_rows import identities_of
 from plait._encoding.fields.streams.word_lists import read_words
@@ -39,11 +45,11 @@ from plait._encoding.text.tokenizer import BARE, Tokenizer, TokenizerLike
 
 @suggests_options
 @dataclass(frozen=True)
-class Text(Rendered):
+class Text(RenderedStream):
     """The ids that `tokenizer` gives the whole rendered `template`.
 
     A template holds `{column}` or `{a.dotted.path}`, `{#2}` for the token with that id, `{@name}` or `{@name[:-1]}`
-    for the tokens of a sibling stream, and `{{` and `}}` for braces.
+    for the tokens of a stream beside it, and `{{` and `}}` for braces.
 
     Args:
         pair: A template for the second segment. A member of a group may lack the first, and is then one segment.

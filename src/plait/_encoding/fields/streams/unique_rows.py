@@ -61,8 +61,8 @@ class NewRows:
         texts = list(self.rendered.values())
         token_rows, faults = encode_texts(texts, rules, reserved=reserved, siblings=siblings, fast=fast)
         self.token_rows = [None] * len(self.firsts)
-        for place, (number, token_row) in enumerate(zip(self.rendered, token_rows, strict=True)):
-            if fault := faults.get(place) or check(number, token_row):
+        for index, (number, token_row) in enumerate(zip(self.rendered, token_rows, strict=True)):
+            if fault := faults.get(index) or check(number, token_row):
                 self.faults[number] = fault
             else:
                 self.token_rows[number] = token_row
