@@ -32,7 +32,7 @@ _SIZES = {
 
 
 def build(kind, head="CausalLM", **options):
-    """With the head "", a bare backbone."""
+    """Return a seeded toy model in evaluation mode. With the head "", it is a bare backbone."""
     if kind not in transformers.CONFIG_MAPPING:
         pytest.skip(f"This transformers has no {kind}.")
     defaults = transformers.CONFIG_MAPPING[kind]().to_dict()
@@ -52,13 +52,13 @@ def build(kind, head="CausalLM", **options):
 
 
 def twins(kind, head="CausalLM", share=None, **options):
-    """A compacted model, and a plain one with the same weights."""
+    """Return a compacted model, and a plain model with the same weights."""
     model = build(kind, head, **options)
     return plait.compact(copy.deepcopy(model), share=share), model
 
 
 def random_rows(seed=0, count=10, longest=70):
-    """Rows far longer than any window, of which many repeat an earlier one or begin as it does."""
+    """Return rows far longer than any window, of which many repeat an earlier row or begin as it does."""
     generator, rows = torch.Generator().manual_seed(seed), []
 
     def draw_below(limit):
@@ -72,12 +72,15 @@ def random_rows(seed=0, count=10, longest=70):
 
 
 def as_padded(rows, *, left=False):
-    """With a label on each token from the third on."""
+    """Return the rows as a padded batch, with a label on each token from the third on."""
     width = max(map(len, rows))
 
+    def padded(row, fill):
+        padding = [fill] * (width - len(row))
+        return padding + row if left else row + padding
+
     def table(rows, fill):
-        padded = [[fill] * (width - len(row)) * left + row + [fill] * (width - len(row)) * (not left) for row in rows]
-        return torch.tensor(padded)
+        return torch.tensor([padded(row, fill) for row in rows])
 
     return {
         "input_ids": table(rows, PAD),
@@ -96,7 +99,7 @@ def with_target(source, rows):
 
 
 def batch_for(model, *, left=False, seed=0, longest=150):
-    """Long enough to repay a second call, on the route by parts."""
+    """Return a batch that is long enough to repay a second length bucket."""
     batch = as_padded(random_rows(seed, longest=longest), left=left)
     return with_target(batch, random_rows(seed + 1, longest=longest)) if model.config.is_encoder_decoder else batch
 
@@ -106,7 +109,7 @@ def without_labels(batch):
 
 
 def outcome(model, batch):
-    """The loss, its gradients, and the logits at real tokens."""
+    """Return the loss, its gradients, and the logits at real tokens."""
     output = model(**batch)
     mask = batch.get("decoder_attention_mask", batch["attention_mask"]).bool()
     logits = output.logits[mask] if output.logits.ndim == 3 else output.logits
@@ -114,13 +117,13 @@ def outcome(model, batch):
 
 
 def relative_difference(actual, expected):
-    """Of two outcomes as wholes, for half precision."""
+    """Compare two outcomes as wholes, which suits half precision."""
     actual, expected = (torch.cat([each[name].float().flatten() for name in expected]) for each in (actual, expected))
     return (actual - expected).norm() / expected.norm()
 
 
 def assert_equal(actual, expected, tolerance=2e-4):
-    """Each tensor on its own scale, but for those that are zero apart from rounding."""
+    """Compare each tensor on its own scale, but for tensors that are zero apart from rounding."""
     assert actual.keys() == expected.keys()
     floor = 1e-2 * max(value.float().abs().mean() for value in expected.values())
     for name, value in expected.items():

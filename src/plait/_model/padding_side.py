@@ -1,23 +1,34 @@
-"""Rows that are padded on the left, whose tokens stand in other columns than they would alone."""
+"""Where a call's padding is, and whether the model's head would read an output there."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from plait._model import trials
-from plait._model.anatomy import input_device, parameters_of
-from plait._model.reference import REFUSAL_MARGIN, Reference
-
-_PADDING = 7
+from plait._core.ragged import Array
+from plait._model.anatomy import is_for_task, labels_read_padding, parameters_of
 
 
 def is_left_padded(mask: Any) -> bool:
     return isinstance(mask, Tensor) and mask.ndim == 2 and bool(((mask[:, :1] == 0) & (mask[:, -1:] != 0)).any())
+
+
+def lengths_and_side(mask: Tensor, *, may_be_left: bool = True) -> tuple[Array, bool]:
+    """Return how many columns each row needs, and whether the padding is on the left.
+
+    A masked token between real ones is no padding, so [1, 0, 1, 0] needs three columns.
+    """
+    if not mask.numel():
+        return np.zeros(len(mask), np.int64), False
+    steps = torch.arange(1, mask.shape[1] + 1, device=mask.device)
+    from_left, from_right = torch.stack([(mask * steps).amax(1), (mask * steps.flip(0)).amax(1)]).cpu().numpy()
+    if may_be_left and from_right.sum() < from_left.sum():
+        return from_right, True
+    return from_left, False
 
 
 def with_positions(head: Any, inputs: Mapping[str, Any]) -> dict[str, Any]:
@@ -31,22 +42,26 @@ def with_positions(head: Any, inputs: Mapping[str, Any]) -> dict[str, Any]:
     return {**inputs, "position_ids": (inputs["attention_mask"].long().cumsum(1) - 1).clamp(min=0)}
 
 
-def minds_left_padding(model: Any, call: Callable[..., Any], pad_id: int, first_position: int | None) -> bool:
-    """Whether the first output for a row changes when padding is put before it. None is for no `position_ids`."""
+def reads_padding(head: Any, arguments: Mapping[str, Any]) -> bool:
+    """Tell whether the head's own result may depend on an output at padding."""
+    if "start_positions" in arguments or labels_read_padding(head, arguments) or pools_padding(head, arguments):
+        return True
+    mask = arguments.get("attention_mask")
+    pools = is_for_task(head, "SequenceClassification") or is_for_task(head, "MultipleChoice")
+    return pools and isinstance(mask, Tensor) and not mask.any(-1).all()  # a row without tokens
 
-    def run(ids: Tensor, padding: int) -> Tensor:
-        mask = torch.nn.functional.pad(torch.ones_like(ids), (padding, 0))
-        inputs = {"input_ids": torch.nn.functional.pad(ids, (padding, 0), value=pad_id), "attention_mask": mask}
-        if first_position is not None:
-            inputs["position_ids"] = (mask.cumsum(1) - 1 + first_position) * mask
-        return trials.tensors_in(call(**inputs))[0][0]
 
-    rows = [torch.from_numpy(row)[None].to(input_device(model)) for row in trials.random_rows(model.config)]
+def pools_padding(head: Any, arguments: Mapping[str, Any]) -> bool:
+    """Tell whether a decoder's classifier would read padding.
 
-    def run_all(padding: int) -> dict[str, Tensor]:
-        outputs = [run(ids, padding) for ids in rows]
-        by_token = outputs[0].ndim > 1
-        return {"outputs": torch.cat([values[padding:] if by_token else values[None] for values in outputs]).flatten(1)}
-
-    alone = Reference(model, partial(run_all, 0))
-    return alone.mismatch(alone.differences(partial(run_all, _PADDING)), REFUSAL_MARGIN * alone.tolerance) is not None
+    Such a head reads each row's last token that is not the config's padding id, or else the last column.
+    """
+    mask, ids = arguments.get("attention_mask"), arguments.get("input_ids")
+    is_classifier = is_for_task(head, "SequenceClassification") and hasattr(head, "score")
+    if not (is_classifier and isinstance(mask, Tensor) and mask.ndim == 2 and mask.numel()):
+        return False
+    pad_id = getattr(head.config.get_text_config(), "pad_token_id", None)
+    if ids is None or pad_id is None or ids.shape != mask.shape:
+        return not mask[:, -1].all()
+    last = (torch.arange(ids.shape[1], device=ids.device) * (ids != pad_id)).argmax(1, keepdim=True)
+    return not mask.gather(1, last.to(mask.device)).all()

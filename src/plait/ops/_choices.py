@@ -11,44 +11,44 @@ import torch
 from torch import Tensor
 
 from plait._core.padding import IGNORED
-from plait._model.places import Places
-from plait.ops._heads import reduce_logits
+from plait._model.forwards import TokenPositions
+from plait.ops._logits import reduce_logits
 from plait.ops._streams import Stream, is_packed, size_mask, starts_of, sum_into, widened
 
 Choices = Mapping[str, Tensor]
-Tokens = tuple[int, ...]
+TokenIds = tuple[int, ...]
 
 
 def allowed_log_probs(logits: Tensor, choices: Choices) -> Tensor:
-    """The log-probability [A] of each id in `choices["allowed"]`, normalised over those allowed at its place."""
-    place = torch.repeat_interleave(choices["allowed_sizes"])
-    return _normalised(logits[choices["row"][place], choices["col"][place], choices["allowed"]], choices)
+    """Return the log-probability [A] of each id in `choices["allowed"]`, among the ids allowed at its position."""
+    position = torch.repeat_interleave(choices["allowed_sizes"])
+    return _normalised(logits[choices["row"][position], choices["col"][position], choices["allowed"]], choices)
 
 
 def answer_log_probs(logits: Tensor, choices: Choices) -> Tensor:
-    """The log-probability [B] of each record's right answer among the allowed ones; 0 where it has none.
+    """Return the log-probability [B] of each record's right answer among the allowed ones; 0 where it has none.
 
     The constrained loss is `-ops.answer_log_probs(logits, batch["choices"]).mean()`.
     """
-    by_place = _of_targets(allowed_log_probs(logits, choices), choices)
-    return sum_into(by_place, torch.repeat_interleave(choices["sizes"]), len(choices["sizes"]))
+    by_position = _of_targets(allowed_log_probs(logits, choices), choices)
+    return sum_into(by_position, torch.repeat_interleave(choices["sizes"]), len(choices["sizes"]))
 
 
 def target_log_probs(model: Callable[..., Any], inputs: Stream, choices: Choices, width: int) -> Tensor:
-    """The log-probability of the right id at each of the choices' places, from logits at those places alone."""
-    place = torch.repeat_interleave(choices["allowed_sizes"])
+    """Return the right id's log-probability at each of the choices' positions, from the logits there alone."""
+    position = torch.repeat_interleave(choices["allowed_sizes"])
 
-    def allowed(logits: Tensor, chosen: slice) -> Tensor:
-        own = place - (chosen.start or 0)
+    def allowed(logits: Tensor, chunk: slice) -> Tensor:
+        own = position - (chunk.start or 0)
         inside = (own >= 0) & (own < len(logits))
         return logits[own[inside], choices["allowed"][inside]]
 
-    logits = reduce_logits(model, inputs, Places(choices["row"], choices["col"], width), allowed)["logits"]
+    logits = reduce_logits(model, inputs, TokenPositions(choices["row"], choices["col"], width), allowed)["logits"]
     return _of_targets(_normalised(logits, choices), choices)
 
 
 def choice_scores(model: Callable[..., Any], stream: Stream, choices: Choices) -> Tensor:
-    """The log-probability [B, K] of every choice among the allowed ones, for a causal or an encoder-decoder model.
+    """Return the log-probability [B, K] of every choice among those allowed, for a causal or encoder-decoder model.
 
         predictions = ops.choice_scores(model, batch.main, batch["choices"]).argmax(1)
 
@@ -65,37 +65,38 @@ def choice_scores(model: Callable[..., Any], stream: Stream, choices: Choices) -
 
     side = "decoder_" if "decoder_input_ids" in stream else ""
     prompts, lengths = _prompts(stream, choices, side)
-    source = {key: stream[key] for key in ("input_ids", "attention_mask") if side}
-    steps: dict[Tokens, Tensor] = {}  # the log-probability of a prefix's last token, given the rest
+    source = {key: stream[key] for key in ("input_ids", "attention_mask")} if side else {}
+    steps: dict[TokenIds, Tensor] = {}  # the log-probability of a prefix's last token, given the rest
     for path in sorted(forks.keys() - above_a_fork):
         ids = torch.cat([prompts, prompts.new_zeros(len(rows), len(path))], 1)
-        places = lengths[:, None] + torch.arange(len(path), device=rows.device)
-        ids[rows[:, None], places] = ids.new_tensor(path)
+        path_columns = lengths[:, None] + torch.arange(len(path), device=rows.device)
+        ids[rows[:, None], path_columns] = ids.new_tensor(path)
         mask = size_mask(lengths + len(path)).long()
         depths = [depth for depth in range(len(path) + 1) if path[:depth] in forks]
         tokens = sorted({token for depth in depths for token in forks[path[:depth]]})
         columns = (ids.new_tensor(depths)[:, None] + lengths - 1).flatten()
         inputs = {**source, f"{side}input_ids": ids, f"{side}attention_mask": mask}
         output = reduce_logits(
-            model, inputs, Places(rows.repeat(len(depths)), columns, ids.shape[1]), partial(_of_tokens, tokens)
+            model, inputs, TokenPositions(rows.repeat(len(depths)), columns, ids.shape[1]), partial(_of_tokens, tokens)
         )
         if (encoded := output.get("encoder_last_hidden_state")) is not None:
             source = {"encoder_outputs": (encoded,), "attention_mask": stream["attention_mask"]}
         for depth, logits in zip(depths, widened(output["logits"]).split(len(rows)), strict=True):
             following = forks.pop(path[:depth])
-            chosen = logits[:, [bisect_left(tokens, token) for token in following]]
-            for token, step in zip(following, chosen.log_softmax(1).unbind(1), strict=True):
+            allowed = logits[:, [bisect_left(tokens, token) for token in following]]
+            for token, step in zip(following, allowed.log_softmax(1).unbind(1), strict=True):
                 steps[(*path[:depth], token)] = step
     taken = [[steps[ids[:depth]] for depth in range(1, len(ids) + 1) if ids[:depth] in steps] for ids in answers]
     return torch.stack([torch.stack(terms).sum(0) for terms in taken], 1)
 
 
 def prefix_allowed_tokens_fn(choices: Choices, *, eos_token_id: int) -> Callable[[int, Tensor], list[int]]:
-    """The argument of that name for one call of `generate`, greedy, sampled or with beams.
+    """Return the argument of that name for one call of `generate`, greedy, sampled or with beams.
 
     It allows the choices' tokens, and after a whole choice `eos_token_id`.
     """
-    trie, start = _trie(_answers(choices)), None
+    trie = _trie(_answers(choices))
+    start = None
 
     def allowed(_row: int, ids: Tensor) -> list[int]:
         nonlocal start
@@ -107,32 +108,32 @@ def prefix_allowed_tokens_fn(choices: Choices, *, eos_token_id: int) -> Callable
 
 
 def _normalised(logits: Tensor, choices: Choices) -> Tensor:
-    """From one logit for each allowed id."""
+    """Turn one logit for each allowed id into a log-probability among the ids allowed at its position."""
     sizes, logits = choices["allowed_sizes"], widened(logits)
-    place = torch.repeat_interleave(sizes)
-    peaks = logits.new_zeros(len(sizes)).scatter_reduce(0, place, logits.detach(), "amax", include_self=False)
-    logits = logits - peaks[place]
-    return logits - sum_into(logits.exp(), place, len(sizes))[place].log()
+    position = torch.repeat_interleave(sizes)
+    peaks = logits.new_zeros(len(sizes)).scatter_reduce(0, position, logits.detach(), "amax", include_self=False)
+    logits = logits - peaks[position]
+    return logits - sum_into(logits.exp(), position, len(sizes))[position].log()
 
 
 def _of_targets(log_probs: Tensor, choices: Choices) -> Tensor:
-    """From one value for each allowed id to the right id's at each place, or 0."""
-    place = torch.repeat_interleave(choices["allowed_sizes"])
-    right = choices["allowed"] == choices["target"][place]
-    return sum_into(log_probs.where(right, 0), place, len(choices["allowed_sizes"]))
+    """Pick from one value for each allowed id the right id's value at each position, or 0 if there is none."""
+    position = torch.repeat_interleave(choices["allowed_sizes"])
+    right = choices["allowed"] == choices["target"][position]
+    return sum_into(log_probs.where(right, 0), position, len(choices["allowed_sizes"]))
 
 
 def _of_tokens(tokens: list[int], logits: Tensor, _chosen: slice) -> Tensor:
     return logits[:, tokens]
 
 
-def _answers(choices: Choices) -> list[Tokens]:
+def _answers(choices: Choices) -> list[TokenIds]:
     return [tuple(token for token in ids if token != IGNORED) for ids in choices["ids"].tolist()]
 
 
-def _trie(answers: list[Tokens]) -> dict[Tokens, list[int]]:
-    """The tokens that may follow each prefix."""
-    following: dict[Tokens, set[int]] = {}
+def _trie(answers: list[TokenIds]) -> dict[TokenIds, list[int]]:
+    """Return the tokens that may follow each prefix."""
+    following: dict[TokenIds, set[int]] = {}
     for ids in answers:
         for depth, token in enumerate(ids):
             following.setdefault(ids[:depth], set()).add(token)
@@ -140,7 +141,7 @@ def _trie(answers: list[Tokens]) -> dict[Tokens, list[int]]:
 
 
 def _prompts(stream: Stream, choices: Choices, side: str) -> tuple[Tensor, Tensor]:
-    """Each record's tokens before its answer, padded on the right, and how many they are."""
+    """Return each record's tokens before its answer, padded on the right, and how many they are."""
     first = starts_of(choices["sizes"])
     row, last = choices["row"][first], choices["col"][first]
     if is_packed(stream):

@@ -1,4 +1,4 @@
-"""Groups: their members side by side, and as in-batch negatives."""
+"""Groups: their members side by side, and as in-batch negatives, also from other ranks."""
 
 from __future__ import annotations
 
@@ -6,17 +6,16 @@ from collections.abc import Mapping
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, distributed
 
 from plait._core.errors import Error
 from plait._core.padding import IGNORED
-from plait._model.ranks import this_rank
-from plait.ops._ranks import gather_ranks, gather_sizes
+from plait._model.ranks import this_rank, world_size
 from plait.ops._streams import is_packed, size_mask, starts_of, sum_into
 
 
 def regroup(values: Any, group: Mapping[str, Any], *, fill: float = 0) -> tuple[Any, Tensor]:
-    """Flat values [N, ...] as [B, G, ...], with G the largest size, and a mask [B, G] of the real ones.
+    """Return flat values [N, ...] as [B, G, ...], with G the largest size, and a mask [B, G] of the real entries.
 
     Values [1, 2, 3] and sizes [2, 0, 1] give [[1, 2], [0, 0], [3, 0]]. Only `group["sizes"]` is read, so positions
     can be regrouped too.
@@ -37,7 +36,7 @@ def regroup(values: Any, group: Mapping[str, Any], *, fill: float = 0) -> tuple[
 
 
 def in_batch_targets(group: Mapping[str, Any], *, all_ranks: bool = False) -> tuple[Tensor, Tensor]:
-    """For scores [B, N] of every record against every member: each record's positive column, and its false negatives.
+    """Return each record's positive column and false negatives, for scores [B, N] of all records by all members.
 
         positives, false_negatives = ops.in_batch_targets(batch["passages"])
         loss = cross_entropy(scores.masked_fill(false_negatives, -inf), positives)
@@ -55,12 +54,47 @@ def in_batch_targets(group: Mapping[str, Any], *, all_ranks: bool = False) -> tu
     columns = starts_of(sizes)
     all_keys = keys
     if all_ranks:
-        columns = columns + sum(gather_sizes(keys)[: this_rank()])
+        columns = columns + sum(_gather_sizes(keys)[: this_rank()])
         all_keys = gather_ranks(keys)
     columns = columns.where(sum_into(positive.long(), owner, len(sizes)) > 0, IGNORED)
     known, known_owner = keys[positive], owner[positive]
     if isinstance(group.get("positives"), Mapping) and "key" in group["positives"]:
         known, known_owner = group["positives"]["key"], torch.repeat_interleave(group["positives"]["sizes"])
     equal = sum_into((known[:, None] == all_keys).int(), known_owner, len(sizes)) > 0
-    equal |= (all_keys == IGNORED) & (keys != IGNORED).any()
+    equal |= (all_keys == IGNORED) & (keys != IGNORED).any()  # a filler's members, unless this batch is the filler
     return columns, equal & (torch.arange(len(all_keys), device=keys.device) != columns[:, None])
+
+
+def gather_ranks(values: Tensor) -> Tensor:
+    """Return the rows of all ranks, in rank order, or on one process `values` itself. Ranks may differ in rows.
+
+    A row's gradient is summed over all ranks' losses, so DDP's average is the gradient of the mean of those losses.
+    """
+    return _Gather.apply(values) if world_size() > 1 else values  # type: ignore[no-untyped-call]
+
+
+def _gather_sizes(values: Tensor) -> list[int]:
+    """Return `len(values)` of each rank."""
+    sizes = torch.zeros(world_size(), dtype=torch.int64, device=values.device)
+    sizes[this_rank()] = len(values)
+    if len(sizes) > 1:
+        distributed.all_reduce(sizes)
+    return sizes.tolist()
+
+
+class _Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: Tensor) -> Tensor:
+        sizes = _gather_sizes(values)
+        ctx.start = sum(sizes[: this_rank()])
+        ctx.size = len(values)
+        padded = torch.cat([values, values.new_zeros(max(sizes) - len(values), *values.shape[1:])])
+        gathered = [torch.empty_like(padded) for _ in sizes]
+        distributed.all_gather(gathered, padded)
+        return torch.cat([rows[:size] for rows, size in zip(gathered, sizes, strict=True)])
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        total = gradient.clone(memory_format=torch.contiguous_format)
+        distributed.all_reduce(total)
+        return total.narrow(0, ctx.start, ctx.size)

@@ -1,4 +1,4 @@
-"""The log-probabilities of a stream's labels, without the logits of any other place."""
+"""The log-probabilities of a stream's labels, without the logits of any other position."""
 
 from __future__ import annotations
 
@@ -12,21 +12,21 @@ from torch.nn.functional import cross_entropy
 from plait._core.errors import Error, show
 from plait._core.padding import IGNORED
 from plait._model.anatomy import predicts_next, transformers_models, unwrapped
+from plait._model.forwards import TokenPositions
 from plait._model.padding_side import with_positions
-from plait._model.places import Places
 from plait.ops._choices import Choices, target_log_probs
-from plait.ops._heads import reduce_logits
+from plait.ops._logits import reduce_logits
 from plait.ops._streams import Stream, is_packed, require_own_labels, widened
 
 
 def label_log_probs(model: Callable[..., Any], stream: Stream, *, choices: Choices | None = None) -> Tensor:
-    """At [r, c], the log-probability of the label at [r, c], or 0 where that is -100.
+    """Return at [r, c] the log-probability of the label at [r, c], or 0 where that is -100.
 
         loss = -ops.label_log_probs(model, batch.main).sum() / (batch["labels"] != -100).sum()
 
-    A causal model's `labels` are read from the place before, so a sequence's first gives 0. `shift_labels`, a
-    decoder's labels and a masked model's are read from the same place. The model's head runs only on those places, a
-    bounded number at a time.
+    A causal model's `labels` are read from the position before, so a sequence's first gives 0. `shift_labels`, a
+    decoder's labels and a masked model's are read from their own position. The model's head runs only on those
+    positions, a bounded number at a time.
 
     Args:
         model: A transformers model with a language-model head, also under PEFT or DDP. Any other function that gives
@@ -52,13 +52,15 @@ def label_log_probs(model: Callable[..., Any], stream: Stream, *, choices: Choic
 
     if choices is None:
         scored = labels != IGNORED
-        row, col = (scored & _continues(stream, labels) if shift else scored).nonzero(as_tuple=True)
+        if shift:
+            scored &= _continues(stream, labels)
+        row, col = scored.nonzero(as_tuple=True)
         targets = labels[row, col]
 
-        def log_probs(logits: Tensor, chosen: slice) -> Tensor:
-            return -cross_entropy(widened(logits), targets[chosen].to(logits.device), reduction="none")
+        def log_probs(logits: Tensor, chunk: slice) -> Tensor:
+            return -cross_entropy(widened(logits), targets[chunk].to(logits.device), reduction="none")
 
-        values = reduce_logits(model, inputs, Places(row, col - shift, labels.shape[1]), log_probs)["logits"]
+        values = reduce_logits(model, inputs, TokenPositions(row, col - shift, labels.shape[1]), log_probs)["logits"]
     else:
         row, col = choices["row"], choices["col"] + shift
         values = target_log_probs(model, inputs, choices, labels.shape[1])
@@ -66,6 +68,7 @@ def label_log_probs(model: Callable[..., Any], stream: Stream, *, choices: Choic
 
 
 def _inputs(head: Any, stream: Stream) -> dict[str, Any]:
+    """Return the stream without its labels, and with the inputs that a decoder makes from them."""
     inputs = {key: value for key, value in stream.items() if key not in ("labels", "shift_labels")}
     if head is None or not head.config.is_encoder_decoder:
         if stream.keys() & {"attention_mask", "seq_idx"} and getattr(stream.get("attention_mask"), "ndim", 2) == 2:
@@ -80,7 +83,7 @@ def _inputs(head: Any, stream: Stream) -> dict[str, Any]:
 
 
 def _continues(stream: Stream, labels: Tensor) -> Tensor:
-    """Whether the place before each holds a token of the same sequence."""
+    """Tell for each label whether the position before it holds a token of the same sequence."""
     continues = torch.zeros_like(labels, dtype=torch.bool)
     mask, positions = stream.get("attention_mask"), stream.get("position_ids")
     if isinstance(mask, Tensor) and mask.ndim == 2:

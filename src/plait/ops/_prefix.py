@@ -10,6 +10,7 @@ from torch import Tensor
 from plait._core.arguments import require_one_of
 from plait._core.errors import Error
 from plait._core.padding import IGNORED
+from plait._model.packs import bounds_arguments
 from plait.ops._streams import (
     Stream,
     is_packed,
@@ -31,7 +32,7 @@ def prepend(
     *,
     padding_side: Literal["left", "right"] = "right",
 ) -> dict[str, Any]:
-    """A model's inputs in which sequence `i` starts with `sizes[i]` vectors of `prefix`, with no gap after them.
+    """Return a model's inputs in which `sizes[i]` vectors of `prefix` stand right before sequence `i`.
 
         inputs = ops.prepend(vectors, sizes, model.get_input_embeddings()(batch["input_ids"]), batch.main)
         loss = model(**inputs).loss
@@ -53,19 +54,19 @@ def prepend(
     lengths = sum_into(torch.ones_like(numbers[real]), numbers[real], count)
     totals = sizes + lengths
 
-    # Whichever the layout, the real cells in reading order are the sequences end to end.
+    # Whichever the layout, the real tokens, read row by row, are the sequences end to end.
     owner = torch.repeat_interleave(totals)
-    place = torch.arange(len(owner), device=owner.device) - starts_of(totals)[owner]
+    position = torch.arange(len(owner), device=owner.device) - starts_of(totals)[owner]
     if is_packed(stream):
-        cells, grown = _grow_pack(owner, totals)
+        grown_mask, grown = _grow_pack(owner, totals)
     else:
-        cells = size_mask(totals).flip(1) if padding_side == "left" else size_mask(totals)
-        grown = {"attention_mask": cells.to(stream["attention_mask"].dtype)}
-    in_prefix = cells.masked_scatter(cells, place < sizes[owner])
-    in_text = cells & ~in_prefix
+        grown_mask = size_mask(totals).flip(1) if padding_side == "left" else size_mask(totals)
+        grown = {"attention_mask": grown_mask.to(stream["attention_mask"].dtype)}
+    in_prefix = grown_mask.masked_scatter(grown_mask, position < sizes[owner])
+    in_text = grown_mask & ~in_prefix
 
     def moved(values: Tensor, fill: int = 0) -> Tensor:
-        return values.new_full((*cells.shape, *values.shape[2:]), fill).index_put((in_text,), values[real])
+        return values.new_full((*grown_mask.shape, *values.shape[2:]), fill).index_put((in_text,), values[real])
 
     for key, value in stream.items():
         if key in grown or key == "input_ids":
@@ -75,20 +76,20 @@ def prepend(
     if "decoder_input_ids" in stream and "labels" in stream:
         grown["labels"] = stream["labels"]
     elif "labels" in stream:
-        grown["labels"][cells.masked_scatter(cells, place == sizes[owner])] = IGNORED
+        grown["labels"][grown_mask.masked_scatter(grown_mask, position == sizes[owner])] = IGNORED
     if "position_ids" in stream:
         first = stream["position_ids"][real][:1].sum()  # RoBERTa counts from 2
-        grown["position_ids"] = grown["position_ids"].masked_scatter(cells, place + first)
+        grown["position_ids"] = grown["position_ids"].masked_scatter(grown_mask, position + first)
     grown["inputs_embeds"] = moved(embeddings).index_put((in_prefix,), prefix.to(embeddings.dtype))
     return grown
 
 
 def _grow_pack(owner: Tensor, totals: Tensor) -> tuple[Tensor, dict[str, Any]]:
-    """The real cells, which are all of them as a tail of padding is dropped, and the keys that mark the sequences."""
+    """Return the grown pack's mask, all true since a tail of padding is dropped, and the keys with its bounds."""
     bounds = torch.cat([totals.new_zeros(1), totals.cumsum(0)]).int()
     longest = int(totals.max()) if len(totals) else 0
-    marks = {"cu_seq_lens_q": bounds, "cu_seq_lens_k": bounds, "max_length_q": longest, "max_length_k": longest}
-    return torch.ones_like(owner[None], dtype=torch.bool), {"seq_idx": owner[None].int(), **marks}
+    marks = {"seq_idx": owner[None].int(), **bounds_arguments(bounds, longest)}
+    return torch.ones_like(owner[None], dtype=torch.bool), marks
 
 
 def _check(prefix: Tensor, sizes: Tensor, embeddings: Tensor, stream: Stream, count: int, padding_side: str) -> None:
@@ -107,5 +108,6 @@ def _check(prefix: Tensor, sizes: Tensor, embeddings: Tensor, stream: Stream, co
         return
     steps = stream["attention_mask"].long().diff(dim=1)
     other = "left" if padding_side == "right" else "right"
-    if (steps == (1 if other == "left" else -1)).any():
+    step_at_other_side = 1 if other == "left" else -1  # from padding up to a token, or from a token down to padding
+    if (steps == step_at_other_side).any():
         raise Error(f"The stream is padded on the {other}. Pass padding_side={other!r}.")

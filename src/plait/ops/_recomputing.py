@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
-from functools import partial
 from typing import Any, TypeVar
 
 import torch
@@ -12,13 +11,14 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.checkpoint import checkpoint
 
-from plait._model.forwards import replaced_forward
+from plait._model.forwards import intercepting
+from plait._model.ranks import has_process_group
 
 Result = TypeVar("Result")
 
 
 def recomputed(fn: Callable[..., Result]) -> Callable[..., Result]:
-    """`fn`, keeping no activations. The backward pass calls it again, with the same random numbers and autocast."""
+    """Wrap `fn` to keep no activations. The backward pass calls it again, with the same randomness and autocast."""
 
     def call(**arguments: Any) -> Result:
         def with_values(*values: Any) -> Result:
@@ -27,7 +27,7 @@ def recomputed(fn: Callable[..., Result]) -> Callable[..., Result]:
         if not torch.is_grad_enabled():
             return fn(**arguments)
         wrappers: set[DistributedDataParallel] = set()
-        contexts = _noting(wrappers), _Bypass(wrappers)
+        contexts = _collecting_ddp(wrappers), _BypassingDDP(wrappers)
         # checkpoint finds the device, whose random state it must keep, only in positional arguments.
         return checkpoint(with_values, *arguments.values(), use_reentrant=False, context_fn=lambda: contexts)
 
@@ -35,27 +35,31 @@ def recomputed(fn: Callable[..., Result]) -> Callable[..., Result]:
 
 
 @contextmanager
-def _noting(wrappers: set[DistributedDataParallel]) -> Iterator[None]:
-    def note(module: torch.nn.Module, _args: Any) -> None:
+def _collecting_ddp(wrappers: set[DistributedDataParallel]) -> Iterator[None]:
+    """Add each DDP wrapper that is called meanwhile to `wrappers`."""
+
+    def collect(module: torch.nn.Module, _args: Any) -> None:
         if isinstance(module, DistributedDataParallel):
             wrappers.add(module)
 
     with ExitStack() as hooks:
-        if torch.distributed.is_available() and torch.distributed.is_initialized():
-            hooks.enter_context(register_module_forward_pre_hook(note))
+        if has_process_group():
+            hooks.enter_context(register_module_forward_pre_hook(collect))
         yield
 
 
-class _Bypass(ExitStack):
-    """DDP would take a call in the backward pass for the start of a new step. Each backward pass enters this anew."""
+class _BypassingDDP(ExitStack):
+    """Calls the modules under the wrappers directly, since DDP would take a recomputation for a new step.
+
+    It is a class because each backward pass enters it anew, which a generator's context does not allow.
+    """
 
     def __init__(self, wrappers: set[DistributedDataParallel]) -> None:
         super().__init__()
         self._wrappers = wrappers
 
-    def __enter__(self) -> _Bypass:
-        for wrapper in self._wrappers:
-            self.enter_context(replaced_forward(wrapper, partial(_call_inner, wrapper)))
+    def __enter__(self) -> _BypassingDDP:
+        self.enter_context(intercepting(self._wrappers, _call_inner))
         return self
 
 

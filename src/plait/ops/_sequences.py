@@ -15,7 +15,7 @@ from plait.ops._streams import Stream, require_own_labels, sequence_numbers, sta
 
 
 def pool(states: Tensor, stream: Stream, *, by: Literal["mean", "first", "last"] = "mean") -> Tensor:
-    """One vector [sequences, hidden] from per-token `states`: the mean of the real tokens, the first or the last.
+    """Return [sequences, hidden] from per-token `states`: the mean of the real tokens, the first or the last.
 
     A sequence with no tokens gets zeros.
     """
@@ -33,7 +33,7 @@ def pool(states: Tensor, stream: Stream, *, by: Literal["mean", "first", "last"]
 
 
 def sequence_scores(logits: Tensor, stream: Stream, *, length_penalty: float = 1.0) -> Tensor:
-    """Each sequence's log-probability over `count ** length_penalty`: 0 gives the sum and 1 the mean.
+    """Return each sequence's log-probability over `count ** length_penalty`: 0 gives the sum, 1 the mean.
 
     The tokens that count are the stream's `shift_labels` or `labels`, or with neither all but the first. Labels are
     shifted here, unless they stand beside `decoder_input_ids`. A sequence in which none counts scores 0.
@@ -48,7 +48,7 @@ def sequence_scores(logits: Tensor, stream: Stream, *, length_penalty: float = 1
 
 
 def _targets(stream: Stream) -> tuple[Tensor, Tensor, int]:
-    """The token that each place's logits predict, or -100, with the sequences' numbers and their count."""
+    """Return the token that each position predicts, or -100, and what `sequence_numbers` gives for them."""
     if "decoder_input_ids" in stream and "labels" in stream:
         return stream["labels"], *sequence_numbers({"attention_mask": stream["labels"] != IGNORED})
     numbers, count = sequence_numbers(stream)

@@ -78,7 +78,7 @@ def test_each_distinct_token_is_computed_once(seed):
 
 
 @pytest.mark.parametrize(("kind", "head"), [("gemma2", "CausalLM"), ("roberta", "MaskedLM"), ("mpnet", "MaskedLM")])
-def test_holes_and_the_padding_id_as_a_token_change_nothing(kind, head):
+def test_masked_tokens_within_a_row_and_the_padding_id_as_a_token_change_nothing(kind, head):
     compact, plain = twins(kind, head)
     batch = batch_for(plain)
     batch["attention_mask"][::2, 2], batch["labels"][::2, 2:4], batch["input_ids"][::3, 1] = 0, -100, PAD
@@ -219,7 +219,7 @@ def test_autocast_costs_no_more_precision_than_in_the_plain_call(kind, head):
 
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("kind", ["gemma2", "mistral"])
-def test_checkpointed_layers_keep_each_calls_own_plan(kind, reentrant):
+def test_checkpointed_layers_keep_each_calls_own_blocks(kind, reentrant):
     results = []
     for model in twins(kind):
         model.train().gradient_checkpointing_enable({"use_reentrant": reentrant})
@@ -248,6 +248,16 @@ def test_positions_that_scale_with_the_width_are_not_trimmed():
     compact, plain = twins("llama", max_position_embeddings=16, rope_scaling={"rope_type": "dynamic", "factor": 4.0})
     batch = {key: value[1:] for key, value in as_padded([[9] * 90, *random_rows()]).items()}
     assert_equal(outcome(compact, batch), outcome(plain, batch))
+
+
+@pytest.mark.newest
+@pytest.mark.parametrize(("window", "is_compacted"), [(400, True), (16, False)])
+def test_doge_goes_through_unchanged_once_it_chooses_among_its_keys(window, is_compacted):
+    compact, plain = twins("doge", keep_window_size=window)
+    assert_equal(outcome(compact, batch_for(plain)), outcome(plain, batch_for(plain)))
+    savings = plait.savings(compact)
+    assert (savings.computed < savings.tokens) == is_compacted
+    assert savings.unchanged == ({} if is_compacted else {"its attention chooses its keys among all the columns": 1})
 
 
 @pytest.mark.parametrize("kind", ["llama", "bloom"])

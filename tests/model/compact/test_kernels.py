@@ -38,13 +38,17 @@ def long_tree():
 
 
 def sdpa_calls(action):
-    calls, attend = [], torch.nn.functional.scaled_dot_product_attention
+    """Return the shapes of the query and the key, and the mask, of each call of SDPA."""
+    calls = []
 
-    def watched(query, key, value, attn_mask=None, **options):
-        calls.append((query.shape, key.shape, attn_mask))
-        return attend(query, key, value, attn_mask=attn_mask, **options)
+    class Watching(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            kwargs = kwargs or {}
+            if function is torch.nn.functional.scaled_dot_product_attention:
+                calls.append((args[0].shape, args[1].shape, kwargs.get("attn_mask")))
+            return function(*args, **kwargs)
 
-    with mock.patch.object(torch.nn.functional, "scaled_dot_product_attention", watched), torch.no_grad():
+    with Watching(), torch.no_grad():
         action()
     return calls
 
@@ -99,6 +103,7 @@ def test_a_window_limits_the_keys_and_one_wider_than_every_row_needs_no_mask():
     narrow, wide = (plait.compact(build("mistral", sliding_window=size, **LONG)) for size in (64, 4096))
     assert max(keys[2] for _, keys, _ in sdpa_calls(lambda: narrow(**long_tree()))) <= 320
     calls = sdpa_calls(lambda: wide(**as_padded([tokens(300, 0), tokens(90, 1)])))
+    assert calls
     assert [mask for *_, mask in calls] == [None] * len(calls)
 
 

@@ -1,4 +1,7 @@
-"""One call of a backbone, read from its arguments."""
+"""One call of a backbone, read from its arguments.
+
+A cell is one entry of the call's [rows, width], be it a token or padding. Cells are numbered row by row.
+"""
 
 from __future__ import annotations
 
@@ -10,77 +13,91 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from plait._model import trials
 from plait._model.anatomy import has_flash_attention, parameters_of
-from plait._model.forwards import plain_forward
-from plait._model.places import Places
+from plait._model.forwards import TokenPositions, plain_forward
+from plait._model.packs import BOUNDS, has_bounds
+from plait._model.trials import describe_error
 
-TYPES = ("token_type_ids", "mm_token_type_ids")
-BY_TOKEN = ("input_ids", "inputs_embeds", "position_ids", *TYPES)
-SOURCE = ("encoder_hidden_states", "encoder_attention_mask")
-BOUNDS = ("cu_seq_lens_q", "seq_idx")
+TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
+BY_TOKEN = ("input_ids", "inputs_embeds", "position_ids", *TOKEN_TYPES)
 CACHES = ("cache", "cache_params", "past_key_values")
-_OF_A_PACK = (*BOUNDS, "cu_seq_lens_k", "max_length_q", "max_length_k")
-# A backbone that is told of `logits_to_keep` may skip some columns. Its head keeps them itself if it gets all.
+FLASH_BOUNDS = {"cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"}
+_FROM_ENCODER = ("encoder_hidden_states", "encoder_attention_mask")
+# A backbone that is told of `logits_to_keep` may skip some columns. Its head picks them itself if it gets all.
 _FOR_THE_HEAD = ("labels", "shift_labels", "num_items_in_batch", "logits_to_keep")
-_READ = frozenset({*BY_TOKEN, *SOURCE, *_OF_A_PACK, *_FOR_THE_HEAD, "attention_mask", "return_dict"})
+_NO_OPTIONS = {*BY_TOKEN, *_FROM_ENCODER, *BOUNDS, *FLASH_BOUNDS, *_FOR_THE_HEAD, "attention_mask", "return_dict"}
 
 
-class Unserved(Exception):
-    """The call must go through unchanged. The text says why, as a clause."""
+class Unsupported(Exception):
+    """The call must go through unchanged, or a route is not exact. The text says why, as a clause."""
 
 
-class LooksAhead(Unserved):
+class LooksAhead(Unsupported):
     def __str__(self) -> str:
         return "its attention looks ahead"
 
 
 @contextmanager
-def as_unserved(subject: str) -> Iterator[None]:
-    """Models fail on a route in many ways, and each is an answer."""
+def errors_as_unsupported(subject: str = "it") -> Iterator[None]:
+    """Turn a model's error into `Unsupported`. Models fail a trial in many ways, and each is an answer."""
     try:
         yield
-    except (Unserved, torch.cuda.OutOfMemoryError):
+    except (Unsupported, torch.cuda.OutOfMemoryError):
         raise
     except Exception as error:
-        raise Unserved(f"{subject} raises {trials.first_line(error)}") from error
+        raise Unsupported(f"{subject} raises {describe_error(error)}") from error
 
 
 class Backbone(NamedTuple):
-    """What serves a call: a stack, or the fusion around it. `forward` is its plain one, and `config` the stack's."""
+    """The module whose calls are compacted: a text backbone, or the multimodal backbone around one.
+
+    Attributes:
+        text_model: The text backbone, which may be `module` itself.
+        forward: The plain `forward` of `module`.
+        config: The config of `text_model`.
+    """
 
     module: Any
-    stack: Any
+    text_model: Any
     forward: Callable[..., Any]
     config: Any
 
     @classmethod
-    def of(cls, module: Any, stack: Any) -> Backbone:
-        return cls(module, stack, plain_forward(module), stack.config)
+    def of(cls, module: Any, text_model: Any) -> Backbone:
+        return cls(module, text_model, plain_forward(module), text_model.config)
 
     @property
-    def is_fusion(self) -> bool:
-        return self.module is not self.stack
+    def is_multimodal(self) -> bool:
+        return self.module is not self.text_model
 
     @property
-    def takes(self) -> Collection[str]:
+    def parameters(self) -> Collection[str]:
+        """The names of the parameters of `forward`."""
         return parameters_of(self.module)
 
-    def plain(self, call: Call) -> Any:
+    def run_plain(self, call: Call) -> Any:
         mask = {} if call.mask is None else {"attention_mask": call.mask}
-        return self.forward(**call.by_token, **mask, **call.source, **call.options, return_dict=True)
+        return self.forward(**call.by_token, **mask, **call.encoder_inputs, **call.options, return_dict=True)
 
 
 @dataclass(frozen=True)
 class Call:
-    """A pack has `bounds`, which number the cells row by row. `options` are the arguments that are no tensors."""
+    """A backbone's arguments, sorted by kind.
+
+    Attributes:
+        by_token: The tensors with an entry for each cell, apart from the mask.
+        bounds: In a pack, the first cell of each sequence, and last the number of cells.
+        encoder_inputs: For a decoder, the encoder's states and their mask.
+        options: The arguments that are no tensors.
+        wanted: The only positions at which the caller needs the last states, if it has said so.
+    """
 
     by_token: Mapping[str, Tensor]
     mask: Tensor | None
     bounds: Tensor | None
-    source: Mapping[str, Tensor]
+    encoder_inputs: Mapping[str, Tensor]
     options: Mapping[str, Any]
-    wanted: Places | None = None
+    wanted: TokenPositions | None = None
 
     @property
     def tokens(self) -> Tensor:
@@ -91,13 +108,22 @@ class Call:
         return self.tokens.shape[0], self.tokens.shape[1]
 
     @property
+    def size(self) -> int:
+        """The number of cells."""
+        return self.shape[0] * self.shape[1]
+
+    @property
     def real(self) -> Tensor:
+        """For each cell, whether the mask leaves it visible."""
         if self.mask is None:
             return torch.ones(self.shape, dtype=torch.bool, device=self.tokens.device)
         return self.mask.bool()
 
+    def with_inputs(self, **by_token: Tensor) -> Call:
+        return replace(self, by_token={**self.by_token, **by_token})
+
     def split_by_position(self) -> Call:
-        """As a pack, if it has neither a mask nor bounds, and positions that start again."""
+        """Return the call as a pack, if it has neither a mask nor bounds, and its positions start again."""
         if self.mask is not None or self.bounds is not None or "position_ids" not in self.by_token:
             return self
         bounds = _bounds_at(self.by_token["position_ids"].diff(dim=1) != 1)
@@ -110,22 +136,22 @@ def cache_in(arguments: Mapping[str, Any]) -> Any:
 
 
 def options_in(arguments: Mapping[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in arguments.items() if name not in _READ}
+    return {name: value for name, value in arguments.items() if name not in _NO_OPTIONS}
 
 
 def without_full_mask(arguments: Mapping[str, Any], config: Any) -> Mapping[str, Any]:
-    """A mask of ones does not undo a pack's bounds. Flash attention ignores it in any case."""
+    """Drop a mask of ones where it must not hide a pack: beside bounds, or where flash attention ignores it."""
     mask = arguments.get("attention_mask")
     if not isinstance(mask, Tensor) or mask.ndim != 2:
         return arguments
-    is_ignored = arguments.keys() & BOUNDS or (has_flash_attention(config) and len(mask) == 1)
+    is_ignored = has_bounds(arguments) or (has_flash_attention(config) and len(mask) == 1)
     if is_ignored and bool((mask == 1).all()):
         return {name: value for name, value in arguments.items() if name != "attention_mask"}
     return arguments
 
 
-def why_unserved(arguments: Mapping[str, Any], config: Any) -> str | None:
-    """The reasons that show in a head's arguments as they do in a stack's."""
+def why_unsupported(arguments: Mapping[str, Any], config: Any) -> str | None:
+    """Return any reason to let a call through that shows in a head's arguments as it does in a backbone's."""
     if arguments.get("use_cache") or cache_in(arguments) is not None:
         return "a cache was passed or asked for"
     if arguments.get("output_attentions", getattr(config, "output_attentions", False)):
@@ -133,74 +159,76 @@ def why_unserved(arguments: Mapping[str, Any], config: Any) -> str | None:
     for name in ("attention_mask", "decoder_attention_mask"):
         if isinstance(arguments.get(name), Mapping) or getattr(arguments.get(name), "ndim", 2) > 3:
             return "a ready-made attention mask was passed"
-    if not arguments.keys() & {"attention_mask", *BOUNDS} and _jumps(arguments.get("position_ids")):
+    if "attention_mask" not in arguments and not has_bounds(arguments) and _jumps(arguments.get("position_ids")):
         return "position_ids jump, which transformers takes for a pack only if it makes no cache"
     return None
 
 
 def _jumps(positions: Any) -> bool:
-    """Positions that start again are no jump."""
+    """Tell whether positions break off without starting again: [0, 1, 5] jumps, and [0, 1, 0] does not."""
     if not isinstance(positions, Tensor) or positions.ndim != 2:
         return False
     return bool(((positions.diff(dim=1) != 1) & (positions[:, 1:] > positions[:, :1])).any())
 
 
 def read_call(arguments: Mapping[str, Any], backbone: Backbone) -> Call:
-    """From the arguments that are not None. A malformed call is unserved, so the model gives its own error."""
+    """Sort the arguments, of which none is None. A malformed call is unsupported, so the model gives its own error."""
     options = options_in(arguments)
     for name, value in options.items():
         if not _is_harmless(name, value, backbone):
-            raise Unserved(f"{name} was passed")
-    tensors = {name: arguments[name] for name in (*BY_TOKEN, *SOURCE, "attention_mask") if name in arguments}
+            raise Unsupported(f"{name} was passed")
+    if "use_cache" in parameters_of(backbone.text_model):
+        options["use_cache"] = False
+    tensors = {name: arguments[name] for name in (*BY_TOKEN, *_FROM_ENCODER, "attention_mask") if name in arguments}
     given = [name for name in ("input_ids", "inputs_embeds") if name in tensors]
     if len(given) != 1 or not all(isinstance(value, Tensor) for value in tensors.values()):
-        raise Unserved("its inputs are not one tensor of tokens")
+        raise Unsupported("its inputs are not one tensor of tokens")
     shape = tensors[given[0]].shape[:2]
     if len(shape) < 2 or not shape.numel():
-        raise Unserved("its inputs are not rows of tokens")
+        raise Unsupported("its inputs are not rows of tokens")
 
     by_token = {name: _as_rows(name, tensors[name], shape) for name in BY_TOKEN if name in tensors}
-    source = {name: tensors[name] for name in SOURCE if name in tensors}
-    if any(len(value) != shape[0] or value.ndim > 3 for value in source.values()):
-        raise Unserved("the encoder's states are not one to a row")
+    encoder_inputs = {name: tensors[name] for name in _FROM_ENCODER if name in tensors}
+    if any(len(value) != shape[0] or value.ndim > 3 for value in encoder_inputs.values()):
+        raise Unsupported("the encoder's states are not one to a row")
     mask = tensors.get("attention_mask")
     if mask is None:
-        return Call(by_token, None, _bounds(arguments, *shape), source, options)
+        return Call(by_token, None, _read_bounds(arguments, *shape), encoder_inputs, options)
     if mask.shape != shape or bool((mask != mask.bool()).any()):
-        raise Unserved("attention_mask is not a 0 or a 1 for each token")
-    return Call(by_token, mask, None, source, options)
+        raise Unsupported("attention_mask is not a 0 or a 1 for each token")
+    return Call(by_token, mask, None, encoder_inputs, options)
 
 
 def _is_harmless(name: str, value: Any, backbone: Backbone) -> bool:
-    """A switch is part of the proof. A number that the backbone takes by name could count its columns."""
-    if isinstance(value, bool | str):
+    """Tell whether an option means the same whatever the call's shape."""
+    if isinstance(value, bool | str) or name == "use_cache":  # a trial is made with each such switch
         return True
     if isinstance(value, int | float | list) and value == getattr(backbone.module.config, name, None):
         return True  # a default, which the head has filled in
-    return isinstance(value, int | float) and name not in backbone.takes
+    return isinstance(value, int | float) and name not in backbone.parameters  # a number it reads may count columns
 
 
 def _as_rows(name: str, values: Tensor, shape: torch.Size) -> Tensor:
     if values.ndim != (3 if name == "inputs_embeds" else 2) or values.shape[:2] not in (shape, (1, shape[1])):
-        raise Unserved(f"{name} does not have one entry for each token")
+        raise Unsupported(f"{name} does not have one entry for each token")
     return values.expand(*shape, *values.shape[2:])
 
 
-def _bounds(arguments: Mapping[str, Any], rows: int, width: int) -> Tensor | None:
+def _read_bounds(arguments: Mapping[str, Any], rows: int, width: int) -> Tensor | None:
     if (bounds := arguments.get("cu_seq_lens_q")) is not None:
         bounds = torch.as_tensor(bounds).flatten().long().cpu()
         row_bounds = torch.arange(rows + 1) * width
         if not torch.isin(row_bounds, bounds).all() or bounds[-1] != rows * width or (bounds.diff() < 0).any():
-            raise Unserved("cu_seq_lens_q does not cover the rows")
+            raise Unsupported("cu_seq_lens_q does not cover the rows")
         return bounds
     if (numbers := arguments.get("seq_idx")) is None:
         return None
     if not isinstance(numbers, Tensor) or numbers.shape != (rows, width):
-        raise Unserved("seq_idx does not have one entry for each token")
+        raise Unsupported("seq_idx does not have one entry for each token")
     return _bounds_at(numbers.diff(dim=1) != 0)
 
 
 def _bounds_at(breaks: Tensor) -> Tensor:
-    """`breaks` is true between two columns that belong to different sequences."""
+    """Return a pack's bounds from `breaks`, which is true between two columns of different sequences."""
     starts = torch.nn.functional.pad(breaks.cpu(), (1, 0), value=True).flatten()
     return torch.cat([starts.nonzero()[:, 0], torch.tensor([len(starts)])])

@@ -1,6 +1,6 @@
-"""The flat route: the distinct tokens run through the stack as one row.
+"""The flat route: the distinct tokens run through the backbone as one row.
 
-Only attention and recurrent layers know which sequences they belong to.
+Only attention and recurrent layers learn which sequences the tokens belong to.
 """
 
 from __future__ import annotations
@@ -17,103 +17,112 @@ from plait._core.ragged import Array, Ragged
 from plait._core.trie import Sharing
 from plait._model.anatomy import sliding_reach
 from plait._model.compact.attention.kernels import Kernel
-from plait._model.compact.calls import TYPES, Backbone, Call, Unserved
-from plait._model.compact.positions import Counting, column_reach, default_positions, pad_id_of, rope_reach
-from plait._model.compact.recurrent.layers import RowMask
-from plait._model.compact.recurrent.segments import plan_segments
-from plait._model.compact.row import FlatRow
-from plait._model.compact.spreading import spread
-from plait._model.compact.symbols import distinct_tokens
+from plait._model.compact.calls import TOKEN_TYPES, Backbone, Call, Unsupported
+from plait._model.compact.positions import Numbering, default_positions, pad_id_of, rope_limit, unscaled_columns
+from plait._model.compact.recurrent.layers import SegmentMask
+from plait._model.compact.recurrent.segments import cut_into_segments
+from plait._model.compact.tokens import FlatRow, distinct_tokens, spread
 
 _LEAST_SAVING = 0.05  # of the tokens: gathering for attention costs about that much
 
 
 @dataclass(frozen=True)
-class Flat:
-    """What the proof found.
+class FlatRoute:
+    """How a backbone runs flat, as its trial found.
 
     Attributes:
-        causal: Whether rows share prefixes. In any other stack only whole rows are shared.
-        counting: None for a stack that takes no positions.
+        causal: Whether rows share prefixes. In a bidirectional backbone only whole rows are shared.
+        numbering: How the model numbers its tokens, or None if it takes no positions.
         carries_states: Whether the recurrent layers can go on from a state. If not, they get whole sequences.
-        takes_types: Whether token types may be given.
+        takes_masked_within: Whether the mask may hide tokens in the middle of a row.
     """
 
     kernel: type[Kernel]
     causal: bool
-    counting: Counting | None
+    numbering: Numbering | None
     is_recurrent: bool = False
     carries_states: bool = False
     takes_left_padding: bool = True
-    takes_holes: bool = True
-    takes_types: bool = True
+    takes_masked_within: bool = True
+    takes_token_types: bool = True
 
 
-def run_flat(backbone: Backbone, call: Call, route: Flat, *, share: bool, cuts_all: bool = False) -> tuple[Any, int]:
-    """The backbone's output, and the number of tokens computed. `cuts_all` forks, also where that does not pay."""
+def run_flat(
+    backbone: Backbone, call: Call, route: FlatRoute, *, share: bool, always_splits: bool = False
+) -> tuple[Any, int]:
+    """Return the backbone's output, and the number of tokens computed.
+
+    Args:
+        always_splits: Have recurrent layers share every prefix, also where that does not pay. A trial needs this.
+    """
     from plait._model.compact.attention.dispatch import attending  # which needs a recent transformers
 
-    by_token, cell_count = _by_token(backbone, call, route), call.shape[0] * call.shape[1]
+    by_token = _inputs_by_token(backbone, call, route)
     real = call.real.cpu().numpy()
     _check_padding(backbone, real, route)
     sequences = _sequences(call, real, route.causal)
     cells = sequences.values
-    places, visible = cells - cells[sequences.starts].repeat(sequences.lengths), real.ravel()[cells]
-    sharing: Sharing = "nothing" if not share else "prefixes" if route.causal else "rows"
-    trie = distinct_tokens(sequences, by_token, sharing, places, visible)
-    if call.bounds is None and not 0 < len(trie) <= cell_count * (1 - _LEAST_SAVING):
-        return backbone.plain(call), cell_count
+    depths = cells - cells[sequences.starts].repeat(sequences.lengths)
+    visible = real.ravel()[cells]
+    sharing: Sharing = "prefixes" if route.causal else "rows"
+    trie = distinct_tokens(sequences, by_token, sharing if share else "nothing", depths, visible)
+    if call.bounds is None and not 0 < len(trie) <= call.size * (1 - _LEAST_SAVING):
+        return backbone.run_plain(call), call.size
 
     device = call.tokens.device
     chosen = torch.from_numpy(cells[trie.firsts]).to(device)
     inputs = {name: values.flatten(0, 1).index_select(0, chosen)[None] for name, values in by_token.items()}
     if "position_ids" in by_token:
-        _check_reach(backbone.config, by_token["position_ids"], inputs["position_ids"])
-    row = FlatRow(trie, places[trie.firsts], visible[trie.firsts], route.causal, call.shape[1], device)
+        _check_scaling(backbone.config, by_token["position_ids"], inputs["position_ids"])
+    row = FlatRow(trie, depths[trie.firsts], visible[trie.firsts], route.causal, call.shape[1], device)
     # With a mask, the model does not take the jumps in the positions for the bounds of a pack.
     mask: Any = torch.ones_like(chosen[None])
     if route.is_recurrent:
-        least_saving = 0 if cuts_all else call_cost(device.type) / 4
-        mask = RowMask(plan_segments(row, least_saving if route.carries_states else np.inf))
-    with attending(row, route.kernel) as patterns:
+        least_saving = 0 if always_splits else call_cost(device.type) / 4
+        mask = SegmentMask(cut_into_segments(row, least_saving if route.carries_states else np.inf))
+    with attending(row, route.kernel) as kernel_masks:
         output = backbone.forward(**inputs, attention_mask=mask, **call.options, return_dict=True)
-    if not (patterns or route.is_recurrent):
-        raise Unserved("its attention does not go through transformers' interface")
+    if not (kernel_masks or route.is_recurrent):
+        raise Unsupported("its attention does not go through transformers' interface")
 
-    back = np.full(cell_count, len(trie))
-    back[cells] = trie.index
-    output = spread(output, call, back, len(trie))
-    if "pooler_output" in output:
+    token_of_cell = np.full(call.size, len(trie))
+    token_of_cell[cells] = trie.index
+    output = spread(output, call, token_of_cell, len(trie))
+    if "pooler_output" in output:  # the backbone has pooled the flat row as if that were one sequence
         output["pooler_output"] = _pooled(backbone.module, output["last_hidden_state"])
     return output, len(trie)
 
 
-def _by_token(backbone: Backbone, call: Call, route: Flat) -> dict[str, Tensor]:
+def _inputs_by_token(backbone: Backbone, call: Call, route: FlatRoute) -> dict[str, Tensor]:
+    """Return the call's inputs for each token, with the positions that the model would give the tokens."""
     by_token = dict(call.by_token)
-    types = [name for name in TYPES if name in by_token]
-    if types and (not route.takes_types or (backbone.is_fusion and any(by_token[name].any() for name in types))):
-        raise Unserved(f"{types[0]} was passed")
-    if backbone.is_fusion:  # its types only tell text from images
+    types = [name for name in TOKEN_TYPES if name in by_token]
+    has_images = backbone.is_multimodal and any(by_token[name].any() for name in types)
+    if has_images or (types and not route.takes_token_types):
+        raise Unsupported(f"{types[0]} was passed")
+    if backbone.is_multimodal:  # its types only tell text from images
         by_token = {name: values for name, values in by_token.items() if name not in types}
-    if route.counting is None:
+    if route.numbering is None:
         by_token.pop("position_ids", None)
     elif "position_ids" not in by_token:
-        by_token["position_ids"] = default_positions(call, route.counting, pad_id_of(backbone.config))
+        by_token["position_ids"] = default_positions(call, route.numbering, pad_id_of(backbone.config))
     return by_token
 
 
-def _check_padding(backbone: Backbone, real: Array, route: Flat) -> None:
-    firsts = real.argmax(1)
-    if firsts.any() and not route.takes_left_padding:
-        raise Unserved("its outputs depend on the padding on the left")
-    if not route.causal and firsts.max() > (sliding_reach(backbone.config) or np.inf):
-        raise Unserved("the first column is padding, and sees no token within its window")
-    if not route.takes_holes and (np.count_nonzero(real[:, 1:] > real[:, :-1], axis=1) + real[:, 0] > 1).any():
-        raise Unserved("its outputs depend on masked tokens within a row")
+def _check_padding(backbone: Backbone, real: Array, route: FlatRoute) -> None:
+    left_padding = real.argmax(1)
+    if left_padding.any() and not route.takes_left_padding:
+        raise Unsupported("its outputs depend on the padding on the left")
+    if not route.causal and left_padding.max() > (sliding_reach(backbone.config) or np.inf):
+        raise Unsupported("the first column is padding, and sees no token within its window")
+    if not route.takes_masked_within:
+        runs_of_tokens = np.count_nonzero(real[:, 1:] > real[:, :-1], axis=1) + real[:, 0]
+        if (runs_of_tokens > 1).any():
+            raise Unsupported("its outputs depend on masked tokens within a row")
 
 
 def _sequences(call: Call, real: Array, causal: bool) -> Ragged:
-    """The cells to compute, numbered row by row."""
+    """Return the cells to compute, sequence by sequence."""
     computed = real.copy()
     if not causal:  # an encoder's heads read the first column, even where that is padding
         computed[:, 0] |= real.any(1)
@@ -121,16 +130,16 @@ def _sequences(call: Call, real: Array, causal: bool) -> Ragged:
     return Ragged.from_lengths(np.flatnonzero(computed), lengths[lengths > 0])
 
 
-def _check_reach(config: Any, given: Tensor, flat: Tensor) -> None:
-    reach = rope_reach(config)
-    if reach < float("inf") and max(reach, int(flat.max()) + 1) <= int(given.max()):
-        raise Unserved("the model scales its positions by the last one, which is padding")
-    if max(given.shape[1], flat.shape[1]) > column_reach(config):
-        raise Unserved("the model scales its queries by their column")
+def _check_scaling(config: Any, positions: Tensor, flat_positions: Tensor) -> None:
+    """Refuse a call whose tokens the model would scale otherwise in the flat row than in the call's own rows."""
+    limit = rope_limit(config)
+    if limit < np.inf and max(limit, int(flat_positions.max()) + 1) <= int(positions.max()):
+        raise Unsupported("the model scales its positions by the last one, which is padding")
+    if max(positions.shape[1], flat_positions.shape[1]) > unscaled_columns(config):
+        raise Unsupported("the model scales its queries by their column")
 
 
-def _pooled(stack: Any, states: Tensor) -> Tensor:
-    """The stack has pooled the flat row as if that were one sequence."""
-    if hasattr(stack, "pooler_activation"):  # ALBERT's pooler is a bare linear layer
-        return stack.pooler_activation(stack.pooler(states[:, 0]))
-    return stack.pooler(states)
+def _pooled(module: Any, states: Tensor) -> Tensor:
+    if hasattr(module, "pooler_activation"):  # ALBERT's pooler is a bare linear layer
+        return module.pooler_activation(module.pooler(states[:, 0]))
+    return module.pooler(states)

@@ -1,180 +1,233 @@
-"""What a compacted model runs in place of `forward`. Stacks do the work, and heads tell them what they cannot see."""
+"""What a compacted model runs in place of `forward`. Backbones do the work, and heads tell them what they miss."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Mapping
 from contextvars import ContextVar
 from functools import cache
 from typing import Any, NamedTuple
 
 import torch
+from torch.nn import Module
 
-from plait._model.anatomy import parameters_of, reads_padding
-from plait._model.compact.calls import BOUNDS, Backbone, Unserved, cache_in, why_unserved
-from plait._model.compact.counts import Alarm, CallCounts
-from plait._model.compact.packs import is_marked_as_pack, leak_error, leaks, may_be_pack
-from plait._model.compact.proof import Prover
-from plait._model.compact.serving import Server
-from plait._model.forwards import Forward, by_name, installed, lock_of, plain_forward
+from plait._core.errors import Error
+from plait._model.anatomy import backbones_of, is_within, multimodal_backbones_of, parameters_of, transformers_models
+from plait._model.compact.calls import Backbone, Unsupported, cache_in, why_unsupported
+from plait._model.compact.fallback import NoSavingWarner, leak_error, leaks
+from plait._model.compact.router import Router
+from plait._model.compact.routes import RouteFinder
+from plait._model.forwards import Forward, installed, lock_of, named_arguments, plain_forward, scoped
+from plait._model.packs import BOUNDS, has_bounds, is_unmasked_pack
+from plait._model.padding_side import reads_padding
 
 _COMPILED = "the whole model is compiled"
 
 
-class _FromHead(NamedTuple):
-    """What the models around a stack know of its call.
+def install(model: Any, share: bool | None) -> None:
+    """Give the model's backbones and heads their `Forward`. Change nothing unless every backbone has a route."""
+    backbones = backbones_of(model) if isinstance(model, Module) else {}
+    if not backbones:
+        raise Error(f"compact needs a transformers model that reads tokens, and {type(model).__name__} holds none.")
+    forwards: dict[Module, Forward] = {}
+    in_encoder_decoder: set[str] = set()
+    for name, head in transformers_models(model).items():
+        if inner := [each for each in backbones if is_within(each, name)]:
+            forwards[head] = HeadForward(head, [each.removeprefix(name).lstrip(".") for each in inner])
+            if head.config.is_encoder_decoder:
+                in_encoder_decoder.update(inner)
+    for module in multimodal_backbones_of(model).values():
+        forwards[module] = MultimodalForward(module)
+    for module in model.modules():
+        if "query_expansion" in dir(module):
+            forwards[module] = QueryExpansionForward(module)
+    warner = NoSavingWarner()
+    for name, module in backbones.items():
+        if not installed(module):
+            forwards[module] = BackboneForward(module, warner, in_encoder_decoder=name in in_encoder_decoder)
+    for module, forward in forwards.items():
+        if not installed(module):
+            forward.install(module)
+    for compacted in compacted_backbones(model).values():
+        compacted.router.share = share
+
+
+def compacted_backbones(model: Any) -> dict[str, BackboneForward]:
+    """Return the `Forward` of each compacted backbone, under a title such as "LlamaModel at model"."""
+    backbones = backbones_of(model) if isinstance(model, Module) else {}
+    return {
+        type(module).__name__ + (f" at {name}" if name else ""): installed(module)
+        for name, module in backbones.items()
+        if installed(module)
+    }
+
+
+class _HeadContext(NamedTuple):
+    """What the models around a backbone know of its call.
 
     Attributes:
-        pack: The bounds of the head's pack, which many heads do not hand on.
-        masks: The mask that the outermost head was given, if any. The stack may get others, which the model has made.
-        is_handled: Whether a fusion has served the call, or has let it through.
+        unsupported: Why the call must go through unchanged, if it must.
+        bounds: Those of the head's pack, which many heads do not hand on.
+        masks: The mask that the outermost head was given, if any. The backbone may get masks that the model has made.
+        is_handled: Whether a multimodal backbone has already compacted the call, or let it through.
     """
 
-    unserved: str | None = None
-    pack: Mapping[str, Any] = {}
+    unsupported: str | None = None
+    bounds: Mapping[str, Any] = {}
     masks: Mapping[str, Any] | None = None
     is_handled: bool = False
 
 
-_FROM_HEAD: ContextVar[_FromHead] = ContextVar("plait_from_head", default=_FromHead())  # noqa: B039
+_HEAD_CONTEXT: ContextVar[_HeadContext] = ContextVar("plait_head_context", default=_HeadContext())  # noqa: B039
+_HANDLED = _HeadContext(is_handled=True)
 
 
-class StackForward(Forward):
-    def __init__(self, stack: Any, alarm: Alarm, *, in_pair: bool) -> None:
-        super().__init__(stack)
-        self.server, self.prover = Server(stack, CallCounts(alarm)), Prover(in_pair=in_pair)
-        self.server.try_at_once(Backbone.of(stack, stack), self.prover)
+class BackboneForward(Forward):
+    """Runs a text backbone's call on a route if it can, and else unchanged."""
 
-    def __call__(self, stack: Any, /, *args: Any, **kwargs: Any) -> Any:
+    def __init__(self, module: Any, warner: NoSavingWarner, *, in_encoder_decoder: bool) -> None:
+        super().__init__(module)
+        self.router = Router(module, warner)
+        self.finder = RouteFinder(in_encoder_decoder=in_encoder_decoder)
+        self.router.require_route(Backbone.of(module, module), self.finder)
+
+    def __call__(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
         if _is_traced():
-            self.check_traced(stack, by_name(stack, args, kwargs))
-            return _traced_call(stack, args, kwargs)
-        from_head = _FROM_HEAD.get()
-        if from_head.is_handled:
-            return plain_forward(stack)(*args, **kwargs)
-        backbone, arguments = Backbone.of(stack, stack), {**from_head.pack, **by_name(stack, args, kwargs)}
-        with lock_of(stack):  # a proof in another thread switches dropout off
+            self.check_traced(module, named_arguments(module, args, kwargs))
+            return _traced_call(module, args, kwargs)
+        context = _HEAD_CONTEXT.get()
+        if context.is_handled:
+            return plain_forward(module)(*args, **kwargs)
+        backbone = Backbone.of(module, module)
+        arguments = {**context.bounds, **named_arguments(module, args, kwargs)}
+        with lock_of(module):  # a trial in another thread switches dropout off
             try:
-                return self.server.serve(backbone, self.prover, arguments, from_head.unserved)
-            except Unserved as reason:
-                if from_head.masks is not None:
-                    arguments.pop("attention_mask", None)
-                    arguments |= from_head.masks
-                if self.server.let_through(backbone, self.prover, arguments, str(reason)):
-                    kwargs = _without_default_cache(stack, args, kwargs)
+                return self.router.run(backbone, self.finder, arguments, context.unsupported)
+            except Unsupported as error:
+                reason = str(error)
+            if context.masks is not None:
+                arguments.pop("attention_mask", None)
+                arguments |= context.masks
+            self.router.allow_unchanged(backbone, self.finder, arguments, reason)
+            if is_unmasked_pack(arguments):
+                kwargs = _without_default_cache(module, args, kwargs)
             return backbone.forward(*args, **kwargs)
 
-    def check_traced(self, stack: Any, arguments: Mapping[str, Any]) -> None:
-        """The plan depends on the tokens, so a compiled or exported graph cannot hold it."""
-        if is_marked_as_pack(arguments):
-            backbone = Backbone.of(stack, stack)
-            if "is_causal" in arguments or leaks(backbone, self.prover.latest, arguments, reads_values=False):
+    def check_traced(self, module: Any, arguments: Mapping[str, Any]) -> None:
+        """Check a call that goes through unchanged since it is traced: a route depends on the tokens' values."""
+        if _is_traced_pack(arguments):
+            backbone = Backbone.of(module, module)
+            if "is_causal" in arguments or leaks(backbone, self.finder.latest, arguments, reads_values=False):
                 raise leak_error(backbone, _COMPILED)
-        if torch.is_grad_enabled() and stack.training:
-            _warn_of_compiling(type(stack).__name__)
+        if torch.is_grad_enabled() and module.training:
+            _warn_of_compiling(type(module).__name__)
 
 
 class HeadForward(Forward):
-    """`stacks` are the names of those within the head."""
+    """Runs a head as it is, with a `_HeadContext` for the backbones in it, which have these names."""
 
-    def __init__(self, head: Any, stacks: list[str]) -> None:
+    def __init__(self, head: Any, backbone_names: list[str]) -> None:
         super().__init__(head)
-        self._stacks = stacks
+        self._backbone_names = backbone_names
 
     def __call__(self, head: Any, /, *args: Any, **kwargs: Any) -> Any:
-        arguments = by_name(head, args, kwargs)
+        arguments = named_arguments(head, args, kwargs)
         if _is_traced():
-            for name in self._stacks if is_marked_as_pack(arguments) else ():
-                installed(head.get_submodule(name)).check_traced(head.get_submodule(name), arguments)
+            if _is_traced_pack(arguments):
+                for name in self._backbone_names:
+                    module = head.get_submodule(name)
+                    installed(module).check_traced(module, arguments)
             return _traced_call(head, args, kwargs)
-        news = self._told(head, arguments)
-        if not news.unserved or may_be_pack(arguments):
+        context = _context_within(head, arguments)
+        if not context.unsupported or is_unmasked_pack(arguments):
             kwargs = _without_default_cache(head, args, kwargs)
-        with _telling(news):
+        with scoped(_HEAD_CONTEXT, context):
             return self._call(head, args, kwargs)
 
     def _call(self, head: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return plain_forward(head)(*args, **kwargs)
 
-    def _told(self, head: Any, arguments: Mapping[str, Any]) -> _FromHead:
-        outer = _FROM_HEAD.get()
-        reason = outer.unserved or why_unserved(arguments, head.config)
-        if not reason and reads_padding(head, arguments):
-            reason = "the head reads outputs at padding"
-        pack = {name: arguments[name] for name in BOUNDS if name in arguments} or outer.pack
-        masks = outer.masks
-        if masks is None and not head.config.is_encoder_decoder:
-            masks = {name: value for name, value in arguments.items() if name == "attention_mask"}
-        return _FromHead(reason, pack, masks)
+
+def _context_within(head: Any, arguments: Mapping[str, Any]) -> _HeadContext:
+    """Add what this head's call shows to what the heads around it have found."""
+    outer = _HEAD_CONTEXT.get()
+    reason = outer.unsupported or why_unsupported(arguments, head.config)
+    if not reason and reads_padding(head, arguments):
+        reason = "the head reads outputs at padding"
+    bounds = {name: arguments[name] for name in BOUNDS if name in arguments} or outer.bounds
+    masks = outer.masks
+    if masks is None and not head.config.is_encoder_decoder:
+        masks = {name: value for name, value in arguments.items() if name == "attention_mask"}
+    return _HeadContext(reason, bounds, masks)
 
 
-class FusionForward(HeadForward):
-    """Serves calls with only text, as the stack cannot: it gets embeddings, and often masks that are ready-made."""
+class MultimodalForward(HeadForward):
+    """Compacts calls with only text. The text backbone would get embeddings, and often masks that are ready-made."""
 
-    def __init__(self, fusion: Any) -> None:
-        super().__init__(fusion, ["language_model"])
-        self.prover = Prover()
+    def __init__(self, module: Any) -> None:
+        super().__init__(module, ["language_model"])
+        self.finder = RouteFinder()
 
     def _call(self, head: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        from_head, stack = _FROM_HEAD.get(), head.language_model
-        server, arguments = installed(stack).server, {**from_head.pack, **by_name(head, args, kwargs)}
-        backbone = Backbone.of(head, stack)
-        with lock_of(stack):
-            with _telling(_FromHead(is_handled=True)):
-                try:
-                    return server.serve(backbone, self.prover, arguments, from_head.unserved)
-                except Unserved as reason:
-                    if server.survey.is_sharded and self.prover.latest.flat:  # one rank must not try the stack alone
-                        if server.let_through(backbone, self.prover, arguments, str(reason)):
-                            kwargs = kwargs | {"use_cache": bool(arguments.get("use_cache"))}
-                        return backbone.forward(*args, **kwargs)
-            return backbone.forward(*args, **kwargs)
+        context = _HEAD_CONTEXT.get()
+        backbone = Backbone.of(head, head.language_model)
+        router = installed(backbone.text_model).router
+        arguments = {**context.bounds, **named_arguments(head, args, kwargs)}
+        with lock_of(backbone.text_model):
+            try:
+                with scoped(_HEAD_CONTEXT, _HANDLED):
+                    return router.run(backbone, self.finder, arguments, context.unsupported)
+            except Unsupported as error:
+                reason = str(error)
+            if not (router.scan.is_sharded and self.finder.latest.flat):
+                return backbone.forward(*args, **kwargs)  # the text backbone may still compact its own call
+            with scoped(_HEAD_CONTEXT, _HANDLED):  # one rank must not try a sharded text backbone out alone
+                router.allow_unchanged(backbone, self.finder, arguments, reason)
+                if is_unmasked_pack(arguments):
+                    kwargs = kwargs | {"use_cache": bool(arguments.get("use_cache"))}
+                return backbone.forward(*args, **kwargs)
 
 
-class ExpanderForward(Forward):
-    """For sentence-transformers' module around a stack. ColBERT reads its queries' outputs at masked places."""
+class QueryExpansionForward(Forward):
+    """For sentence-transformers' module around a backbone. ColBERT reads its queries' outputs at masked positions."""
 
     def __call__(self, module: Any, /, features: Mapping[str, Any], **kwargs: Any) -> Any:
         if _is_traced() or "query_expansion_positions" not in features:
             return plain_forward(module)(features, **kwargs)
-        with _telling(_FromHead("an expanded query reads outputs at padding")):
+        with scoped(_HEAD_CONTEXT, _HeadContext("an expanded query reads outputs at padding")):
             return plain_forward(module)(features, **kwargs)
 
 
-@contextmanager
-def _telling(news: _FromHead) -> Iterator[None]:
-    token = _FROM_HEAD.set(news)
-    try:
-        yield
-    finally:
-        _FROM_HEAD.reset(token)
-
-
-def _traced_call(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-    """A trace cannot see whether positions start again, so any without a mask may be a pack's."""
-    arguments = by_name(module, args, kwargs)
-    if "position_ids" in arguments and "attention_mask" not in arguments:
-        kwargs = _without_default_cache(module, args, kwargs)
-    return plain_forward(module)(*args, **kwargs)
-
-
 def _without_default_cache(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    """The config's default would make one, and with a cache transformers no longer knows a pack by its positions."""
-    may_say = "use_cache" in list(parameters_of(module))[len(args) :] and kwargs.get("use_cache") is None
-    return kwargs | {"use_cache": False} if may_say and cache_in(by_name(module, args, kwargs)) is None else kwargs
+    """Add `use_cache=False` unless the caller chose. With a cache, transformers knows no pack by its positions."""
+    is_open = "use_cache" in list(parameters_of(module))[len(args) :] and kwargs.get("use_cache") is None
+    if is_open and cache_in(named_arguments(module, args, kwargs)) is None:
+        return kwargs | {"use_cache": False}
+    return kwargs
 
 
 def _is_traced() -> bool:
     return torch.compiler.is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
 
 
+def _is_traced_pack(arguments: Mapping[str, Any]) -> bool:
+    """Do what `is_unmasked_pack` does, as far as a trace can, which reads no tensor's values."""
+    return "attention_mask" not in arguments and has_bounds(arguments)
+
+
+def _traced_call(module: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    arguments = named_arguments(module, args, kwargs)
+    if "position_ids" in arguments and "attention_mask" not in arguments:  # they may start again, as a pack's do
+        kwargs = _without_default_cache(module, args, kwargs)
+    return plain_forward(module)(*args, **kwargs)
+
+
 @cache
-def _alarm_for(name: str) -> Alarm:
-    return Alarm()
+def _warner_for(name: str) -> NoSavingWarner:
+    return NoSavingWarner()
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _warn_of_compiling(name: str) -> bool:
-    """Runs while the model is traced, and is no part of its graph."""
-    _alarm_for(name).ring(name, f"{_COMPILED}. Compile its layers instead")
+    """Warn once for each class of model. This runs while the model is traced, and stays out of its graph."""
+    _warner_for(name).warn(name, f"{_COMPILED}. Compile its layers instead")
     return True

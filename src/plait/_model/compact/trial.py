@@ -1,8 +1,8 @@
-"""Calls of a few tokens, on which a backbone's routes are tried."""
+"""The calls of a few tokens on which a backbone's routes are tried."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -10,48 +10,59 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from plait._model.anatomy import parameters_of
-from plait._model.compact.calls import Backbone, Call, Unserved, read_call
+from plait._core.trees import map_leaves
+from plait._model.compact.calls import Backbone, Call, Unsupported, read_call
 from plait._model.compact.positions import pad_id_of
-from plait._model.compact.settings import Setting
-from plait._model.reference import Reference, difference
+from plait._model.compact.settings import TrialSetting
+from plait._model.trials import Reference, differences
 
 # A digit is a token, a dot is padding, and p is the padding id as a real token. These rows share a prefix, fork one
 # token apart, end one token after a fork, and repeat each other. Only one has the token 0, at both its ends.
-ROWS = ("123456789123", "12345678765.", "04p0........", "12345678765.", "1234567872..", "123456787...", "9172635.....")
+_MAIN = ("123456789123", "12345678765.", "04p0........", "12345678765.", "1234567872..", "123456787...", "9172635.....")
+ONE_ROW = _MAIN[:1]
 LEFT_PADDED = ("123456789123", "..1234567812", "..1234567898", "...987654321")
-WITH_HOLES = ("123456789123", "45p6..7812..", "1.23456789..")
+MASKED_WITHIN = ("123456789123", "45p6..7812..", "1.23456789..")
 UNPADDED = ("123456789123", "123456789543", "123456789543")  # a model may attend otherwise when it needs no mask
 
-Route = Callable[[Call], Any]
-"""Gives the backbone's output for a call."""
+Runner = Callable[[Call], Any]
+"""Returns the backbone's output for a call, computed plainly or on some route."""
 
 
-class Trial:
-    """Raises what the plain call does, if that cannot run in the setting."""
+class RouteTrial:
+    """The plain call's results in one setting, to compare routes with. Making it raises what the plain call raises.
 
-    def __init__(self, backbone: Backbone, setting: Setting, *, in_pair: bool) -> None:
-        self.backbone, self.takes, self.setting = backbone, backbone.takes, setting
+    Attributes:
+        is_encoder, is_decoder: Which half of an encoder-decoder the backbone is. In any other model it is neither.
+        ids: The token for each digit in the rows above.
+        main: The call on which gradients are compared too.
+    """
+
+    def __init__(self, backbone: Backbone, setting: TrialSetting, *, in_encoder_decoder: bool) -> None:
+        self.backbone = backbone
+        self._setting = setting
         says_decoder = getattr(backbone.config, "is_decoder", False) or "Decoder" in type(backbone.module).__name__
-        self.in_pair, self.is_decoder = in_pair, in_pair and says_decoder and "encoder_hidden_states" in self.takes
-        self.pad_id, size = pad_id_of(backbone.config), backbone.config.vocab_size
-        usable = [id for id in range(size // 3, size) if id != self.pad_id][:10]  # special tokens lie at the ends
+        self.is_decoder = in_encoder_decoder and says_decoder and "encoder_hidden_states" in backbone.parameters
+        self.is_encoder = in_encoder_decoder and not self.is_decoder
+        self.pad_id = pad_id_of(backbone.config)
+        size = backbone.config.vocab_size
+        usable = [token for token in range(size // 3, size) if token != self.pad_id][
+            :10
+        ]  # special ones lie at the ends
         self.ids = [usable[digit % len(usable)] for digit in range(10)]
-        self.main = self.call(ROWS)
-        self.reference = Reference(
-            backbone.module, partial(self.outputs, backbone.plain, self.main), gradients=setting.has_gradients
+        self.main = self.call(_MAIN)
+        self._reference = Reference(
+            backbone.module, partial(self._outputs, backbone.run_plain, self.main), gradients=setting.has_gradients
         )
 
     def call(self, rows: tuple[str, ...]) -> Call:
-        config, device = self.backbone.config, self.setting.device
+        """Return the call for rows that are written in digits and dots."""
+        config, device = self.backbone.config, self._setting.device
         ids = [[self.ids[int(mark)] if mark.isdigit() else self.pad_id for mark in row] for row in rows]
         arguments: dict[str, Any] = {
             "input_ids": torch.tensor(ids, device=device),
             "attention_mask": torch.tensor([[int(mark != ".") for mark in row] for row in rows], device=device),
-            **dict(self.setting.form.options),
+            **dict(self._setting.computation.switches),
         }
-        if "use_cache" in parameters_of(self.backbone.stack):
-            arguments["use_cache"] = False
         if getattr(config, "output_attentions", False):
             arguments["output_attentions"] = False
         if self.is_decoder:
@@ -60,58 +71,51 @@ class Trial:
             arguments["encoder_hidden_states"] = states.to(device, self.backbone.module.dtype)
         return read_call(arguments, self.backbone)
 
-    def run(self, route: Route, call: Call) -> Any:
-        """In the form that the setting has."""
-        if self.setting.form.is_embedded:
+    def run(self, runner: Runner, call: Call) -> Any:
+        """Run the call, from embeddings in place of its ids if the setting has those."""
+        if self._setting.computation.from_embeddings:
             others = {name: values for name, values in call.by_token.items() if name != "input_ids"}
             embeddings = self.backbone.module.get_input_embeddings()(call.tokens)
             call = replace(call, by_token={"inputs_embeds": embeddings, **others})
-        return route(call)
+        return runner(call)
 
-    def outputs(self, route: Route, call: Call, watched: Tensor | None = None) -> dict[str, Tensor]:
-        """At the real tokens, or at the `watched` cells."""
-        watched = call.real if watched is None else watched
-        found: dict[str, list[Tensor]] = {}
-        for name, values in self.run(route, call).items():
-            for each in _tensors(values):
-                if each.shape[:2] == call.shape:
-                    each = each[watched.to(each.device)]
-                elif each.shape[:1] == (watched.numel(),):
-                    each = each[watched.flatten().to(each.device)]
-                found.setdefault(name, []).append(torch.atleast_2d(each).flatten(1))
-        return {
-            name if len(tensors) == 1 else f"{name}[{number}]": each
-            for name, tensors in found.items()
-            for number, each in enumerate(tensors)
-        }
-
-    def require_exact(self, route: Route, call: Call | None = None) -> None:
-        """On the main call, with its gradient, unless another is given."""
+    def require_exact(self, runner: Runner, call: Call | None = None) -> None:
+        """Raise `Unsupported` unless the runner matches the plain call: on `call`, or else on the main call."""
         if call is None:
-            differences = self.reference.differences(partial(self.outputs, route, self.main))
+            found = self._reference.compare(partial(self._outputs, runner, self.main))
         else:
-            actual, expected = self.outputs(route, call), self.outputs(self.backbone.plain, call)
-            differences = {name: difference(actual.get(name), values) for name, values in expected.items()}
-        if mismatch := self.reference.mismatch(differences):
-            raise Unserved(f"its {mismatch.name} differs by {mismatch.difference:.2%} from the plain call's")
+            found = differences(self._outputs(runner, call), self._outputs(self.backbone.run_plain, call))
+        if mismatch := self._reference.mismatch(found):
+            raise Unsupported(f"its {mismatch.name} differs by {mismatch.difference:.2%} from the plain call's")
 
-    def ignores(self, call: Call, changed: Tensor, watched: Tensor) -> bool:
-        """Whether the plain call's first output at the `watched` cells stays when the `changed` get other tokens."""
-        other = with_inputs(call, input_ids=call.tokens.masked_fill(changed, self.ids[0]))
+    def ignores(self, call: Call, *, changed: Tensor, watched: Tensor) -> bool:
+        """Tell whether the plain call's states stay the same at the `watched` cells when the `changed` ones change."""
+        other = call.with_inputs(input_ids=call.tokens.masked_fill(changed, self.ids[0]))
+        run = partial(self.last_states, self.backbone.run_plain, watched=watched)
+        return not self._reference.change(partial(run, call), partial(run, other))
 
-        def first_output(call: Call) -> dict[str, Tensor]:
-            return {"states": next(iter(self.outputs(self.backbone.plain, call, watched).values()))}
+    def last_states(self, runner: Runner, call: Call, watched: Tensor | None = None) -> dict[str, Tensor]:
+        """Return the first output alone, as "states"."""
+        return {"states": next(iter(self._outputs(runner, call, watched).values()))}
 
-        return not self.reference.change(partial(first_output, call), partial(first_output, other))
+    def _outputs(self, runner: Runner, call: Call, watched: Tensor | None = None) -> dict[str, Tensor]:
+        """Return each tensor of the output as [tokens, size], at the `watched` cells or else at the real tokens."""
+        if watched is None:
+            watched = call.real
+        found = {}
+        for name, nested in self.run(runner, call).items():
+            leaves: list[Any] = []
+            map_leaves(leaves.append, nested, from_model=True)
+            tensors = [each for each in leaves if isinstance(each, Tensor)]
+            for number, values in enumerate(tensors):
+                found[name if len(tensors) == 1 else f"{name}[{number}]"] = _at_cells(values, watched)
+        return found
 
 
-def with_inputs(call: Call, **by_token: Tensor) -> Call:
-    return replace(call, by_token={**call.by_token, **by_token})
-
-
-def _tensors(values: Any) -> list[Tensor]:
-    if isinstance(values, Mapping):
-        values = list(values.values())
-    if isinstance(values, tuple | list):
-        return [tensor for each in values for tensor in _tensors(each)]
-    return [values] if isinstance(values, Tensor) else []
+def _at_cells(values: Tensor, watched: Tensor) -> Tensor:
+    """Select the watched cells of a tensor that has an entry for each cell. Keep all of any other tensor."""
+    if values.shape[:2] == watched.shape:
+        values = values[watched.to(values.device)]
+    elif values.shape[:1] == (watched.numel(),):
+        values = values[watched.flatten().to(values.device)]
+    return torch.atleast_2d(values).flatten(1)

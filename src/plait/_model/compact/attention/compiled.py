@@ -1,7 +1,7 @@
 """A kernel as one operation of a compiled layer's graph.
 
-The plan differs from batch to batch, so the graph must not see it. It gets a ticket, which is a tensor like any other
-input, and the operation looks the kernel up by that. Its backward pass runs the kernel again.
+The kernel's blocks differ from batch to batch, so the graph must not see them. It gets a handle, which is a tensor like
+any other input, and the operation looks the kernel up by that. The backward pass runs the kernel again.
 """
 
 from __future__ import annotations
@@ -15,36 +15,46 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch._C import (
+    DispatchKey,
+    _dispatch_tls_local_exclude_set,
+    _dispatch_tls_local_include_set,
+    _ForceDispatchKeyGuard,
+)
 from transformers.modeling_utils import ALL_ATTENTION_FUNCTIONS
 
-from plait._model.compact.attention.kernels import Kernel, Layer
+from plait._model.anatomy import attention_of
+from plait._model.compact.attention.kernels import AttentionCall, Kernel
 
 _OPTIONS = ("scaling", "sliding_window", "softcap", "is_causal")
 _NUMBERS = itertools.count()
 _KERNELS: dict[int, tuple[Kernel, Any]] = {}
 
 
-def ticket_for(kernel: Kernel, config: Any) -> Tensor:
-    """It is valid for as long as anything holds it, such as a graph that waits for its backward pass."""
+def handle_for(kernel: Kernel, config: Any) -> Tensor:
+    """Register the kernel for as long as anything holds the handle, such as a graph that awaits its backward pass."""
     number = next(_NUMBERS)
-    _KERNELS[number], memory = (kernel, config), np.array([number])
+    _KERNELS[number] = kernel, config
+    memory = np.array([number])  # which lives as long as any tensor that views it
     weakref.finalize(memory, _KERNELS.pop, number)
     return torch.from_numpy(memory)
 
 
-def takes(options: Mapping[str, Any]) -> bool:
-    """Dropout would draw another mask in the backward pass."""
+def supports(options: Mapping[str, Any]) -> bool:
+    """Tell whether the operation can take a layer's options. Dropout would draw another mask in the backward pass."""
     return not options.get("dropout") and not isinstance(options.get("sliding_window"), tuple)
 
 
-def attend(ticket: Tensor, options: Mapping[str, Any], query: Tensor, key: Tensor, value: Tensor) -> Tensor:
-    return _forward(query, key, value, options.get("s_aux"), ticket, *[options.get(name) for name in _OPTIONS])
+def attend(handle: Tensor, options: Mapping[str, Any], query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    return _forward(query, key, value, options.get("s_aux"), handle, *[options.get(name) for name in _OPTIONS])
 
 
-def _run(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, ticket: Tensor, *options: Any) -> Tensor:
-    kernel, config = _KERNELS[int(ticket)]
-    own = ALL_ATTENTION_FUNCTIONS[config._attn_implementation]
-    layer = Layer(own, SimpleNamespace(config=config), dict(zip(_OPTIONS, options, strict=True), s_aux=sinks))
+def _run(query: Tensor, key: Tensor, value: Tensor, sinks: Tensor | None, handle: Tensor, *options: Any) -> Tensor:
+    kernel, config = _KERNELS[int(handle)]
+    function = ALL_ATTENTION_FUNCTIONS[attention_of(config)]
+    layer = AttentionCall(
+        function, SimpleNamespace(config=config), dict(zip(_OPTIONS, options, strict=True), s_aux=sinks)
+    )
     return kernel.attend(layer, query, key, value)
 
 
@@ -54,34 +64,33 @@ def _forward(
     key: Tensor,
     value: Tensor,
     sinks: Tensor | None,
-    ticket: Tensor,
+    handle: Tensor,
     scaling: float | None,
     window: int | None,
     softcap: float | None,
     is_causal: bool | None,
 ) -> Tensor:
-    return _run(query, key, value, sinks, ticket, scaling, window, softcap, is_causal).contiguous()
+    return _run(query, key, value, sinks, handle, scaling, window, softcap, is_causal).contiguous()
 
 
 @torch.library.custom_op("plait::attend_backward", mutates_args=())
 def _backward(
     gradient: Tensor,
     tensors: list[Tensor],
-    ticket: Tensor,
+    handle: Tensor,
     scaling: float | None,
     window: int | None,
     softcap: float | None,
     is_causal: bool | None,
 ) -> list[Tensor]:
-    """The gradients of the query, the key, the value and any sinks."""
-    keys = torch._C.DispatchKey
-    included, excluded = torch._C._dispatch_tls_local_include_set(), torch._C._dispatch_tls_local_exclude_set()
-    for name in ("AutogradFunctionality", "ADInplaceOrView"):  # an operation runs with autograd switched off
-        excluded = excluded.remove(getattr(keys, name))
-    with torch._C._ForceDispatchKeyGuard(included, excluded), torch.enable_grad():
+    """Return the gradients of the query, the key, the value and any sinks."""
+    excluded = _dispatch_tls_local_exclude_set()
+    for name in ("AutogradFunctionality", "ADInplaceOrView"):  # a custom operation runs with autograd switched off
+        excluded = excluded.remove(getattr(DispatchKey, name))
+    with _ForceDispatchKeyGuard(_dispatch_tls_local_include_set(), excluded), torch.enable_grad():
         inputs = [each.detach().requires_grad_() for each in tensors]
         query, key, value, *sinks = inputs
-        result = _run(query, key, value, sinks[0] if sinks else None, ticket, scaling, window, softcap, is_causal)
+        result = _run(query, key, value, sinks[0] if sinks else None, handle, scaling, window, softcap, is_causal)
         return [each.contiguous() for each in torch.autograd.grad(result, inputs, gradient, materialize_grads=True)]
 
 
@@ -101,9 +110,10 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
 
 
 def _gradients(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-    *tensors, ticket = ctx.saved_tensors
-    found = _backward(gradient, tensors, ticket, *ctx.options)
-    return *found, *[None] * (5 + len(_OPTIONS) - len(found))
+    *tensors, handle = ctx.saved_tensors
+    found = _backward(gradient, tensors, handle, *ctx.options)
+    without_gradient = 5 + len(_OPTIONS) - len(found)  # the handle, the options, and the sinks if there are none
+    return *found, *[None] * without_gradient
 
 
 _forward.register_autograd(_gradients, setup_context=_save)

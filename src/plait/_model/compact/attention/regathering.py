@@ -15,17 +15,18 @@ from weakref import ref
 import torch
 from torch import Tensor
 
-from plait._model.compact.gathering import Selector, selected
+from plait._model.compact.selecting import Selector, selected
 
 Role = Literal["query", "key", "value"]
 _Remake = Callable[[Tensor], Tensor]
 
 
 class _Saved:
-    """What autograd holds in the place of a tensor. Until the backward pass it is empty.
+    """What autograd holds instead of a tensor. From the end of the layer until the backward pass it is empty.
 
     Attributes:
-        origin: The name of the flat tensor that it is made from, or its number among those that are kept as they are.
+        origin: The name of the flat tensor that it is remade from, or its number among the tensors that are kept.
+        remake: Makes the saved tensor from its origin.
     """
 
     def __init__(self, tensor: Tensor) -> None:
@@ -46,17 +47,18 @@ class Regathering:
         self._selectors = {"query": Selector(query), "key": Selector(key), "value": Selector(value)}
         self._results: list[Tensor] = []
         self._saved: list[_Saved] = []
-        self._made: dict[int, tuple[Tensor, str, _Remake]] = {}  # in the current call, by their storage
+        self._remakeable: dict[int, tuple[Tensor, str, _Remake]] = {}  # in the current call, by their storage
 
     def take(self, role: Role, index: Tensor | None, repeats: int = 1) -> Tensor:
-        """The tokens at `index`, or all of them, with each head so many times."""
+        """Return the tokens at `index`, or with None all tokens, with each head repeated so many times."""
         if index is None:
             return self._selectors[role].values
         taken = _repeated(self._selectors[role].take(index), repeats)
-        return self._note(taken, role, lambda values: _repeated(selected(values, index), repeats))
+        return self._mark_remakeable(taken, role, lambda values: _repeated(selected(values, index), repeats))
 
     def mask(self, make: Callable[[], Tensor]) -> Tensor:
-        return self._note(make(), "query", lambda _: make())
+        """Return `make()`, which the backward pass will call again."""
+        return self._mark_remakeable(make(), "query", lambda _: make())
 
     def call(self, kernel: Callable[[], Tensor], queries: Tensor | None) -> None:
         """Run a kernel, whose result has the shape [*queries.shape, heads, size]."""
@@ -64,26 +66,26 @@ class Regathering:
         with self._saving():
             result = kernel()
         if queries is not None and result.nbytes == result.untyped_storage().nbytes():
-            # A padded query's result is not in the flat row. Another's will do, since its gradient is zero.
-            self._note(result, "result", partial(_laid_out, queries, result.stride()))
+            # A padded query's result is not in the flat row. Any other result will do, as its gradient is zero.
+            self._mark_remakeable(result, "result", partial(_laid_out, queries, result.stride()))
         for saved in self._saved[first:]:
-            self._drop_if_made(saved)
-        self._made.clear()
+            self._drop_if_remakeable(saved)
+        self._remakeable.clear()
         self._results.append(result.flatten(0, -3))
 
-    def result(self, slots: Tensor | None) -> Tensor:
-        """As [tokens, heads, size]. `slots` says where each token's is among the calls' results, if not in order."""
+    def result(self, result_index: Tensor | None) -> Tensor:
+        """Return the result [tokens, heads, size], where token `k`'s is the calls' `result_index[k]`-th."""
         result = self._results[0] if len(self._results) == 1 else torch.cat(self._results)
-        if slots is not None:
-            result = selected(result, slots)
+        if result_index is not None:
+            result = selected(result, result_index)
         if not self._saved:
             return result
-        kept: dict[Any, Tensor] = {role: selector.values for role, selector in self._selectors.items()} | {
-            "result": result
-        }
+        kept: dict[Any, Tensor] = {"query": self.query, "key": self.key, "value": self.value, "result": result}
         for number, saved in enumerate(self._saved):
             if saved.tensor is not None:
-                kept[number], saved.origin, saved.tensor = saved.tensor, number, None
+                kept[number] = saved.tensor
+                saved.origin = number
+                saved.tensor = None
         return _Keep.apply(result, self._saved, kept)  # type: ignore[no-untyped-call]
 
     @contextmanager
@@ -97,16 +99,17 @@ class Regathering:
         with torch.autograd.graph.saved_tensors_hooks(pack, _Saved.unpack):
             yield
 
-    def _note(self, tensor: Tensor, origin: str, remake: _Remake) -> Tensor:
-        self._made[tensor.untyped_storage().data_ptr()] = tensor, origin, remake
+    def _mark_remakeable(self, tensor: Tensor, origin: str, remake: _Remake) -> Tensor:
+        self._remakeable[tensor.untyped_storage().data_ptr()] = tensor, origin, remake
         return tensor
 
-    def _drop_if_made(self, saved: _Saved) -> None:
+    def _drop_if_remakeable(self, saved: _Saved) -> None:
         view = saved.tensor
-        if view is not None and (found := self._made.get(view.untyped_storage().data_ptr())):
+        if view is not None and (found := self._remakeable.get(view.untyped_storage().data_ptr())):
             made, saved.origin, remake = found
             layout = view.shape, view.stride(), view.storage_offset() - made.storage_offset()
-            saved.tensor, saved.remake = None, lambda values: remake(values).as_strided(*layout)
+            saved.tensor = None
+            saved.remake = lambda values: remake(values).as_strided(*layout)
 
 
 class _Keep(torch.autograd.Function):
@@ -119,7 +122,8 @@ class _Keep(torch.autograd.Function):
     def forward(ctx: Any, result: Tensor, all_saved: list[_Saved], kept: dict[Any, Tensor]) -> Tensor:
         needed = list(dict.fromkeys(saved.origin for saved in all_saved))
         ctx.save_for_backward(*(kept[origin].detach() for origin in needed))
-        ctx.origins, ctx.waiting = needed, list(map(ref, all_saved))  # weakly, so that each goes once it is used
+        ctx.origins = needed
+        ctx.waiting = list(map(ref, all_saved))  # weakly, so that each is freed once it is used
         all_saved.clear()
         return result.view_as(result)
 
@@ -137,5 +141,6 @@ def _repeated(values: Tensor, repeats: int) -> Tensor:
 
 
 def _laid_out(queries: Tensor, strides: tuple[int, ...], results: Tensor) -> Tensor:
+    """Remake a call's result from the flat row's, with the strides that the kernel gave it."""
     values = selected(results, queries)
     return values if values.stride() == strides else values.new_empty_strided(values.shape, strides).copy_(values)

@@ -1,4 +1,4 @@
-"""What a recurrent layer gets in the place of transformers' cache."""
+"""What a recurrent layer gets instead of transformers' cache."""
 
 from __future__ import annotations
 
@@ -9,32 +9,32 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from plait._model.compact.gathering import selected
+from plait._model.compact.selecting import selected
 
-State = dict[tuple[str, int], Tensor]
-"""One segment's last state, by the kind and the number of each part."""
+SegmentState = dict[tuple[str, int], Tensor]
+"""One segment's last state, with each tensor under its kind ("conv" or "recurrent") and its number."""
 
 
-class States:
-    """Hands a layer the states that its segments start from, and keeps those that they end with.
+class StateCache:
+    """Hands a layer the states that its segments start from, and keeps the states that they end with.
 
-    The real cache writes in place, which the backward pass cannot follow. The methods are its, and are for one layer.
+    It has the methods of transformers' cache, for one layer. That cache writes in place, which autograd cannot follow.
     """
 
     record_past = False
 
-    def __init__(self, parents: Sequence[State], parent_of: Tensor) -> None:
+    def __init__(self, parents: Sequence[SegmentState], parent_of: Tensor) -> None:
         self.conv_states: dict[int, Tensor] = {}
         self.recurrent_states: dict[int, Tensor] = {}
         for kind, number in parents[0] if parents else ():
             stacked = torch.stack([state[kind, number] for state in parents])
             getattr(self, f"{kind}_states")[number] = selected(stacked, parent_of)
-        self._last: State = {}
+        self._last: SegmentState = {}
 
-    def last_states(self) -> list[State]:
-        """One for each segment."""
-        parts = zip(*(values.unbind() for values in self._last.values()), strict=True)
-        return [dict(zip(self._last, each, strict=True)) for each in parts]
+    def last_states(self) -> list[SegmentState]:
+        """Return the last state of each segment."""
+        by_segment = zip(*(values.unbind() for values in self._last.values()), strict=True)
+        return [dict(zip(self._last, each, strict=True)) for each in by_segment]
 
     def get_conv_state(self, layer_idx: int, state_idx: int = 0) -> Tensor | None:
         return self.conv_states.get(state_idx)
@@ -45,7 +45,7 @@ class States:
     def update_conv_state(
         self, conv_states: Tensor, layer_idx: int, state_idx: int = 0, *, conv_kernel_size: int, **_: Any
     ) -> Tensor:
-        """The convolution's new inputs, after its earlier ones."""
+        """Return the convolution's new inputs, after its earlier ones."""
         if state_idx in self.conv_states:
             inputs = torch.cat([self.conv_states[state_idx], conv_states], -1)
         elif conv_states.shape[-1] < conv_kernel_size:
@@ -69,5 +69,5 @@ class States:
         return 0
 
     @property
-    def layers(self) -> dict[int, States]:
+    def layers(self) -> dict[int, StateCache]:
         return defaultdict(lambda: self)

@@ -1,4 +1,4 @@
-"""Rows that are copies of each other, and stay so through a linear layer."""
+"""Repeating rows so that a linear layer projects each original row only once."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from plait._core.errors import Error, show
 
 
 def repeat_rows(values: Tensor, owner: Tensor) -> Tensor:
-    """`values[owner]`, as a tensor that any linear layer projects once for each distinct row.
+    """Return `values[owner]`, as a tensor that any linear layer projects once for each unique row.
 
         encoder_outputs = (ops.repeat_rows(states, batch["candidates"]["owner"]),)
 
@@ -28,7 +28,14 @@ def repeat_rows(values: Tensor, owner: Tensor) -> Tensor:
 
 
 class RepeatedRows(Tensor):
-    """Rows with the same `owner` are copies. One that is part of a `whole` may use the projections kept there."""
+    """A tensor that knows which of its rows are copies of each other.
+
+    Attributes:
+        owner: For each row, the original that it is a copy of.
+        version: torch's count of changes in place when the rows were copied. After a change they may differ.
+        whole: The tensor that these rows were selected from, if they may use its `projections`.
+        projections: Each linear layer's result by the ids of its weights, while `keeping_projections` lasts.
+    """
 
     owner: Tensor
     version: int
@@ -37,22 +44,25 @@ class RepeatedRows(Tensor):
 
     @classmethod
     def of(cls, copies: Tensor, owner: Tensor, whole: RepeatedRows | None = None) -> RepeatedRows:
-        if copies.is_inference():  # such a tensor would not count its changes
+        if copies.is_inference():  # such a tensor does not count its changes in place
             with torch.inference_mode(False):
                 copies = copies.clone()
         rows = copies.as_subclass(cls)
-        rows.owner, rows.version, rows.whole, rows.projections = owner, copies._version, whole, None
+        rows.owner = owner
+        rows.version = copies._version  # noqa: SLF001
+        rows.whole = whole
+        rows.projections = None
         return rows
 
     @classmethod
     def __torch_function__(
         cls, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Mapping[str, Any] | None = None
     ) -> Any:
-        with torch._C.DisableTorchFunctionSubclass():
+        with torch._C.DisableTorchFunctionSubclass():  # noqa: SLF001
             rows = args[0] if args and not kwargs else None
-            if isinstance(rows, cls) and vars(rows).get("version") == rows._version:
+            if isinstance(rows, cls) and vars(rows).get("version") == rows._version:  # noqa: SLF001
                 if func is linear:
-                    return rows._projected(*args[1:])
+                    return rows.project(*args[1:])
                 if func is Tensor.index_select and args[1] == 0:
                     return cls.of(func(*args), rows.owner[args[2]], rows if rows.projections is not None else None)
             return func(*args, **(kwargs or {}))
@@ -63,22 +73,23 @@ class RepeatedRows(Tensor):
     def __deepcopy__(self, memo: Any) -> Tensor:
         return _plain(self).__deepcopy__(memo)
 
-    def _projected(self, *weights: Tensor | None) -> Tensor:
+    def project(self, *weights: Tensor | None) -> Tensor:
+        """Return `linear(self, *weights)`, computed on one row for each owner."""
         whole = self if self.whole is None or self.whole.projections is None else self.whole
         kept = {} if whole.projections is None else whole.projections
         key = tuple(map(id, weights))
-        if key not in kept:  # the weights stay in it too, so that no others get their ids
+        if key not in kept:  # the weights are kept too, so that no other tensors get their ids
             owners, order = whole.owner.sort(stable=True)
             owners, counts = owners.unique_consecutive(return_counts=True)
-            distinct = whole.index_select(0, order[counts.cumsum(0) - counts])
-            kept[key] = linear(distinct, *weights), owners, weights  # type: ignore[arg-type]
+            unique = whole.index_select(0, order[counts.cumsum(0) - counts])
+            kept[key] = linear(unique, *weights), owners, weights  # type: ignore[arg-type]
         projected, owners, _ = kept[key]
         return projected.index_select(0, torch.searchsorted(owners, self.owner))
 
 
 @contextmanager
 def keeping_projections(values: Tensor | None) -> Iterator[None]:
-    """While no weight changes, all the parts that are cut from `values` can share one projection by each layer."""
+    """Let all selections from `values` share one projection by each layer. No weight may change meanwhile."""
     if not isinstance(values, RepeatedRows):
         yield
         return

@@ -1,4 +1,4 @@
-"""Taking many selections of the flat row's tokens, at a cost that follows the selections and not the row."""
+"""Selecting tokens from the flat row many times, at a cost that follows the selections and not the row."""
 
 from __future__ import annotations
 
@@ -13,28 +13,30 @@ from plait._core.ragged import Array
 
 
 def on_device(arrays: Sequence[Array], device: torch.device) -> list[Tensor]:
-    """Arrays of integers, moved in one copy, since each copy to a GPU waits for the work that is queued on it."""
+    """Move integer arrays to the device in one copy, since each copy to a GPU waits for the work queued on it."""
     joined = torch.from_numpy(np.concatenate([array.ravel() for array in arrays], dtype=np.int64)).to(device)
     pieces = joined.split([array.size for array in arrays])
     return [piece.view(array.shape) for piece, array in zip(pieces, arrays, strict=True)]
 
 
 def selected(values: Tensor, index: Tensor) -> Tensor:
-    """`values[index]`, by the faster kernel."""
+    """Return `values[index]`, by `index_select`, which is the faster kernel."""
     return values.index_select(0, index.flatten().to(values.device)).unflatten(0, index.shape)
 
 
 class Selector:
-    """A tensor with a row for each token, to take selections from.
+    """A tensor with a row for each token, to take many selections from.
 
-    With `index_select`, each selection's backward pass would fill a tensor as large as `values`. Here all of them add
-    to one. That is in float32 at least, since a shared token's gradient is a sum of many.
+    With `index_select`, each selection's backward pass would fill a tensor as large as `values`. Here the selections
+    form a chain, along which one gradient is handed back and added to. That sum is in float32 at least, since a shared
+    token's gradient has many terms.
     """
 
     def __init__(self, values: Tensor) -> None:
         self.values = values
-        is_learnt = values.requires_grad and torch.is_grad_enabled()
-        self._link: Tensor | None = _FirstLink.apply(values) if is_learnt else None  # type: ignore[no-untyped-call]
+        self._link: Tensor | None = None
+        if values.requires_grad and torch.is_grad_enabled():
+            self._link = _FirstLink.apply(values)  # type: ignore[no-untyped-call]
 
     def take(self, index: Tensor) -> Tensor:
         if self._link is None:
@@ -45,7 +47,7 @@ class Selector:
 
 
 class _FirstLink(torch.autograd.Function):
-    """A link has the shape of the values and takes no memory. Its gradient is the sum so far."""
+    """Starts the chain. A link has the shape of the values and takes no memory. Its gradient is the sum so far."""
 
     @staticmethod
     def forward(_ctx: Any, values: Tensor) -> Tensor:
@@ -57,6 +59,8 @@ class _FirstLink(torch.autograd.Function):
 
 
 class _NextLink(torch.autograd.Function):
+    """Takes one selection, and in the backward pass adds its gradient to the sum."""
+
     @staticmethod
     def forward(ctx: Any, link: Tensor, values: Tensor, index: Tensor) -> tuple[Tensor, Tensor]:
         ctx.index = index

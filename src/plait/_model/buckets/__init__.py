@@ -1,1 +1,0 @@
-"""Running padded rows in a few buckets by length, for `ops.apply` and `compact`."""
