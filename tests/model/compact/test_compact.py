@@ -253,8 +253,10 @@ def test_positions_that_scale_with_the_width_are_not_trimmed():
 @pytest.mark.newest
 @pytest.mark.parametrize(("window", "is_compacted"), [(400, True), (16, False)])
 def test_doge_goes_through_unchanged_once_it_chooses_among_its_keys(window, is_compacted):
-    compact, plain = twins("doge", keep_window_size=window)
-    assert_equal(outcome(compact, batch_for(plain)), outcome(plain, batch_for(plain)))
+    """Equal tokens tie, and the padding on the left then decides which of them are kept."""
+    compact, plain = twins("doge", keep_window_size=window, sliding_window=None)
+    batch = batch_for(plain, left=True)
+    assert_equal(outcome(compact, batch), outcome(plain, batch))
     savings = plait.savings(compact)
     assert (savings.computed < savings.tokens) == is_compacted
     assert savings.unchanged == ({} if is_compacted else {"its attention chooses its keys among all the columns": 1})

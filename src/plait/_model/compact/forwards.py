@@ -1,4 +1,4 @@
-"""What a compacted model runs in place of `forward`. Backbones do the work, and heads tell them what they miss."""
+"""What a compacted model runs instead of `forward`. Backbones do the work, and heads add what only they see."""
 
 from __future__ import annotations
 

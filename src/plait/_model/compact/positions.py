@@ -39,8 +39,8 @@ def rope_limit(config: Any) -> float:
     for rope in (given, *(each for each in given.values() if isinstance(each, dict))):  # or one for each layer type
         kind = str(rope.get("rope_type") or rope.get("type"))
         if "dynamic" in kind or kind in ("longrope", "su") or "long_mscale" in rope:
-            original = rope.get("original_max_position_embeddings")
-            limits += original, getattr(config, "original_max_position_embeddings", None)
+            limits.append(rope.get("original_max_position_embeddings"))
+            limits.append(getattr(config, "original_max_position_embeddings", None))
             limits.append(config.max_position_embeddings)
     return min(filter(None, limits))
 

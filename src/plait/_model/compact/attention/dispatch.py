@@ -95,9 +95,13 @@ def attending(row: FlatRow, kernel_class: type[Kernel]) -> Iterator[list[KernelM
 
 
 def _rule(
-    row: FlatRow, *, mask_function: Any, local_size: int | None = None, use_vmap: bool = False, **_: Any
+    row: FlatRow, *, mask_function: Any, local_size: int | None = None, use_vmap: bool = True, **_: Any
 ) -> MaskRule:
-    """Read the rule from a request for a mask. With `use_vmap` the model has added a rule of its own."""
+    """Read the rule from a request for a mask.
+
+    With `use_vmap` the model has added a rule of its own, which may see beyond `local_size`. The defaults are the safe
+    ones: a request that lacks either keyword leaves no key out.
+    """
     if mask_function is masking_utils.causal_mask_function:
         return MaskRule(causal=True)
     depths = torch.arange(min(len(row.trie), 8), device=row.device)

@@ -54,8 +54,8 @@ class FlashKernel(Kernel):
         if not row.visible.all():
             raise Unsupported("flash attention has no result for padding in the first column")
         paths, branches = row.trie.paths, row.trie.branch_lengths
-        keys_a_call = max(2 * len(row.trie), self._FEWEST_KEYS)
-        firsts = np.unique(paths.starts // keys_a_call, return_index=True)[1]  # each call's first path
+        keys_per_call = max(2 * len(row.trie), self._FEWEST_KEYS)
+        firsts = np.unique(paths.starts // keys_per_call, return_index=True)[1]  # each call's first path
         is_one_call = len(firsts) == 1
         keys_are_row = is_one_call and not row.trie.shared.any()
         starts = offsets_of(branches)
