@@ -14,12 +14,13 @@ import numpy as np
 from plait._core.arguments import suggests_options
 from plait._core.errors import Error, show, suggest
 from plait._core.ragged import offsets_of
+from plait._core.trees import map_leaves
 from plait._data.dataset.values import remember_source
 from plait._data.dataset.views import Spread
 from plait._encoding.spec.batch import Batch
 from plait._loading.loader.dataset_source import DatasetSource
 from plait._loading.loader.loader import Loader
-from plait._loading.loader.outputs import Outputs, concatenated, is_tensor, map_leaves
+from plait._loading.loader.outputs import Outputs, concatenated, is_tensor
 from plait._loading.loader.world import process_group
 
 
