@@ -45,9 +45,8 @@ class RouteTrial:
         self.is_encoder = in_encoder_decoder and not self.is_decoder
         self.pad_id = pad_id_of(backbone.config)
         size = backbone.config.vocab_size
-        usable = [token for token in range(size // 3, size) if token != self.pad_id][
-            :10
-        ]  # special ones lie at the ends
+        # Special tokens lie at the ends of a vocabulary.
+        usable = [token for token in range(size // 3, size) if token != self.pad_id][:10]
         self.ids = [usable[digit % len(usable)] for digit in range(10)]
         self.main = self.call(_MAIN)
         self._reference = Reference(
