@@ -104,8 +104,8 @@ def test_a_very_long_text_has_the_tokenizers_own_ids_and_offsets(kind, monkeypat
         Spec({"x": Text("{t}", tok, max_length=10**6, special_tokens=False, offsets=each)}) for each in (False, True)
     ]
     at_once = specs[1].collate(records, return_tensors="np")
-    monkeypatch.setattr("plait._encoding.text.backend.LONG", 100)
-    monkeypatch.setattr("plait._encoding.text.portions._PORTION", 20)
+    monkeypatch.setattr("plait._encoding.text.backend._LONG_TEXT", 100)
+    monkeypatch.setattr("plait._encoding.text.backend._SECTION", 20)
     plain, with_offsets = (spec.collate(records, return_tensors="np") for spec in specs)
     assert unpadded(plain) == unpadded(with_offsets) == ids_of(tok, ["short", *texts])
     for key in ("offsets", "word_ids"):

@@ -1,12 +1,12 @@
-"""Marks: put into a record's texts, they show where a template sets each one down.
+r"""Markers that go into a record's texts before rendering, and show afterwards where the template put each text.
 
-A mark is a run of digits, since those survive whatever a template does to a text: JSON, escaping or a change of case.
-With « and » for the marks that open and close a piece, and · for a guard,
+A marker is a run of digits, since digits survive whatever a template does: JSON, escaping or a change of case.
+With « and » for a start and an end marker, and · for an escape marker,
 
-    <think>\\nHm.\\n</think>\\n\\nSay <|end|>.    becomes    <think>\\n«Hm.»\\n</think>\\n\\n«Say <·|end|>.»
+    <think>\nHm.\n</think>\n\nSay <|end|>.    becomes    <think>\n«Hm.»\n</think>\n\n«Say <·|end|>.»
 
-White space and the template's keywords stay outside, so it trims and splits the text as it would without marks. A guard
-keeps the name of a control token from being taken for one of the template's own.
+White space and the template's keywords stay outside the markers, so the template trims and splits the text as usual.
+The escape marker keeps a control token's name in the record from being taken for one that the template wrote.
 """
 
 from __future__ import annotations
@@ -14,112 +14,138 @@ from __future__ import annotations
 import re
 from collections.abc import Callable
 from itertools import accumulate
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Literal, NamedTuple
 
 from plait._core.errors import Fault
-from plait._encoding.text.rendered import Place
+from plait._encoding.text.rendered import CharRange
 
-PREFIX = "7304958162083541"  # no end of it is also its start, so a record's digits cannot run into a mark
-_MARK = re.compile(PREFIX + "([0-9]{8})")
-_GUARD_CODE, _TAG_OPENS_CODE, _TAG_CLOSES_CODE, _FIRST_PIECE_CODE = 0, 2, 3, 4  # even codes open, and odd ones close
+PREFIX = "7304958162083541"  # no end of it is also its start, so a record's digits cannot run into a marker
 
+# A marker is the prefix and a code of eight digits. An even code starts a range, and the next odd code ends it.
+_MARKER = re.compile(PREFIX + "([0-9]{8})")
+_ESCAPE_CODE, _GENERATION_START_CODE, _GENERATION_END_CODE, _FIRST_TEXT_CODE = 0, 2, 3, 4
+_ESCAPE, GENERATION_START, GENERATION_END = (
+    f"{PREFIX}{code:08}" for code in (_ESCAPE_CODE, _GENERATION_START_CODE, _GENERATION_END_CODE)
+)
 
-def _mark(code: int) -> str:
-    return f"{PREFIX}{code:08}"
-
-
-_GUARD, TAG_OPENS, TAG_CLOSES = map(_mark, (_GUARD_CODE, _TAG_OPENS_CODE, _TAG_CLOSES_CODE))
-
-Source = TypeVar("Source")
+TextKind = Literal["text", "reasoning", "argument", "result"]
 
 
-class Marker(Generic[Source]):
-    """Marks the texts of one record. `pieces` says, for each piece by its number, which text it is from."""
+class TextSource(NamedTuple):
+    """Says which of a record's texts something is. The reasoning of `messages[1]` is `TextSource(1, "reasoning")`.
+
+    Attributes:
+        column: The column whose text was put into the message, "" for a separator, or None for the message's own text.
+        fragment: Tells apart several texts of one message that are alike in all else.
+    """
+
+    message: int
+    kind: TextKind = "text"
+    column: str | None = None
+    fragment: int = 0
+
+
+class TextMarker:
+    """Marks the texts of one record. Each pair of markers has a number, which is its index in `sources`."""
 
     def __init__(self, keywords: re.Pattern[str]) -> None:
         self._keywords = keywords
-        self.pieces: list[Source] = []
+        self.sources: list[TextSource] = []
 
-    def mark(self, text: str, source: Source, *, even_if_blank: bool = False) -> str:
-        parts, before = self._keywords.split(text), len(self.pieces)
-        parts[::2] = [self._around(part, source) if part.strip() else part for part in parts[::2]]
-        if even_if_blank and len(self.pieces) == before:
-            parts.append(self._around("", source))
-        return "".join(parts)
+    def mark(self, text: str, source: TextSource, *, even_if_blank: bool = False) -> str:
+        """Put a pair of markers around each run of the text between the template's keywords."""
+        count = len(self.sources)
+        runs = self._keywords.split(text)  # the keywords are at the odd indices
+        runs[::2] = [self._enclose(run, source) if run.strip() else run for run in runs[::2]]
+        if even_if_blank and len(self.sources) == count:
+            runs.append(self._enclose("", source))
+        return "".join(runs)
 
-    def _around(self, text: str, source: Source) -> str:
-        code = _FIRST_PIECE_CODE + 2 * len(self.pieces)
-        self.pieces.append(source)
-        core = text.strip()
-        lead = text.index(core[:1])
-        return f"{text[:lead]}{PREFIX}{code:08}{core}{PREFIX}{code + 1:08}{text[lead + len(core) :]}"
-
-
-def guarded(text: str, controls: re.Pattern[str]) -> str:
-    return controls.sub(lambda name: name[0][0] + _GUARD + name[0][1:], text)
+    def _enclose(self, text: str, source: TextSource) -> str:
+        code = _FIRST_TEXT_CODE + 2 * len(self.sources)
+        self.sources.append(source)
+        stripped = text.strip()
+        start = text.index(stripped[:1])
+        return f"{text[:start]}{PREFIX}{code:08}{stripped}{PREFIX}{code + 1:08}{text[start + len(stripped) :]}"
 
 
-def with_each_text(value: Any, change: Callable[[str], str], *, keys: bool) -> Any:
-    """A copy of a JSON value in which every text is changed, at any depth."""
+def escape_controls(text: str, control_pattern: re.Pattern[str]) -> str:
+    """Put an escape marker after the first character of each control token's name."""
+    return control_pattern.sub(lambda name: name[0][0] + _ESCAPE + name[0][1:], text)
+
+
+def map_strings(value: Any, change: Callable[[str], str], *, keys: bool) -> Any:
+    """Return a copy of a JSON value in which every string is changed, at any depth, and with `keys` every key too."""
     if isinstance(value, str):
         return change(value)
     if isinstance(value, dict):
         return {
-            change(key) if keys and isinstance(key, str) else key: with_each_text(inner, change, keys=keys)
+            change(key) if keys and isinstance(key, str) else key: map_strings(inner, change, keys=keys)
             for key, inner in value.items()
         }
-    return [with_each_text(inner, change, keys=keys) for inner in value] if isinstance(value, list | tuple) else value
+    if isinstance(value, list | tuple):
+        return [map_strings(inner, change, keys=keys) for inner in value]
+    return value
 
 
 class Unmarked(NamedTuple):
-    """A rendering without its marks.
+    """A template's output without its markers, and where those were.
 
-    `pieces` has the start, the end and the number of each piece that came through whole, in order. `guards` are the
-    first characters of guarded names, and `tags` the `{% generation %}` blocks.
+    Attributes:
+        pairs: The start, the end and the number of each pair of markers that came through, in the order of the text.
+        escaped: The first character of each control token's name that had an escape marker.
+        generation_blocks: The characters in each `{% generation %}` block.
     """
 
     text: str
-    pieces: list[tuple[int, int, int]]
-    guards: list[int]
-    tags: list[Place]
+    pairs: list[tuple[int, int, int]]
+    escaped: list[int]
+    generation_blocks: list[CharRange]
 
 
-def unmarked(rendering: str) -> Unmarked:
-    if PREFIX not in rendering:
-        return Unmarked(rendering, [], [], [])
-    parts = _MARK.split(rendering)
-    found, opened = Unmarked("".join(parts[::2]), [], [], []), {}
-    for place, code in zip(accumulate(map(len, parts[::2])), map(int, parts[1::2]), strict=False):
-        if code == _GUARD_CODE:
-            found.guards.append(place - 1)
+def remove_markers(output: str) -> Unmarked:
+    if PREFIX not in output:
+        return Unmarked(output, [], [], [])
+    split = _MARKER.split(output)
+    runs, codes = split[::2], map(int, split[1::2])
+    result = Unmarked("".join(runs), [], [], [])
+    starts = {}  # by the code that will end each range
+    for position, code in zip(accumulate(map(len, runs)), codes, strict=False):
+        if code == _ESCAPE_CODE:
+            result.escaped.append(position - 1)
         elif code % 2 == 0:
-            opened[code + 1] = place
-        elif code == _TAG_CLOSES_CODE and code in opened:
-            found.tags.append((opened.pop(code), place))
-        elif code in opened:
-            found.pieces.append((opened.pop(code), place, (code - _FIRST_PIECE_CODE) // 2))
-    return found
+            starts[code + 1] = position
+        elif code == _GENERATION_END_CODE and code in starts:
+            result.generation_blocks.append((starts.pop(code), position))
+        elif code in starts:
+            result.pairs.append((starts.pop(code), position, (code - _FIRST_TEXT_CODE) // 2))
+    return result
 
 
-def aligned(marked: Unmarked, text: str) -> Unmarked:
-    """Where the marks changed what the template does to a text: find the pieces by the template's words around them."""
-    starts = [*(start for start, _, _ in marked.pieces), len(marked.text)]
+def align(marked: Unmarked, text: str) -> Unmarked:
+    """Find the marked texts in the true `text` by the template's own text around them.
+
+    This is for a template that treats a text differently once it has markers.
+    """
+    starts = [*(start for start, _, _ in marked.pairs), len(marked.text)]
     if not text.startswith(marked.text[: starts[0]]):
-        raise _rewritten()
-    pieces, cursor = [], starts[0]
-    for (start, end, number), next_start in zip(marked.pieces, starts[1:], strict=True):
-        piece, words = marked.text[start:end], marked.text[end:next_start]
+        raise _rewritten_fault()
+    pairs, cursor = [], starts[0]
+    for (start, end, number), next_start in zip(marked.pairs, starts[1:], strict=True):
+        content, after = marked.text[start:end], marked.text[end:next_start]
         if next_start == len(marked.text):
-            stop = len(text) - len(words) if text.endswith(words, cursor) else -1
+            stop = len(text) - len(after) if text.endswith(after, cursor) else -1
+        elif text.startswith(content + after, cursor):
+            stop = cursor + len(content)
         else:
-            stop = cursor + len(piece) if text.startswith(piece + words, cursor) else text.find(words, cursor)
+            stop = text.find(after, cursor)
         if stop < 0:
-            raise _rewritten()
-        pieces.append((cursor, stop, number))
-        cursor = stop + len(words)
-    return Unmarked(text, pieces, [], [])
+            raise _rewritten_fault()
+        pairs.append((cursor, stop, number))
+        cursor = stop + len(after)
+    return Unmarked(text, pairs, [], [])
 
 
-def _rewritten() -> Fault:
+def _rewritten_fault() -> Fault:
     problem = "the chat template rewrites the conversation so much that its texts cannot be found"
     return Fault("chat template", None, problem, "Pass a plainer chat_template=")

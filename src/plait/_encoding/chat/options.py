@@ -1,4 +1,4 @@
-"""A chat's templates, their variables and their date, as a spec and a record give them."""
+"""Reads and checks a `Chat` field's options: its templates, their variables, the date and `allow_dropped`."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from typing import Any
 
 from plait._core.arguments import require_one_of
 from plait._core.errors import Fault, SpecError, show, suggest
-from plait._encoding.chat.drops import DROPPABLE
-from plait._encoding.chat.forms import Forms
+from plait._encoding.chat.checks import DROPPABLE
+from plait._encoding.chat.formatter import ChatFormatter
 from plait._encoding.chat.template import ChatTemplate
 from plait._encoding.text.tokenizer import Tokenizer
 from plait._input.messages.messages import Message
@@ -23,7 +23,10 @@ Templates = Mapping[str, ChatTemplate]
 
 
 def templates_of(tokenizer: Tokenizer, given: str | None) -> Templates:
-    """By name. A conversation takes "default", or "tool_use" if it has tools and there is one."""
+    """Return the "default" template and, if there is one, the "tool_use" template for chats with tools.
+
+    `given` is a template's source, or the name of one of the tokenizer's templates. It then serves every chat.
+    """
     own = tokenizer.traits.chat_template or {}
     sources = own if isinstance(own, Mapping) else {"default": own}
     if given:
@@ -38,7 +41,7 @@ def _template(source: str, named_tokens: tuple[tuple[str, str], ...]) -> ChatTem
 
 
 def checked_variables(given: object, templates: Templates) -> dict[str, Any] | None:
-    """A spec's `template_kwargs`, as a copy."""
+    """Return a copy of `template_kwargs`, and refuse a variable that no template takes."""
     if given is None or given == {}:
         return None
     try:
@@ -56,7 +59,7 @@ def checked_variables(given: object, templates: Templates) -> dict[str, Any] | N
 
 
 def checked_droppable(given: object) -> tuple[str, ...]:
-    """A spec's `allow_dropped`, in one order."""
+    """Return `allow_dropped` in a fixed order, so that equal specs have one fingerprint."""
     kinds = [given] if isinstance(given, str) else given
     if not isinstance(kinds, list | tuple | set | frozenset):
         raise SpecError(f"allow_dropped lists some of {list(DROPPABLE)}, and is not {show(given)}.")
@@ -66,7 +69,7 @@ def checked_droppable(given: object) -> tuple[str, ...]:
 
 
 def checked_date(given: object, templates: Templates) -> str | None:
-    """A spec's `date`, as text."""
+    """Return `date` as a text such as "2026-01-31", and refuse it if no template asks for the date."""
     if given is None:
         return None
     try:
@@ -75,14 +78,14 @@ def checked_date(given: object, templates: Templates) -> str | None:
         raise SpecError(f"date must be a day such as '2026-01-31', not {show(given)}.") from None
     known = _variables_of(templates)
     if "strftime_now" not in known:
-        own = sorted(name for name in known if "date" in name.lower())
-        cure = f"Set its variable {own[0]!r} in template_kwargs=" if own else "Leave it out"
+        dates = sorted(name for name in known if "date" in name.lower())
+        cure = f"Set its variable {dates[0]!r} in template_kwargs=" if dates else "Leave it out"
         raise SpecError(f"date= has no effect, since the chat template never asks for today's date. {cure}.")
     return day.isoformat()
 
 
 def read_variables(given: object, field: str) -> dict[str, Any]:
-    """A record's own. A null is a variable that is not set, as columnar formats write it."""
+    """Read a record's own template variables. A null counts as not set, since columnar formats write it so."""
     variables = from_json_text(given, field)
     if not variables:
         return {}
@@ -93,14 +96,15 @@ def read_variables(given: object, field: str) -> dict[str, Any]:
 
 
 def reads_the_date(templates: Templates, variables: Mapping[str, Any]) -> bool:
-    """Whether made-up chats come out otherwise on another day. A variable such as `date_string` may prevent that."""
+    """Return whether probe chats depend on today's date. A variable such as `date_string` may prevent that."""
     question, answer = Message("user", "a"), Message("assistant", "b")
     for template in templates.values():
-        if "strftime_now" in template.source:
-            undated, dated = (Forms(template, variables, day) for day in (None, datetime.date(2000, 1, 1)))
-            for chat in ([question, answer], [Message("system", "c"), question, answer]):
-                if any(undated.probe(chat, tools=tools) != dated.probe(chat, tools=tools) for tools in (False, True)):
-                    return True
+        if "strftime_now" not in template.source:
+            continue
+        undated, dated = (ChatFormatter(template, variables, day) for day in (None, datetime.date(2000, 1, 1)))
+        for chat in ([question, answer], [Message("system", "c"), question, answer]):
+            if any(undated.probe(chat, tools=tools) != dated.probe(chat, tools=tools) for tools in (False, True)):
+                return True
     return False
 
 

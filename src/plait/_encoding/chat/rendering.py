@@ -1,4 +1,4 @@
-"""A conversation as text, with the place of each of the record's own texts."""
+"""Renders a chat: messages go in, and the template's text comes out, with the positions of the record's texts."""
 
 from __future__ import annotations
 
@@ -6,105 +6,145 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from plait._core.errors import Fault
-from plait._encoding.chat.forms import Forms
-from plait._encoding.chat.marks import Marker, aligned, unmarked, with_each_text
-from plait._encoding.chat.template import THINK_TAGS
-from plait._encoding.text.rendered import Place
+from plait._encoding.chat.formatter import ChatFormatter
+from plait._encoding.chat.marks import TextKind, TextMarker, TextSource, align, map_strings, remove_markers
+from plait._encoding.chat.template import THINK_END
+from plait._encoding.text.rendered import CharRange
 from plait._input.messages.messages import Message
 
-Kind = Literal["text", "reasoning", "argument", "result"]
-_RESULT_KEY = re.compile("tool_(response|result|output)s?")  # some templates take these in the calling message
+_RESULT_KEY = re.compile("tool_(response|result|output)s?")  # some templates take results in the message that calls
+_SEPARATOR = "\n\n"
 
 
-class Passage(NamedTuple):
-    """One text of the message numbered `message`. `column` names a slot whose text was put into it."""
+class Fragment(NamedTuple):
+    """Some of a user's message, and the `column` that it came from, as in `TextSource`."""
 
-    message: int
-    kind: Kind = "text"
+    text: str
     column: str | None = None
-    part: int = 0
 
 
-class Shown(NamedTuple):
-    """Where a passage, or a piece of it, stands."""
+class LocatedText(NamedTuple):
+    """The characters of a rendered chat that hold one of the record's texts, or a run of it between two keywords."""
 
     start: int
     end: int
-    passage: Passage
+    source: TextSource
 
 
-class Rendering(NamedTuple):
-    """`shown` is in the order of the text. `lost` has a passage for each piece that is not shown.
+class RenderedChat(NamedTuple):
+    r"""A template's text, and where the record's texts are in it. A user's "Hi" under ChatML gives
 
-    `guards` are the first characters of control tokens' names that came from the record, and `tags` are the
-    `{% generation %}` blocks. `prompt_before` renders what inference gives before the message of that number.
+        text     "<|im_start|>user\nHi<|im_end|>\n"
+        located  [LocatedText(start=17, end=19, source=TextSource(message=0))]
+
+    Attributes:
+        located: The record's texts, in the order of `text`.
+        dropped: The source of each text that the template left out.
+        escaped: The first character of each control token's name that came from the record and must stay text.
+        generation_blocks: The characters in each `{% generation %}` block, if the template has any.
+        prompt_before: Renders the prompt that inference would give for the message with this index.
     """
 
     text: str
-    shown: list[Shown]
-    lost: list[Passage]
-    guards: list[int]
-    tags: list[Place]
+    located: list[LocatedText]
+    dropped: list[TextSource]
+    escaped: list[int]
+    generation_blocks: list[CharRange]
     prompt_before: Callable[[int], str]
 
 
-Parts = Sequence[tuple[str, str | None]]
-"""A message's text in parts, each with the column that it came from, or None for the message's own."""
+def insert_columns(messages: Sequence[Message], texts: Mapping[str, str]) -> dict[int, list[Fragment]]:
+    """Put each column's text where a user's message says `{column}`, or else before the first user's message.
+
+    Return the fragments of the messages that change, by index. "Read {doc}." with {"doc": "Owls"} gives
+    [Fragment("Read "), Fragment("Owls", "doc"), Fragment(".")].
+    """
+    users = {index: [Fragment(message.text)] for index, message in enumerate(messages) if message.role == "user"}
+    for column, text in reversed(list(texts.items())):
+        if any(_fill_in(fragments, column, text) for fragments in users.values()) or not text:
+            continue
+        if not users:
+            raise Fault("no user turn", column, "the conversation has no user turn to hold it", "Add one")
+        users[min(users)][:0] = [Fragment(text, column), Fragment(_SEPARATOR, "")]
+    return {index: fragments for index, fragments in users.items() if len(fragments) > 1}
 
 
-def render(
-    forms: Forms, messages: Sequence[Message], tools: Sequence[Any] | None, parts: Mapping[int, Parts], *, prompt: bool
-) -> Rendering:
-    """The texts are guarded already. `parts` are those of the messages that hold a slot's text."""
-    plain = unmarked(forms.render(messages, tools, prompt=prompt))
-    # Marks on tags and on blank texts help, but are more likely to change what the template does.
-    for thorough in (True, False):
-        marker: Marker[Passage] = Marker(forms.template.keywords)
-        turns = [_marked(marker, number, each, parts.get(number), thorough) for number, each in enumerate(messages)]
-        found = unmarked(forms.render(turns, tools, prompt=prompt, tags=thorough and forms.template.has_tags))
-        if found.text == plain.text:
+def _fill_in(fragments: list[Fragment], column: str, text: str) -> bool:
+    """Replace the first `{column}` in the message's own text, and return whether there was one."""
+    for index, fragment in enumerate(fragments):
+        before, found, after = fragment.text.partition(f"{{{column}}}")
+        if found and fragment.column is None:
+            fragments[index : index + 1] = [Fragment(before), Fragment(text, column), Fragment(after)]
+            return True
+    return False
+
+
+def render_chat(
+    formatter: ChatFormatter,
+    messages: Sequence[Message],
+    tools: Sequence[Any] | None,
+    fragments: Mapping[int, Sequence[Fragment]],
+    *,
+    prompt: bool,
+) -> RenderedChat:
+    """Render the chat as it is, and again with markers. If both give the same text, the markers' positions hold.
+
+    The texts already have their escape markers. `fragments` is what `insert_columns` returned.
+    """
+    true = remove_markers(formatter.render(messages, tools, prompt=prompt))
+    # Markers on blank texts and on generation blocks help, but are more likely to change what the template does.
+    for mark_all in (True, False):
+        marker = TextMarker(formatter.template.keywords)
+        with_markers = [
+            _mark_message(marker, index, message, fragments.get(index), mark_blank=mark_all)
+            for index, message in enumerate(messages)
+        ]
+        marked = remove_markers(formatter.render(with_markers, tools, prompt=prompt, mark_generation=mark_all))
+        if marked.text == true.text:
             break
     else:
-        found = aligned(found, plain.text)
+        marked = align(marked, true.text)
 
-    def prompt_before(number: int) -> str:
+    def prompt_before(index: int) -> str:
         with suppress(Fault):
-            return unmarked(forms.render(messages[:number], tools, prompt=True)).text
+            return remove_markers(formatter.render(messages[:index], tools, prompt=True)).text
         return ""
 
-    shown = [Shown(start, end, marker.pieces[number]) for start, end, number in found.pieces]
-    numbers = {number for _, _, number in found.pieces}
-    lost = [passage for number, passage in enumerate(marker.pieces) if number not in numbers]
-    return Rendering(plain.text, shown, lost, plain.guards, found.tags, prompt_before)
+    located = [LocatedText(start, end, marker.sources[number]) for start, end, number in marked.pairs]
+    found = {number for _, _, number in marked.pairs}
+    dropped = [source for number, source in enumerate(marker.sources) if number not in found]
+    return RenderedChat(true.text, located, dropped, true.escaped, marked.generation_blocks, prompt_before)
 
 
-def _marked(marker: Marker[Passage], number: int, message: Message, parts: Parts | None, blanks: bool) -> Message:
-    if parts:
-        passages = (Passage(number, "text", column, part) for part, (_, column) in enumerate(parts))
-        return message._replace(text="".join(map(marker.mark, (text for text, _ in parts), passages)))
-    if message.role != "assistant":
-        blank = blanks and not message.is_instruction
-        text = marker.mark(message.text, Passage(number), even_if_blank=blank)
-        reasoning = message.reasoning and marker.mark(message.reasoning, Passage(number, "reasoning"))
-        return message._replace(text=text, reasoning=reasoning)
-
-    thought, closer, text = message.text.rpartition(THINK_TAGS[1])
-    thought = thought and marker.mark(thought, Passage(number, "reasoning", part=1))
-    marked = message._replace(text=thought + closer + marker.mark(text, Passage(number)))
-    if message.reasoning:
-        marked = marked._replace(reasoning=marker.mark(message.reasoning, Passage(number, "reasoning")))
-    if not (message.calls or message.extras):
+def _mark_message(
+    marker: TextMarker, index: int, message: Message, fragments: Sequence[Fragment] | None, *, mark_blank: bool
+) -> Message:
+    if fragments:
+        texts = [marker.mark(text, TextSource(index, "text", column, n)) for n, (text, column) in enumerate(fragments)]
+        return message._replace(text="".join(texts))
+    if message.role == "assistant":
+        thought, think_end, answer = message.text.rpartition(THINK_END)
+        if thought:
+            thought = marker.mark(thought, TextSource(index, "reasoning", fragment=1))
+        text = thought + think_end + marker.mark(answer, TextSource(index))
+    else:
+        text = marker.mark(message.text, TextSource(index), even_if_blank=mark_blank and not message.is_instruction)
+    reasoning = message.reasoning
+    if reasoning:
+        reasoning = marker.mark(reasoning, TextSource(index, "reasoning"))
+    marked = message._replace(text=text, reasoning=reasoning)
+    if message.role != "assistant" or not (message.calls or message.extras):
         return marked
 
-    def mark_all(value: Any, kind: Kind) -> Any:
-        return with_each_text(value, partial(marker.mark, source=Passage(number, kind)), keys=False)
+    def mark_json(value: Any, kind: TextKind) -> Any:
+        return map_strings(value, partial(marker.mark, source=TextSource(index, kind)), keys=False)
 
     calls = [
-        call | {"function": call["function"] | {"arguments": mark_all(call["function"]["arguments"], "argument")}}
+        call | {"function": call["function"] | {"arguments": mark_json(call["function"]["arguments"], "argument")}}
         for call in message.calls
     ]
-    results = {key: mark_all(value, "result") for key, value in message.extras.items() if _RESULT_KEY.fullmatch(key)}
+    results = {key: mark_json(value, "result") for key, value in message.extras.items() if _RESULT_KEY.fullmatch(key)}
     return marked._replace(calls=calls, extras={**message.extras, **results})

@@ -1,4 +1,4 @@
-"""A chat template: rendering it, and what its source says of it."""
+"""Runs a chat template's Jinja, and reads from its source which variables, message keys and keywords it uses."""
 
 from __future__ import annotations
 
@@ -9,19 +9,19 @@ from functools import cached_property
 from typing import Any
 
 from plait._core.errors import Fault
-from plait._encoding.chat.marks import TAG_CLOSES, TAG_OPENS
+from plait._encoding.chat.marks import GENERATION_END, GENERATION_START
 
-_TAG = re.compile(r"\{%([-+]?)\s*(end)?generation\s*([-+]?)%\}")
-_TESTS = ("split", "rsplit", "partition", "rpartition", "startswith", "endswith", "removeprefix", "removesuffix")
-THINK_TAGS = ("<think>", "</think>")
+_GENERATION_TAG = re.compile(r"\{%([-+]?)\s*(end)?generation\s*([-+]?)%\}")
+_SEARCHES = ("split", "rsplit", "partition", "rpartition", "startswith", "endswith", "removeprefix", "removesuffix")
+THINK_START, THINK_END = "<think>", "</think>"
 
 
 class ChatTemplate:
-    """Runs in transformers' own Jinja sandbox. `named_tokens` are the variables such as `bos_token`."""
+    """A template, compiled in transformers' own Jinja sandbox. `named_tokens` are variables such as `bos_token`."""
 
     def __init__(self, source: str, named_tokens: Mapping[str, str]) -> None:
         self.source, self._named_tokens = source, named_tokens
-        self.has_tags = bool(_TAG.search(source))
+        self._has_generation_blocks = bool(_GENERATION_TAG.search(source))
 
     def render(
         self,
@@ -31,9 +31,12 @@ class ChatTemplate:
         day: datetime.date | None,
         *,
         prompt: bool = False,
-        tags: bool = False,
+        mark_generation: bool = False,
     ) -> str:
-        """With `prompt`, the generation prompt follows. With `tags`, each `{% generation %}` block is marked."""
+        """Return what `apply_chat_template` would, on the given `day`. `prompt` is its `add_generation_prompt`.
+
+        With `mark_generation`, each `{% generation %}` block gets markers around it.
+        """
 
         def strftime_now(format: str) -> str:
             if day is None:
@@ -41,11 +44,13 @@ class ChatTemplate:
                 raise Fault("chat template", None, problem, "Pin it with date=")
             return day.strftime(format)
 
-        own = {"messages": messages, "tools": tools, "add_generation_prompt": prompt, "strftime_now": strftime_now}
+        chat = {"messages": messages, "tools": tools, "add_generation_prompt": prompt, "strftime_now": strftime_now}
         try:
-            template = self._tagged if tags else self._compiled
-            # As `render` does, but that merges the globals anew each time, which takes as long as a short chat.
-            context = template.new_context({**self._constants, **variables, **own}, shared=True)
+            template = (
+                self._compiled_with_markers if mark_generation and self._has_generation_blocks else self._compiled
+            )
+            # Jinja's own `render` would merge the globals anew each time, which takes as long as a short chat.
+            context = template.new_context({**self._constants, **variables, **chat}, shared=True)
             return "".join(template.root_render_func(context))
         except Fault:
             raise
@@ -54,21 +59,22 @@ class ChatTemplate:
 
     @cached_property
     def variables(self) -> frozenset[str]:
-        """The names that it may take from outside."""
+        """The variables that the template may take from outside."""
         from jinja2 import meta
 
-        asks_the_date = "strftime_now" in self.source  # which Jinja does not list, being one of its globals
         try:
             names = meta.find_undeclared_variables(self._tree)
         except Fault:
             raise
         except Exception as error:  # Jinja works out constant expressions on the way
             raise _refusal(error) from None
-        return frozenset(names).union(["strftime_now"] * asks_the_date)
+        if "strftime_now" in self.source:  # Jinja does not list it, since it is one of the globals
+            names.add("strftime_now")
+        return frozenset(names)
 
     @cached_property
     def keys(self) -> frozenset[str]:
-        """Every name by which it could ask a message for something."""
+        """Every string and attribute name in the source, and so every key that it could read from a message."""
         from jinja2 import nodes
 
         texts = {node.value for node in self._tree.find_all(nodes.Const) if isinstance(node.value, str)}
@@ -76,17 +82,18 @@ class ChatTemplate:
 
     @cached_property
     def keywords(self) -> re.Pattern[str]:
-        """Finds what it looks for in a text, such as `</think>` or `/no_think`. The pattern has one group."""
-        sought = {text.strip() for text in self._sought()}.union(THINK_TAGS)
-        keywords = [text for text in sought if len(text) > 3 and (" " in text or not text[0].isalnum())]
+        """Matches what the template looks for in a text, such as `</think>` or `/no_think`. It has one group."""
+        searched = {text.strip() for text in self._searched_strings()} | {THINK_START, THINK_END}
+        keywords = [text for text in searched if len(text) > 3 and (" " in text or not text[0].isalnum())]
         return re.compile("(" + "|".join(map(re.escape, sorted(keywords, key=lambda text: (-len(text), text)))) + ")")
 
-    def _sought(self) -> Iterator[str]:
+    def _searched_strings(self) -> Iterator[str]:
+        """Yield each constant string that the template searches for, or compares something with."""
         from jinja2 import nodes
 
         operands: list[Any] = []
         for call in self._tree.find_all(nodes.Call):
-            if isinstance(call.node, nodes.Getattr) and call.node.attr in _TESTS:
+            if isinstance(call.node, nodes.Getattr) and call.node.attr in _SEARCHES:
                 operands += call.args[:1]
         for comparison in self._tree.find_all(nodes.Compare):
             operands += [comparison.expr, *(operand.expr for operand in comparison.ops)]
@@ -102,18 +109,26 @@ class ChatTemplate:
 
     @cached_property
     def _compiled(self) -> Any:
-        return _compile(_TAG.sub(lambda tag: _in_place_of(tag, ""), self.source))
+        return _compile(_replace_generation_tags(self.source, "", ""))
 
     @cached_property
-    def _tagged(self) -> Any:
-        return _compile(_TAG.sub(lambda tag: _in_place_of(tag, TAG_CLOSES if tag[2] else TAG_OPENS), self.source))
+    def _compiled_with_markers(self) -> Any:
+        return _compile(_replace_generation_tags(self.source, GENERATION_START, GENERATION_END))
 
 
-def _in_place_of(tag: re.Match[str], mark: str) -> str:
-    """A `with` block scopes names and trims white space as a `generation` block does, and costs no call."""
-    if tag[2]:
-        return f"{{%{tag[1]} endwith %}}{mark}{{% with %}}{{% endwith {tag[3]}%}}"
-    return f"{{%{tag[1]} with %}}{{% endwith %}}{mark}{{% with {tag[3]}%}}"
+def _replace_generation_tags(source: str, start_marker: str, end_marker: str) -> str:
+    """Turn each `{% generation %}` block into a `{% with %}` block between two markers.
+
+    That block scopes names and trims white space in the same way, and costs no call.
+    """
+
+    def replacement(tag: re.Match[str]) -> str:
+        trim_before, is_end, trim_after = tag.groups()
+        if is_end:
+            return f"{{%{trim_before} endwith %}}{end_marker}{{% with %}}{{% endwith {trim_after}%}}"
+        return f"{{%{trim_before} with %}}{{% endwith %}}{start_marker}{{% with {trim_after}%}}"
+
+    return _GENERATION_TAG.sub(replacement, source)
 
 
 def _compile(source: str) -> Any:

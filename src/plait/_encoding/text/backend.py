@@ -1,4 +1,4 @@
-"""Runs the `tokenizers` library: ids, offsets, and control tokens that a record cannot name."""
+"""Runs the `tokenizers` library: strings go in, and ids come out, with offsets if they are asked for."""
 
 from __future__ import annotations
 
@@ -7,48 +7,57 @@ import re
 import threading
 from collections.abc import Iterator
 from functools import cached_property
+from itertools import islice
 from typing import Any
 
 import numpy as np
 
 from plait._core.ragged import Array, Ragged
-from plait._encoding.text.gaps import Gaps
-from plait._encoding.text.offsets import CharacterCounts, EncodedOffsets, Offsets
-from plait._encoding.text.portions import LONG, count_in_portions, ids_in_portions, offsets_in_portions
+from plait._encoding.text.offsets import ArrayOffsets, ByteLevelOffsets, EncodingOffsets, Offsets
+from plait._encoding.text.split_points import LOOK_BACK, SplitPoints
 from plait._encoding.text.tokenizer import Tokenizer
 
-HOLE = "\ufdd0"
-"""Stands in a text where ids go that are not its own. Unicode keeps this code point for a program's inner use."""
+SENTINEL = "\ufdd0"
+"""Stands in a text where ready ids will be inserted. Unicode reserves this code point for a program's inner use."""
 
-_BATCH_CHARACTERS = 1 << 20  # an encoding takes about 100 bytes a token
-_WORTH_COUNTING = 64  # texts: fewer would not repay reading the vocabulary
-_ALIASES = 0xF0000  # a private plane of Unicode
-_BPE_OPTIONS = ("dropout", "unk_token", "continuing_subword_prefix", "end_of_word_suffix", "byte_fallback")
-_WHOLE_WORD_OPTIONS = ("continuing_subword_prefix", "end_of_word_suffix", "ignore_merges")
+# An `Encoding` takes 100 bytes or more a token, so a batch is limited, and a long text is encoded in sections.
+_BATCH_CHARACTERS = 1 << 20
+_LONG_TEXT = 1 << 17  # characters
+_SECTION = 1 << 15  # characters
+_SECTIONS_AT_ONCE = 4
+_FEWEST_FOR_BYTE_LEVEL = 64  # texts: fewer would not repay the reading of the vocabulary
+_FIRST_ALIAS = 0xF0000  # a private plane of Unicode
 
 
 class Backend:
-    """Encodes texts without special tokens. `HOLE` is one token, and counts as a control token."""
+    """Encodes texts without adding special tokens. `SENTINEL` is one token, and counts as a control token.
+
+    Attributes:
+        is_control: A mask over the ids.
+        control_pattern: Matches the name of any control token.
+        aliases: For each control token, the name that it has when `escaping`. Its usual name is then ordinary text.
+    """
 
     def __init__(self, tokenizer: Tokenizer) -> None:
         import tokenizers
 
         self._definition = tokenizer.definition
         self._plain: Any = tokenizers.Tokenizer.from_str(self._definition)
-        # Where a vocabulary has gaps, the library would hand out an id that is taken.
-        gaps = [f"\ufdd3{n}\ufdd3" for n in range(tokenizer.traits.size - self._plain.get_vocab_size())]
-        self._plain.add_special_tokens([*gaps, HOLE])
-        self.hole_id: int = self._plain.encode(HOLE).ids[0]
-        controls = {**tokenizer.traits.controls, HOLE: self.hole_id}
-        self.is_control = np.zeros(max(self.hole_id, tokenizer.traits.size) + 1, np.bool_)
+        # If the vocabulary skips some ids, the library would give the sentinel an id that is taken.
+        fillers = [f"\ufdd3{n}\ufdd3" for n in range(tokenizer.traits.size - self._plain.get_vocab_size())]
+        self._plain.add_special_tokens([*fillers, SENTINEL])
+        self.sentinel_id: int = self._plain.encode(SENTINEL).ids[0]
+        controls = {**tokenizer.traits.controls, SENTINEL: self.sentinel_id}
+        self.is_control = np.zeros(max(self.sentinel_id, tokenizer.traits.size) + 1, np.bool_)
         self.is_control[list(controls.values())] = True
         self.control_pattern = re.compile("|".join(map(re.escape, sorted(controls, key=len, reverse=True))))
-        self.aliases = {text: chr(_ALIASES + number) + text[1:] for number, text in enumerate(controls)}
+        self.aliases = {name: chr(_FIRST_ALIAS + number) + name[1:] for number, name in enumerate(controls)}
 
     def encode(self, texts: list[str], *, fast: bool = False) -> Ragged:
-        if max(map(len, texts), default=0) > LONG:
-            short = self.encode([text if len(text) <= LONG else "" for text in texts], fast=fast)
-            return _with_long(short, {n: ids_in_portions(self._plain, self.gaps, texts[n]) for n in _long(texts)})
+        if max(map(len, texts), default=0) > _LONG_TEXT:
+            short, long = _set_long_aside(texts)
+            ids = self.encode(short, fast=fast)
+            return _with_rows(ids, {index: self._encode_long(texts[index]) for index in long})
         if fast and texts:
             return self._fast.encode(texts)
         return Ragged.from_lists(
@@ -60,32 +69,32 @@ class Backend:
     def encode_with_offsets(
         self, texts: list[str], *, escaping: bool = False, words: bool = False
     ) -> tuple[Ragged, list[Offsets]]:
-        """With `escaping`, control tokens answer only to their `aliases`, and their usual names are plain text.
-
-        Only with `words` are the offsets sure to know each token's word.
-        """
-        backend = self._escaping if escaping and texts else self._plain
-        if max(map(len, texts), default=0) > LONG:
-            short = [text if len(text) <= LONG else "" for text in texts]
+        """Return the ids, and each text's offsets. Those are sure to know each token's word only with `words`."""
+        tokenizer = self._escaping if escaping and texts else self._plain
+        if max(map(len, texts), default=0) > _LONG_TEXT:
+            short, long = _set_long_aside(texts)
             ids, offsets = self.encode_with_offsets(short, escaping=escaping, words=words)
-            long = {}
-            for number in _long(texts):
-                long[number], offsets[number] = offsets_in_portions(backend, self.gaps, texts[number])
-            return _with_long(ids, long), offsets
-        if len(texts) >= _WORTH_COUNTING and not (escaping or words) and self._counts:
+            long_ids = {}
+            for index in long:
+                long_ids[index], offsets[index] = self._encode_long_with_offsets(tokenizer, texts[index])
+            return _with_rows(ids, long_ids), offsets
+        if len(texts) >= _FEWEST_FOR_BYTE_LEVEL and not (escaping or words) and self._byte_level:
             ids = self.encode(texts)
             return ids, [
-                counted or EncodedOffsets(backend.encode(text, add_special_tokens=False))
-                for text, counted in zip(texts, self._counts.offsets(texts, ids), strict=True)
+                counted or EncodingOffsets(tokenizer.encode(text, add_special_tokens=False))
+                for text, counted in zip(texts, self._byte_level.offsets(texts, ids), strict=True)
             ]
-        encodings = backend.encode_batch(texts, add_special_tokens=False) if texts else []
-        return Ragged.from_lists(encoding.ids for encoding in encodings), list(map(EncodedOffsets, encodings))
+        encodings = tokenizer.encode_batch(texts, add_special_tokens=False) if texts else []
+        return Ragged.from_lists(encoding.ids for encoding in encodings), list(map(EncodingOffsets, encodings))
 
-    def count(self, text: str, start: int, stop: int, *, escaping: bool) -> Iterator[int]:
-        """The tokens between two gaps, some at a time."""
-        return count_in_portions(self._escaping if escaping else self._plain, self.gaps, text, start, stop)
+    def count_tokens(self, text: str, start: int, stop: int, *, escaping: bool) -> Iterator[int]:
+        """Count the tokens between two split points a section at a time, so that the caller can stop early."""
+        tokenizer = self._escaping if escaping else self._plain
+        for encoding, extra, _ in self._encode_sections(tokenizer.encode_batch_fast, text, start, stop):
+            yield len(encoding) - extra
 
     def count_controls(self, ids: Ragged) -> Array:
+        """Return the number of control tokens in each row."""
         return np.diff(self.is_control.take(ids.values).nonzero()[0].searchsorted(ids.offsets))
 
     def id_of(self, token: str) -> int | None:
@@ -95,26 +104,57 @@ class Backend:
         return self._plain.decode(ids, skip_special_tokens=False)
 
     @cached_property
-    def parts(self) -> dict[str, Any]:
-        """The definition, less its vocabulary."""
-        parts = json.loads(self._definition)
-        model = parts["model"]
-        is_plain_bpe = model.get("type") == "BPE" and not any(map(model.get, _BPE_OPTIONS))
-        joins_pieces = model.get("type") in ("BPE", "Unigram") and not any(map(model.get, _WHOLE_WORD_OPTIONS))
-        facts = {"dropout": model.get("dropout"), "is_plain_bpe": is_plain_bpe, "joins_pieces": joins_pieces}
-        return parts | {"model": facts}
+    def config(self) -> dict[str, Any]:
+        """The tokenizer's parsed `tokenizer.json`, without the vocabulary and the merges."""
+        config = json.loads(self._definition)
+        config["model"] = {key: value for key, value in config["model"].items() if key not in ("vocab", "merges")}
+        return config
 
     @cached_property
-    def gaps(self) -> Gaps:
-        return Gaps(self._plain, self.parts)
+    def split_points(self) -> SplitPoints:
+        return SplitPoints(self._plain, self.config)
+
+    def _encode_long(self, text: str) -> Array:
+        sections = self._encode_sections(self._plain.encode_batch_fast, text, 0, len(text))
+        return np.concatenate([np.array(encoding.ids[extra:], np.uint32) for encoding, extra, _ in sections])
+
+    def _encode_long_with_offsets(self, tokenizer: Any, text: str) -> tuple[Array, Offsets]:
+        tables: list[Array] = []
+        last_word = 0
+        for encoding, extra, origin in self._encode_sections(tokenizer.encode_batch, text, 0, len(text)):
+            offsets = EncodingOffsets(encoding)
+            starts, ends = offsets.as_arrays()
+            words = offsets.word_ids()
+            if tables:  # go on from the last section's words, since a split point may lie within a word
+                words += last_word - (words[extra - 1] if extra else -1)
+            tables.append(np.array([encoding.ids, starts + origin, ends + origin, words], np.int32)[:, extra:])
+            if len(words):
+                last_word = words[-1]
+        ids, starts, ends, words = np.concatenate(tables, axis=1)
+        return ids.view(np.uint32), ArrayOffsets(starts.data, ends.data, words)
+
+    def _encode_sections(self, encode: Any, text: str, start: int, stop: int) -> Iterator[tuple[Any, int, int]]:
+        """Yield each section's `Encoding`, the number of extra tokens at its start, and its first character.
+
+        The extra tokens come from a few characters before the section. Those keep the section from counting as the
+        start of a text, which some tokenizers mark with "▁".
+        """
+        sections = self.split_points.sections(text, start, stop, _SECTION)
+        while batch := list(islice(sections, _SECTIONS_AT_ONCE)):
+            texts, origins = [], []
+            for first, end in batch:
+                origins.append(max(first - LOOK_BACK, 0))
+                texts += [text[origins[-1] : first], text[origins[-1] : end]]
+            encodings = encode(texts, add_special_tokens=False)
+            yield from zip(encodings[1::2], map(len, encodings[::2]), origins, strict=True)
 
     @cached_property
-    def _counts(self) -> CharacterCounts | None:
-        if not CharacterCounts.suit(self.parts):
+    def _byte_level(self) -> ByteLevelOffsets | None:
+        if not ByteLevelOffsets.supports(self.config):
             return None
         added = {token.content: id for id, token in self._plain.get_added_tokens_decoder().items()}
         vocabulary = self._plain.get_vocab(with_added_tokens=False)
-        return CharacterCounts(vocabulary, added, composes=self.parts["normalizer"] is not None)
+        return ByteLevelOffsets(vocabulary, added, has_nfc=self.config["normalizer"] is not None)
 
     @cached_property
     def _fast(self) -> Any:
@@ -124,47 +164,56 @@ class Backend:
 
     @cached_property
     def _escaping(self) -> Any:
-        """Renaming reaches a Unigram model's own pieces, which `split_special_tokens` leaves in play."""
+        """A copy of the tokenizer in which the control tokens go by their aliases.
+
+        `split_special_tokens` would not do, since a Unigram model also has these tokens in its own vocabulary.
+        """
         import tokenizers
 
-        parts, alias = json.loads(self._plain.to_str()), self.aliases.get
-        for token in parts["added_tokens"]:
-            if token["content"] in self.aliases:
-                token |= {"content": alias(token["content"]), "normalized": False}
-        model = parts["model"]
+        def renamed(token: str) -> str:
+            return self.aliases.get(token, token)
+
+        config = json.loads(self._plain.to_str())
+        for added in config["added_tokens"]:
+            if added["content"] in self.aliases:
+                added |= {"content": renamed(added["content"]), "normalized": False}
+        model = config["model"]
         if isinstance(model["vocab"], dict):
-            model["vocab"] = {alias(text, text): id for text, id in model["vocab"].items()}
+            model["vocab"] = {renamed(token): id for token, id in model["vocab"].items()}
         else:
-            model["vocab"] = [[alias(text, text), score] for text, score in model["vocab"]]
+            model["vocab"] = [[renamed(token), score] for token, score in model["vocab"]]
         if model.get("unk_token"):
-            model["unk_token"] = alias(model["unk_token"], model["unk_token"])
+            model["unk_token"] = renamed(model["unk_token"])
         if "merges" in model:
             merges = (merge.split(" ") if isinstance(merge, str) else merge for merge in model["merges"])
             model["merges"] = [pair for pair in merges if self.aliases.keys().isdisjoint([*pair, "".join(pair)])]
-        return tokenizers.Tokenizer.from_str(json.dumps(parts))
+        return tokenizers.Tokenizer.from_str(json.dumps(config))
 
 
-_backends: dict[tuple[Any, ...], Backend] = {}
+_backends: dict[tuple[Any, ...], Backend] = {}  # the most recently used is last
 _lock = threading.Lock()
 
 
 def backend_of(tokenizer: Tokenizer) -> Backend:
-    """One a process, however often its spec is copied or unpickled."""
+    """Return the tokenizer's backend. A process builds it once, however often the spec is copied or unpickled."""
     key = (tokenizer.traits.digest, *tokenizer.traits.controls)
     with _lock:
-        backend = _backends[key] = _backends.pop(key) if key in _backends else Backend(tokenizer)
+        backend = _backends.pop(key, None) or Backend(tokenizer)
+        _backends[key] = backend
         if len(_backends) > 16:
             del _backends[next(iter(_backends))]
     return backend
 
 
-def _long(texts: list[str]) -> list[int]:
-    return [number for number, text in enumerate(texts) if len(text) > LONG]
+def _set_long_aside(texts: list[str]) -> tuple[list[str], list[int]]:
+    """Return the texts with "" for each long text, and the indices of the long texts."""
+    short = [text if len(text) <= _LONG_TEXT else "" for text in texts]
+    return short, [index for index, text in enumerate(texts) if len(text) > _LONG_TEXT]
 
 
-def _with_long(short: Ragged, long: dict[int, Array]) -> Ragged:
-    rows = [long.get(number, short[number]) for number in range(len(short))]
-    return Ragged.from_lengths(np.concatenate(rows), np.array(list(map(len, rows))))
+def _with_rows(ids: Ragged, replacements: dict[int, Array]) -> Ragged:
+    rows = [replacements.get(index, ids[index]) for index in range(len(ids))]
+    return Ragged.from_lengths(np.concatenate(rows), list(map(len, rows)))
 
 
 def _batches(texts: list[str]) -> Iterator[list[str]]:

@@ -1,7 +1,8 @@
-"""How a context is divided into chunks for a second encoder, and how many placeholders stand in for it."""
+"""The arithmetic of `Chunks`: a context's ids go in, and its chunks and the number of its placeholders come out."""
 
 from __future__ import annotations
 
+import math
 from bisect import bisect_right
 from collections.abc import Sequence
 
@@ -16,23 +17,25 @@ def ratios_of(chunks: Chunks) -> list[int]:
 
 
 def wrap_chunks(chunks: Chunks, ids: Array) -> Array:
-    """Divide the ids into chunks with special tokens, laid end to end. All but the last have `size` tokens."""
+    """Divide the ids into chunks, each with its special tokens, and join those. All but the last have `size` tokens."""
     frame = chunks.tokenizer.frames["single"]
-    (before, after), step = frame.arrays, chunks.size - frame.size
-    pieces = [piece for start in range(0, len(ids), step) for piece in (before, ids[start : start + step], after)]
-    return np.concatenate([ids[:0], *pieces])
+    before, after = frame.arrays
+    step = chunks.size - frame.size
+    arrays = [array for start in range(0, len(ids), step) for array in (before, ids[start : start + step], after)]
+    return np.concatenate([ids[:0], *arrays])
 
 
 def count_placeholders(chunks: Chunks, tokens: int, ratio: int) -> int:
     special_tokens = chunks.tokenizer.frames["single"].size
     full, rest = divmod(tokens, chunks.size - special_tokens)
     if chunks.select is not None:
-        return (full + bool(rest)) * len(chunks.select)
-    return full * -(-chunks.size // ratio) + (-(-(rest + special_tokens) // ratio) if rest else 0)
+        return (full + 1 if rest else full) * len(chunks.select)
+    last_chunk = rest + special_tokens if rest else 0
+    return full * math.ceil(chunks.size / ratio) + math.ceil(last_chunk / ratio)
 
 
 def tokens_that_fit(chunks: Chunks, placeholders: int, tokens: int, ratio: int) -> int:
-    """Return how many of a context's `tokens` so many placeholders can stand for, but at least one."""
+    """Return how many of a context's `tokens` this many placeholders can stand for, but at least one."""
     too_many = bisect_right(range(tokens + 1), placeholders, key=lambda count: count_placeholders(chunks, count, ratio))
     return max(1, too_many - 1)
 

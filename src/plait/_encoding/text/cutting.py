@@ -1,7 +1,11 @@
-"""Bring a row within its limit by deleting tokens of its slots, and nothing else."""
+"""Makes a row fit its limit: a `TokenRow` and its excess of tokens go in, and the row gets edits or windows.
+
+Only the tokens of slots are deleted, and the earlier exchanges of a chat. The rest of the template always stays.
+"""
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
 from itertools import groupby
 from typing import NamedTuple
@@ -9,15 +13,15 @@ from typing import NamedTuple
 import numpy as np
 
 from plait._encoding.text.chunking import tokens_that_fit
-from plait._encoding.text.rendered import Place
+from plait._encoding.text.rendered import CharRange
 from plait._encoding.text.slot import Slot
-from plait._encoding.text.token_row import NO_IDS, Squeezed, TokenRow
+from plait._encoding.text.token_row import NO_IDS, Edit, TokenizedContext, TokenRow
 
 _SHORT_QUESTION = 64  # tokens
 
 
-class _Stretch(NamedTuple):
-    """`size` cuttable tokens from `start`. `span` is its span's number, or None for a context's placeholders."""
+class _Cuttable(NamedTuple):
+    """The `size` tokens of a slot, from the position `start`. `span` is its span's index, or None for a context."""
 
     start: int
     size: int
@@ -25,135 +29,190 @@ class _Stretch(NamedTuple):
     span: int | None
 
 
-def cut(token_row: TokenRow, excess: int, shared_excess: int | None = None, allowance: int | None = None) -> int:
+def cut(row: TokenRow, excess: int, shared_excess: int | None = None, allowance: int | None = None) -> int:
     """Delete `excess` tokens, and return how many are still too many.
 
-    Slots go in their order, and a chat's oldest exchanges just before order 0. Siblings pass the largest excess
-    among them as `shared_excess`, by which they all cut their prompts; their answers then go last. Prompts lose
-    no more than their `allowance`.
+    Slots are cut by their `order`. A chat loses its oldest exchanges just before the slots of order 0.
+
+    Args:
+        shared_excess: For rows that share a prompt, the largest excess among them. Each row cuts its prompt by that
+            much, and only then its answer.
+        allowance: The most tokens that the prompt may lose.
     """
-    shared = shared_excess is not None
-    wanted = max(excess, shared_excess or 0)
+    prompt_excess = max(excess, shared_excess or 0)
 
-    def stage(stretch: _Stretch) -> tuple[bool, int]:
-        return shared and stretch.slot.supervise, stretch.slot.order or 0
+    def priority(cuttable: _Cuttable) -> tuple[bool, int]:
+        return shared_excess is not None and cuttable.slot.supervise, cuttable.slot.order or 0
 
-    stages = [(key, list(group)) for key, group in groupby(sorted(_stretches(token_row), key=stage), stage)]
-    exchanges, deleted = token_row.source.rendered.exchanges, 0
-    for key, stretches in [*stages, ((True, 1 << 62), [])]:
-        if exchanges and key >= (False, 0):
-            deleted, exchanges = deleted + _drop_exchanges(token_row, exchanges, wanted - deleted), ()
-        still = (excess if key[0] else wanted) - deleted
-        if allowance is not None and not any(stretch.slot.supervise for stretch in stretches):
-            still = min(still, allowance - deleted)
-        if still > 0 and stretches:
-            room = sum(stretch.size for stretch in stretches) - still
-            sizes = [_whole_size(token_row, stretch) for stretch in stretches]
-            for stretch, keep in zip(stretches, share(sizes, room), strict=True):
-                if keep < stretch.size:
-                    deleted += _shrink(token_row, stretch, keep)
+    exchanges = row.source.rendered.exchanges
+    deleted = 0
+    for (goes_last, order), group in groupby(sorted(_cuttables(row), key=priority), priority):
+        cuttables = list(group)
+        if exchanges and (goes_last or order >= 0):
+            deleted += _drop_exchanges(row, exchanges, prompt_excess - deleted)
+            exchanges = ()
+        wanted = (excess if goes_last else prompt_excess) - deleted
+        if allowance is not None and not any(cuttable.slot.supervise for cuttable in cuttables):
+            wanted = min(wanted, allowance - deleted)
+        if wanted > 0:
+            deleted += _cut_longest_first(row, cuttables, wanted)
+    if exchanges:
+        deleted += _drop_exchanges(row, exchanges, prompt_excess - deleted)
     return max(0, excess - deleted)
 
 
-def spare_tokens(token_row: TokenRow) -> int:
-    """The most that `cut` can delete from a row that is no chat."""
-    return sum(stretch.size - 1 for stretch in _stretches(token_row))
-
-
-def drop_ending(token_row: TokenRow) -> int:
+def drop_after_answer(row: TokenRow) -> int:
     """Delete what follows a chat's last answer, which teaches nothing, and return how many tokens that was."""
-    return _drop_exchanges(token_row, [token_row.source.rendered.ending], 1) if token_row.source.rendered.ending else 0
+    after_answer = row.source.rendered.after_answer
+    return _drop_exchanges(row, [after_answer], 1) if after_answer else 0
 
 
-def prompt_allowance(token_row: TokenRow, excess: int, limit: int) -> int | None:
-    """The most that a chat's prompt may lose, old exchanges included, or None if it may bear the whole `excess`.
+def prompt_allowance(row: TokenRow, excess: int, limit: int) -> int | None:
+    """Return the most tokens that a chat's prompt may lose, history included, or None if it may lose all `excess`.
 
-    Neither a long answer nor a long system message may crowd the question out. It keeps 64 tokens, or half the room
-    that it shares with the answer if that is less, but no less than an eighth of the `limit`. Where that binds, an
-    answer that can be cut gives the question its full half.
+    Neither a long answer nor a long system message may crowd the question out. The question keeps 64 tokens, or half
+    the room that it shares with the answer if that is less, but no less than an eighth of the `limit`. Where that
+    binds, an answer that can be cut gives the question its full half.
     """
-    rendered = token_row.source.rendered
-    old = sum(stop - start for exchange in rendered.exchanges for start, stop in _tokens_of(token_row, exchange))
-    question = sum(stretch.size for stretch in _stretches(token_row) if not stretch.slot.supervise)
+    rendered = row.source.rendered
+    history = sum(stop - start for exchange in rendered.exchanges for start, stop in _token_ranges(row, exchange))
+    question = sum(cuttable.size for cuttable in _cuttables(row) if not cuttable.slot.supervise)
     answers = [span for span in rendered.spans if span.slot.supervise]
-    left = question - (excess - old)
-    room = left + sum(stop - start for start, stop in map(token_row.within, answers))
-    fair_share = min(question, room // 2)
-    least = min(question, _SHORT_QUESTION, max(fair_share, limit // 8))
-    if left >= least:
+    question_left = question - (excess - history)
+    room = question_left + sum(stop - start for start, stop in map(row.within, answers))
+    half = min(question, room // 2)
+    least = min(question, _SHORT_QUESTION, max(half, limit // 8))
+    if question_left >= least:
         return None
     may_cut_answer = any(span.slot.cut != "never" for span in answers)
-    return old + question - (max(fair_share, least) if may_cut_answer else least)
-
-
-def share(sizes: Sequence[int], room: int) -> list[int]:
-    """Share `room` so that the longest lose first and each keeps a token: [2, 9, 9] in 11 gives [2, 4, 5]."""
-    kept, room = list(sizes), max(room, len(sizes))
-    for done, number in enumerate(sorted(range(len(sizes)), key=sizes.__getitem__)):
-        kept[number] = min(sizes[number], room // (len(sizes) - done))
-        room -= kept[number]
-    return kept
+    return history + question - (max(half, least) if may_cut_answer else least)
 
 
 def lost_range(size: int, keep: int, cut: str | None) -> tuple[int, int]:
+    """Return which of `size` tokens go: to keep 4 of 10, (4, 10) at the "end" and (2, 8) in the "middle"."""
     start = {"end": keep, "start": 0}.get(cut or "", (keep + 1) // 2)
     return start, start + size - keep
 
 
-def _stretches(token_row: TokenRow) -> list[_Stretch]:
-    stretches = []
-    for number, span in enumerate(token_row.source.rendered.spans):
+def split_into_windows(row: TokenRow, excess: int, learns_all: bool, may_cut: bool) -> int:
+    """Give the row its `windows`, and return how many tokens are still too many.
+
+    Each window has some of one slot's tokens, and all the rest of the row. Ten tokens with room for 6 and an overlap of
+    2 give 0-5 and 4-9, as the tokenizer's own overflow does. Other slots are cut only if they leave the window no room
+    to advance, and then they share what room there is with its step.
+    """
+    span = next((span for span in row.source.rendered.spans if span.slot.cut == "window"), None)
+    if span is None:  # its segment was left out
+        return cut(row, excess) if may_cut else excess
+    start, stop = row.within(span)
+    size = stop - start
+    is_learnt = learns_all or span.slot.supervise
+    overlap = span.slot.overlap + 1 if is_learnt else span.slot.overlap  # a row's first token is no target
+    room, least_room = size - excess, min(size, overlap + 1)
+    if room < least_room:
+        spare = sum(cuttable.size - 1 for cuttable in _cuttables(row)) if may_cut else 0
+        if room + spare < least_room:
+            return least_room - (room + spare)
+        wanted_room = min(size, overlap + max((room + spare - overlap) // 2, 1))
+        room = wanted_room - cut(row, wanted_room - room)
+    if room < size:
+        firsts = range(start, stop - overlap, room - overlap)
+        # A target is best learnt with the most text before it, and a tag with text on both sides.
+        margin = overlap if is_learnt else overlap // 2
+        owned_bounds = [0, *(first + margin for first in firsts[1:]), len(row.ids)]
+        row.windows = [
+            _window(
+                row,
+                [Edit(start, first), Edit(min(first + room, stop), stop)],
+                (owned_bounds[index], owned_bounds[index + 1]),
+            )
+            for index, first in enumerate(firsts)
+        ]
+    return 0
+
+
+def _window(row: TokenRow, deletions: list[Edit], owned: tuple[int, int]) -> TokenRow:
+    window = copy.copy(row)  # a shallow copy, so all windows share the row's arrays
+    window.edits = [*row.edits, *(edit for edit in deletions if edit.start < edit.stop)]
+    window.owned = owned
+    return window
+
+
+def _cuttables(row: TokenRow) -> list[_Cuttable]:
+    cuttables = []
+    for index, span in enumerate(row.source.rendered.spans):
         if span.slot.cut not in ("never", "window"):
-            start, stop = token_row.within(span)
-            stretches.append(_Stretch(start, stop - start, span.slot, number))
-    if (squeezed := token_row.squeezed) and squeezed.context.slot.cut != "never":
-        stretches.append(_Stretch(squeezed.at, squeezed.placeholders, squeezed.context.slot, None))
-    return [stretch for stretch in stretches if stretch.size]
+            start, stop = row.within(span)
+            cuttables.append(_Cuttable(start, stop - start, span.slot, index))
+    if (context := row.squeezed) and context.slot.cut != "never":
+        cuttables.append(_Cuttable(context.at, context.placeholders, context.slot, None))
+    return [cuttable for cuttable in cuttables if cuttable.size]
 
 
-def _whole_size(token_row: TokenRow, stretch: _Stretch) -> int:
-    omissions = token_row.source.omissions
-    return stretch.size + (omissions[stretch.span].tokens if stretch.span in omissions else 0)
+def _cut_longest_first(row: TokenRow, cuttables: list[_Cuttable], wanted: int) -> int:
+    """Delete up to `wanted` tokens from slots of one order, and return how many went."""
+    omissions = row.source.omissions
+    full_sizes = [each.size + (omissions[each.span].tokens if each.span in omissions else 0) for each in cuttables]
+    room = sum(cuttable.size for cuttable in cuttables) - wanted
+    deleted = 0
+    for cuttable, keep in zip(cuttables, _share_room(full_sizes, room), strict=True):
+        if keep >= cuttable.size:
+            continue
+        if cuttable.span is not None:
+            deleted += _cut_span(row, cuttable, cuttable.span, keep)
+        elif row.squeezed:
+            deleted += _cut_context(row, row.squeezed, keep)
+    return deleted
 
 
-def _tokens_of(token_row: TokenRow, exchange: Sequence[Place]) -> list[Place]:
-    base, offsets = token_row.bases[0], token_row.source.offsets[0]
-    return [(base + offsets.ending_after(start), base + offsets.ending_after(end)) for start, end in exchange]
+def _share_room(sizes: Sequence[int], room: int) -> list[int]:
+    """Share `room` so that the longest lose first and each keeps a token: [2, 9, 9] in 11 gives [2, 4, 5]."""
+    kept = list(sizes)
+    room = max(room, len(sizes))
+    for done, index in enumerate(sorted(range(len(sizes)), key=sizes.__getitem__)):
+        kept[index] = min(sizes[index], room // (len(sizes) - done))
+        room -= kept[index]
+    return kept
 
 
-def _drop_exchanges(token_row: TokenRow, exchanges: Sequence[Sequence[Place]], wanted: int) -> int:
+def _cut_span(row: TokenRow, cuttable: _Cuttable, index: int, keep: int) -> int:
+    omitted = 0
+    if omission := row.source.omissions.get(index):  # estimated from the span's own tokens a character
+        span = row.source.rendered.spans[index]
+        omitted = (omission.stop - omission.start) * cuttable.size // (span.end - span.start)
+    start, stop = lost_range(cuttable.size, keep, cuttable.slot.cut)
+    row.delete(cuttable.start + start, cuttable.start + stop, omitted)
+    return stop - start
+
+
+def _cut_context(row: TokenRow, context: TokenizedContext, placeholders: int) -> int:
+    """Cut the context's own ids until it needs only so many placeholders, and return how many of those went."""
+    chunks, before = context.slot.chunks, context.placeholders
+    keep = tokens_that_fit(chunks, placeholders, len(context.ids), context.ratio) if chunks else 0
+    start, stop = lost_range(len(context.ids), keep, context.slot.cut)
+    context.ids = np.delete(context.ids, slice(start, stop))
+    row.cuts.append((context.at, stop - start, NO_IDS))  # the lost ids are another tokenizer's
+    return before - context.placeholders
+
+
+def _token_ranges(row: TokenRow, ranges: Sequence[CharRange]) -> list[tuple[int, int]]:
+    base, offsets = row.bases[0], row.source.offsets[0]
+    return [(base + offsets.first_ending_after(start), base + offsets.first_ending_after(end)) for start, end in ranges]
+
+
+def _drop_exchanges(row: TokenRow, exchanges: Sequence[Sequence[CharRange]], wanted: int) -> int:
+    """Delete whole exchanges, oldest first, until `wanted` tokens are gone. Return how many went."""
     dropped: list[list[int]] = []
     deleted = 0
     for exchange in exchanges:
         if deleted >= wanted:
             break
-        for start, stop in _tokens_of(token_row, exchange):
+        for start, stop in _token_ranges(row, exchange):
             deleted += stop - start
-            if dropped and dropped[-1][1] == start:
+            if dropped and dropped[-1][1] == start:  # neighbours count as one cut
                 dropped[-1][1] = stop
             elif start < stop:
                 dropped.append([start, stop])
     for start, stop in dropped:
-        token_row.delete(start, stop)
+        row.delete(start, stop)
     return deleted
-
-
-def _shrink(token_row: TokenRow, stretch: _Stretch, keep: int) -> int:
-    if stretch.span is None:
-        return _shrink_context(token_row, token_row.squeezed, keep) if token_row.squeezed else 0
-    unseen = 0
-    if omission := token_row.source.omissions.get(stretch.span):
-        span = token_row.source.rendered.spans[stretch.span]
-        unseen = (omission.stop - omission.start) * stretch.size // (span.end - span.start)
-    start, stop = lost_range(stretch.size, keep, stretch.slot.cut)
-    token_row.delete(stretch.start + start, stretch.start + stop, unseen)
-    return stop - start
-
-
-def _shrink_context(token_row: TokenRow, squeezed: Squeezed, placeholders: int) -> int:
-    slot, before = squeezed.context.slot, squeezed.placeholders
-    keep = tokens_that_fit(slot.chunks, placeholders, len(squeezed.ids), squeezed.ratio) if slot.chunks else 0
-    start, stop = lost_range(len(squeezed.ids), keep, slot.cut)
-    squeezed.ids = np.delete(squeezed.ids, slice(start, stop))
-    token_row.cuts.append((squeezed.at, stop - start, NO_IDS))  # its ids are another tokenizer's
-    return before - squeezed.placeholders

@@ -1,9 +1,9 @@
-"""Rendered texts in, finished rows of tokens out: tokenize, label, squeeze contexts and cut."""
+"""Runs the steps in order: `RenderedText`s go in, and `TokenRow`s that fit their limit come out."""
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,16 +13,15 @@ from plait._core.notes import Note
 from plait._core.randomness import salt
 from plait._encoding.text.backend import backend_of
 from plait._encoding.text.chunking import ratios_of
-from plait._encoding.text.cutting import cut, drop_ending, prompt_allowance
+from plait._encoding.text.cutting import cut, drop_after_answer, prompt_allowance, split_into_windows
 from plait._encoding.text.markers import templated_fault
 from plait._encoding.text.rendered import Kind, RenderedText, Span
 from plait._encoding.text.slot import Chunks, Slot
 from plait._encoding.text.token_row import Edit, TokenRow
 from plait._encoding.text.tokenizer import BARE, Tokenizer
 from plait._encoding.text.tokenizing import tokenize
-from plait._encoding.text.windows import split_into_windows
 
-_MENTIONED = Note(  # ordinary text may mention one, and then means the letters
+_ESCAPED = Note(  # only a note, since ordinary text that mentions a control token means the letters
     "the name of a control token in a text was spelt out",
     "If it is meant as that token, pass escape=False to the recipe or the Slot",
 )
@@ -30,10 +29,18 @@ _MENTIONED = Note(  # ordinary text may mention one, and then means the letters
 
 @dataclass(frozen=True)
 class Rules:
-    """`labelled` rows know what made each token. `whole` rows are tokenized to the end, even past the limit.
+    """How a stream's texts are encoded.
 
-    A row over the limit is a fault unless it `may_cut`, or has `windows`. A chat's cut `spares_question`. With
-    `learns_all` every token is a target, and with `words` the offsets know each token's word.
+    Attributes:
+        limit: The most tokens that a row may have.
+        labelled: Find the `Kind` of each token.
+        whole: Tokenize all of a long text, even what the cut is sure to delete.
+        chunks: The options of the slot whose text goes to a second encoder, if there is one.
+        may_cut: Cut a row that is over the limit. Otherwise that row is a fault, unless windows make it fit.
+        spares_question: The row is a chat, so the cut must leave some of the last question.
+        windows: A row that is over the limit becomes several.
+        learns_all: Every token is a target.
+        words: Find each token's word, as `word_ids` gives it.
     """
 
     tokenizer: Tokenizer
@@ -56,121 +63,135 @@ def encode_texts(
     siblings: Sequence[int] | None = None,
     fast: bool = False,
 ) -> tuple[list[TokenRow], dict[int, Fault]]:
-    """`reserved` tokens of each row stay free. Rows with equal `siblings` share one cut of their prompt."""
+    """Return a row for each text, and the first fault of each bad row by its index.
+
+    Args:
+        reserved: For each row, how many tokens of the limit to leave free, such as for an answer that is generated.
+        siblings: A number for each row. Rows with the same number have one prompt, which is cut alike in them all.
+        fast: Use tokie where it is exact.
+    """
     backend = backend_of(rules.tokenizer)
     offsets = rules.labelled or reserved is not None or siblings is not None
-    rows = tokenize(
+    results = tokenize(
         rendered_texts, backend, limit=rules.limit, offsets=offsets, whole=rules.whole, fast=fast, words=rules.words
     )
-    faults = {number: row.fault for number, row in enumerate(rows) if row.fault}
-    for number in faults:
-        rows[number].rendered = RenderedText(rows[number].rendered.segments, [], rows[number].rendered.frame)
-    token_rows = [TokenRow(row, backend) for row in rows]
-    for number, token_row in enumerate(token_rows):
-        if token_row.source.escaping:
-            token_row.notes.append(_MENTIONED)
-            if fault := templated_fault(token_row.source.whole, backend, rules.tokenizer.traits):
-                faults.setdefault(number, fault)
+    rows, faults = [], {}
+    for index, result in enumerate(results):
+        if result.fault:  # its spans and inserts may not match its tokens
+            faults[index] = result.fault
+            result.rendered = RenderedText(result.rendered.segments, [], result.rendered.frame)
+        row = TokenRow(result, backend)
+        if result.is_escaped:
+            row.notes.append(_ESCAPED)
+            if fault := templated_fault(result.original, backend, rules.tokenizer.traits):
+                faults.setdefault(index, fault)
         if rules.labelled:
-            token_row.label(backend)
+            row.find_kinds(backend)
+        rows.append(row)
     if rules.chunks:
-        faults = _squeeze(token_rows, rules.chunks, fast) | faults
+        faults = _tokenize_contexts(rows, rules.chunks, fast) | faults
     if rules.limit is not None:
-        faults = _cut_all(token_rows, rules, rules.limit, reserved or [0] * len(token_rows), siblings) | faults
+        faults = _fit_to_limit(rows, rules, rules.limit, reserved or [0] * len(rows), siblings) | faults
     if rules.chunks:
-        id = rules.tokenizer.traits.pad_id if rules.chunks.placeholder_id is None else rules.chunks.placeholder_id
-        for token_row in token_rows:
-            if squeezed := token_row.squeezed:
-                ids = np.full(squeezed.placeholders, id, np.uint32)
-                token_row.edits.append(Edit(squeezed.at, squeezed.at + 1, ids, Kind.PLACEHOLDER))
-    return token_rows, faults
+        _insert_placeholders(rows, rules.chunks, rules.tokenizer)
+    return rows, faults
 
 
-def _squeeze(token_rows: list[TokenRow], chunks: Chunks, fast: bool) -> dict[int, Fault]:
-    """Give each context its own encoder's ids and its ratio."""
-    contexts = {
-        token_row.squeezed.context.text: token_row.squeezed.context for token_row in token_rows if token_row.squeezed
-    }
+def _tokenize_contexts(rows: list[TokenRow], chunks: Chunks, fast: bool) -> dict[int, Fault]:
+    """Give each row's context its ids under the second encoder's tokenizer, and its ratio. Return the faults."""
+    unique = {row.squeezed.text: row.squeezed for row in rows if row.squeezed}
     rendered_texts = [
-        RenderedText([text], [Span(0, 0, len(text), name, Slot(escape=slot.escape))], BARE[1])
-        for text, name, slot in contexts.values()
+        RenderedText([text], [Span(0, 0, len(text), context.name, Slot(escape=context.slot.escape))], BARE[1])
+        for text, context in unique.items()
     ]
     backend = backend_of(chunks.tokenizer)
-    rows = tokenize(rendered_texts, backend, limit=None, offsets=False, whole=True, fast=fast)
-    for row in rows:
-        if row.escaping:
-            row.fault = row.fault or templated_fault(row.whole, backend, chunks.tokenizer.traits)
-    encoded, ratios, faults = dict(zip(contexts, rows, strict=True)), ratios_of(chunks), {}
-    for number, token_row in enumerate(token_rows):
-        if squeezed := token_row.squeezed:
-            row, rendered = encoded[squeezed.context.text], token_row.source.whole
-            squeezed.ids, squeezed.ratio = row.ids[0], ratios[0]
-            if len(ratios) > 1:  # drawn without the answer, so that inference draws the same
-                prompt = [rendered.segments[s.segment][s.start : s.end] for s in rendered.spans if not s.slot.supervise]
-                squeezed.ratio = ratios[int(salt(chunks.seed, squeezed.context.text, prompt)) % len(ratios)]
-            if row.fault:
-                faults[number] = row.fault
+    results = tokenize(rendered_texts, backend, limit=None, offsets=False, whole=True, fast=fast)
+    for result in results:
+        if result.is_escaped and not result.fault:
+            result.fault = templated_fault(result.original, backend, chunks.tokenizer.traits)
+
+    by_text = dict(zip(unique, results, strict=True))
+    ratios, faults = ratios_of(chunks), {}
+    for index, row in enumerate(rows):
+        if context := row.squeezed:
+            result = by_text[context.text]
+            context.ids, context.ratio = result.ids[0], ratios[0]
+            if len(ratios) > 1:  # the draw leaves out the answer, so that inference draws the same ratio
+                rendered = row.source.original
+                prompt = [rendered.text_of(span) for span in rendered.spans if not span.slot.supervise]
+                context.ratio = ratios[int(salt(chunks.seed, context.text, prompt)) % len(ratios)]
+            if result.fault:
+                faults[index] = result.fault
     return faults
 
 
-def _cut_all(
-    token_rows: list[TokenRow], rules: Rules, limit: int, reserved: Sequence[int], siblings: Sequence[int] | None
-) -> dict[int, Fault]:
-    excesses = [
-        len(token_row) + room + (token_row.squeezed.placeholders - 1 if token_row.squeezed else 0) - limit
-        for token_row, room in zip(token_rows, reserved, strict=True)
-    ]
-    overlong = [number for number, excess in enumerate(excesses) if excess > 0]
-    if rules.windows:
-        found = {number: _window(token_rows[number], excesses[number], rules, limit) for number in overlong}
-        return {number: fault for number, fault in found.items() if fault}
-    if not rules.may_cut:
-        return {number: TooLong.of(None, limit) for number in overlong}
-    for number in overlong:
-        excesses[number] -= drop_ending(token_rows[number])
-    families = defaultdict(list)
-    for number, family in enumerate(siblings or ()):
-        families[family].append(number)
+def _insert_placeholders(rows: list[TokenRow], chunks: Chunks, tokenizer: Tokenizer) -> None:
+    placeholder_id = tokenizer.traits.pad_id if chunks.placeholder_id is None else chunks.placeholder_id
+    for row in rows:
+        if context := row.squeezed:
+            ids = np.full(context.placeholders, placeholder_id, np.uint32)
+            row.edits.append(Edit(context.at, context.at + 1, ids, Kind.PLACEHOLDER))
 
-    faults = {}
-    for numbers in [[number] for number in overlong] if siblings is None else families.values():
-        longest = max(numbers, key=excesses.__getitem__)
+
+def _fit_to_limit(
+    rows: list[TokenRow], rules: Rules, limit: int, reserved: Sequence[int], siblings: Sequence[int] | None
+) -> dict[int, Fault]:
+    """Cut the rows that are too long, or give them windows. Return the faults of those that still do not fit."""
+    excesses = [
+        len(row) + room + (row.squeezed.placeholders - 1 if row.squeezed else 0) - limit
+        for row, room in zip(rows, reserved, strict=True)
+    ]
+    too_long = [index for index, excess in enumerate(excesses) if excess > 0]
+    faults: dict[int, Fault] = {}
+    if rules.windows:
+        for index in too_long:
+            if over := split_into_windows(rows[index], excesses[index], rules.learns_all, rules.may_cut):
+                faults[index] = _no_room_fault(rows[index], limit, over) if rules.may_cut else TooLong.of(None, limit)
+        return faults
+    if not rules.may_cut:
+        return {index: TooLong.of(None, limit) for index in too_long}
+
+    for index in too_long:
+        excesses[index] -= drop_after_answer(rows[index])
+    groups = [[index] for index in too_long] if siblings is None else _sibling_groups(siblings)
+    for group in groups:
+        longest = max(group, key=excesses.__getitem__)
         if excesses[longest] <= 0:
             continue
         shared_excess = None if siblings is None else excesses[longest]
-        allowance = prompt_allowance(token_rows[longest], excesses[longest], limit) if rules.spares_question else None
-        for number in numbers:
-            token_row = token_rows[number]
-            if over := cut(token_row, excesses[number], shared_excess, allowance):
-                faults[number] = _too_long(token_row, limit, over, is_chat=rules.spares_question)
-        if len(numbers) > 1 and _became_equal([token_rows[number] for number in numbers]):
+        allowance = prompt_allowance(rows[longest], excesses[longest], limit) if rules.spares_question else None
+        for index in group:
+            if over := cut(rows[index], excesses[index], shared_excess, allowance):
+                faults[index] = _too_long_fault(rows[index], limit, over, is_chat=rules.spares_question)
+        if len(group) > 1 and _became_equal([rows[index] for index in group]):
             problem = f"the cut to {limit} tokens leaves no difference between its members"
-            faults.setdefault(numbers[0], Fault("equal after the cut", None, problem, "Raise max_length"))
+            faults.setdefault(group[0], Fault("equal after the cut", None, problem, "Raise max_length"))
     return faults
 
 
-def _window(token_row: TokenRow, excess: int, rules: Rules, limit: int) -> Fault | None:
-    over = split_into_windows(token_row, excess, learns_all=rules.learns_all, may_cut=rules.may_cut)
-    if not over:
-        return None
-    if not rules.may_cut:
-        return TooLong.of(None, limit)
-    others = [span for span in token_row.source.rendered.spans if span.slot.cut != "window"]
+def _sibling_groups(siblings: Sequence[int]) -> Iterable[list[int]]:
+    groups = defaultdict(list)
+    for index, number in enumerate(siblings):
+        groups[number].append(index)
+    return groups.values()
+
+
+def _became_equal(rows: list[TokenRow]) -> bool:
+    """Return whether the cut made two rows equal that were different before."""
+    return len({row.edited_ids().tobytes() for row in rows}) < len({row.ids.tobytes() for row in rows})
+
+
+def _no_room_fault(row: TokenRow, limit: int, over: int) -> Fault:
+    others = [span for span in row.source.rendered.spans if span.slot.cut != "window"]
     longest = max(others, key=lambda span: span.end - span.start, default=None)
     problem = f"it leaves a window no room to move on, which takes {limit + over} tokens where the limit is {limit}"
     cure = "Raise max_length, lower overlap, or skip such records with too_long='skip'"
     return Fault("too long", longest.name if longest else None, problem, cure)
 
 
-def _became_equal(token_rows: list[TokenRow]) -> bool:
-    return len({token_row.edited_ids().tobytes() for token_row in token_rows}) < len(
-        {token_row.ids.tobytes() for token_row in token_rows}
-    )
-
-
-def _too_long(token_row: TokenRow, limit: int, over: int, *, is_chat: bool) -> Fault:
-    fixed = [span for span in token_row.source.rendered.spans if span.slot.cut == "never"]
-    longest = max(fixed, key=lambda span: (span.slot.supervise, span.end - span.start), default=None)
+def _too_long_fault(row: TokenRow, limit: int, over: int, *, is_chat: bool) -> Fault:
+    uncut = [span for span in row.source.rendered.spans if span.slot.cut == "never"]
+    longest = max(uncut, key=lambda span: (span.slot.supervise, span.end - span.start), default=None)
     problem = f"it takes {limit + over} tokens after every allowed cut, and the limit is {limit}"
     cure = "Raise max_length, or skip such records with too_long='skip'"
     if longest and is_chat and longest.slot.supervise:

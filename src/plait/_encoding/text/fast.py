@@ -1,4 +1,4 @@
-"""`fast=True`: tokie for the tokenizers and texts on which it gives the ids of `tokenizers`, and that for the rest.
+"""`fast=True`: strings go in and ids come out, from tokie where it is exact and from `tokenizers` elsewhere.
 
 Where tokie 0.1.4 is exact was found by differential fuzzing. It is wrong on:
 
@@ -7,7 +7,7 @@ Where tokie 0.1.4 is exact was found by differential fuzzing. It is wrong on:
 - `add_prefix_space`, `strip_accents`, `tokenize_chinese_chars` and the options of added tokens, which it ignores;
 - BPE tokens that no merge makes, which it gives all the same, and tokens of 256 bytes or more.
 
-So only known pipelines and common characters go to it, each after a probe, and a sample of every call is checked.
+So tokie gets only known pipelines and common characters, each after a probe, and a sample of every call is checked.
 """
 
 from __future__ import annotations
@@ -26,7 +26,7 @@ import numpy as np
 from plait._core.errors import Error, show
 from plait._core.folders import scratch_folder
 from plait._core.ragged import Array, Ragged, offsets_of
-from plait._encoding.text.tokenizer import steps_of
+from plait._encoding.text.tokenizer import BPE_OPTIONS, normalizers_of, pre_tokenizers_of
 
 _MOST_BYTES = 10_000
 _CHECK_ONE_IN = 256
@@ -53,8 +53,7 @@ _METASPACE = {"type": "Metaspace", "replacement": "▁", "prepend_scheme": "alwa
 _ONE_SPACE = {"type": "Replace", "pattern": {"Regex": " {2,}"}, "content": " "}
 _WORDPIECE = {"type": "WordPiece", "continuing_subword_prefix": "##", "max_input_chars_per_word": 100}
 _BYTE_LEVEL = {"type": "ByteLevel", "add_prefix_space": False, "use_regex": True}
-_BPE_OPTIONS = ("dropout", "unk_token", "continuing_subword_prefix", "end_of_word_suffix", "byte_fallback")
-_PLAIN_BPE = {"type": "BPE", **dict.fromkeys(_BPE_OPTIONS)}
+_PLAIN_BPE = {"type": "BPE", **dict.fromkeys(BPE_OPTIONS)}
 _UNIGRAM = {"type": "Unigram", "byte_fallback": None}
 _PIPELINES: list[tuple[list[dict[str, Any]], ...]] = [  # normalizers, pre-tokenizers, model
     ([{"type": "BertNormalizer", "clean_text": True}], [{"type": "BertPreTokenizer"}], [_WORDPIECE]),
@@ -66,23 +65,25 @@ _PIPELINES: list[tuple[list[dict[str, Any]], ...]] = [  # normalizers, pre-token
 
 
 class FastEncoder:
-    """Gives what `exact` gives: the ids of `definition`, a `tokenizers` JSON, with no special tokens. Thread-safe."""
+    """Gives the same ids as the function `exact`, for the `tokenizer.json` in `definition`. It is thread-safe."""
 
     def __init__(self, definition: str, exact: Callable[[list[str]], Ragged]) -> None:
         try:
             import tokie
         except ImportError as error:
             raise Error("fast=True needs the tokie package. Install plait's extra `fast`.") from error
-        self._exact, self._lock, self._in_use = exact, threading.Lock(), True
-        parsed = json.loads(definition)
-        if not _is_known(parsed):
+        self._exact = exact
+        self._lock = threading.Lock()
+        self._in_use = True
+        config = json.loads(definition)
+        if not _is_known(config):
             self._give_up("tokie is not known to be exact on its kind or its options")
             return
-        self._added = _AddedTokens(parsed)
+        self._added = _AddedTokens(config)
         self._plain = bytes(map(ord, set(_ASCII) - self._added.initials))
-        self._ascii_only = _has_ignored_options(parsed["normalizer"])
+        self._ascii_only = _has_ignored_options(config["normalizer"])
         self._trusted, self._distrusted = set(_ASCII), set[str]()
-        self._doubtful_ids = _doubtful_ids(parsed["model"])
+        self._doubtful_ids = _doubtful_ids(config["model"])
         with scratch_folder() as folder:
             path = folder / "tokenizer.json"
             path.write_text(definition, encoding="utf-8")
@@ -91,62 +92,66 @@ class FastEncoder:
             except tokie.TokieError as error:
                 self._give_up(f"tokie cannot load it ({error})")
                 return
-        probes = _PROBES + _some_tokens(parsed["model"])
-        if wrong := self._wrong([probe for probe in probes if not self._added.may_be_in(probe, probe)]):
+        probes = _PROBES + _sample_words(config["model"])
+        if wrong := self._wrongly_encoded([probe for probe in probes if not self._added.may_be_in(probe, probe)]):
             self._give_up(f"tokie gives other ids for {show(wrong[0])}")
 
     def encode(self, texts: list[str]) -> Ragged:
         if not self._in_use or not texts:
             return self._exact(texts)
-        rows, pieces, counts = self._eligible(texts)
-        if not pieces:
+        rows, sections, counts = self._eligible(texts)
+        if not sections:
             return self._exact(texts)
-        ids = self._quick(pieces)
-        sample = np.arange(len(pieces[0]) % min(len(pieces), _CHECK_ONE_IN), len(pieces), _CHECK_ONE_IN)
-        if wrong := self._wrong([pieces[index] for index in sample.tolist()], ids.take(sample)):
+        ids = self._encode_with_tokie(sections)
+        sample = np.arange(len(sections[0]) % min(len(sections), _CHECK_ONE_IN), len(sections), _CHECK_ONE_IN)
+        if wrong := self._wrongly_encoded([sections[index] for index in sample.tolist()], ids.take(sample)):
             self._give_up(f"tokie gives other ids for {show(wrong[0])}")
             return self._exact(texts)
         ids = Ragged(ids.values, ids.offsets[offsets_of(counts)])
-        places = np.full(len(texts), -1)
-        places[rows] = np.where(self._is_doubtful(ids), -1, np.arange(len(rows)))
-        rest = (places < 0).nonzero()[0]
+        order = np.full(len(texts), -1)  # each text's row in `ids`, or -1 if `tokenizers` must encode it
+        order[rows] = np.where(self._is_doubtful(ids), -1, np.arange(len(rows)))
+        rest = (order < 0).nonzero()[0]
         if not len(rest):
             return ids
-        places[rest] = np.arange(len(rest)) + len(rows)
-        return Ragged.concatenate([ids, self._exact([texts[row] for row in rest.tolist()])]).take(places)
+        order[rest] = np.arange(len(rest)) + len(rows)
+        return Ragged.concatenate([ids, self._exact([texts[row] for row in rest.tolist()])]).take(order)
 
     def _eligible(self, texts: list[str]) -> tuple[list[int], list[str], list[int]]:
-        """The rows for tokie, their texts in pieces that are short enough, and each row's number of pieces."""
+        """Return the indices of the texts that tokie may take, their sections, and each text's number of sections."""
         # Deleting plain bytes is several times quicker than a regular expression, and most texts leave nothing.
         plain = self._plain
-        odd = [text.encode(errors="surrogatepass").translate(None, plain).decode(errors="replace") for text in texts]
-        self._probe_characters(set("".join(odd)))
-        rows, pieces, counts = [], [], []
-        for row, (text, characters) in enumerate(zip(texts, odd, strict=True)):
+        unusual = [
+            text.encode(errors="surrogatepass").translate(None, plain).decode(errors="replace") for text in texts
+        ]
+        self._probe_characters(set("".join(unusual)))
+        rows, sections, counts = [], [], []
+        for row, (text, characters) in enumerate(zip(texts, unusual, strict=True)):
             if not self._trusted.issuperset(characters) or self._added.may_be_in(text, characters):
                 continue
-            if text and not text.isspace() and (cut := _pieces(text)):
+            if text and not text.isspace() and (split := _sections(text)):
                 rows.append(row)
-                pieces += cut
-                counts.append(len(cut))
-        return rows, pieces, counts
+                sections += split
+                counts.append(len(split))
+        return rows, sections, counts
 
     def _probe_characters(self, characters: set[str]) -> None:
+        """Try tokie on each character that is new, and trust the character or distrust it from then on."""
         new = characters - self._trusted - self._distrusted
         common = set() if self._ascii_only else set(filter(_is_common, new))
-        wrong = {probe[0] for probe in self._wrong([f"{c}a{c}b {c} 1{c}2.{c}{c}'s X{c}" for c in common])}
+        wrong = {probe[0] for probe in self._wrongly_encoded([f"{c}a{c}b {c} 1{c}2.{c}{c}'s X{c}" for c in common])}
         self._distrusted |= (new - common) | wrong
         self._trusted |= common - wrong
 
-    def _quick(self, texts: list[str]) -> Ragged:
+    def _encode_with_tokie(self, texts: list[str]) -> Ragged:
         ids, lengths = self._tokie.encode_batch_flat(texts, add_special_tokens=False)
         return Ragged.from_lengths(ids, lengths.astype(np.int64))
 
-    def _wrong(self, texts: list[str], ids: Ragged | None = None) -> list[str]:
-        """Those on which tokie errs, other than by a doubtful id."""
+    def _wrongly_encoded(self, texts: list[str], ids: Ragged | None = None) -> list[str]:
+        """Return the texts for which tokie gives wrong ids, other than those that a doubtful id gives away."""
         if not texts:
             return []
-        ids, right = ids or self._quick(texts), self._exact(texts)
+        ids = ids or self._encode_with_tokie(texts)
+        right = self._exact(texts)
         rows = (~self._is_doubtful(ids)).nonzero()[0].tolist()
         return [texts[row] for row in rows if not np.array_equal(ids[row], right[row])]
 
@@ -166,16 +171,16 @@ class _AddedTokens:
     def __init__(self, definition: dict[str, Any]) -> None:
         tokens = definition["added_tokens"]
         self.initials = {token["content"][:1] for token in tokens}
-        self._by_initial = {  # one pattern would try every token at each place where any of them may start
+        self._by_initial = {  # one pattern would try every token at each position where any of them may start
             initial: _any_of(token["content"] for token in tokens if token["content"][:1] == initial)
             for initial in self.initials
         }
-        changes_text = any(step["type"] != "NFC" for step in steps_of(definition["normalizer"], "normalizers"))
+        changes_text = any(step["type"] != "NFC" for step in normalizers_of(definition))
         folded = [_fold(token["content"]) for token in tokens if token["normalized"] and changes_text]
         self._folded = _any_of(folded) if folded else None
 
     def may_be_in(self, text: str, characters: str) -> bool:
-        """`characters` holds at least those of the text that a token starts with."""
+        """Return whether the text may hold an added token. `characters` must include all `initials` in the text."""
         if characters and any(self._by_initial[first].search(text) for first in self.initials.intersection(characters)):
             return True
         return self._folded is not None and self._folded.search(_fold(text)) is not None
@@ -186,18 +191,17 @@ def _any_of(texts: Iterable[str]) -> re.Pattern[str]:
 
 
 def _fold(text: str) -> str:
-    """What every known normalizer leaves alike: `Café au` gives `cafeau`."""
+    """Keep only what no known normalizer changes: "Café au" gives "cafeau"."""
     return unicodedata.normalize("NFKD", text).casefold().encode("ascii", "ignore").translate(None, _BLANKS).decode()
 
 
 def _is_known(definition: dict[str, Any]) -> bool:
-    normalizers = steps_of(definition["normalizer"], "normalizers")
-    pipeline = normalizers, steps_of(definition["pre_tokenizer"], "pretokenizers"), [definition["model"]]
+    pipeline = normalizers_of(definition), pre_tokenizers_of(definition), [definition["model"]]
     return any(all(map(_match, pipeline, known)) for known in _PIPELINES)
 
 
 def _match(steps: list[dict[str, Any]], known: list[dict[str, Any]]) -> bool:
-    """An option that is off may be None, False or empty."""
+    """Return whether the steps have the known options. An option that is off may be None, False or empty."""
     return len(steps) == len(known) and all(
         (step.get(option) or None) == (value or None)
         for step, options in zip(steps, known, strict=True)
@@ -206,14 +210,17 @@ def _match(steps: list[dict[str, Any]], known: list[dict[str, Any]]) -> bool:
 
 
 def _has_ignored_options(normalizer: dict[str, Any] | None) -> bool:
-    """These make no difference to ASCII."""
+    """Return whether the normalizer has options that tokie ignores. They make no difference to ASCII."""
     if not normalizer or normalizer["type"] != "BertNormalizer":
         return False
     return not normalizer["handle_chinese_chars"] or normalizer["strip_accents"] not in (None, normalizer["lowercase"])
 
 
 def _doubtful_ids(model: dict[str, Any]) -> Array:
-    """A mask over ids, whose last entry stands for all higher ones: a text that tokie gives one of them is redone."""
+    """Return a mask of the ids that tokie may give wrongly. A text that gets such an id goes to `tokenizers`.
+
+    The last entry stands for all higher ids.
+    """
     ids = []
     if model["type"] == "BPE":
         merged = {
@@ -225,15 +232,15 @@ def _doubtful_ids(model: dict[str, Any]) -> Array:
     return mask
 
 
-def _some_tokens(model: dict[str, Any]) -> list[str]:
-    """Words from all over a BPE vocabulary. If it was extended by hand, its merges may not lead to them."""
+def _sample_words(model: dict[str, Any]) -> list[str]:
+    """Return words from all over a BPE vocabulary. If it was extended by hand, its merges may not lead to them."""
     tokens = list(model["vocab"]) if model["type"] == "BPE" else []
     words = (token.replace("Ġ", " ") for token in tokens[:: -(len(tokens) // 512 + 1)])
     return [word for word in words if word.isascii() and word.strip().isalpha()]
 
 
 def _is_common(character: str) -> bool:
-    """A letter, number, mark of punctuation or symbol that does not combine with its neighbours."""
+    """Return whether this is a letter, number, punctuation or symbol that does not combine with its neighbours."""
     return (
         _SCRIPTS.match(character) is not None
         and unicodedata.category(character)[0] in "LNPS"
@@ -241,15 +248,15 @@ def _is_common(character: str) -> bool:
     )
 
 
-def _pieces(text: str) -> list[str]:
-    """The text, cut between words if it is too long for tokie. Nothing if it cannot be."""
+def _sections(text: str) -> list[str]:
+    """Split a text between words into sections that are short enough for tokie. Return [] if that is impossible."""
     if len(text) < _MOST_BYTES // 4 or len(text.encode()) < _MOST_BYTES:
         return [text]
-    pieces, start = [], 0
+    sections, start = [], 0
     while len(text) - start >= _MOST_BYTES // 4:
         words = _FIRST_WORDS.match(text, start)
         if not words:
             return []
-        pieces.append(words[0])
+        sections.append(words[0])
         start = words.end()
-    return [*pieces, text[start:]]
+    return [*sections, text[start:]]

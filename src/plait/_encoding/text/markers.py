@@ -1,75 +1,122 @@
-"""Control tokens that a record's own text names: when they are meant, and when they would stand twice."""
+"""Handles a record whose own text names a control token, such as `</s>`.
+
+By default the name is escaped: it is tokenized as ordinary text. For that, the backend has a second tokenizer in which
+each control token goes by an alias, and `with_aliases` renames only the control tokens that the template wrote. With
+`escape=False` the name is the token, and `adopt_own_markers` keeps a BOS or an EOS from being in the row twice.
+"""
 
 from __future__ import annotations
+
+import re
 
 import numpy as np
 
 from plait._core.errors import Fault, show
-from plait._encoding.text.backend import HOLE, Backend
-from plait._encoding.text.rendered import RenderedText
+from plait._encoding.text.backend import SENTINEL, Backend
+from plait._encoding.text.rendered import CharRange, RenderedText
 from plait._encoding.text.tokenizer import Frame, Tokenizer, Traits
 
-_MOST_STRAYS = 2
+_MOST_STRAY_TOKENS = 2
 _CURE = (
     "If they are meant as those tokens, pass escape=False to the recipe or the Slot. "
     "If they are ordinary text, pass escape='always'"
 )
 
 
-def templated_fault(rendered: RenderedText, backend: Backend, traits: Traits) -> Fault | None:
-    """Refuse a text that was written for the tokenizer, since escaping would spell its markers out.
+def intended_controls(rendered: RenderedText, backend: Backend) -> list[list[CharRange]]:
+    """Return, for each segment, the names of control tokens that are meant as tokens: those outside escaped spans."""
+    found = []
+    for number, text in enumerate(rendered.segments):
+        escaped = sorted(
+            (span.start, span.end) for span in rendered.spans if span.segment == number and span.slot.escape
+        )
+        names, cursor = [], 0
+        for start, end in [*escaped, (len(text), len(text))]:
+            if start > cursor:
+                names += [match.span() for match in backend.control_pattern.finditer(text, cursor, start)]
+            cursor = max(cursor, end)
+        if rendered.unescaped:
+            names = sorted({*names, *(match.span() for match in re.finditer(re.escape(rendered.unescaped), text))})
+        found.append(names)
+    return found
 
-    Scraped and generated texts hold a stray `</s>` now and then. A templated text has several, one at its start or
-    end, or a pair of markers such as `<subj>` and `</subj>`.
+
+def with_aliases(rendered: RenderedText, backend: Backend) -> list[str]:
+    """Return the segments with each intended control token under its alias, which is as long, so no offset moves."""
+    texts = []
+    for text, names in zip(rendered.segments, intended_controls(rendered, backend), strict=True):
+        fragments, cursor = [], 0
+        for start, end in names:
+            fragments += [text[cursor:start], backend.aliases[text[start:end]]]
+            cursor = end
+        texts.append("".join(fragments) + text[cursor:])
+    return texts
+
+
+def inescapable_fault(rendered: RenderedText) -> Fault:
+    span = max(rendered.spans, key=lambda span: span.end - span.start, default=None)
+    text = rendered.text_of(span) if span else rendered.segments[0]
+    problem = f"the tokenizer turns part of {show(text)} into a control token, even when it is escaped"
+    cure = "Remove that part, or allow control tokens with escape=False"
+    return Fault("control token", span.name if span else None, problem, cure)
+
+
+def templated_fault(rendered: RenderedText, backend: Backend, traits: Traits) -> Fault | None:
+    """Return a fault if a column seems to have been through a template, since escaping would ruin its control tokens.
+
+    Scraped and generated texts hold a stray `</s>` now and then. A templated text has several control tokens, or one at
+    its start or end, or a pair such as `<subj>` and `</subj>`.
     """
     for span in rendered.spans:
         if span.slot.escape in (False, "always"):
             continue
-        text = rendered.segments[span.segment][span.start : span.end].strip()
-        names = [name for name in backend.control_pattern.findall(text) if name not in (HOLE, rendered.unescaped)]
+        text = rendered.text_of(span).strip()
+        names = [name for name in backend.control_pattern.findall(text) if name not in (SENTINEL, rendered.unescaped)]
         added = set(names) - set(traits.named_tokens.values())  # `<s>` and `</s>` are HTML too
         has_pair = any("/" in name and name.replace("/", "") in added for name in added)
-        if len(names) > _MOST_STRAYS or has_pair or text.startswith(tuple(names)) or text.endswith(tuple(names)):
+        if len(names) > _MOST_STRAY_TOKENS or has_pair or text.startswith(tuple(names)) or text.endswith(tuple(names)):
             problem = f"it looks templated already, as it has the control tokens {show(list(dict.fromkeys(names)))}"
             return Fault("templated text", span.name, problem, _CURE)
     return None
 
 
 def adopt_own_markers(rendered: RenderedText, tokenizer: Tokenizer) -> None:
-    """Let an unescaped text's own start and end token stand in for those that would be added around it.
+    """Add no BOS or EOS around an unescaped text that brings its own, as "<s>Owls</s>" does.
 
-    They move out of their slot, so that a cut spares them and each window has them.
+    The text's own tokens move out of their span, so that no cut deletes them and each window has them.
     """
     names = {id: name for name, id in tokenizer.traits.controls.items()}
-    last = rendered.holes[-1] if rendered.holes else None
-    if isinstance(last, np.ndarray) and len(last) == 1 and _release_end(rendered, names.get(last[0]), before=HOLE):
-        rendered.segments[-1], rendered.holes = rendered.segments[-1].removesuffix(HOLE), rendered.holes[:-1]
+    last = rendered.inserts[-1] if rendered.inserts else None  # as `add_eos` makes it
+    if isinstance(last, np.ndarray) and len(last) == 1 and _take_from_last_span(rendered, names.get(last[0]), SENTINEL):
+        rendered.segments[-1] = rendered.segments[-1].removesuffix(SENTINEL)
+        rendered.inserts = rendered.inserts[:-1]
     if len(rendered.segments) > 1:
         return
-    (start, end), (start_types, own_type, end_types) = rendered.frame.ids, rendered.frame.types
-    if len(start) == 1 and _release_start(rendered, names.get(start[0])):
-        start, start_types = [], []
-    if len(end) == 1 and _release_end(rendered, names.get(end[0])):
-        end, end_types = [], []
-    if len(start) + len(end) < rendered.frame.size:
-        rendered.frame = Frame([start, end], [start_types, own_type, end_types])
+    before, after = rendered.frame.ids
+    types_before, text_type, types_after = rendered.frame.types
+    if len(before) == 1 and _take_from_first_span(rendered, names.get(before[0])):
+        before, types_before = [], []
+    if len(after) == 1 and _take_from_last_span(rendered, names.get(after[0])):
+        after, types_after = [], []
+    if len(before) + len(after) < rendered.frame.size:
+        rendered.frame = Frame([before, after], [types_before, text_type, types_after])
 
 
-def _release_start(rendered: RenderedText, token: str | None) -> bool:
-    """Move the token out of the first slot, if that opens the row with it."""
+def _take_from_first_span(rendered: RenderedText, token: str | None) -> bool:
+    """Move the token out of the first span if the row starts with both, and return whether it moved."""
     span = rendered.spans[0]
-    if not token or span.slot.escape or span.start or not rendered.segments[0].startswith(token, 0, span.end):
+    if not token or span.slot.escape or span.start > 0 or not rendered.segments[0].startswith(token, 0, span.end):
         return False
     rendered.spans[0] = span._replace(start=len(token))
     return True
 
 
-def _release_end(rendered: RenderedText, token: str | None, *, before: str = "") -> bool:
-    """Move the token out of the last slot, if only white space and `before` follow it in the row."""
-    span, segment = rendered.spans[-1], rendered.segments[-1]
-    is_last = span.segment == len(rendered.segments) - 1 and segment[span.end :] == before
-    text = segment[span.start : span.end].rstrip()
-    if not token or span.slot.escape or not is_last or not text.endswith(token):
+def _take_from_last_span(rendered: RenderedText, token: str | None, rest: str = "") -> bool:
+    """Move the token out of the last span if only white space and `rest` follow it, and return whether it moved."""
+    span = rendered.spans[-1]
+    ends_row = span.segment == len(rendered.segments) - 1 and rendered.segments[-1][span.end :] == rest
+    text = rendered.text_of(span).rstrip()
+    if not token or span.slot.escape or not ends_row or not text.endswith(token):
         return False
     rendered.spans[-1] = span._replace(end=span.start + len(text) - len(token))
     return True

@@ -1,4 +1,4 @@
-"""Where the tokens of a text stand in it: as the tokenizer says or, more cheaply, counted from their ids."""
+"""Which characters each token of a text holds: read from an `Encoding` or, more cheaply, worked out from the ids."""
 
 from __future__ import annotations
 
@@ -12,112 +12,126 @@ from typing import Any
 import numpy as np
 
 from plait._core.ragged import Array, Ragged
-from plait._encoding.text.tokenizer import steps_of
+from plait._encoding.text.tokenizer import BPE_OPTIONS, normalizers_of, pre_tokenizers_of
 
 # A byte-level vocabulary spells a printable byte as itself, and the others by letters from U+0100 on. These are the
-# letters of the bytes that continue a character in UTF-8, from 0x80 to 0xBF.
-_CONTINUING = frozenset(map(chr, [*range(0x122, 0x144), *range(0xA1, 0xAD), *range(0xAE, 0xC0)]))
-_WITHOUT_CONTINUING = dict.fromkeys(map(ord, _CONTINUING))
+# letters of UTF-8's continuation bytes, from 0x80 to 0xBF.
+_CONTINUATION_BYTES = frozenset(map(chr, [*range(0x122, 0x144), *range(0xA1, 0xAD), *range(0xAE, 0xC0)]))
+_DELETE_CONTINUATION_BYTES = dict.fromkeys(map(ord, _CONTINUATION_BYTES))
 
 
 class Offsets(ABC):
+    """The offsets of one text. The tokens "Owls", " hunt" and "." start at 0, 4 and 9, and end at 4, 9 and 10."""
+
     @abstractmethod
     def start_of(self, token: int) -> int: ...
 
     @abstractmethod
-    def ending_after(self, character: int) -> int:
-        """The first token that does."""
+    def first_ending_after(self, character: int) -> int:
+        """Return the index of the first token that ends after this character: 1 for 6, in the example."""
 
     @abstractmethod
-    def starting_from(self, character: int) -> int:
-        """The first token that does."""
+    def first_starting_from(self, character: int) -> int:
+        """Return the index of the first token that starts at this character or later: 2 for 6, in the example."""
 
     @abstractmethod
-    def of_all(self) -> tuple[Array, Array]:
-        """Every token's first character, and the one after its last."""
+    def as_arrays(self) -> tuple[Array, Array]:
+        """Return the starts and the ends of all tokens."""
 
-    def words(self) -> Array:
-        """Every token's word, as the tokenizer splits the text."""
-        raise NotImplementedError
+    @abstractmethod
+    def word_ids(self) -> Array:
+        """Return each token's word, as the pre-tokenizer splits the text."""
 
 
-class EncodedOffsets(Offsets):
-    """A question about one token is a bisection of the tokenizer's encoding, which builds no list of offsets."""
+class EncodingOffsets(Offsets):
+    """Bisects an `Encoding` token by token, which is faster than building its list of offsets."""
 
     def __init__(self, encoding: Any) -> None:
-        self._encoding, self._characters, self._tokens = encoding, encoding.token_to_chars, range(len(encoding))
-
-    def of_all(self) -> tuple[Array, Array]:
-        bounds = np.fromiter(chain.from_iterable(self._encoding.offsets), np.int64, 2 * len(self._tokens))
-        return bounds[::2], bounds[1::2]
-
-    def words(self) -> Array:
-        return np.array(self._encoding.word_ids, np.int64)
+        self._encoding = encoding
+        self._characters = encoding.token_to_chars
+        self._tokens = range(len(encoding))
 
     def start_of(self, token: int) -> int:
         return self._characters(token)[0]
 
-    def ending_after(self, character: int) -> int:
+    def first_ending_after(self, character: int) -> int:
         return bisect_right(self._tokens, character, key=lambda token: self._characters(token)[1])
 
-    def starting_from(self, character: int) -> int:
+    def first_starting_from(self, character: int) -> int:
         return bisect_left(self._tokens, character, key=lambda token: self._characters(token)[0])
 
+    def as_arrays(self) -> tuple[Array, Array]:
+        bounds = np.fromiter(chain.from_iterable(self._encoding.offsets), np.int64, 2 * len(self._tokens))
+        return bounds[::2], bounds[1::2]
 
-class CountedOffsets(Offsets):
-    def __init__(self, starts: Sequence[int], ends: Sequence[int], words: Array | None = None) -> None:
-        self._starts, self._ends, self._words = starts, ends, words
+    def word_ids(self) -> Array:
+        return np.array(self._encoding.word_ids, np.int64)
 
-    def words(self) -> Array:
-        return super().words() if self._words is None else self._words
 
-    def of_all(self) -> tuple[Array, Array]:
-        return np.asarray(self._starts), np.asarray(self._ends)
+class ArrayOffsets(Offsets):
+    """Takes its starts and ends as memory views, which a bisection reads faster than NumPy's arrays."""
+
+    def __init__(self, starts: Sequence[int], ends: Sequence[int], word_ids: Array | None = None) -> None:
+        self._starts, self._ends, self._word_ids = starts, ends, word_ids
 
     def start_of(self, token: int) -> int:
         return self._starts[token]
 
-    def ending_after(self, character: int) -> int:
+    def first_ending_after(self, character: int) -> int:
         return bisect_right(self._ends, character)
 
-    def starting_from(self, character: int) -> int:
+    def first_starting_from(self, character: int) -> int:
         return bisect_left(self._starts, character)
 
+    def as_arrays(self) -> tuple[Array, Array]:
+        return np.asarray(self._starts), np.asarray(self._ends)
 
-class CharacterCounts:
-    """For a tokenizer whose tokens spell the text byte for byte: the characters that begin in each token."""
+    def word_ids(self) -> Array:
+        if self._word_ids is None:
+            raise NotImplementedError("The text was encoded without words=True.")
+        return self._word_ids
 
-    def __init__(self, vocabulary: Mapping[str, int], added: Mapping[str, int], *, composes: bool) -> None:
-        size = 1 + max([*vocabulary.values(), *added.values()])
-        self._begun, self._continues, self._composes = np.zeros(size, np.int32), np.zeros(size, np.int32), composes
-        ids = list(vocabulary.values())
-        self._begun[ids] = [len(token.translate(_WITHOUT_CONTINUING)) for token in vocabulary]
-        self._continues[ids] = [token[:1] in _CONTINUING for token in vocabulary]
-        self._begun[list(added.values())], self._continues[list(added.values())] = list(map(len, added)), 0
+
+class ByteLevelOffsets:
+    """Works out offsets from ids alone, for a tokenizer whose tokens spell the text byte for byte.
+
+    A token ends after all the characters that begin in it or before it, so the ends are a cumulative sum.
+    """
+
+    def __init__(self, vocabulary: Mapping[str, int], added: Mapping[str, int], *, has_nfc: bool) -> None:
+        self._has_nfc = has_nfc
+        ids, added_ids = list(vocabulary.values()), list(added.values())
+        size = 1 + max(ids + added_ids)
+        self._characters_begun = np.zeros(size, np.int32)
+        self._characters_begun[ids] = [len(token.translate(_DELETE_CONTINUATION_BYTES)) for token in vocabulary]
+        self._characters_begun[added_ids] = list(map(len, added))
+        self._starts_mid_character = np.zeros(size, np.int32)
+        self._starts_mid_character[ids] = [token[:1] in _CONTINUATION_BYTES for token in vocabulary]
+        self._starts_mid_character[added_ids] = 0
 
     @staticmethod
-    def suit(parts: Mapping[str, Any]) -> bool:
-        """`parts` is the tokenizer's definition."""
-        steps = steps_of(parts["pre_tokenizer"], "pretokenizers")
+    def supports(config: Mapping[str, Any]) -> bool:
+        """Return whether the tokenizer with this parsed `tokenizer.json` spells texts byte for byte."""
+        steps = pre_tokenizers_of(config)
         return (
-            [step["type"] for step in steps_of(parts["normalizer"], "normalizers")] in ([], ["NFC"])
+            [step["type"] for step in normalizers_of(config)] in ([], ["NFC"])
             and [step["type"] for step in steps].count("ByteLevel") == 1
             and all(step["type"] in ("ByteLevel", "Digits") or step.get("behavior") == "Isolated" for step in steps)
             and not any(step.get("add_prefix_space") for step in steps)
-            and not any(token["lstrip"] or token["rstrip"] for token in parts["added_tokens"])
-            and parts["model"]["is_plain_bpe"]
+            and not any(token["lstrip"] or token["rstrip"] for token in config["added_tokens"])
+            and config["model"].get("type") == "BPE"
+            and not any(map(config["model"].get, BPE_OPTIONS))
         )
 
     def offsets(self, texts: Sequence[str], ids: Ragged) -> list[Offsets | None]:
-        """None for a text that the tokens do not spell, as where the vocabulary lacks one of its bytes."""
-        begun = self._begun.take(ids.values)
-        ends = begun.cumsum()
-        ends -= np.append(0, ends)[ids.starts].repeat(ids.lengths)
-        # A bisection reads a memory view faster than an array.
-        starts, stops = (ends - begun - self._continues.take(ids.values)).data, ends.data
+        """Return each text's offsets, or None if its tokens do not spell it, as when the vocabulary lacks a byte."""
+        begun = self._characters_begun.take(ids.values)
+        totals = begun.cumsum()
+        totals -= np.append(0, totals)[ids.starts].repeat(ids.lengths)  # each text counts from 0
+        starts, ends = (totals - begun - self._starts_mid_character.take(ids.values)).data, totals.data
         found: list[Offsets | None] = []
-        for text, (first, last) in zip(texts, pairwise(ids.offsets.tolist()), strict=True):
-            is_spelt = (stops[last - 1] if first < last else 0) == len(text)
-            is_spelt = is_spelt and not (self._composes and not unicodedata.is_normalized("NFC", text))
-            found.append(CountedOffsets(starts[first:last], stops[first:last]) if is_spelt else None)
+        for text, (first, stop) in zip(texts, pairwise(ids.offsets.tolist()), strict=True):
+            length = ends[stop - 1] if first < stop else 0
+            is_spelt = length == len(text) and (not self._has_nfc or unicodedata.is_normalized("NFC", text))
+            found.append(ArrayOffsets(starts[first:stop], ends[first:stop]) if is_spelt else None)
         return found

@@ -1,4 +1,4 @@
-"""Tokenizers that were loaded by name, kept in the cache, since importing transformers alone takes seconds."""
+"""A cache on disk for tokenizers that are given by name, since importing transformers alone takes seconds."""
 
 from __future__ import annotations
 
@@ -24,10 +24,10 @@ def tokenizers_folder() -> Path:
     return cache_folder() / "plait-tokenizers"
 
 
-def key_of(name: str) -> str | None:
-    """Of all that decides what the name loads. None if that cannot be told, and then nothing is remembered.
+def cache_key(name: str) -> str | None:
+    """Hash all that decides which tokenizer the name loads. Return None if that is unknown, and then nothing is cached.
 
-    A folder is read, and the hub is asked for its newest commit, every time. So no tokenizer is ever stale.
+    Every call reads the folder, or asks the hub for its newest commit, so a cached tokenizer is never stale.
     """
     try:
         if Path(name).is_dir():
@@ -43,34 +43,36 @@ def key_of(name: str) -> str | None:
             content = config.parent.name  # the commit
         if b"auto_map" in config.read_bytes():  # its code may lie in another repository
             return None
-        own_rules = _digest(Path(__file__).with_name("tokenizer.py"))
-    except Exception:  # loading it says what is wrong
+        copying_code = _digest(Path(__file__).with_name("tokenizer.py"))
+    except Exception:  # loading the tokenizer will say what is wrong
         return None
-    return fingerprint(name, content, own_rules, [_version(library) for library in _LIBRARIES])
+    return fingerprint(name, content, copying_code, [_version(library) for library in _LIBRARIES])
 
 
-def recall(key: str) -> Any:
-    """What `remember` was given, or None if it is gone or damaged."""
+def read_cached(key: str) -> tuple[dict[str, Any], str] | None:
+    """Return the fields and the definition that `write_cached` was given, or None if the entry is gone or damaged."""
     with suppress(OSError, ValueError):
-        checksum, traits, definition = (tokenizers_folder() / key).read_bytes().split(b"\n", 2)
-        if checksum.decode() == xxhash.xxh3_128_hexdigest(traits + definition):
-            return json.loads(traits), definition.decode()
+        checksum, fields, definition = (tokenizers_folder() / key).read_bytes().split(b"\n", 2)
+        if checksum.decode() == xxhash.xxh3_128_hexdigest(fields + definition):
+            return json.loads(fields), definition.decode()
     return None
 
 
-def remember(key: str, traits: dict[str, Any], definition: str) -> None:
-    own, defined = json.dumps(traits).encode(), definition.encode()
+def write_cached(key: str, fields: dict[str, Any], definition: str) -> None:
+    lines = [json.dumps(fields).encode(), definition.encode()]
+    checksum = xxhash.xxh3_128_hexdigest(b"".join(lines))
     unfinished = tokenizers_folder() / uuid.uuid4().hex
     with suppress(OSError):  # the cache may be read-only, or full
         unfinished.parent.mkdir(parents=True, exist_ok=True)
         try:
-            unfinished.write_bytes(b"\n".join([xxhash.xxh3_128_hexdigest(own + defined).encode(), own, defined]))
+            unfinished.write_bytes(b"\n".join([checksum.encode(), *lines]))
             unfinished.replace(unfinished.with_name(key))
         finally:
             unfinished.unlink(missing_ok=True)
 
 
 def _digest(path: Path) -> object:
+    """Hash a file, or return its size and time if it is very large."""
     status = path.stat()
     if status.st_size > _LARGEST_HASHED:
         return status.st_size, status.st_mtime_ns

@@ -1,4 +1,4 @@
-"""A record rendered as text, with the places where its own words stand."""
+"""A record as text that is ready for the tokenizer. Templates and chats make it, and `encode_texts` takes it."""
 
 from __future__ import annotations
 
@@ -14,10 +14,10 @@ from plait._core.ragged import Array
 from plait._encoding.text.slot import Slot
 from plait._encoding.text.tokenizer import Frame, Tokenizer
 
-STAND_IN_ANSWER = "yes"
+DUMMY_ANSWER = "yes"
 
-Place = tuple[int, int]
-"""The characters from a start up to an end."""
+CharRange = tuple[int, int]
+"""The start and the end of some characters, as in `text[start:end]`."""
 
 
 class Kind(IntEnum):
@@ -30,11 +30,11 @@ class Kind(IntEnum):
 
 
 REPEATED = 8
-"""Added to the kind of a token that is a target in another window of its record, and so is none in this one."""
+"""Added to a token's kind in each window that only repeats the token, so that it is a target in one window alone."""
 
 
 def plain_kinds(tokenizer: Tokenizer, ids: Array) -> Array:
-    """For tokens whose kinds are not stored: only templates emit control tokens."""
+    """Infer the kinds of tokens that were stored without any, from the rule that only templates emit control tokens."""
     return np.where(np.isin(ids, list(tokenizer.traits.controls.values())), Kind.TEMPLATE, Kind.CONTENT)
 
 
@@ -49,7 +49,7 @@ class Span(NamedTuple):
 
 
 class Context(NamedTuple):
-    """The text of a slot with chunks."""
+    """The text of a slot with chunks. It goes to a second encoder, and the row gets placeholders for it."""
 
     text: str
     name: str
@@ -58,47 +58,59 @@ class Context(NamedTuple):
 
 @dataclass(slots=True)
 class RenderedText:
-    """One row's text, just before it is tokenized.
+    """One row's text just before it is tokenized, and which of its characters came from the record.
 
-    The template "Q: {q}" and the record {"q": "Why?"} give the `segments` ["Q: Why?"], and one span from 3 to 7.
+    The template "Q: {q}{#2}" and the record {"q": "Why?"} give
+
+        segments  ["Q: Why?" + SENTINEL]
+        spans     [Span(segment=0, start=3, end=7, name="q", slot=Slot())]
+        inserts   [array([2])]
 
     Attributes:
-        segments: One text, or the two of a pair.
+        segments: One text, or the two texts of a pair.
         spans: The characters that the record's columns filled.
         frame: The special tokens that go around the segments.
-        holes: What stands for each `HOLE` outside the spans, in order: ready ids, or a context's placeholders.
-        turns: A chat's supervised characters.
-        exchanges: What a chat's cut may drop, oldest first. Each is some places that go together.
-        ending: What follows a chat's last answer, and is dropped before all else.
-        stop: A prompt for inference ends before the first token that reaches past this character.
-        word_starts: For a slot that holds a list of words, by its name: the character of its text where each starts.
-        unescaped: The name of a control token that is that token in any slot, as the mask that a model is to fill in.
-        notes: For the record.
+        inserts: What replaces each `SENTINEL` outside the spans, in order: ready ids, or a context's placeholders.
+        turns: In a chat, the turns to learn. If there are none, the spans of answers are learnt.
+        exchanges: In a chat, the earlier exchanges that a cut may drop, oldest first. Each is dropped whole.
+        after_answer: In a chat, what follows the last answer. A cut drops this first.
+        prompt_end: In inference, the row ends before the first token that reaches past this character.
+        word_starts: For each column that is a list of words, where each word starts in the column's text.
+        notes: The notes to count for the record.
+        unescaped: A control token that columns may name although they are escaped, such as a "[MASK]" to fill in.
     """
 
     segments: list[str]
     spans: list[Span]
     frame: Frame
-    holes: Sequence[Array | Context] = ()
-    turns: Sequence[Place] = ()
-    exchanges: Sequence[Sequence[Place]] = ()
-    ending: Sequence[Place] = ()
-    stop: int | None = None
+    inserts: Sequence[Array | Context] = ()
+    turns: Sequence[CharRange] = ()
+    exchanges: Sequence[Sequence[CharRange]] = ()
+    after_answer: Sequence[CharRange] = ()
+    prompt_end: int | None = None
     word_starts: Mapping[str, Array] | None = None
     notes: Sequence[Note] = ()
     unescaped: str | None = None
 
     @property
-    def is_bare(self) -> bool:
-        """Whether each segment is one whole slot, so that no offsets are needed to find it."""
+    def is_only_columns(self) -> bool:
+        """Whether each segment is one column's text and nothing else, so that its tokens are found without offsets."""
         return (
             len(self.spans) == len(self.segments)
-            and not (self.turns or self.stop is not None)
+            and not self.turns
+            and self.prompt_end is None
             and all(span.end - span.start == len(self.segments[span.segment]) for span in self.spans)
         )
 
-    def stop_before_answer(self) -> None:
-        """End here. Trailing white space may belong to the answer's first token, which a stand-in word reveals."""
-        self.stop = len(self.segments[-1])
+    def text_of(self, span: Span) -> str:
+        return self.segments[span.segment][span.start : span.end]
+
+    def end_as_prompt(self) -> None:
+        """Make the text so far a prompt for inference.
+
+        In training, the space that ends "A: " is in the answer's first token, so the prompt must not have it. A dummy
+        answer shows whether the tokenizer joins the two.
+        """
+        self.prompt_end = len(self.segments[-1])
         if self.segments[-1][-1:].isspace():
-            self.segments[-1] += STAND_IN_ANSWER
+            self.segments[-1] += DUMMY_ANSWER

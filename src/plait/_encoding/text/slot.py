@@ -1,4 +1,4 @@
-"""How one column of a template is cut, supervised, constrained or squeezed."""
+"""The options that a user gives one column of a template: how it is cut, supervised or sent to a second encoder."""
 
 from __future__ import annotations
 
@@ -39,9 +39,10 @@ class Chunks:
             object.__setattr__(self, name, copy.copy(getattr(self, name)))
         require_count("size", self.size, least=self.tokenizer.frames["single"].size + 1)
         require_count("placeholder_id", self.placeholder_id, least=0, optional=True)
-        for ratio in (self.ratio or [0]) if isinstance(self.ratio, Sequence) else [self.ratio]:
+        ratios = self.ratio if isinstance(self.ratio, Sequence) else [self.ratio]
+        for ratio in ratios or [0]:  # an empty list is refused too
             require_count("ratio", ratio)
-        if self.select is not None and not (self.select and all(isinstance(place, int) for place in self.select)):
+        if self.select is not None and not (self.select and all(isinstance(index, int) for index in self.select)):
             raise SpecError(f"select must list positions in a chunk, such as [0], not {show(self.select)}.")
         limit = self.tokenizer.traits.max_length
         if limit and self.size > limit:
@@ -51,7 +52,7 @@ class Chunks:
 @suggests_options
 @dataclass(frozen=True, kw_only=True)
 class Slot:
-    """The rules for one column of a template.
+    """The options of one column of a template.
 
     Args:
         cut: Where the text loses tokens when the stream is too long. By default "end", or "start" in a `Text` whose
@@ -67,8 +68,9 @@ class Slot:
         overlap: The tokens that a window shares with the one before. Supervised windows share one more, since a row's
             first token is no target.
         suffix: What follows the text unless that is empty, such as a line break after an optional title.
-        continues: The answer goes on from a text of any ending. The template's space before it is left out where
-            that text is empty or either brings white space, and an answer that opens its row gets a token before it.
+        continues: The answer continues the text before it, however that ends. The template's space between the two is
+            left out if that text is empty, or if either has white space there. An answer at the very start of a row
+            gets a start token before it.
     """
 
     cut: Literal["end", "start", "middle", "never", "window"] | None = None
@@ -84,12 +86,13 @@ class Slot:
 
     def __post_init__(self) -> None:
         if self.choices is not None:
-            texts = isinstance(self.choices, list | tuple) and all(isinstance(c, str) and c for c in self.choices)
-            if not texts or not self.choices:
+            are_texts = isinstance(self.choices, list | tuple) and all(isinstance(c, str) and c for c in self.choices)
+            if not are_texts or not self.choices:
                 raise SpecError(f"choices must be a list of answers, such as ['no', 'yes'], not {show(self.choices)}.")
             object.__setattr__(self, "choices", self.choices[:])
             object.__setattr__(self, "supervise", True)
-        vars(self)["_follows_tokenizer"] = self.cut is None and not self.supervise
+        # No field of the dataclass, since those are saved with a spec.
+        vars(self)["_has_default_cut"] = self.cut is None and not self.supervise
         if self.cut is None:
             object.__setattr__(self, "cut", "never" if self.supervise else "end")
         if self.order is None:
@@ -114,4 +117,4 @@ class Slot:
 def with_default_cut(slot: Slot, tokenizer: Tokenizer) -> Slot:
     """Return the slot, cut on the tokenizer's truncation side unless the user gave it a `cut`."""
     side = (slot.chunks.tokenizer if slot.chunks else tokenizer).traits.truncation_side
-    return replace(slot, cut="start") if side == "left" and vars(slot)["_follows_tokenizer"] else slot
+    return replace(slot, cut="start") if side == "left" and vars(slot)["_has_default_cut"] else slot

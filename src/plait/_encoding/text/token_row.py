@@ -1,4 +1,4 @@
-"""One row's tokens on their way from the tokenizer to the store: labelled, then edited."""
+"""One row between the tokenizer and the store: a `Tokenized` text goes in, and ids, kinds and type ids come out."""
 
 from __future__ import annotations
 
@@ -12,22 +12,23 @@ import numpy as np
 
 from plait._core.notes import Note
 from plait._core.ragged import Array
-from plait._encoding.text.backend import HOLE, Backend
+from plait._encoding.text.backend import SENTINEL, Backend
 from plait._encoding.text.chunking import count_placeholders
-from plait._encoding.text.rendered import STAND_IN_ANSWER, Context, Kind, Span
+from plait._encoding.text.rendered import DUMMY_ANSWER, Context, Kind, Span
+from plait._encoding.text.slot import Slot
 from plait._encoding.text.tokenizing import Tokenized
 
 NO_IDS = np.zeros(0, np.uint32)
 
-_LONGEST_SPACE = 32
-_MERGED = Note(
+_LONGEST_SPACE = 32  # characters before an answer that are searched for white space
+_PROMPT_CHANGED = Note(
     "the answer's start changes the prompt's last token, so inference will see another prompt",
     "Strip the start of the answer, or put a space between the prompt and the answer",
 )
 
 
 class Edit(NamedTuple):
-    """The tokens from `start` to `stop` give way to `ids`."""
+    """Replaces the tokens from `start` up to `stop` by `ids`. With no ids it is a deletion."""
 
     start: int
     stop: int
@@ -36,31 +37,40 @@ class Edit(NamedTuple):
 
 
 @dataclass
-class Squeezed:
-    """A context in its own encoder's ids, and the one token, `at`, that its placeholders will replace."""
+class TokenizedContext:
+    """A `Context` with its ids for the second encoder. Its placeholders will replace the sentinel at `at`."""
 
-    context: Context
+    text: str
+    name: str
+    slot: Slot
     at: int
     ids: Array
-    ratio: int
+    ratio: int = 1
 
     @property
     def placeholders(self) -> int:
-        chunks = self.context.slot.chunks
-        return count_placeholders(chunks, len(self.ids), self.ratio) if chunks else 0
+        return count_placeholders(self.slot.chunks, len(self.ids), self.ratio) if self.slot.chunks else 0
 
 
 class TokenRow:
-    """A row's tokens, and the edits that cuts and placeholders make to them.
+    """A row's tokens, and a list of the edits that cuts, windows and inserted ids make to them.
 
-    Positions index the row before any edit, special tokens included: in `[CLS] owls hunt`, "hunt" is at 2.
+    `ids` never changes, so the offsets stay true and all windows can share it. Every position is an index into it:
+
+        position      0      1     2     3   4      5
+        ids           [CLS]  owls  hunt  at  night  [SEP]
+        edits         [Edit(3, 5)]
+        edited_ids()  [CLS]  owls  hunt  [SEP]              and `moved(5)` is 3
 
     Attributes:
-        ids, kinds: The tokens before any edit, and what made each.
+        source: The text that the tokens came from, with its offsets.
+        kinds: The `Kind` of each token, once `find_kinds` has run.
         bases: The position of each segment's first token.
         cuts: For each cut, its position, the number of tokens lost, and their ids.
-        windows: The rows that take this one's place, if it is too long and has a slot with windows.
-        owned: For one of those, the positions whose targets it holds. Each position is owned by one window.
+        squeezed: The row's context, if it has a slot with chunks.
+        answer_takes_text: Whether the answer's first token also holds some of the prompt, other than white space.
+        windows: The rows that are stored instead of this row, if it is too long and has a slot with windows.
+        owned: In a window, the positions whose targets it learns. Each position is owned by exactly one window.
     """
 
     __slots__ = (
@@ -68,163 +78,165 @@ class TokenRow:
     )  # fmt: skip
 
     def __init__(self, source: Tokenized, backend: Backend) -> None:
-        rendered, frame = source.rendered, source.rendered.frame.arrays
-        pieces = [frame[0], source.ids[0], frame[1]]
-        self.bases = [len(frame[0])]
+        rendered, special = source.rendered, source.rendered.frame.arrays
+        arrays = [special[0], source.ids[0], special[1]]
+        self.bases = [len(special[0])]
         if len(source.ids) == 2:
-            self.bases.append(sum(map(len, pieces)))
-            pieces += [source.ids[1], frame[2]]
-        self.source, self.ids = source, np.concatenate(pieces)
+            self.bases.append(sum(map(len, arrays)))
+            arrays += [source.ids[1], special[2]]
+        self.source = source
+        self.ids = np.concatenate(arrays)
         self.kinds: Array | None = None
-        self.squeezed: Squeezed | None = None
+        self.squeezed: TokenizedContext | None = None
         self.notes = list(rendered.notes)
-        self.answer_takes_text = False  # whether its first token holds more of the prompt than white space
+        self.answer_takes_text = False
         self.edits: list[Edit] = []
         self.cuts: list[tuple[int, int, Array]] = []
         self.windows: Sequence[TokenRow] = ()
         self.owned: tuple[int, int] | None = None
-        if rendered.holes:
-            places = (self.ids == backend.hole_id).nonzero()[0].tolist()
-            for at, hole in zip(places, rendered.holes, strict=True):
-                if isinstance(hole, Context):
-                    self.squeezed = Squeezed(hole, at, NO_IDS, 1)
+        if rendered.inserts:
+            sentinels = (self.ids == backend.sentinel_id).nonzero()[0].tolist()
+            for position, insert in zip(sentinels, rendered.inserts, strict=True):
+                if isinstance(insert, Context):
+                    self.squeezed = TokenizedContext(*insert, position, NO_IDS)
                 else:
-                    self.edits.append(Edit(at, at + 1, hole, Kind.CONTENT if len(hole) > 1 else Kind.TEMPLATE))
-        if rendered.stop is not None:
-            self.ids = self.ids[: self.bases[-1] + source.offsets[-1].ending_after(rendered.stop)]
+                    kind = Kind.CONTENT if len(insert) > 1 else Kind.TEMPLATE
+                    self.edits.append(Edit(position, position + 1, insert, kind))
+        if rendered.prompt_end is not None:
+            self.ids = self.ids[: self.bases[-1] + source.offsets[-1].first_ending_after(rendered.prompt_end)]
 
     def __len__(self) -> int:
-        """The length after the edits so far."""
+        """Return the length after the edits so far."""
         return self.moved(len(self.ids)) if self.edits else len(self.ids)
 
     def touching(self, segment: int, start: int, end: int) -> tuple[int, int]:
+        """Return the range of the positions whose tokens hold any of these characters."""
         first, stop = self.source.touching(segment, start, end)
         return first + self.bases[segment], stop + self.bases[segment]
 
     def within(self, span: Span) -> tuple[int, int]:
+        """Return the range of the positions whose tokens hold nothing but the span's text, or the space before it."""
         first, stop = self.source.within(span)
         base, end = self.bases[span.segment], len(self.ids)
         return min(first + base, end), min(stop + base, end)
 
-    def moved(self, place: int) -> int:
-        """Where a position ends up, once the edits are made."""
-        return place + sum(len(edit.ids) - (edit.stop - edit.start) for edit in self.edits if edit.stop <= place)
+    def moved(self, position: int) -> int:
+        """Return where a position ends up once the edits are made."""
+        return position + sum(len(edit.ids) - (edit.stop - edit.start) for edit in self.edits if edit.stop <= position)
 
     def survives(self, start: int, stop: int) -> bool:
+        """Return whether these positions exist and no edit touches them."""
         return start < stop <= len(self.ids) and all(edit.stop <= start or stop <= edit.start for edit in self.edits)
 
-    def delete(self, start: int, stop: int, unseen: int = 0) -> None:
-        """`unseen` estimates the tokens that were never tokenized."""
+    def delete(self, start: int, stop: int, omitted: int = 0) -> None:
+        """Cut these positions. `omitted` estimates how many more tokens are lost that were never tokenized."""
         self.edits.append(Edit(start, stop))
-        self.cuts.append((start, stop - start + unseen, self.ids[start:stop]))
+        self.cuts.append((start, stop - start + omitted, self.ids[start:stop]))
 
-    def label(self, backend: Backend) -> None:
-        """Say what made each token. A token that merges template and answer is the answer's.
-
-        So is white space before an answer that a prompt for inference would leave out.
-        """
+    def find_kinds(self, backend: Backend) -> None:
+        """Set `kinds` from the offsets. A token that holds both template and answer counts as the answer's."""
         rendered = self.source.rendered
         kinds = self.kinds = np.zeros(len(self.ids), np.uint8)
-        answers, starts = [], [start for start, _ in rendered.turns]
+        turn_starts = [start for start, _ in rendered.turns]
+        answers = []
         for span in rendered.spans:
             if span.slot.supervise and not rendered.turns:
                 answers.append(span)
-            elif (turn := bisect_right(starts, span.start)) and span.end <= rendered.turns[turn - 1][1]:
-                continue  # it is labelled with its turn
+            elif (turns := bisect_right(turn_starts, span.start)) and span.end <= rendered.turns[turns - 1][1]:
+                continue  # it lies in a supervised turn, which is handled below
             elif span.start < span.end or not self.source.offsets:
                 kinds[slice(*self.touching(span.segment, span.start, span.end))] = Kind.CONTENT
         for span in answers:
-            is_prompted = span is answers[0] and not self._is_nothing(span)
-            first, stop = self._answer(backend, span.segment, span.start, span.end, is_prompted)
-            ends = stop < len(kinds) and backend.is_control[self.ids[stop]]
-            kinds[first : stop + ends] = Kind.SUPERVISED
+            # An empty answer still has something to learn if an end token follows it.
+            has_tokens = span.start < span.end or rendered.segments[span.segment].startswith(SENTINEL, span.end)
+            if span is answers[0] and has_tokens:
+                first, stop = self._generated_tokens(backend, span.segment, span.start, span.end)
+            else:
+                first, stop = self.touching(span.segment, span.start, span.end)
+            if stop < len(kinds) and backend.is_control[self.ids[stop]]:  # the answer's end token
+                stop += 1
+            kinds[first:stop] = Kind.SUPERVISED
         for start, end in rendered.turns:
-            kinds[slice(*self._answer(backend, 0, start, end, is_prompted=True))] = Kind.SUPERVISED
+            kinds[slice(*self._generated_tokens(backend, 0, start, end))] = Kind.SUPERVISED
 
-    def _is_nothing(self, answer: Span) -> bool:
-        """Whether the answer is empty, and no end token follows it either."""
-        return answer.start == answer.end and not self.source.rendered.segments[answer.segment].startswith(
-            HOLE, answer.end
-        )
+    def _generated_tokens(self, backend: Backend, segment: int, start: int, end: int) -> tuple[int, int]:
+        """Return the range of an answer's tokens, from where its prompt would end in inference.
 
-    def _answer(self, backend: Backend, segment: int, start: int, end: int, is_prompted: bool) -> tuple[int, int]:
-        """The tokens of an answer. One that `is_prompted` starts where inference would stop."""
-        if not (is_prompted and self.source.offsets):
+        So the answer gets any white space before it that such a prompt would leave out.
+        """
+        if not self.source.offsets:
             return self.touching(segment, start, end)
-        before = self.source.rendered.segments[segment][max(start - _LONGEST_SPACE, 0) : start]
-        prompt_end = _prompt_end(backend, before[len(before.rstrip()) :])
-        start -= prompt_end.left_out
+        text, offsets = self.source.rendered.segments[segment], self.source.offsets[segment]
+        before = text[max(start - _LONGEST_SPACE, 0) : start]
+        left_out, in_last_token = _split_trailing_space(backend, before[len(before.rstrip()) :])
+        start -= left_out
         first, stop = self.touching(segment, start, end)
-        offsets, place = self.source.offsets[segment], first - self.bases[segment]
-        if first < stop and offsets.start_of(place) < start:
+        token = first - self.bases[segment]
+        if first < stop and offsets.start_of(token) < start:  # the first token reaches back into the prompt
             if backend.is_control[self.ids[first]]:  # a header's last token may swallow the white space after it
                 return first + 1, stop
-            self.notes.append(_MERGED)
-            self.answer_takes_text = not self.source.rendered.segments[segment][
-                offsets.start_of(place) : start
-            ].isspace()
-        elif prompt_end.last_token and place and offsets.start_of(place - 1) < start - prompt_end.last_token:
-            is_space = self.source.rendered.segments[segment][offsets.start_of(place - 1) : start].isspace()
-            self.notes += [_MERGED] * is_space
+            self.notes.append(_PROMPT_CHANGED)
+            self.answer_takes_text = not text[offsets.start_of(token) : start].isspace()
+        elif in_last_token and token > 0:
+            last_start = offsets.start_of(token - 1)
+            if last_start < start - in_last_token and text[last_start:start].isspace():
+                self.notes.append(_PROMPT_CHANGED)
         return first, stop
 
     def edited_ids(self) -> Array:
-        return self._edited(self.ids, [edit.ids for edit in self.edits]) if self.edits else self.ids
+        return self._apply_edits(self.ids, [edit.ids for edit in self.edits]) if self.edits else self.ids
 
     def edited_kinds(self) -> Array:
         kinds = np.zeros(len(self.ids), np.uint8) if self.kinds is None else self.kinds
-        # A bare id is the answer's end token if it follows the answer, which `label` has seen.
-        ends = [len(edit.ids) == 1 and kinds[edit.start] == Kind.SUPERVISED for edit in self.edits]
-        inserted = [
-            np.full(len(edit.ids), Kind.SUPERVISED if end and edit.kind == Kind.TEMPLATE else edit.kind, np.uint8)
-            for edit, end in zip(self.edits, ends, strict=True)
-        ]
-        return self._edited(kinds, inserted) if inserted else kinds
-
-    def edited(self, values: Array, fill: int) -> Array:
-        """A copy of what `values` has for each position, with `fill` for the tokens that an edit brings."""
-        return self._edited(values, [np.full(len(edit.ids), fill, values.dtype) for edit in self.edits])
-
-    def not_owned(self) -> list[slice]:
-        """The places, after the edits, whose targets another window holds."""
-        return [slice(self.moved(self.owned[0])), slice(self.moved(self.owned[1]), None)] if self.owned else []
+        inserted = []
+        for edit in self.edits:
+            # `find_kinds` supervises a sentinel right after an answer. If that stands for one id, it is the end token.
+            ends_answer = len(edit.ids) == 1 and edit.kind == Kind.TEMPLATE and kinds[edit.start] == Kind.SUPERVISED
+            inserted.append(np.full(len(edit.ids), Kind.SUPERVISED if ends_answer else edit.kind, np.uint8))
+        return self._apply_edits(kinds, inserted) if inserted else kinds
 
     def edited_types(self) -> Array:
-        frame = self.source.rendered.frame
-        types: list[int] = []
-        sizes = []
-        for place, kinds in enumerate(frame.types):
-            types += kinds
-            if place % 2:
-                start = self.bases[place // 2]
-                sizes.append(self.moved(start + len(self.source.ids[place // 2])) - self.moved(start))
+        """Return the row's `token_type_ids`."""
+        type_ids: list[int] = []
+        repeats = []
+        for index, entry in enumerate(self.source.rendered.frame.types):
+            type_ids += entry
+            if index % 2 == 0:  # special tokens
+                repeats += [1] * len(entry)
             else:
-                sizes += [1] * len(kinds)
-        return np.repeat(np.array(types, np.uint8), sizes)[: len(self)]
+                start, size = self.bases[index // 2], len(self.source.ids[index // 2])
+                repeats.append(self.moved(start + size) - self.moved(start))
+        return np.repeat(np.array(type_ids, np.uint8), repeats)[: len(self)]
 
-    def _edited(self, values: Array, inserted: list[Array]) -> Array:
-        pieces, cursor = [], 0
-        for number in sorted(range(len(inserted)), key=lambda number: self.edits[number].start):
-            pieces += [values[cursor : self.edits[number].start], inserted[number]]
-            cursor = self.edits[number].stop
-        return np.concatenate([*pieces, values[cursor:]])
+    def edited(self, values: Array, fill: int) -> Array:
+        """Apply the edits to a copy of `values`, which has one for each position. Inserted tokens get `fill`."""
+        return self._apply_edits(values, [np.full(len(edit.ids), fill, values.dtype) for edit in self.edits])
 
+    def not_owned(self) -> list[slice]:
+        """Return the slices of the edited row whose targets another window learns."""
+        return [slice(self.moved(self.owned[0])), slice(self.moved(self.owned[1]), None)] if self.owned else []
 
-class _PromptEnd(NamedTuple):
-    """Of the white space that ends a prompt, the characters that inference leaves out, and those in its last token."""
-
-    left_out: int = 0
-    last_token: int = 0
+    def _apply_edits(self, values: Array, inserted: list[Array]) -> Array:
+        arrays, cursor = [], 0
+        for edit, new in sorted(zip(self.edits, inserted, strict=True), key=lambda pair: pair[0].start):
+            arrays += [values[cursor : edit.start], new]
+            cursor = edit.stop
+        return np.concatenate([*arrays, values[cursor:]])
 
 
 @lru_cache(maxsize=1024)
-def _prompt_end(backend: Backend, space: str) -> _PromptEnd:
+def _split_trailing_space(backend: Backend, space: str) -> tuple[int, int]:
+    r"""Return how many characters of a prompt's final white space go to the answer, and how many to its last token.
+
+    Under GPT-2, " " gives (1, 0), since " yes" is one token, and "\n" gives (0, 1).
+    """
     if not space:
-        return _PromptEnd()
+        return 0, 0
     prompt = "a" + space
-    ids, (offsets,) = backend.encode_with_offsets([prompt + STAND_IN_ANSWER])
-    first = offsets.ending_after(len(prompt))
+    ids, [offsets] = backend.encode_with_offsets([prompt + DUMMY_ANSWER])
+    first = offsets.first_ending_after(len(prompt))
     if not 0 < first < len(ids[0]):
-        return _PromptEnd()
-    end, last = min(max(offsets.start_of(first), 1), len(prompt)), offsets.start_of(first - 1)
-    return _PromptEnd(len(prompt) - end, max(end - last, 0) if last else 0)
+        return 0, 0
+    end = min(max(offsets.start_of(first), 1), len(prompt))
+    last_start = offsets.start_of(first - 1)
+    return len(prompt) - end, max(end - last_start, 0) if last_start else 0

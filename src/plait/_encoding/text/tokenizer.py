@@ -1,4 +1,7 @@
-"""A private, frozen copy of the user's tokenizer."""
+"""A frozen copy of the user's tokenizer: a name, a folder or a transformers tokenizer goes in, a `Tokenizer` comes out.
+
+The copy is plain data. So it can be hashed, saved and sent to workers, and no later change to the original reaches it.
+"""
 
 from __future__ import annotations
 
@@ -16,7 +19,7 @@ import xxhash
 
 from plait._core.errors import SpecError, show
 from plait._core.ragged import Array
-from plait._encoding.text.remembering import key_of, recall, remember
+from plait._encoding.text.remembering import cache_key, read_cached, write_cached
 
 TokenizerLike: TypeAlias = Any
 """A hub name, a folder or a transformers tokenizer."""
@@ -24,15 +27,21 @@ TokenizerLike: TypeAlias = Any
 # These models number their positions from the pad id plus one.
 _ROBERTA_FAMILY = ("Roberta", "XLMRoberta", "Camembert", "MPNet", "Longformer")
 
-OWN_SETTINGS = "plait"
-"""Among the settings of a tokenizer that plait wrote: what the class of the original one told."""
+PLAIT_SETTINGS = "plait"
+"""The key in an exported `tokenizer_config.json` for what only the original tokenizer's class knew."""
+
+BPE_OPTIONS = ("dropout", "unk_token", "continuing_subword_prefix", "end_of_word_suffix", "byte_fallback")
+"""A BPE model that has none of these does nothing but merge."""
 
 
 @dataclass(frozen=True)
 class Frame:
-    """The special tokens around a text's segments: one list before each segment, and one after the last.
+    """The special tokens that a tokenizer adds around a text or a pair, and the token type ids.
 
-    `types` alternates likewise between the type ids of those tokens and the one type id of a segment.
+    BERT's pair, `[CLS] A [SEP] B [SEP]`, has
+
+        ids    [[101],      [102],      [102]]      before A, between A and B, and after B
+        types  [[0],   [0], [0],   [1], [1]]        the same, with the one type id of A and of B in between
     """
 
     ids: Sequence[Sequence[int]]
@@ -49,15 +58,27 @@ class Frame:
     @property
     def has_plain_types(self) -> bool:
         """Whether the type ids are zeros and then ones, with the step just before the second segment."""
-        return all(kind == (place > 2) for place, kinds in enumerate(self.types) for kind in kinds)
+        return all(type_id == int(index > 2) for index, entry in enumerate(self.types) for type_id in entry)
 
 
 BARE = {1: Frame([[], []], [[], [0], []]), 2: Frame([[], [], []], [[], [0], [], [1], []])}
+"""No special tokens, for one segment and for two."""
 
 
 @dataclass(frozen=True)
 class Traits:
-    """What plait needs to know of a tokenizer without running it. `digest` is that of its `tokenizers` definition."""
+    """What plait needs to know about a tokenizer without running it. Saved specs hold these fields by name.
+
+    Attributes:
+        digest: The hash of the tokenizer's definition.
+        size: The highest id, plus one.
+        controls: The id of each control token: a special token that ordinary text must not produce, such as `</s>`.
+        frames: The `Frame` of a "single" text, of a "pair" and of a seq2seq "target", each as a dict.
+        takes_types: Whether the model takes `token_type_ids`.
+        first_position: The position id of a row's first token.
+        named_tokens: The tokens that have a role, such as {"eos_token": "</s>"}.
+        lacks_target_language: Whether this is a translation tokenizer whose `tgt_lang` is not set.
+    """
 
     digest: str
     size: int
@@ -78,7 +99,10 @@ class Traits:
 
 @dataclass(eq=False)
 class Tokenizer:
-    """`source` is the `tokenizers` definition, or the file that holds it until it is first needed."""
+    """A tokenizer as data. Its *definition* is the text of its `tokenizer.json`, without the post-processor.
+
+    `source` is the definition, or the file that holds it until it is first needed.
+    """
 
     traits: Traits
     source: str | Path = field(repr=False)
@@ -87,7 +111,11 @@ class Tokenizer:
     def of(cls, tokenizer: TokenizerLike) -> Tokenizer:
         if isinstance(tokenizer, Tokenizer):
             return tokenizer
-        return _named(os.fspath(tokenizer)) if isinstance(tokenizer, str | os.PathLike) else _capture(tokenizer)
+        return (
+            _from_name(os.fspath(tokenizer))
+            if isinstance(tokenizer, str | os.PathLike)
+            else _from_transformers(tokenizer)
+        )
 
     def __repr__(self) -> str:
         return f"<tokenizer of {self.traits.size:,} tokens>"
@@ -109,7 +137,7 @@ class Tokenizer:
 
     @cached_property
     def frames(self) -> dict[str, Frame]:
-        """For a "single" text, a "pair" and a seq2seq "target"."""
+        """The special tokens of a "single" text, of a "pair" and of a seq2seq "target"."""
         return {name: Frame(**frame) for name, frame in self.traits.frames.items()}
 
     @property
@@ -117,13 +145,15 @@ class Tokenizer:
         return np.uint16 if self.traits.size <= 1 << 16 else np.uint32
 
 
-def _named(name: str) -> Tokenizer:
-    key = key_of(name)
-    if found := key and recall(key):
-        return Tokenizer(Traits(**found[0]), found[1])
-    tokenizer = _capture(_load(name))
-    if key and key == key_of(name):  # or it has changed meanwhile
-        remember(key, asdict(tokenizer.traits), tokenizer.definition)
+def _from_name(name: str) -> Tokenizer:
+    """Load a tokenizer by its name or folder, from plait's cache if it is there."""
+    key = cache_key(name)
+    if key and (cached := read_cached(key)):
+        fields, definition = cached
+        return Tokenizer(Traits(**fields), definition)
+    tokenizer = _from_transformers(_load(name))
+    if key and key == cache_key(name):  # its files may have changed while it loaded
+        write_cached(key, asdict(tokenizer.traits), tokenizer.definition)
     return tokenizer
 
 
@@ -137,21 +167,22 @@ def _load(name: str) -> Any:
         raise SpecError(f"The tokenizer {name!r} did not load. Give a hub name or a folder. ({cause})") from error
 
 
-def _capture(tokenizer: Any) -> Tokenizer:
+def _from_transformers(tokenizer: Any) -> Tokenizer:
+    """Copy a transformers tokenizer."""
     if not hasattr(tokenizer, "backend_tokenizer"):
         raise SpecError(
             f"A tokenizer is a hub name, a folder or a fast transformers tokenizer, not {show(tokenizer)}. "
             "Load it with AutoTokenizer.from_pretrained(name, use_fast=True)."
         )
-    definition, size, (single, pair), added, unknown = _dissect(tokenizer.backend_tokenizer.to_str())
-    own = tokenizer.init_kwargs.get(OWN_SETTINGS, {})
-    target = Frame(**own["target"]) if "target" in own else single
+    definition, size, (single, pair), added, unknown = _parse(tokenizer.backend_tokenizer.to_str())
+    saved = tokenizer.init_kwargs.get(PLAIT_SETTINGS, {})
+    target = Frame(**saved["target"]) if "target" in saved else single
     has_source_language, has_target_language = (bool(getattr(tokenizer, key, None)) for key in ("src_lang", "tgt_lang"))
     if has_target_language:  # translation models mark the target's language
         encoding = copy.deepcopy(tokenizer)(text_target="a").encodings[0]
         target = _frame_of(encoding)
 
-    # A word or a mark that was borrowed as the pad token is still ordinary text.
+    # A single character, such as a "!" that serves as the pad token, is still ordinary text.
     named = set(tokenizer.all_special_tokens)
     controls = {text: id for text, id, special in added if (special or text in named) and len(text) > 1}
     controls.pop(unknown, None)  # ordinary text gives that token too
@@ -169,18 +200,21 @@ def _capture(tokenizer: Any) -> Tokenizer:
         frames={"single": asdict(single), "pair": asdict(pair), "target": asdict(target)},
         takes_types="token_type_ids" in tokenizer.model_input_names,
         padding_side=tokenizer.padding_side,
-        first_position=pad_id + 1 if is_roberta else own.get("first_position", 0),
+        first_position=pad_id + 1 if is_roberta else saved.get("first_position", 0),
         max_length=int(tokenizer.model_max_length) if tokenizer.model_max_length < 1e9 else None,
         chat_template=copy.copy(tokenizer.chat_template),
         named_tokens={name: text for name, text in tokenizer.special_tokens_map.items() if isinstance(text, str)},
         truncation_side=tokenizer.truncation_side,
-        lacks_target_language=own.get("lacks_target_language", has_source_language and not has_target_language),
+        lacks_target_language=saved.get("lacks_target_language", has_source_language and not has_target_language),
     )
     return Tokenizer(traits, definition)
 
 
-class _Dissected(NamedTuple):
-    """`added` has each added token's text, id and whether it is special. `unknown` is "" if no text is unknown."""
+class _ParsedTokenizer(NamedTuple):
+    """What a `tokenizer.json` says. `added` has each added token's text, its id and whether it is special.
+
+    `unknown` is the unknown token, or "" if no text can produce that token.
+    """
 
     definition: str
     size: int
@@ -190,25 +224,28 @@ class _Dissected(NamedTuple):
 
 
 @lru_cache(maxsize=8)
-def _dissect(serialized: str) -> _Dissected:
+def _parse(serialized: str) -> _ParsedTokenizer:
     import tokenizers
 
-    parts = json.loads(serialized) | {"truncation": None, "padding": None}  # the user's last call left these behind
-    backend = tokenizers.Tokenizer.from_str(json.dumps(parts))
+    config = json.loads(serialized) | {"truncation": None, "padding": None}  # the user's last call left these behind
+    backend = tokenizers.Tokenizer.from_str(json.dumps(config))
     _require_words(backend)
     frames = _frame_of(backend.encode("a")), _frame_of(backend.encode("a", "a"))
-    vocabulary = parts["model"]["vocab"]
+    vocabulary = config["model"]["vocab"]
     last = max(vocabulary.values()) if isinstance(vocabulary, dict) else len(vocabulary) - 1
-    size = 1 + max([last, *(token["id"] for token in parts["added_tokens"])])
-    added = tuple((token["content"], token["id"], token["special"]) for token in parts["added_tokens"])
-    model = parts["model"]
+    size = 1 + max([last, *(token["id"] for token in config["added_tokens"])])
+    added = tuple((token["content"], token["id"], token["special"]) for token in config["added_tokens"])
+    model = config["model"]
     unknown = model.get("unk_token") if model.get("unk_id") is None else vocabulary[model["unk_id"]][0]
-    definition = json.dumps(parts | {"post_processor": None}, ensure_ascii=False)
-    return _Dissected(definition, size, frames, added, "" if unknown is None or _is_byte_level(parts) else unknown)
+    is_byte_level = any(step["type"] == "ByteLevel" for step in pre_tokenizers_of(config))
+    if unknown is None or is_byte_level or model.get("byte_fallback"):
+        unknown = ""
+    definition = json.dumps(config | {"post_processor": None}, ensure_ascii=False)
+    return _ParsedTokenizer(definition, size, frames, added, unknown)
 
 
 def _require_words(backend: Any) -> None:
-    """transformers makes up such a vocabulary for a model's folder that has none, and then all texts are alike."""
+    """Refuse a vocabulary without words, which transformers makes up for a folder that has no tokenizer's files."""
     special = {token.content for token in backend.get_added_tokens_decoder().values() if token.special}
     tokens = map(backend.id_to_token, range(backend.get_vocab_size()))
     if not any(token and token not in special and any(map(str.isalnum, token)) for token in tokens):
@@ -218,30 +255,35 @@ def _require_words(backend: Any) -> None:
         )
 
 
-def steps_of(component: dict[str, Any] | None, key: str) -> list[dict[str, Any]]:
-    """A normalizer or a pre-tokenizer of a definition, as a flat list."""
+def normalizers_of(config: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Return the normalizers of a parsed `tokenizer.json` as a flat list."""
+    return _flattened(config["normalizer"], "normalizers")
+
+
+def pre_tokenizers_of(config: Mapping[str, Any]) -> list[dict[str, Any]]:
+    """Return the pre-tokenizers of a parsed `tokenizer.json` as a flat list."""
+    return _flattened(config["pre_tokenizer"], "pretokenizers")
+
+
+def _flattened(component: dict[str, Any] | None, key: str) -> list[dict[str, Any]]:
     if component is None:
         return []
     if component["type"] == "Sequence":
-        return [step for inner in component[key] for step in steps_of(inner, key)]
+        return [step for inner in component[key] for step in _flattened(inner, key)]
     return [component]
 
 
-def _is_byte_level(parts: dict[str, Any]) -> bool:
-    kinds = [step["type"] for step in steps_of(parts["pre_tokenizer"], "pretokenizers")]
-    return bool(parts["model"].get("byte_fallback")) or "ByteLevel" in kinds
-
-
 def _frame_of(encoding: Any) -> Frame:
+    """Read the special tokens and the type ids off the `Encoding` of a text or a pair."""
     ids: list[list[int]] = [[]]
     types: list[list[int]] = [[]]
-    for id, kind, segment in zip(encoding.ids, encoding.type_ids, encoding.sequence_ids, strict=True):
+    for id, type_id, segment in zip(encoding.ids, encoding.type_ids, encoding.sequence_ids, strict=True):
         if segment is None:
             ids[-1].append(id)
-            types[-1].append(kind)
-        elif segment == len(ids) - 1:
+            types[-1].append(type_id)
+        elif segment == len(ids) - 1:  # the segment's first token
             ids.append([])
-            types += [[kind], []]
+            types += [[type_id], []]
     return Frame(ids, types)
 
 

@@ -1,52 +1,81 @@
-"""Tokenize texts as cheaply as each allows: offsets, escaping and the whole of a long text only where needed."""
+"""Tokenizes as cheaply as each text allows: `RenderedText`s go in, and the ids of their segments come out.
+
+Most texts need one pass, for ids alone. Offsets are found only where a label or a cut needs them, and a text is escaped
+only if it gave more control tokens than its template has. A very long span is shortened first, by characters that the
+cut would delete anyway. Those reach from one split point to another, so no other token changes.
+"""
 
 from __future__ import annotations
 
-import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
-from plait._core.errors import Fault, show
+from plait._core.errors import Fault
 from plait._core.ragged import Array
 from plait._encoding.text.backend import Backend
+from plait._encoding.text.markers import inescapable_fault, intended_controls, with_aliases
 from plait._encoding.text.offsets import Offsets
-from plait._encoding.text.rendered import RenderedText, Span
-from plait._encoding.text.shortening import Omission, shorten
+from plait._encoding.text.rendered import CharRange, RenderedText, Span
+from plait._encoding.text.split_points import SplitPoints
 
 _CHARACTERS_PER_TOKEN = 6  # a little over English's, so that a shortened text seldom needs a second try
 
 
 @dataclass(slots=True)
-class Tokenized:
-    """The ids of each segment of `rendered`, which is `whole` less the `omissions`.
+class Omission:
+    """Characters of a long span that are never tokenized.
 
-    Those go by their span's number, as do the characters that are to be `kept` of each long span.
+    Attributes:
+        start, stop: The characters, in the original segment.
+        position: Where they are missing from the shortened segment.
+        tokens: Their number of tokens, counted only as far as is needed to tell which of two spans is longer.
     """
 
-    whole: RenderedText
+    start: int
+    stop: int
+    position: int = 0
+    tokens: int = 0
+
+
+@dataclass(slots=True)
+class Tokenized:
+    """A text and its tokens, without the special tokens.
+
+    Attributes:
+        original: The text as it was rendered.
+        rendered: The text as it was tokenized, which is the original less the omissions.
+        characters_to_keep, omissions: For each very long span, by its index, how much stays and what is left out.
+        is_escaped: Whether a column names a control token that had to be kept ordinary text.
+        ids, offsets: One entry for each segment. There are no offsets unless the text `needs_offsets`.
+    """
+
+    original: RenderedText
     rendered: RenderedText
-    wants_offsets: bool
-    kept: dict[int, int] = field(default_factory=dict)
+    needs_offsets: bool
+    characters_to_keep: dict[int, int] = field(default_factory=dict)
     omissions: dict[int, Omission] = field(default_factory=dict)
-    escaping: bool = False
+    is_escaped: bool = False
     ids: Sequence[Array] = ()
     offsets: Sequence[Offsets] = ()
     fault: Fault | None = None
 
     def touching(self, segment: int, start: int, end: int) -> tuple[int, int]:
-        """The tokens that hold any of these characters."""
+        """Return the range of the segment's tokens that hold any of these characters."""
         if not self.offsets:
             return 0, len(self.ids[segment])
-        first = self.offsets[segment].ending_after(start)
-        return first, self.offsets[segment].starting_from(end) if end > start else first
+        first = self.offsets[segment].first_ending_after(start)
+        stop = self.offsets[segment].first_starting_from(end) if end > start else first
+        return first, stop
 
     def within(self, span: Span) -> tuple[int, int]:
-        """The tokens that hold nothing but a slot's text, and the space before it."""
+        """Return the range of the segment's tokens that hold nothing but the span's text, or the space before it."""
         if not self.offsets:
             return 0, len(self.ids[span.segment])
-        offsets, spaced = self.offsets[span.segment], self.rendered.segments[span.segment].endswith(" ", 0, span.start)
-        first = max(offsets.starting_from(span.start - spaced), offsets.ending_after(span.start))
-        return first, max(first, offsets.ending_after(span.end))
+        offsets = self.offsets[span.segment]
+        follows_space = self.rendered.segments[span.segment].endswith(" ", 0, span.start)
+        earliest = span.start - 1 if follows_space else span.start
+        first = max(offsets.first_starting_from(earliest), offsets.first_ending_after(span.start))
+        return first, max(first, offsets.first_ending_after(span.end))
 
 
 def tokenize(
@@ -59,147 +88,180 @@ def tokenize(
     fast: bool,
     words: bool = False,
 ) -> list[Tokenized]:
-    """`offsets` finds the slots of every text, not only of those over `limit`, and `words` the tokenizer's words too.
+    """Tokenize the texts, in as many passes as each one needs.
 
-    With `whole`, no text is left out, and the offsets reach every character, even in a text that is one bare slot.
+    Args:
+        offsets: Find the tokens of the spans in every text, and not only in a text that is over `limit`.
+        whole: Shorten no text. With `offsets`, also find those of a text that is only columns.
+        words: Find each token's word, along with the offsets.
     """
-    rows = [Tokenized(rendered, rendered, offsets and (whole or not rendered.is_bare)) for rendered in rendered_texts]
+    texts = [Tokenized(each, each, offsets and (whole or not each.is_only_columns)) for each in rendered_texts]
     if limit is not None:
-        for row in rows:
-            if sum(map(len, row.rendered.segments)) > 4 * limit:  # likely to be cut
-                row.wants_offsets |= not row.rendered.is_bare
-                row.kept = {} if whole else _long_spans(row.whole, _CHARACTERS_PER_TOKEN * limit + 16)
-                _shorten(row, backend)
-    pending = rows
+        for text in texts:
+            if sum(map(len, text.rendered.segments)) > 4 * limit:  # likely to be cut
+                text.needs_offsets |= not text.rendered.is_only_columns
+                if not whole:
+                    text.characters_to_keep = _long_spans(text.original, _CHARACTERS_PER_TOKEN * limit + 16)
+                    _shorten(text, backend)
+    pending = texts
     while pending:
-        plain = [row for row in pending if not row.wants_offsets]
-        located = [row for row in pending if row.wants_offsets and not row.escaping]
-        escaping = [row for row in pending if row.escaping]
+        ids_only = [text for text in pending if not text.needs_offsets]
+        with_offsets = [text for text in pending if text.needs_offsets and not text.is_escaped]
+        escaped = [text for text in pending if text.is_escaped]
         pending = []
-        for batch in filter(None, (plain, located, escaping)):
-            for row, controls in zip(batch, _encode(batch, backend, fast, words), strict=True):
-                if controls and controls > sum(map(len, _trusted_controls(row.rendered, backend))):
-                    if row.escaping:
-                        row.fault = _inescapable(row.rendered)
-                        continue
-                    row.escaping = row.wants_offsets = True
-                elif controls and sum((ids == backend.hole_id).sum() for ids in row.ids) != len(row.rendered.holes):
-                    row.fault = Fault("bad text", None, "its text holds the noncharacter U+FDD0", "Remove it")
-                    continue
-                elif limit is None:
-                    continue
-                elif scant := [number for number in row.omissions if not _kept_enough(row, number, limit)]:
-                    row.kept |= {number: 3 * row.kept[number] for number in scant}
-                    _shorten(row, backend)
-                elif not row.wants_offsets and _may_overflow(row, limit) and not row.rendered.is_bare:
-                    row.wants_offsets = True
-                else:
-                    _count_omissions(row, backend, limit)
-                    continue
-                pending.append(row)
-    return rows
+        for batch in filter(None, (ids_only, with_offsets, escaped)):
+            for text, controls in zip(batch, _encode(batch, backend, fast, words), strict=True):
+                if not _finish(text, controls, backend, limit):
+                    pending.append(text)
+    return texts
 
 
-def _encode(rows: list[Tokenized], backend: Backend, fast: bool, words: bool) -> list[int]:
-    """Fill in rows that all need the same treatment, and count the control tokens of each."""
-    offsets: list[Offsets] = []
-    if rows[0].escaping:
-        texts = [text for row in rows for text in _aliased(row.rendered, backend)]
+def _encode(texts: list[Tokenized], backend: Backend, fast: bool, words: bool) -> list[int]:
+    """Give ids to texts that all need the same treatment, and return each text's number of control tokens."""
+    if texts[0].is_escaped:
+        segments = [segment for text in texts for segment in with_aliases(text.rendered, backend)]
     else:
-        texts = [text for row in rows for text in row.rendered.segments]
-    if rows[0].wants_offsets:
-        ids, offsets = backend.encode_with_offsets(texts, escaping=rows[0].escaping, words=words)
+        segments = [segment for text in texts for segment in text.rendered.segments]
+    if texts[0].needs_offsets:
+        ids, offsets = backend.encode_with_offsets(segments, escaping=texts[0].is_escaped, words=words)
     else:
-        ids = backend.encode(texts, fast=fast)
-    values, bounds, counts = ids.values, ids.offsets.tolist(), backend.count_controls(ids).tolist()
+        ids, offsets = backend.encode(segments, fast=fast), []
+    values, bounds = ids.values, ids.offsets.tolist()
+    controls_by_segment = backend.count_controls(ids).tolist()
     controls, start = [], 0
-    for row in rows:
-        stop = start + len(row.rendered.segments)
-        row.ids = [values[bounds[segment] : bounds[segment + 1]] for segment in range(start, stop)]
-        row.offsets = offsets[start:stop]
-        controls.append(sum(counts[start:stop]))
+    for text in texts:
+        stop = start + len(text.rendered.segments)
+        text.ids = [values[bounds[segment] : bounds[segment + 1]] for segment in range(start, stop)]
+        text.offsets = offsets[start:stop]
+        controls.append(sum(controls_by_segment[start:stop]))
         start = stop
     return controls
 
 
-def _may_overflow(row: Tokenized, limit: int) -> bool:
-    rendered = row.rendered
-    return rendered.frame.size + sum(map(len, row.ids)) > limit or max(map(len, rendered.holes), default=0) > 1
+def _finish(text: Tokenized, controls: int, backend: Backend, limit: int | None) -> bool:
+    """Return True if the text is done or has a fault. Otherwise set it up for another pass."""
+    if controls and controls > sum(map(len, intended_controls(text.rendered, backend))):
+        if text.is_escaped:
+            text.fault = inescapable_fault(text.rendered)
+            return True
+        text.is_escaped = text.needs_offsets = True
+        return False
+    if controls and sum((ids == backend.sentinel_id).sum() for ids in text.ids) != len(text.rendered.inserts):
+        text.fault = Fault("bad text", None, "its text holds the noncharacter U+FDD0", "Remove it")
+        return True
+    if limit is None:
+        return True
+    if too_short := [index for index in text.omissions if not _kept_enough(text, index, limit)]:
+        for index in too_short:
+            text.characters_to_keep[index] *= 3
+        _shorten(text, backend)
+        return False
+    if not text.needs_offsets and _may_exceed(text, limit) and not text.rendered.is_only_columns:
+        text.needs_offsets = True
+        return False
+    if text.omissions:
+        _count_omitted_tokens(text, backend, limit)
+    return True
+
+
+def _may_exceed(text: Tokenized, limit: int) -> bool:
+    rendered = text.rendered
+    return rendered.frame.size + sum(map(len, text.ids)) > limit or max(map(len, rendered.inserts), default=0) > 1
 
 
 def _long_spans(rendered: RenderedText, characters: int) -> dict[int, int]:
-    spans = enumerate(rendered.spans)
-    return {n: characters for n, span in spans if span.slot.cut != "never" and span.end - span.start > characters}
+    """Map the index of each span that may be cut, and is longer than `characters`, to that number."""
+    return {
+        index: characters
+        for index, span in enumerate(rendered.spans)
+        if span.slot.cut != "never" and span.end - span.start > characters
+    }
 
 
-def _shorten(row: Tokenized, backend: Backend) -> None:
-    if row.kept:
-        row.rendered, row.omissions = shorten(row.whole, row.kept, backend.gaps)
-        row.wants_offsets |= any(row.whole.spans[number].slot.cut != "end" for number in row.omissions)
+def _shorten(text: Tokenized, backend: Backend) -> None:
+    """Leave about `characters_to_keep` of each long span, at the end or ends that its cut keeps."""
+    if not text.characters_to_keep:
+        return
+    spans, omissions = text.original.spans, {}
+    for index, characters in text.characters_to_keep.items():
+        segment = text.original.segments[spans[index].segment]
+        if omission := _omission_of(segment, spans[index], characters, backend.split_points):
+            omissions[index] = omission
+    shorter = text.original
+    for index, omission in sorted(omissions.items(), key=lambda item: -item[1].start):
+        shorter = _without(shorter, spans[index].segment, omission.start, omission.stop)
+    for index, omission in omissions.items():
+        omission.position = shorter.spans[index].start + omission.start - spans[index].start
+    text.rendered, text.omissions = shorter, omissions
+    text.needs_offsets |= any(spans[index].slot.cut != "end" for index in omissions)
 
 
-def _kept_enough(row: Tokenized, number: int, limit: int) -> bool:
-    """Whether the cut of the span with this number is sure to take the place of its omission."""
-    span = row.rendered.spans[number]
-    start, stop = row.within(span)
-    seam = row.offsets[span.segment].starting_from(row.omissions[number].at) if row.offsets else stop
+def _omission_of(segment: str, span: Span, characters: int, split_points: SplitPoints) -> Omission | None:
+    if span.end - span.start <= characters:
+        return None
+    kept_at_start = {"end": characters, "middle": characters // 2}.get(span.slot.cut or "", 1)
+    start = split_points.first(segment, span.start + kept_at_start, span.end)
+    if start is None:
+        return None
+    ends_segment = span.slot.cut == "end" and span.end == len(segment)
+    stop = span.end if ends_segment else split_points.last(segment, start, span.end - (characters - kept_at_start))
+    return Omission(start, stop) if stop and stop > start else None
+
+
+def _without(rendered: RenderedText, segment: int, start: int, stop: int) -> RenderedText:
+    """Return a copy that lacks these characters of a segment, and in which all later positions have moved up."""
+
+    def shift(position: int) -> int:
+        return position - (stop - start) if position >= stop else position
+
+    def shift_all(ranges: Sequence[CharRange]) -> list[CharRange]:
+        return [(shift(first), shift(end)) for first, end in ranges]
+
+    segments = list(rendered.segments)
+    segments[segment] = segments[segment][:start] + segments[segment][stop:]
+    spans = [
+        span._replace(start=shift(span.start), end=shift(span.end)) if span.segment == segment else span
+        for span in rendered.spans
+    ]
+    prompt_end = rendered.prompt_end
+    if prompt_end is not None and segment == len(segments) - 1:
+        prompt_end = shift(prompt_end)
+    return replace(
+        rendered,
+        segments=segments,
+        spans=spans,
+        prompt_end=prompt_end,
+        turns=shift_all(rendered.turns),
+        exchanges=list(map(shift_all, rendered.exchanges)),
+        after_answer=shift_all(rendered.after_answer),
+    )
+
+
+def _kept_enough(text: Tokenized, index: int, limit: int) -> bool:
+    """Return whether a shortened span still has so many tokens that its cut is sure to cover its omission."""
+    span = text.rendered.spans[index]
+    start, stop = text.within(span)
     if stop - start <= limit:
         return False
+    join = text.offsets[span.segment].first_starting_from(text.omissions[index].position) if text.offsets else stop
+    before, after = join - start, stop - join
     if span.slot.cut == "middle":
-        return min(seam - start, stop - seam) > limit // 2
-    return (seam - start if span.slot.cut == "end" else stop - seam) >= limit
+        return min(before, after) > limit // 2
+    return (before if span.slot.cut == "end" else after) >= limit
 
 
-def _count_omissions(row: Tokenized, backend: Backend, limit: int) -> None:
-    """Where several slots are over the limit, an odd token goes to the longest. So count until their order is known."""
-    if not row.omissions:
-        return
-    sizes = [stop - start for start, stop in map(row.within, row.rendered.spans)]
+def _count_omitted_tokens(text: Tokenized, backend: Backend, limit: int) -> None:
+    """Count until the spans' order by length is known, since the longest gets the odd token of shared room."""
+    sizes = [stop - start for start, stop in map(text.within, text.rendered.spans)]
     if sum(size > limit for size in sizes) < 2:
         return
-    in_order = sorted(row.omissions, key=lambda number: row.omissions[number].stop - row.omissions[number].start)
-    for number in in_order:
-        omission, span = row.omissions[number], row.whole.spans[number]
-        text = row.whole.segments[span.segment]
-        escaping = span.slot.escape and bool(backend.control_pattern.search(text, omission.start, omission.stop))
-        for count in backend.count(text, omission.start, omission.stop, escaping=escaping):
+    shortest_first = sorted(text.omissions, key=lambda index: text.omissions[index].stop - text.omissions[index].start)
+    for index in shortest_first:
+        omission, span = text.omissions[index], text.original.spans[index]
+        segment = text.original.segments[span.segment]
+        escaping = bool(span.slot.escape and backend.control_pattern.search(segment, omission.start, omission.stop))
+        for count in backend.count_tokens(segment, omission.start, omission.stop, escaping=escaping):
             omission.tokens += count
-            if number == in_order[-1] and sizes[number] + omission.tokens > max(sizes):
+            if index == shortest_first[-1] and sizes[index] + omission.tokens > max(sizes):
                 break
-        sizes[number] += omission.tokens
-
-
-def _trusted_controls(rendered: RenderedText, backend: Backend) -> list[list[tuple[int, int]]]:
-    """For each segment, where it names a control token that is meant as one."""
-    found = []
-    for number, text in enumerate(rendered.segments):
-        quoted = sorted(span[1:3] for span in rendered.spans if span.segment == number and span.slot.escape)
-        places, cursor = [], 0
-        for start, end in [*quoted, (len(text), len(text))]:
-            if start > cursor:
-                places += [match.span() for match in backend.control_pattern.finditer(text, cursor, start)]
-            cursor = max(cursor, end)
-        if rendered.unescaped:
-            places = sorted({*places, *(match.span() for match in re.finditer(re.escape(rendered.unescaped), text))})
-        found.append(places)
-    return found
-
-
-def _aliased(rendered: RenderedText, backend: Backend) -> list[str]:
-    """An alias is as long as its token's name, so no offset moves."""
-    texts = []
-    for text, places in zip(rendered.segments, _trusted_controls(rendered, backend), strict=True):
-        pieces, cursor = [], 0
-        for start, end in places:
-            pieces += [text[cursor:start], backend.aliases[text[start:end]]]
-            cursor = end
-        texts.append("".join(pieces) + text[cursor:])
-    return texts
-
-
-def _inescapable(rendered: RenderedText) -> Fault:
-    span = max(rendered.spans, key=lambda span: span.end - span.start, default=None)
-    text = rendered.segments[span.segment][span.start : span.end] if span else rendered.segments[0]
-    problem = f"the tokenizer turns part of {show(text)} into a control token, even when it is escaped"
-    cure = "Remove that part, or allow control tokens with escape=False"
-    return Fault("control token", span.name if span else None, problem, cure)
+        sizes[index] += omission.tokens

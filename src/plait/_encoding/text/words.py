@@ -1,4 +1,4 @@
-"""The way from a slot's tokens back to its text: each token's characters, and its word."""
+"""The way back from tokens to text: a row and one of its spans go in, and each token's characters and word come out."""
 
 from __future__ import annotations
 
@@ -13,10 +13,11 @@ from plait._encoding.text.rendered import Span
 from plait._encoding.text.token_row import TokenRow
 
 STAND_IN_WORD = "\N{WHITE SQUARE}"
+"""Replaces a word that would give no token, so that the word's tag still has a token to sit on."""
 
 _LAST_SPACE = 0x3000
 _IS_SPACE = np.array([chr(code).isspace() for code in range(_LAST_SPACE + 2)])
-# Where the blocks of scripts that put no spaces between their words start and stop.
+# The starts and ends of the Unicode blocks whose scripts put no spaces between words.
 _UNSPACED = np.array(
     [
         *(0x0E00, 0x10A0),  # Thai, Lao, Tibetan, Myanmar
@@ -28,8 +29,10 @@ _UNSPACED = np.array(
 
 
 class SlotTokens(NamedTuple):
-    """The tokens of "Owls hunting", as "Owls", " hunt" and "ing", have `starts` [0, 5, 9], `ends` [4, 9, 12] and
-    `words` [0, 1, 1]. `places` are their positions in the row before any edit."""
+    """The tokens of one span. `places` are their positions in the row before any edit.
+
+    The tokens "Owls", " hunt" and "ing" have the `starts` [0, 5, 9], the `ends` [4, 9, 12] and the `words` [0, 1, 1].
+    """
 
     places: slice
     starts: Array
@@ -38,43 +41,44 @@ class SlotTokens(NamedTuple):
 
 
 def slot_tokens(token_row: TokenRow, span: Span) -> SlotTokens:
-    """White space before a token is none of its characters, whatever the tokenizer says."""
-    rendered, base = token_row.source.rendered, token_row.bases[span.segment]
-    offsets, text = token_row.source.offsets[span.segment], rendered.segments[span.segment][span.start : span.end]
+    """Locate a span's tokens in the span's own text. A token starts after its white space, under any tokenizer."""
+    rendered, offsets = token_row.source.rendered, token_row.source.offsets[span.segment]
+    text = rendered.text_of(span)
     first, stop = token_row.touching(span.segment, span.start, span.end)
-    stop = max(min(stop, len(token_row.ids)), first)  # a prompt may end within it
-    own = slice(first - base, stop - base)
-    starts, ends = (np.clip(bounds[own] - span.start, 0, len(text)) for bounds in offsets.of_all())
+    stop = max(min(stop, len(token_row.ids)), first)  # a prompt may end within the span
+    base = token_row.bases[span.segment]
+    in_segment = slice(first - base, stop - base)
+    starts, ends = (np.clip(bounds[in_segment] - span.start, 0, len(text)) for bounds in offsets.as_arrays())
 
     characters = np.frombuffer(text.encode("utf-32-le"), "<u4")
     is_space = _IS_SPACE.take(characters, mode="clip")
-    others = np.append(np.flatnonzero(~is_space), len(text))
-    trimmed = np.minimum(others[others.searchsorted(starts)], ends)
+    non_spaces = np.append(np.flatnonzero(~is_space), len(text))
+    trimmed_starts = np.minimum(non_spaces[non_spaces.searchsorted(starts)], ends)
     if rendered.word_starts and span.name in rendered.word_starts:
         words = (rendered.word_starts[span.name] - 1).searchsorted(starts, "right") - 1  # with the space before each
     else:
-        words = _words(offsets.words()[own], trimmed, ends, is_space, None if text.isascii() else characters)
-    return SlotTokens(slice(first, stop), trimmed, ends, words)
+        non_ascii = None if text.isascii() else characters
+        words = _split_words(offsets.word_ids()[in_segment], trimmed_starts, ends, is_space, non_ascii)
+    return SlotTokens(slice(first, stop), trimmed_starts, ends, words)
 
 
-def _words(own_words: Array, starts: Array, ends: Array, is_space: Array, characters: Array | None) -> Array:
-    """The tokenizer's words, split further, since some tokenizers take a whole text for one word.
+def _split_words(word_ids: Array, starts: Array, ends: Array, is_space: Array, characters: Array | None) -> Array:
+    """Split the tokenizer's words further, since some tokenizers take a whole text for one word.
 
-    They are split at white space and, in a script without spaces, between any two tokens that share no character.
-    `characters` is None for ASCII.
+    A word also ends at white space and, in a script without spaces, between any two tokens that share no character.
+    `characters` has the text's code points, or is None for ASCII.
     """
-    spaces, is_filled = np.append(0, is_space.cumsum()), starts[:-1] < ends[:-1]
-    parts = spaces[starts[1:]] > spaces[ends[:-1]]
+    spaces_before = np.append(0, is_space.cumsum())
+    is_break = spaces_before[starts[1:]] > spaces_before[ends[:-1]]
     if characters is not None:
         is_unspaced = _UNSPACED.searchsorted(characters.take(starts, mode="clip"), "right") % 2 == 1
-        parts |= (is_unspaced[:-1] | is_unspaced[1:]) & (starts[1:] >= ends[:-1])
-    return np.append(0, ((np.diff(own_words) != 0) | (parts & is_filled)).cumsum())[: len(starts)]
+        is_break |= (is_unspaced[:-1] | is_unspaced[1:]) & (starts[1:] >= ends[:-1])
+    is_break &= starts[:-1] < ends[:-1]  # a token of white space alone joins the next word
+    return np.append(0, ((np.diff(word_ids) != 0) | is_break).cumsum())[: len(starts)]
 
 
 def without_tokens(words: Sequence[str], backend: Backend) -> set[str]:
-    """The words that the tokenizer drops, as BERT's does with a lone zero-width space."""
-    doubtful = [word for word in set(words) if not (word.isascii() and word.isalnum())]
-    lengths = backend.encode(["a", *(f"a {word}".encode(errors="replace").decode() for word in doubtful)]).lengths
-    return {
-        word for word, length in zip(doubtful, lengths[1:], strict=True) if length <= lengths[0] or not word.strip()
-    }
+    """Return the words that give no token, as a lone zero-width space does under BERT's tokenizer."""
+    unusual = [word for word in set(words) if not (word.isascii() and word.isalnum())]
+    lengths = backend.encode(["a", *(f"a {word}".encode(errors="replace").decode() for word in unusual)]).lengths
+    return {word for word, length in zip(unusual, lengths[1:], strict=True) if length <= lengths[0] or not word.strip()}
