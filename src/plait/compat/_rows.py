@@ -1,4 +1,4 @@
-"""From the lists that a collator is handed to checked columns and rectangles."""
+"""Turns the features that a collator is handed into checked columns and padded arrays."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ def require_features(features: Features) -> None:
 
 
 def column(features: Features, key: str) -> list[Any]:
-    """One key of every feature."""
+    """Return each feature's value for this key, and refuse a feature that lacks it."""
     values = [feature.get(key) for feature in features]
     for number, value in enumerate(values):
         if value is None:
@@ -30,12 +30,12 @@ def column(features: Features, key: str) -> list[Any]:
 
 
 def optional_column(features: Features, key: str) -> list[Any] | None:
-    """A key that every feature has, or none."""
+    """Return each feature's value for this key, or None if no feature has it."""
     return column(features, key) if any(feature.get(key) is not None for feature in features) else None
 
 
 def ragged(name: str, rows: Sequence[Any]) -> Ragged:
-    """Rows of whole numbers, each a list, a tuple, an array or a tensor."""
+    """Join rows of integers, each of which is a list, a tuple, an array or a tensor."""
     try:
         return Ragged.from_lists(rows)
     except (TypeError, OverflowError):
@@ -48,12 +48,12 @@ def ragged(name: str, rows: Sequence[Any]) -> Ragged:
     return Ragged.from_lengths(np.frombuffer(packed, np.int64), list(map(len, rows)))
 
 
-def rectangle(rows: Ragged, width: int, fill: int, *, left: bool = False) -> Array:
+def pad_to_width(rows: Ragged, width: int, fill: int, *, left: bool = False) -> Array:
     return pad_rows(rows.values, rows.starts, rows.lengths, width, fill, left=left)
 
 
 def require_equal(first: str, counts: Array | Sequence[int], second: str, others: Array | Sequence[int]) -> None:
-    """Two counts a row that must agree, or every later row would get another's data."""
+    """Refuse a row whose two counts differ, since every later row would then get another row's data."""
     differ = np.not_equal(counts, others)
     if differ.any():
         row = int(differ.argmax())

@@ -1,4 +1,4 @@
-"""What `tokenizer.pad` does for a batch, done a column at a time."""
+"""Pads a batch as `tokenizer.pad` does, but a whole column at a time."""
 
 from __future__ import annotations
 
@@ -12,13 +12,13 @@ from plait._core.arguments import require_count, require_one_of
 from plait._core.errors import Error, show
 from plait._core.padding import IGNORED, length_mask
 from plait._core.ragged import Array, Ragged
-from plait.compat._rows import ragged, rectangle, require_equal
+from plait.compat._rows import pad_to_width, ragged, require_equal
 
 _NO_LIMIT = 10**12  # a tokenizer with no limit reports a `model_max_length` far above this
 
 
 def fill_values(tokenizer: Any) -> dict[str, int]:
-    """What pads each key that has one entry a token."""
+    """Return the padding value of each key that has an entry for every token."""
     pad_id = tokenizer.pad_token_id
     return {
         "input_ids": (tokenizer.eos_token_id or 0) if pad_id is None else pad_id,
@@ -29,8 +29,8 @@ def fill_values(tokenizer: Any) -> dict[str, int]:
     }
 
 
-def strategy(padding: Any) -> str:
-    """transformers' spellings of `padding`, as "longest", "max_length" or "do_not_pad"."""
+def padding_strategy(padding: Any) -> str:
+    """Turn any of transformers' spellings of `padding` into "longest", "max_length" or "do_not_pad"."""
     padding = {True: "longest", False: "do_not_pad"}.get(padding, getattr(padding, "value", padding))
     require_one_of("padding", padding, ("longest", "max_length", "do_not_pad"))
     return padding
@@ -51,19 +51,19 @@ def pad_stream(
     """Pad one tokenizer's columns. `prefix` goes in front of each key, in the result and in messages."""
     if "input_ids" not in columns:
         raise Error(f"The features have no {prefix}input_ids. Tokenize them first.")
-    side, padding = padding_side or tokenizer.padding_side, strategy(padding)
+    side, padding = padding_side or tokenizer.padding_side, padding_strategy(padding)
     require_one_of("padding_side", side, ("left", "right"))
     left, fills = side == "left", fill_values(tokenizer)
     ids = ragged(f"{prefix}input_ids", columns["input_ids"])
     lengths = ids.lengths
-    width = _width(tokenizer, lengths, prefix, padding, max_length, pad_to_multiple_of)
+    width = _padded_width(tokenizer, lengths, prefix, padding, max_length, pad_to_multiple_of)
 
     padded: dict[str, Any] = {}
     for key, rows in columns.items():
         if key == "input_ids":
-            padded[key] = rectangle(ids, width, fills[key], left=left)
+            padded[key] = pad_to_width(ids, width, fills[key], left=left)
         elif key in fills and (key != "labels" or _are_per_token(rows, lengths)):
-            padded[key] = _pad_aligned(prefix + key, rows, lengths, width, fills[key], left)
+            padded[key] = _pad_like_ids(prefix + key, rows, lengths, width, fills[key], left)
     if return_attention_mask is None:
         return_attention_mask = "attention_mask" in tokenizer.model_input_names
     if return_attention_mask and "attention_mask" not in padded:
@@ -80,7 +80,7 @@ def pad_stream(
 
 
 def convert(name: str, values: Array | list[Any], return_tensors: Any) -> Any:
-    """Tensors for "pt", arrays for "np" and lists for None."""
+    """Return a tensor for "pt", an array for "np" and a list for None."""
     require_one_of("return_tensors", return_tensors, ("pt", "np", None))
     if return_tensors is None:
         return values.tolist() if isinstance(values, np.ndarray) else values
@@ -98,7 +98,7 @@ def convert(name: str, values: Array | list[Any], return_tensors: Any) -> Any:
         ) from None
 
 
-def _width(
+def _padded_width(
     tokenizer: Any, lengths: Array, prefix: str, padding: str, max_length: int | None, multiple: int | None
 ) -> int:
     require_count("max_length", max_length, optional=True)
@@ -123,14 +123,14 @@ def require_within(name: str, longest: int, max_length: int) -> None:
 
 
 def _are_per_token(labels: list[Any], lengths: Array) -> bool:
-    """False for labels that need no padding: a class a row, or rows of one length of their own."""
+    """Return False for labels that need no padding: one class for each row, or lists that all have one length."""
     if isinstance(labels[0], int | float) or getattr(labels[0], "ndim", 1) == 0:
         return False
     sizes = list(map(len, labels))
     return sizes == lengths.tolist() or len(set(sizes)) > 1
 
 
-def _pad_aligned(name: str, rows: list[Any], lengths: Array, width: int, fill: int, left: bool) -> Array:
+def _pad_like_ids(name: str, rows: list[Any], lengths: Array, width: int, fill: int, left: bool) -> Array:
     require_equal(name, list(map(len, rows)), "input_ids", lengths)
     if set(map(type, rows)) == {list}:
         # A mask is usually all ones and type ids often all zeros, and counting is faster than converting.
@@ -140,5 +140,5 @@ def _pad_aligned(name: str, rows: list[Any], lengths: Array, width: int, fill: i
             return np.zeros((len(rows), width), np.int64)
         with suppress(TypeError, ValueError):  # numbers under 256 convert fastest to bytes
             values = np.frombuffer(b"".join(map(bytearray, rows)), np.uint8)
-            return rectangle(Ragged.from_lengths(values, lengths), width, fill, left=left)
-    return rectangle(ragged(name, rows), width, fill, left=left)
+            return pad_to_width(Ragged.from_lengths(values, lengths), width, fill, left=left)
+    return pad_to_width(ragged(name, rows), width, fill, left=left)

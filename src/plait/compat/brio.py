@@ -16,7 +16,7 @@ from torch.nn.utils.rnn import pad_sequence
 from plait._core.errors import Error, RecordError, show, suggest
 from plait._core.padding import padded_width
 from plait._core.ragged import Ragged
-from plait.compat._rows import Features, column, rectangle, require_features
+from plait.compat._rows import Features, column, pad_to_width, require_features
 
 __all__ = ["BrioDataset", "collate_mp_brio", "to_cuda"]
 
@@ -27,8 +27,8 @@ class BrioDataset(torch.utils.data.Dataset[dict[str, Any]]):
     """The files `0.json`, `1.json`, ... of a folder, or those that a text file lists, tokenized as they are read.
 
     An item has `src_input_ids` [S] and `candidate_ids` [1 + K, T], the reference first; with `is_test`, also `data`.
-    The first `max_num` candidates are kept, and then sorted. -1 keeps them all, and as a length means the
-    tokenizer's own limit.
+    The first `max_num` candidates are kept, and then sorted. `max_num=-1` keeps them all, and a length of -1
+    means the tokenizer's own limit.
     """
 
     def __init__(
@@ -45,7 +45,7 @@ class BrioDataset(torch.utils.data.Dataset[dict[str, Any]]):
         num: int = -1,
     ) -> None:
         self.files = _list_files(Path(fdir))[: _limit(num)]
-        # BRIO's own classes, because on transformers 4 their fast twins can give other ids.
+        # BRIO's own classes, because on transformers 4 their fast versions can give other ids.
         tokenizer_class = transformers.PegasusTokenizer if is_pegasus else transformers.BartTokenizer
         self.tok = tokenizer_class.from_pretrained(model_type)
         self.maxlen, self.total_len, self.maxnum = max_len, total_len, max_num
@@ -56,7 +56,8 @@ class BrioDataset(torch.utils.data.Dataset[dict[str, Any]]):
 
     def __getitem__(self, idx: int) -> dict[str, Any]:
         file = self.files[idx]
-        keys = [key + "_untok" * self.is_untok for key in ("article", "abstract", "candidates")]
+        suffix = "_untok" if self.is_untok else ""
+        keys = [key + suffix for key in ("article", "abstract", "candidates")]
         record = _read(file, keys)
         article, abstract, candidates = itemgetter(*keys)(record)
         try:
@@ -68,11 +69,11 @@ class BrioDataset(torch.utils.data.Dataset[dict[str, Any]]):
             cure = "Give each text as a list of sentences and each candidate as [sentences, score]"
             raise RecordError(file, None, "the record is not in BRIO's layout", cure) from None
 
-        start = [self.tok.pad_token_id] * self.is_pegasus  # Pegasus' decoder starts from the pad id
+        start = [self.tok.pad_token_id] if self.is_pegasus else []  # Pegasus' decoder starts from the pad id
         rows = Ragged.from_lists(start + ids for ids in self._encode(summaries, self.maxlen))
         item = {
             "src_input_ids": torch.tensor(self._encode([source], self.total_len)[0]),
-            "candidate_ids": torch.from_numpy(rectangle(rows, padded_width(rows.lengths), self.tok.pad_token_id)),
+            "candidate_ids": torch.from_numpy(pad_to_width(rows, padded_width(rows.lengths), self.tok.pad_token_id)),
         }
         return {**item, "data": record} if self.is_test else item
 
@@ -85,7 +86,7 @@ class BrioDataset(torch.utils.data.Dataset[dict[str, Any]]):
 
 
 def collate_mp_brio(batch: Features, pad_token_id: int, is_test: bool = False) -> dict[str, Any]:
-    """Items of `BrioDataset` as `src_input_ids` [B, S] and `candidate_ids` [B, 1 + K, T]; with `is_test`, `data`."""
+    """Pad items into `src_input_ids` [B, S] and `candidate_ids` [B, 1 + K, T]. With `is_test`, add `data`."""
     require_features(batch)
     groups = column(batch, "candidate_ids")
     fewest, most = min(map(len, groups)), max(map(len, groups))

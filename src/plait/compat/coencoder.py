@@ -14,7 +14,7 @@ from transformers import AutoTokenizer, BatchFeature, ProcessorMixin
 from plait._core.arguments import require_one_of
 from plait._core.errors import Error
 from plait.compat._rows import Features, column, require_features
-from plait.compat._stream import fill_values, pad_stream, strategy
+from plait.compat._stream import fill_values, pad_stream, padding_strategy
 
 __all__ = ["CoEncoderDualTokenizer"]
 
@@ -81,7 +81,9 @@ class CoEncoderDualTokenizer(ProcessorMixin):  # type: ignore[misc]
         require_features(features)
         for_context, for_text = _split_options({"padding": padding, "max_length": max_length, **kwargs})
         keys = dict.fromkeys(chain.from_iterable(features))
-        contexts = {key.removeprefix(_CONTEXT): _contexts(features, key) for key in keys if key.startswith(_CONTEXT)}
+        contexts = {
+            key.removeprefix(_CONTEXT): _context_column(features, key) for key in keys if key.startswith(_CONTEXT)
+        }
         texts = {key: column(features, key) for key in keys if not key.startswith(_CONTEXT)}
         streams = (self.context_tokenizer, contexts, _CONTEXT, for_context), (self.text_tokenizer, texts, "", for_text)
 
@@ -91,7 +93,7 @@ class CoEncoderDualTokenizer(ProcessorMixin):  # type: ignore[misc]
                 require_one_of("An option of pad", option, _PAD_OPTIONS)
             options.pop("verbose", None)
             if columns:
-                kind = return_tensors or _kind_of(columns.get("input_ids", []))
+                kind = return_tensors or _tensor_type_of(columns.get("input_ids", []))
                 columns = {key: list(map(_without_batch_axis, rows)) for key, rows in columns.items()}
                 padded |= pad_stream(tokenizer, columns, prefix, return_tensors=kind, **options)
         return BatchFeature(padded)
@@ -109,13 +111,14 @@ class CoEncoderDualTokenizer(ProcessorMixin):  # type: ignore[misc]
     def _encode_context(self, context: Any, options: dict[str, Any]) -> Mapping[str, Any]:
         if not isinstance(context, list | tuple) or None not in context:
             return self.context_tokenizer(context, **options)
-        # An empty text holds each missing context's place, and its special tokens are then blanked.
+        # An empty text stands in for each missing context, and its special tokens are then blanked.
         encoded = self.context_tokenizer([one or "" for one in context], **{**options, "return_tensors": None})
-        is_padded = strategy(options.get("padding", False)) != "do_not_pad"
+        is_padded = padding_strategy(options.get("padding", False)) != "do_not_pad"
         missing = [row for row, one in enumerate(context) if one is None]
         for key, fill in fill_values(self.context_tokenizer).items():
-            for row in missing if key in encoded else ():
-                encoded[key][row] = [fill] * len(encoded[key][row]) if is_padded else []
+            if key in encoded:
+                for row in missing:
+                    encoded[key][row] = [fill] * len(encoded[key][row]) if is_padded else []
         return encoded.convert_to_tensors(options["return_tensors"])
 
 
@@ -136,16 +139,16 @@ def _as_features(encoded: Features | Mapping[str, Any]) -> Features:
     return [dict(zip(encoded, row, strict=True)) for row in zip(*encoded.values(), strict=True)]
 
 
-def _contexts(features: Features, key: str) -> list[Any]:
+def _context_column(features: Features, key: str) -> list[Any]:
     return [[] if (row := feature.get(key)) is None else row for feature in features]
 
 
 def _without_batch_axis(row: Any) -> Any:
-    """One pair encoded with `return_tensors` is [1, n]."""
+    """Turn [1, n] into [n], since one pair that was encoded with `return_tensors` has a batch axis."""
     return row[0] if getattr(row, "ndim", 1) == 2 and len(row) == 1 else row
 
 
-def _kind_of(rows: list[Any]) -> str | None:
-    """As in `tokenizer.pad`, tensors and arrays come back as they came."""
+def _tensor_type_of(rows: list[Any]) -> str | None:
+    """Return the `return_tensors` that gives rows back in the type that they came in, as `tokenizer.pad` does."""
     kinds = {type(row).__module__ for row in rows}
     return "pt" if "torch" in kinds else "np" if "numpy" in kinds else None

@@ -13,7 +13,7 @@ from plait._core.arguments import require_one_of
 from plait._core.errors import Error, show
 from plait._core.padding import length_mask, padded_width
 from plait._core.ragged import Array, Ragged, owners
-from plait.compat._rows import Features, column, optional_column, ragged, rectangle, require_equal, require_features
+from plait.compat._rows import Features, column, optional_column, pad_to_width, ragged, require_equal, require_features
 
 __all__ = [
     "SuperTokenCollator",
@@ -62,7 +62,7 @@ class SuperTokenCollator:
         if (rows := optional_column(features, "labels")) is not None:
             labels = ragged("labels", rows)
             require_equal("labels", labels.lengths, "input_ids", prompts.lengths)
-            batch["labels"] = torch.from_numpy(rectangle(labels, width, self.label_pad_value, left=True))
+            batch["labels"] = torch.from_numpy(pad_to_width(labels, width, self.label_pad_value, left=True))
         if self.position_ids:
             batch["position_ids"] = torch.from_numpy(np.maximum(np.arange(width) - shifts[:, None], 0))
         return batch
@@ -72,11 +72,11 @@ class SuperTokenCollator:
         mask = length_mask(rows.lengths, width, left=left)
         if self.attention_pad_value:
             mask = np.where(mask, 1, self.attention_pad_value)
-        return torch.from_numpy(rectangle(rows, width, self.pad_token_id, left=left)), torch.from_numpy(mask)
+        return torch.from_numpy(pad_to_width(rows, width, self.pad_token_id, left=left)), torch.from_numpy(mask)
 
 
 def _selected_chunks(features: Features, placeholder_counts: Array) -> tuple[Ragged, list[list[int]]]:
-    """The chunks that have a selection, and those selections, which must fill their own record's placeholders."""
+    """Return the chunks that have selected positions, and the positions. A record needs one for each placeholder."""
     chunks, selections = column(features, "super_input_ids"), column(features, "super_token_indices")
     require_equal("chunks", list(map(len, chunks)), "lists of super_token_indices", list(map(len, selections)))
     selected = [sum(map(len, record)) for record in selections]
@@ -100,17 +100,17 @@ def _require_inside(name: str, indices: Ragged, noun: str, lengths: Array | list
 
 
 def get_max_length_in_nested_lists(lst: list[Any]) -> int:
-    """The length of the longest innermost list: [[[1], [2, 3]], [[4]]] gives 2."""
+    """Return the length of the longest innermost list: [[[1], [2, 3]], [[4]]] gives 2."""
     return max(map(get_max_length_in_nested_lists, lst)) if _is_nested(lst) else len(lst)
 
 
 def get_attention_mask_from_nested_lists(lst: list[Any]) -> list[Any]:
-    """Ones in the same shape: [[7], [8, 9]] gives [[1], [1, 1]]."""
+    """Return ones in the same shape: [[7], [8, 9]] gives [[1], [1, 1]]."""
     return list(map(get_attention_mask_from_nested_lists, lst)) if _is_nested(lst) else [1] * len(lst)
 
 
 def pad_nested_lists(lst: list[Any], max_length: int, padding_value: Any, padding_side: str = "right") -> list[Any]:
-    """A copy with each innermost list filled up to `max_length`: [[7], [8, 9]] gives [[7, 0], [8, 9]]."""
+    """Return a copy with each innermost list padded to `max_length`: [[7], [8, 9]] gives [[7, 0], [8, 9]]."""
     require_one_of("padding_side", padding_side, ("left", "right"))
     if _is_nested(lst):
         return [pad_nested_lists(inner, max_length, padding_value, padding_side) for inner in lst]

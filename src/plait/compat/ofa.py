@@ -31,7 +31,7 @@ class Trie:
             node = node.setdefault(int(token), {})
 
     def get_next_layer(self, word: Iterable[int]) -> list[int]:
-        """In the order of insertion. An unknown prefix may only end."""
+        """Return the tokens that may follow `word`, in the order of insertion. Only EOS follows an unknown prefix."""
         node = self._root
         for token in map(int, word):
             if token not in node:
@@ -44,7 +44,7 @@ class COLADataset(torch.utils.data.Dataset[dict[str, Any]]):
     """Rows of (sentence, label) as OFA's prompt, with the answer as the only target.
 
     `bpe` needs `encode(text)`, and a dictionary `bos()`, `pad()`, `eos()`, `len()` and `encode_line`, as in fairseq.
-    A label is a place in `answers`, as a number or a string; None, "" or -1 leaves the row without a target.
+    A label is an index into `answers`, as a number or a string; None, "" or -1 leaves the row without a target.
     `max_src_length` counts words. `max_positions` counts the model's tokens, and only the sentence is cut to meet it.
     """
 
@@ -87,20 +87,20 @@ class COLADataset(torch.utils.data.Dataset[dict[str, Any]]):
         sentence, label = self.dataset[index]
         answer, answer_ids = self._answer(index, label)
         source = [self.bos, *self._prompt(sentence), self.eos]
-        lead = {"none": source[:1], "src": source, "prev_output": source[:-1]}[self.prompt_type]
+        decoder_prefix = {"none": source[:1], "src": source, "prev_output": source[:-1]}[self.prompt_type]
         padding = self.tgt_dict.pad()
         example = {
             "source": torch.tensor(source),
-            "target": torch.tensor([padding] * (len(lead) - 1) + (answer_ids or [padding])),
-            "prev_output_tokens": torch.tensor(lead + answer_ids[:-1]),
+            "target": torch.tensor([padding] * (len(decoder_prefix) - 1) + (answer_ids or [padding])),
+            "prev_output_tokens": torch.tensor(decoder_prefix + answer_ids[:-1]),
             "ref_dict": {} if answer is None else {answer: 1.0},
         }
         if self.constraint_trie is not None:
-            example["constraint_mask"] = self._constraint_mask(index, len(lead) - 1, answer_ids)
+            example["constraint_mask"] = self._constraint_mask(index, len(decoder_prefix) - 1, answer_ids)
         return example
 
     def collater(self, samples: Features, pad_to_length: int | Mapping[str, int] | None = None) -> dict[str, Any]:
-        """`pad_to_length` is a least width: one number, or as in fairseq {"source": ..., "target": ...}."""
+        """Collate items. `pad_to_length` is a least width: a number, or fairseq's {"source": ..., "target": ...}."""
         return collate(samples, self.pad, self.eos, pad_to_length=pad_to_length)
 
     def _encode(self, text: str) -> list[int]:
@@ -119,11 +119,11 @@ class COLADataset(torch.utils.data.Dataset[dict[str, Any]]):
         return self._answers[str(label)]
 
     def _constraint_mask(self, index: int, first: int, answer_ids: list[int]) -> torch.Tensor:
-        places = max(len(answer_ids), 1)
-        mask = np.zeros((first + places, len(self.tgt_dict)), np.bool_)
-        for place in range(places):
-            mask[first + place, self.constraint_trie.get_next_layer([self.bos, *answer_ids[:place]])] = True
-            if answer_ids and not mask[first + place, answer_ids[place]]:
+        length = max(len(answer_ids), 1)
+        mask = np.zeros((first + length, len(self.tgt_dict)), np.bool_)
+        for position in range(length):
+            mask[first + position, self.constraint_trie.get_next_layer([self.bos, *answer_ids[:position]])] = True
+            if answer_ids and not mask[first + position, answer_ids[position]]:
                 problem = f"constraint_trie does not allow the answer, whose ids are {answer_ids}"
                 raise RecordError(f"row {index}", "label", problem, "Insert BOS, the answer and EOS into the trie")
         return torch.from_numpy(mask)
@@ -132,7 +132,7 @@ class COLADataset(torch.utils.data.Dataset[dict[str, Any]]):
 def collate(
     samples: Features, pad_idx: int, eos_idx: int, *, pad_to_length: int | Mapping[str, int] | None = None
 ) -> dict[str, Any]:
-    """Items of `COLADataset` as fairseq's batch, padded on the right. `constraint_masks` is dense: [B, T, V]."""
+    """Pad items of `COLADataset` on the right into fairseq's batch. `constraint_masks` is dense: [B, T, V]."""
     if not len(samples):
         return {}
     widths = pad_to_length if isinstance(pad_to_length, Mapping) else dict.fromkeys(("source", "target"), pad_to_length)
@@ -158,7 +158,7 @@ def collate(
 
 
 def _stack(rows: list[torch.Tensor], fill: int, least_width: int | None) -> torch.Tensor:
-    """Writes each cell once, which counts for a mask of tens of megabytes."""
+    """Pad and stack the rows. Each cell is written only once, which matters for a mask of tens of megabytes."""
     arrays = [row.numpy() for row in rows]
     width = max(least_width or 0, *map(len, arrays))
     stacked = np.empty((len(arrays), width, *arrays[0].shape[1:]), arrays[0].dtype)

@@ -58,7 +58,7 @@ def _columns(features: Features, prefix: str) -> dict[str, list[Any]]:
 
 
 def _group_sizes(features: Features) -> list[int]:
-    """The model finds query i's passages at row i * G, so one odd group would shift all that follow."""
+    """Return each query's number of passages. They must be equal, as the model finds query i's at row i * G."""
     sizes = list(map(len, column(features, "d_input_ids")))
     if min(sizes) != max(sizes) or not sizes[0]:
         raise Error(
