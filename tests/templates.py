@@ -24,7 +24,7 @@ _BUILT_FROM_ROLES = ["<|system|>", "<|user|>", "<|assistant|>", "<|tool|>"]
 
 @cache
 def _vocabulary():
-    """Bytes, with merges that join a space to a word and line breaks to each other, as real vocabularies have."""
+    """Train a byte-level BPE that joins a space to a word and line breaks to each other, as real vocabularies do."""
     byte_level = tokenizers.pre_tokenizers.ByteLevel
     made = tokenizers.Tokenizer(tokenizers.models.BPE())
     made.pre_tokenizer, made.decoder = byte_level(add_prefix_space=False), tokenizers.decoders.ByteLevel()
@@ -72,7 +72,7 @@ def tool(name="weather", key="town", description="Tells the weather"):
 
 
 def quietly(action, *arguments, **options):
-    """What it returns, and the text of its warnings."""
+    """Call `action`, and return its result and the text of its warnings."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         outcome = action(*arguments, **options)
@@ -80,13 +80,13 @@ def quietly(action, *arguments, **options):
 
 
 def learnt_runs(tok, ids, labels):
-    """The text of each run of supervised tokens."""
+    """Return the text of each run of supervised tokens."""
     runs = groupby(zip(ids, labels, strict=True), lambda pair: pair[1] != -100)
     return [tok.decode([id for id, _ in run]) for is_learnt, run in runs if is_learnt]
 
 
 def rows_of(tok, stream):
-    """Each row's text, and its supervised runs."""
+    """Return each row's text and its supervised runs."""
     rows = []
     for number, mask in enumerate(stream["attention_mask"] == 1):
         ids = stream["input_ids"][number][mask].tolist()
@@ -96,7 +96,7 @@ def rows_of(tok, stream):
 
 
 def all_of(source, spec, **options):
-    """A source's one batch, and its notes."""
+    """Prepare a source, and return all of it as one batch, with its notes."""
     data, _ = quietly(plait.prepare, source, spec, **options)
     (batch,) = plait.Loader(data, batch_size=100_000, shuffle=False, return_tensors="np")
     return batch, data.summary.notes

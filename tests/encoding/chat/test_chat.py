@@ -37,7 +37,7 @@ def turns(*texts, system=None):
 
 
 def run(record, name=SMOL, inference=False, **options):
-    """The decoded row, and the decoded tokens that are supervised."""
+    """Return the decoded row, and its decoded supervised tokens."""
     tok = tokenizer(name)
     spec = Spec({"chat": Chat("messages", tok, **options)})
     batch = (spec.for_inference() if inference else spec).collate([record], return_tensors="np")
@@ -149,7 +149,7 @@ def test_a_last_answer_is_cut_only_if_its_slot_allows():
     assert run(record, BART, chat_template=FOLDED, max_length=12, slots=slots)[1] == " one two three</s>"
 
 
-def test_a_context_goes_at_its_marker_or_before_the_first_question_and_outlives_old_exchanges():
+def test_a_context_goes_where_it_is_named_or_before_the_first_question_and_outlives_old_exchanges():
     options = {"chat_template": FOLDED, "slots": {"context": Slot()}}
     marked = {"context": "C", "messages": turns("read {context} now", "ok")}
     assert run(marked, BART, **options)[0] == "<s>[INST] read C now [/INST] ok</s>"

@@ -109,7 +109,7 @@ def test_a_long_system_message_does_not_crowd_the_question_out(inference):
     assert rows_of(tokenizer(SMOL), roomy.collate([record], return_tensors="np"))[0][0].count("why") > 32
 
 
-def test_sides_that_part_early_lose_only_from_their_common_prompt():
+def test_sides_that_diverge_early_lose_only_from_their_common_prompt():
     def side(tree):
         return [
             system("S"),
@@ -170,6 +170,6 @@ INLINE_CALL = assistant(f'<tool_call>\n{{"name": "weather", "arguments": {{"town
 
 
 @pytest.mark.parametrize("rest", [[], [user("<tool_response>\nWet.\n</tool_response>"), assistant("Yes.")]])
-def test_a_call_in_a_text_is_neither_shortened_nor_parted_from_its_result(rest):
+def test_a_call_in_a_text_is_neither_shortened_nor_separated_from_its_result(rest):
     with pytest.raises(plait.RecordError, match="after every allowed cut"):
         row([system("S"), user("Rain?"), INLINE_CALL, *rest], 70, cut_answer=True)

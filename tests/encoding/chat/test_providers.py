@@ -221,13 +221,13 @@ def test_a_response_is_learnt_and_its_input_is_the_prompt():
         ({"type": "web_search_call", "id": "ws_1"}, "web_search_call"),
     ],
 )
-def test_a_part_that_no_text_can_stand_for_is_refused(turn, kind):
+def test_a_block_that_no_text_can_stand_for_is_refused(turn, kind):
     with pytest.raises(plait.RecordError, match=rf"messages\[1\].*'{kind}'"):
         rows({"messages": [user("a"), turn, assistant("b")]})
 
 
 @pytest.mark.newest
-def test_the_pieces_of_one_turn_must_agree_on_whether_it_is_learnt():
+def test_the_items_of_one_turn_must_agree_on_whether_it_is_learnt():
     def flagged(text, call):
         question, said, first, *rest = SWIFT["messages"]
         return SWIFT | {"messages": [question, said | text, first | call, *rest]}

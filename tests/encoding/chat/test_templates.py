@@ -23,7 +23,7 @@ DROPPABLE = ["reasoning", "system", "text"]
 
 @dataclass
 class Chat:
-    """Each text holds a word of its own, by which it is found. `words` has them for each message."""
+    """A random chat. Each text holds a unique word by which it is found, and `words` lists those for each message."""
 
     rng: random.Random
     messages: list = field(default_factory=list)
@@ -80,7 +80,7 @@ class Chat:
 
 
 def theirs(tok, chat, messages, **options):
-    """None where transformers refuses, or shows none of the question."""
+    """Render with transformers. Return None if it refuses the chat, or shows none of its texts."""
     try:
         text = tok.apply_chat_template(messages, tools=chat.tools, tokenize=False, **options)
     except Exception:
@@ -89,7 +89,7 @@ def theirs(tok, chat, messages, **options):
 
 
 def ours(spec, chat):
-    """The ids and the labels; or None if plait refuses the chat for its template."""
+    """Return plait's ids and labels, or None if plait refuses the chat because of its template."""
     try:
         batch = spec.collate([chat.record], return_tensors="np")
     except plait.RecordError as error:
@@ -116,7 +116,7 @@ def check_words(tok, chat, ids, labels, is_accepted):
 
 @pytest.fixture(scope="module", params=NAMES)
 def name(request):
-    """As a fixture, it has each template's tests run in a row, while the template is still compiled."""
+    """Give each template's name. A fixture makes its tests run one after another, while it is still compiled."""
     return request.param
 
 

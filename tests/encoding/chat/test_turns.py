@@ -11,7 +11,7 @@ CALLING = [user("Rain?"), assistant("", tool_calls=[call({"town": "Oban"})]), re
 
 
 def row(messages, tok=None, record=None, **options):
-    """The row's text, its supervised runs and the notes."""
+    """Return the row's text, its supervised runs and the notes."""
     tok = tok or tokenizer(SMOL)
     batch, notes = all_of([{"messages": messages, **(record or {})}], plait.recipes.chat(tok, **options))
     return *rows_of(tok, batch)[0], notes
@@ -148,7 +148,7 @@ def test_a_flag_switches_a_turn_off(flag):
         ({"status": "incomplete"}, "broken off"),
     ],
 )
-def test_a_mark_that_cannot_be_honoured_is_refused_where_its_turn_is_learnt(keys, message):
+def test_a_flag_that_cannot_be_honoured_is_refused_where_its_turn_is_learnt(keys, message):
     messages = [user("a"), assistant("b") | keys, user("c"), assistant("d")]
     with pytest.raises(plait.RecordError, match=rf"messages\[1\].*{message}"):
         row(messages)
@@ -264,7 +264,7 @@ def test_a_stray_control_token_is_for_inspect_alone_and_any_character_survives()
     assert "was spelt out" in findings(messages)
 
 
-def test_a_template_that_parts_its_messages_by_spaces_alone_ends_only_the_last():
+def test_a_template_that_separates_its_messages_by_spaces_alone_ends_only_the_last():
     template = "{% for m in messages %}{{ m.content }}{{ '  ' if not loop.last }}{% endfor %}{{ eos_token }}"
     runs = row([user("a"), assistant("b"), user("c"), assistant("d")], tokenizer(GPT2), chat_template=template)[1]
     assert [run.strip() for run in runs] == ["b", "d<|endoftext|>"]

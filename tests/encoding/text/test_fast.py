@@ -1,3 +1,5 @@
+"""`fast=True` gives the ids of `tokenizers`, whichever texts tokie takes."""
+
 import json
 import random
 import string
@@ -47,7 +49,7 @@ def ids_of(texts, used, **options):
 
 @pytest.fixture
 def sent(monkeypatch, tmp_path):
-    """The texts that reach the real tokie."""
+    """Collect the texts that reach the real tokie."""
     texts, real = [], tokie.Tokenizer.encode_batch_flat
 
     def watched(self, batch, **options):

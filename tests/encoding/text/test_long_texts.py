@@ -1,4 +1,4 @@
-"""Texts that are shortened before they are tokenized, or tokenized in portions, held to the tokenizer's own results."""
+"""A text that is shortened first, or tokenized in sections, gives the tokenizer's own results."""
 
 import json
 import random
@@ -36,7 +36,7 @@ def text_in(rng, script, parts):
 
 @cache
 def tokenizer_of(kind):
-    """The last three are trained here with their families' steps, on text whose tokens then reach across marks."""
+    """Load a tokenizer, or train one with its family's pipeline on text that makes tokens reach across punctuation."""
     if "/" in kind:
         return tokenizer(kind)
     normalizers, splitters = tokenizers.normalizers, tokenizers.pre_tokenizers

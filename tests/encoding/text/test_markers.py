@@ -1,4 +1,4 @@
-"""The names of control tokens in a record's own text: spelt out, refused, or meant."""
+"""A control token's name in a record's own text is escaped, refused, or taken as that token."""
 
 import copy
 
@@ -35,7 +35,7 @@ def test_a_stray_name_is_spelt_out_and_so_is_any_under_always(text, escape):
     assert ids_of(one_text(BERT, escape=escape), text=text) == [expected]
 
 
-def test_a_pair_of_added_markers_is_refused_unless_it_is_meant():
+def test_a_pair_of_added_tags_is_refused_unless_it_is_meant():
     tok, text = copy.deepcopy(tokenizer(BERT)), "the <bird> owl </bird> hunts"
     tok.add_special_tokens({"additional_special_tokens": ["<bird>", "</bird>"]})
     with pytest.raises(plait.RecordError, match="'<bird>', '</bird>'"):
@@ -43,7 +43,7 @@ def test_a_pair_of_added_markers_is_refused_unless_it_is_meant():
     assert ids_of(one_text(tok, escape=False), text=text) == [tok(text).input_ids]
 
 
-def test_struck_out_html_is_no_pair_of_markers():
+def test_struck_out_html_is_no_pair_of_control_tokens():
     text = "it costs <s>five</s> four"
     assert ids_of(one_text(ROBERTA), text=text) == [tokenizer(ROBERTA)(text, split_special_tokens=True).input_ids]
 
@@ -55,7 +55,7 @@ def test_an_unescaped_texts_own_start_and_end_stand_once_and_survive_a_cut():
         assert ids_of(spec, text="[CLS] owls hunt at night [SEP]") == [expected]
 
 
-def test_a_templated_document_keeps_its_markers_and_ends_once():
+def test_a_templated_document_keeps_its_control_tokens_and_ends_once():
     text = "<|im_start|>user\nWhen?<|im_end|>\n<|im_start|>assistant\nAt night.<|im_end|>"
     spec = recipes.pretraining(SMOL, max_length=64, escape=False)
     assert ids_of(spec, text=text) == [tokenizer(SMOL)(text).input_ids]

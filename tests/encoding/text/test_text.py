@@ -1,4 +1,4 @@
-"""Templates, pairs and cuts, held to the tokenizer's own results and to a slow oracle."""
+"""Templates, pairs and cuts, compared with the tokenizer's own results and with a slow oracle."""
 
 import copy
 import random
