@@ -1,4 +1,4 @@
-"""Random chats on every template that TRL ships, held to the rule.
+"""Random chats on every template that TRL ships, checked against one rule.
 
 The rule: a turn is all that the model would have to generate, from the end of the generation prompt through its stop
 token, and every text is in the row, cut or refused. The oracles render a chat's beginnings with transformers.

@@ -66,7 +66,8 @@ class TextMarker:
         self.sources.append(source)
         stripped = text.strip()
         start = text.index(stripped[:1])
-        return f"{text[:start]}{PREFIX}{code:08}{stripped}{PREFIX}{code + 1:08}{text[start + len(stripped) :]}"
+        end = start + len(stripped)
+        return f"{text[:start]}{PREFIX}{code:08}{stripped}{PREFIX}{code + 1:08}{text[end:]}"
 
 
 def escape_controls(text: str, control_pattern: re.Pattern[str]) -> str:
