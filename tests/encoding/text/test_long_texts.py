@@ -1,4 +1,4 @@
-"""Texts that are shortened before they are tokenized, or tokenized in portions, held to the tokenizer's own results."""
+"""A text that is shortened first, or tokenized in sections, gives the tokenizer's own results."""
 
 import json
 import random
@@ -36,7 +36,7 @@ def text_in(rng, script, parts):
 
 @cache
 def tokenizer_of(kind):
-    """The last three are trained here with their families' steps, on text whose tokens then reach across marks."""
+    """Load a tokenizer, or train one with its family's pipeline on text that makes tokens reach across punctuation."""
     if "/" in kind:
         return tokenizer(kind)
     normalizers, splitters = tokenizers.normalizers, tokenizers.pre_tokenizers
@@ -104,8 +104,8 @@ def test_a_very_long_text_has_the_tokenizers_own_ids_and_offsets(kind, monkeypat
         Spec({"x": Text("{t}", tok, max_length=10**6, special_tokens=False, offsets=each)}) for each in (False, True)
     ]
     at_once = specs[1].collate(records, return_tensors="np")
-    monkeypatch.setattr("plait._encoding.text.backend.LONG", 100)
-    monkeypatch.setattr("plait._encoding.text.portions._PORTION", 20)
+    monkeypatch.setattr("plait._encoding.text.backend._LONG_TEXT", 100)
+    monkeypatch.setattr("plait._encoding.text.backend._SECTION", 20)
     plain, with_offsets = (spec.collate(records, return_tensors="np") for spec in specs)
     assert unpadded(plain) == unpadded(with_offsets) == ids_of(tok, ["short", *texts])
     for key in ("offsets", "word_ids"):
