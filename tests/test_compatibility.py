@@ -4,6 +4,7 @@ import json
 import shutil
 
 import pytest
+from own_fields import Jittered
 from pinned import FIXTURES, golden_batch, golden_names, public_api
 from support import plain
 
@@ -57,3 +58,10 @@ def test_a_version_1_store_has_views_but_no_ids(version_1):
     assert (plain(batch), batch.info.raw) == (expected["batch"], expected["raw"])
     with pytest.raises(plait.Error, match="Prepare its source again"):
         _ = batch.info.ids
+
+
+def test_a_store_with_a_users_field_opens_with_the_same_draws(tmp_path):
+    data = plait.load(shutil.copytree(FIXTURES / "own_field", tmp_path / "store"))
+    (batch,) = plait.Loader(data, batch_size=2, shuffle=False, return_tensors="np")
+    audio = {"values": [[[1, 2], [3, 4]], [[0, 0], [0, 0]]], "mask": [[1, 1], [0, 0]]}
+    assert (data.spec.fields["n"], plain(batch)) == (Jittered("n"), {"n": [1306, 2992], "audio": audio})
