@@ -6,6 +6,8 @@ import numpy as np
 
 import plait
 
+SETTINGS = {"most": 5}
+
 
 @dataclass(frozen=True)
 class Jittered(plait.Field):
@@ -57,3 +59,19 @@ class Reversed(plait.Field):
 
     def for_inference(self):
         return replace(self, with_labels=False)
+
+
+@dataclass(frozen=True)
+class Capped(plait.Field):
+    """A number up to a limit, which is a global value and no option."""
+
+    varies = False
+
+    def reads(self):
+        return ["n"]
+
+    def encode(self, records):
+        return {"n": np.minimum(records["n"], SETTINGS["most"])}
+
+    def lay_out(self, stored, keys):
+        return {"n": stored["n"], "most": SETTINGS["most"]}

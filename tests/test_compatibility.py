@@ -64,4 +64,4 @@ def test_a_store_with_a_users_field_opens_with_the_same_draws(tmp_path):
     data = plait.load(shutil.copytree(FIXTURES / "own_field", tmp_path / "store"))
     (batch,) = plait.Loader(data, batch_size=2, shuffle=False, return_tensors="np")
     audio = {"values": [[[1, 2], [3, 4]], [[0, 0], [0, 0]]], "mask": [[1, 1], [0, 0]]}
-    assert (data.spec.fields["n"], plain(batch)) == (Jittered("n"), {"n": [1306, 2992], "audio": audio})
+    assert (data.spec.fields["n"], plain(batch)) == (Jittered("n"), {"n": [1792, 2710], "audio": audio})

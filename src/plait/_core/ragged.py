@@ -30,8 +30,9 @@ class Ragged:
     def of(cls, rows: Iterable[Any]) -> Ragged:
         """Make one from lists or arrays, which may differ only in their first dimension."""
         arrays = [np.asarray(row) for row in rows]
-        filled = [row for row in arrays if len(row)]  # an empty list would turn whole numbers into floats
-        values = np.concatenate(filled) if filled else np.zeros(0, np.int64)
+        # An empty list has become an array of floats, and would turn the other rows' whole numbers into floats too.
+        typed = [row for row in arrays if row.shape != (0,) or row.dtype != np.float64]
+        values = np.concatenate([row for row in typed if len(row)] or typed or [np.zeros(0, np.int64)])
         return cls.from_lengths(values, [len(row) for row in arrays])
 
     @classmethod
@@ -71,9 +72,15 @@ class Ragged:
         return (np.arange(lengths.max(initial=0)) < lengths[:, None]).astype(np.int64)
 
     def pad(self, fill: float, dtype: Any = None) -> Array:
-        """Return the rows as one array, filled on the right. Whole numbers become int64 unless a `dtype` is given."""
+        """Return the rows as one array, filled on the right.
+
+        Without a `dtype`, whole numbers become int64, and the type is widened if it cannot hold `fill`.
+        """
         is_value, values = self.mask().astype(np.bool_), self.flat
-        dtype = dtype or (np.int64 if values.dtype.kind in "iu" else values.dtype)
+        if dtype is None:
+            dtype = np.int64 if values.dtype.kind in "iu" else values.dtype
+            if fill not in (0, 1):
+                dtype = np.result_type(dtype, fill)
         padded = np.full((*is_value.shape, *values.shape[1:]), fill, dtype)
         padded[is_value] = values
         return padded

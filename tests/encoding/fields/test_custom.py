@@ -99,14 +99,14 @@ def test_a_cut_is_counted_and_inference_takes_the_fields_other_form():
     assert "labels" not in collate(spec.for_inference(), rows)
 
 
-def test_in_a_group_each_member_has_its_own_key_and_draw():
+def test_in_a_group_each_member_has_its_own_draw():
     group = Group(Take("members", 2, pick="random"), {"ids": Tokens("ids"), "n": Jittered("n")})
     rows = [{"members": [{"ids": [7], "n": 1000 * (3 * row + each)} for each in range(3)]} for row in range(5)]
     spec = Spec({"g": group})
     [batch] = loader(plait.prepare(rows, spec, part_records=2), batch_size=5, shuffle=False)
     assert plain(batch) == collate(spec, rows, epoch=0)
     assert (batch["g"]["n"] // 1000).tolist() == (3 * batch["g"]["owner"] + batch.info.members["g"]).tolist()
-    assert len(set(batch["g"]["key"].tolist())) == len(set((batch["g"]["n"] % 1000).tolist())) == 10
+    assert len(set((batch["g"]["n"] % 1000).tolist())) == 10
 
 
 @pytest.mark.parametrize(
@@ -151,6 +151,78 @@ def test_a_column_that_may_be_lacking_is_none():
     assert collate(Spec({"has": HasTitle()}), [{"title": "a"}, {"text": "b"}], epoch=0) == {"has": [True, False]}
 
 
+@dataclass(frozen=True)
+class Stacked(plait.Field):
+    column: str
+    dtype: str = "float32"
+    varies = False
+
+    def reads(self):
+        return [self.column]
+
+    def encode(self, records):
+        return {"values": np.array(records[self.column], self.dtype)}
+
+    def lay_out(self, stored, keys):
+        return stored["values"]
+
+
+@pytest.mark.parametrize("inputs", [Tokens("ids"), Reversed(Tokens("ids")), Stacked("matrix"), Frames("matrix")])
+@pytest.mark.parametrize("label", ["score", "scores"])
+def test_a_label_does_not_make_copies_count_as_different(inputs, label):
+    rows = [{"ids": [n % 10], "matrix": [[n % 10, 0]], "score": n, "scores": [n, 1]} for n in range(50)]
+    fields = {"inputs": inputs, "target": Stacked(label)}
+    data = plait.prepare(rows, Spec(fields))
+    train, test = data.split(0.3)
+    assert (len(set(train.origins % 10)), len(set(test.origins % 10))) == (7, 3)
+    for batch in loader(data, batch_size=5, distinct=True):
+        assert len(set(batch.info.records % 10)) == len(batch.info.records)
+    keys = collate(Spec({"g": Group(Take("members"), fields)}), [{"members": rows}])["g"]["key"]
+    assert keys == keys[:10] * 5
+    assert len(set(keys)) == 10
+
+
+def test_it_may_hold_the_query_of_a_groups_positives():
+    group = Group(Take("pos", 1), {"ids": Tokens("ids")}, positives_of="query")
+    spec = Spec({"query": Reversed(Tokens("query")), "g": group})
+    rows = [{"query": [query], "pos": [{"ids": [pos]}]} for query, pos in [(1, 5), (1, 6), (2, 7)]]
+    members = collate(spec, rows, epoch=0)["g"]
+    *of_the_first, of_the_second = members["key"]
+    assert members["positives"]["sizes"] == [2, 2, 1]
+    assert sorted(members["positives"]["key"]) == sorted([*of_the_first * 2, of_the_second])
+
+
+def test_a_draw_is_the_same_when_a_neighbour_turns_whole_numbers_into_floats():
+    spec = Spec({"n": Jittered("n")})
+    assert collate(spec, [{"n": 1}], epoch=0)["n"] == collate(spec, [{"n": 1}, {"n": 1.5}], epoch=0)["n"][:1]
+
+
+def test_a_group_with_no_members_in_a_batch_keeps_its_entries():
+    spec = Spec({"g": Group(Take("members", optional=True), {"audio": Frames()}), "n": Stacked("n")})
+    data = plait.prepare([{"n": 0, "members": []}, {"n": 1, "members": [{"frames": [[1, 2]]}]}], spec)
+    empty, full = (batch["g"]["audio"] for batch in loader(data, batch_size=1, shuffle=False))
+    assert {key: (len(each), each.dtype) for key, each in empty.items()} == {key: (0, full[key].dtype) for key in full}
+
+
+def test_a_record_of_an_odd_shape_is_named():
+    rows = [{"x": [[0, 0]] * (1 if number == 80 else 2)} for number in range(100)]
+    with pytest.raises(plait.RecordError, match=r"record 80.*\(1, 2\).* most records give .*\(2, 2\)"):
+        plait.prepare(rows, Spec({"x": Stacked("x")}))
+
+
+def test_padding_keeps_the_fill_and_the_rows_type():
+    assert plait.Ragged.of([[True], []]).pad(-100).tolist() == [[1], [-100]]
+    assert plait.Ragged.of([[1], []]).pad(0.5).tolist() == [[1], [0.5]]
+    assert plait.Ragged.of([[True], []]).pad(0).dtype == np.bool_
+    silence = Spec({"audio": Frames()}).collate([{"frames": []}], return_tensors="np")["values"]
+    assert (silence.shape, silence.dtype) == ((1, 0, 2), np.float32)
+
+
+def test_a_filler_has_no_unsigned_targets():
+    _, [filler] = on_ranks(plait.prepare([{"x": 3}], Spec({"labels": Stacked("x", "uint8")})), 2, batch_size=1)
+    assert filler["labels"].tolist() == [-100]
+
+
 def faulty(**methods):
     return dataclass(frozen=True)(type("Faulty", (Jittered,), methods))("n")
 
@@ -169,6 +241,10 @@ def faulty(**methods):
             {"lengths": lambda self, stored: {"x": 2}, "lay_out": lambda self, stored, keys: {"x": np.ones((4, 3))}},
             "over their budget",
         ),
+        ({"lay_out": lambda self, stored, keys: np.ones((len(keys), 1 + stored["number"].max()))}, "counts as 0"),
+        ({"encode": lambda self, records: {"number": np.subtract(records["number"], max(records["number"]))}}, "alone"),
+        ({"__post_init__": lambda self: vars(self).update(most=self.most + 1)}, "changes an option each time"),
+        ({"reads": lambda self: {"ids": Tokens("ids", padding_side="left")}}, "padding_side= would have no effect"),
     ],
 )
 def test_a_method_that_returns_the_wrong_thing_is_refused(methods, message):
@@ -179,13 +255,16 @@ def test_a_method_that_returns_the_wrong_thing_is_refused(methods, message):
 @pytest.mark.parametrize(
     ("encode", "message"),
     [
-        (lambda self, records: {"number": np.ones((len(records["number"]), 1 + min(records["number"])))}, "the shape"),
-        (lambda self, records: {"number": records["number"]} | ({"b": [1]} if records["number"] == [0] else {}), "'b'"),
+        (
+            lambda self, records: {"number": np.c_[records["number"]].repeat(1 + (64_000 in records["number"]), 1)},
+            "shape",
+        ),
+        (lambda self, records: dict(records) | ({"b": [1]} if records["number"] == [64_000] else {}), "'b'"),
     ],
 )
 def test_arrays_that_differ_from_one_part_to_the_next_are_refused(encode, message):
     with pytest.raises(plait.SpecError, match=message):
-        loader(plait.prepare(records(2), Spec({"n": faulty(encode=encode)}), part_records=1), batch_size=1)
+        loader(plait.prepare(records(65), Spec({"n": faulty(encode=encode)}), part_records=1), batch_size=1)
 
 
 def test_a_class_that_could_not_be_saved_or_would_be_ignored_is_refused():

@@ -6,7 +6,9 @@ import subprocess
 import sys
 from concurrent.futures import ProcessPoolExecutor
 
+import own_fields
 import pytest
+import transformers
 from own_fields import Frames, Jittered, Reversed
 from support import BERT, plain
 
@@ -88,6 +90,32 @@ def test_a_change_in_any_code_that_the_field_reaches_builds_a_new_store(run, old
     assert run(old, new)[1] == BEFORE + gain
 
 
+HOLDERS = {
+    "vectorize": "@np.vectorize\ndef get(_): return VALUE",
+    "overload": "get = functools.singledispatch(id)\nget.register(int, lambda _: VALUE)",
+    "default of a dict": "get = collections.defaultdict(lambda: VALUE).__getitem__",
+    "read-only dict": "HELD = types.MappingProxyType({99: VALUE})\nget = lambda n: HELD[n]",
+    "subclass of dict": "class Words(dict):\n  __missing__ = lambda self, key: VALUE\nget = Words().__getitem__",
+    "attribute of a function": "get = lambda _: get.value\nget.value = VALUE",
+    "getattr": "import helpers\nhelpers.late = VALUE\nget = lambda _, name='late': getattr(helpers, name)",
+    "globals": "LATE = VALUE\nget = lambda _: globals()['LATE']",
+    "inside a library's object": "HELD = collections.deque([lambda: VALUE])\nget = lambda _: HELD[0]()",
+    "tensor": "import torch\nHELD = torch.nn.Parameter(torch.full([2], VALUE.0))\nget = lambda _: int(HELD[0].item())",
+}
+
+
+@pytest.mark.parametrize("holder", HOLDERS)
+def test_a_value_counts_however_the_code_reaches_it(run, holder):
+    def prepared(value):
+        own = f"import collections, types\n{HOLDERS[holder].replace('VALUE', value)}\noffset = get\n"
+        return run("class Base(", f"{own}class Base(")
+
+    first = prepared("5")
+    assert first[1] == BEFORE
+    assert prepared("5") == first
+    assert prepared("6")[1] == BEFORE + 1
+
+
 def test_the_rest_of_the_script_and_a_new_process_keep_the_store(run, tmp_path):
     first = run()
     assert run("LEARNING_RATE = 0.1", "# A comment, and lines that move.\n\nLEARNING_RATE = 0.2") == first
@@ -134,6 +162,12 @@ def test_a_saved_spec_gives_the_same_batch(tmp_path):
     assert plain(loaded.collate(rows, return_tensors="np")) == plain(spec.collate(rows, return_tensors="np"))
 
 
+def test_the_saved_tokenizer_has_the_template_of_a_chat_that_the_field_reads(tmp_path):
+    template = "{% for message in messages %}{{ message.role }}: {{ message.content }}[SEP]{% endfor %}"
+    plait.Spec({"chat": Reversed(plait.Chat("messages", BERT, chat_template=template))}).save_pretrained(tmp_path)
+    assert transformers.AutoTokenizer.from_pretrained(tmp_path).chat_template == template
+
+
 def test_an_executors_workers_import_the_class_and_must_have_the_same_code(monkeypatch):
     rows, spec = [{"n": number} for number in range(5)], plait.Spec({"n": Jittered("n", 1)})
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as executor:
@@ -143,13 +177,43 @@ def test_an_executors_workers_import_the_class_and_must_have_the_same_code(monke
             plait.prepare(rows, spec, executor=executor)
 
 
+def test_a_spawned_worker_must_have_the_same_global_values(monkeypatch):
+    monkeypatch.setitem(own_fields.SETTINGS, "most", 7)  # as a script sets one from its arguments
+    rows, spec = [{"n": 99}], plait.Spec({"n": own_fields.Capped()})
+    executor = ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+    with executor, pytest.raises(plait.StoreError, match="other global values"):
+        plait.prepare(rows, spec, executor=executor)
+    data = plait.prepare(rows, spec)
+    with pytest.raises(plait.Error, match="other global values"):
+        list(plait.Loader(data, batch_size=1, num_workers=1, start_method="spawn"))
+
+
+def shifted_by(amount):
+    class Shifted(Jittered):
+        def lay_out(self, stored, keys):
+            return stored["number"] + amount
+
+    return Shifted("n")
+
+
+def test_a_store_tells_apart_the_classes_that_one_function_makes():
+    data = plait.prepare([{"n": 0}], plait.Spec({"a": shifted_by(1), "b": shifted_by(2)}))
+    assert plain(plait.load(data.path)[0]) == {"a": [1], "b": [2]}
+
+
+def test_a_store_of_earlier_code_is_neither_joined_nor_resumed(monkeypatch):
+    rows, spec = [{"n": number} for number in range(4)], plait.Spec({"n": Jittered("n")})
+    old = plait.prepare(rows, spec)
+    state = plait.Loader(old, batch_size=1).state_dict()
+    monkeypatch.setattr(Jittered, "lengths", lambda self, stored: {"n": 1}, raising=False)
+    new = plait.prepare(rows, spec)
+    with pytest.raises(plait.SpecError, match="had different code"):
+        plait.concat([plait.load(old.path), new])
+    with pytest.raises(plait.Error, match="saved with other data"):
+        plait.Loader(new, batch_size=1).load_state_dict(state)
+
+
 def test_datasets_whose_fields_have_other_code_are_not_joined():
-    def prepared(amount):
-        class Shifted(Jittered):
-            def lay_out(self, stored, keys):
-                return stored["number"] + amount
-
-        return plait.prepare([{"n": 0}], plait.Spec({"n": Shifted("n")}))
-
+    datasets = [plait.prepare([{"n": 0}], plait.Spec({"n": shifted_by(amount)})) for amount in (1, 2)]
     with pytest.raises(plait.SpecError, match=r"n\.its code is"):
-        plait.concat([prepared(1), prepared(2)])
+        plait.concat(datasets)

@@ -15,7 +15,7 @@ import numpy as np
 
 from plait._core.arrays import IS_CUT, IS_USABLE
 from plait._core.errors import Origin, RecordError, show
-from plait._core.hashing import fingerprint
+from plait._core.hashing import array_fingerprint, fingerprint
 from plait._core.notes import NoteCounts
 from plait._data.dataset import tables
 from plait._data.dataset.encoding import SKIPPED, Job, JoinedTable
@@ -34,7 +34,7 @@ from plait._encoding.spec import saving
 from plait._encoding.spec.classes import FoundClasses, find_classes, with_classes
 from plait._encoding.spec.compiled import CompiledSpec
 from plait._encoding.spec.custom_code import code_digest
-from plait._encoding.spec.custom_probe import PROBE_RECORDS, probe
+from plait._encoding.spec.custom_probe import PROBE_RECORDS, Probe, check_rules, probe_encoding
 from plait._encoding.spec.declaration import stored_options_of
 from plait._encoding.spec.encoders import SAMPLE, raw_columns, table_streams
 from plait._encoding.spec.unread import refuse_mixed_records
@@ -87,7 +87,19 @@ class Build:
         """Hashes that change when one of the user's own fields would store something else."""
         if not self.compiled.custom_nodes:
             return []
-        return probe(self.compiled, next(self._chunks(), [])[:PROBE_RECORDS], self.today)
+        check_rules(self.compiled, self._probe_records, self.today)
+        # After that trial, since a field may fill a cache of its own when it first runs.
+        return [*self._probe.results, *(code_digest(kind, with_state=True) for kind in self._probe.code)]
+
+    @cached_property
+    def _probe_records(self) -> Sequence[Any]:
+        """The records that the user's own fields are tried on."""
+        records = next(self._chunks(), [])[:PROBE_RECORDS] if self.compiled.custom_nodes else []
+        return [record for record in records if isinstance(record, Mapping)]
+
+    @cached_property
+    def _probe(self) -> Probe:
+        return probe_encoding(self.compiled, self._probe_records, self.today)
 
     @cached_property
     def _date(self) -> str | None:
@@ -120,8 +132,8 @@ class Build:
         """Encode the tables and the records, and publish the store. `compiled` has the `classes` that were found."""
         spec_key, saved_spec = compiled.declaration.fingerprint(), staged.staging / SPEC
         key = fingerprint(VERSION, REVISION, self._date, spec_key, *self._custom_digests)
-        custom_code = {kind: code_digest(kind) for kind in compiled.custom_classes}
-        job = Job(key, staged.parts, compiled, saved_spec, spec_key, self.skip, self.fast, self.today, custom_code)
+        trial = self._probe_records, self._probe
+        job = Job(key, staged.parts, compiled, saved_spec, spec_key, self.skip, self.fast, self.today, *trial)
         joined = {name: self._table(job, name, staged) for name in self.tables}
         job = replace(job, key=fingerprint(key, self._table_digests, self.part_records), tables=joined)
         parts, noted = self._parts(job, self.source, self.name)
@@ -143,11 +155,21 @@ class Build:
             "holds": [self._arrays_key, *(table.key for table in reusable)],
             "tables": {table.key: tables.entry_to_keep(table.rows) for table in reusable},
             **({"classes": classes} if classes else {}),
+            **({"own_fields": self._own_fields(parts)} if compiled.custom_nodes else {}),
         }
         arrays = _joined_arrays(rows, parts)
         for table in reusable:
             arrays |= tables.arrays_to_keep(table.key, table.rows)
         self._publish(staged, about, arrays, _listing(rows, parts))
+
+    def _own_fields(self, parts: Sequence[PartFile]) -> dict[str, Any]:
+        """Hash the code of the user's fields, and the content that it stored, which the input alone does not decide."""
+        names = sorted(
+            {name for part in parts for name in part for node in self.compiled.custom_nodes if node.owns(name)}
+        )
+        planned_by = [name for name in names if name.endswith((".key", ".lengths"))]
+        content = array_fingerprint(*(part[name] for name in planned_by for part in parts if name in part))
+        return {"code": list(self._probe.code.values()), "content": content}
 
     def _parts(self, job: Job, scan: Scan, name: str) -> tuple[list[PartFile], NoteCounts]:
         with progress(f"Tokenizing {name}", scan.size) as advance:
@@ -207,7 +229,10 @@ class Build:
         listing: Iterator[Bytes] | list[Bytes],
     ) -> None:
         spec_key = with_classes(self.compiled, about.get("classes", {})).declaration.fingerprint()
-        about = about | {"fingerprints": self._fingerprints | {"spec": spec_key}}
+        fingerprints = self._fingerprints | {"spec": spec_key}
+        if "own_fields" in about:  # so that a loader's state fits no store with other lengths
+            fingerprints["data"] = fingerprint(fingerprints["data"], about["own_fields"]["content"])
+        about = about | {"fingerprints": fingerprints}
         with progress("Writing the store"):
             staged.publish(self.key, about, arrays, {LISTING: listing})
         offer(staged.folder, about["holds"])

@@ -88,9 +88,15 @@ def why_unlike(pieces: Mapping[str, RecordSet]) -> str | None:
         if _added_shapes(first) != _added_shapes(piece):
             shapes = f"{show(_added_shapes(first))} and {show(_added_shapes(piece))}"
             return f"{which} have unlike added values: {shapes}. Add the same to each"
+        if _own_code(piece) != _own_code(first):
+            return f"{which} were prepared when a field of your own had different code. Prepare the older one again"
         if _choices(piece) != _choices(first):
             return f"{which} were prepared by releases whose choices have other tokens. Prepare them again"
     return None
+
+
+def _own_code(records: RecordSet) -> object:
+    return records.stores[0].manifest.about.get("own_fields", {}).get("code")
 
 
 def _choices(records: RecordSet) -> list[object]:

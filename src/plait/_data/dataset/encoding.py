@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import datetime
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from plait._core.arrays import concatenate
 from plait._core.errors import SourceFault, StoreError
@@ -20,7 +20,7 @@ from plait._data.store.joining import StreamedArray
 from plait._data.store.parts import PartFile, read_part, write_part
 from plait._encoding.fields.groups.table import StoredTable
 from plait._encoding.spec.compiled import CompiledSpec
-from plait._encoding.spec.custom_code import code_digest
+from plait._encoding.spec.custom_probe import Probe, probe_encoding
 from plait._encoding.spec.encoders import Encoder, TableEncoder
 from plait._input.reading import Slice
 
@@ -41,7 +41,7 @@ class Job:
     Attributes:
         key: A hash of everything but the slice that decides a part's content.
         parts: The folder that they are written to.
-        custom_code: The hash of each class of the user's own fields. A worker imports those as it unpickles them.
+        probe: What the user's own fields make of the `probe_records` in the main process.
         table, streams: The table that the input is, if it is one, and the streams to encode from it.
     """
 
@@ -53,7 +53,8 @@ class Job:
     skip: bool
     fast: bool
     today: datetime.date
-    custom_code: Mapping[type, str]
+    probe_records: Sequence[Any]
+    probe: Probe
     table: str | None = None
     streams: tuple[str, ...] = ()
     tables: Mapping[str, JoinedTable] = field(default_factory=dict)
@@ -118,13 +119,10 @@ class Job:
         return Encoder(compiled, tables, self.today, fast=self.fast)
 
     def _spec_in_a_worker(self) -> CompiledSpec:
-        for kind, digest in self.custom_code.items():
-            if code_digest(kind) != digest:
-                raise StoreError(
-                    f"A worker has other code for {kind.__name__} than this process, or another Python. Restart the "
-                    "workers, with the same code."
-                )
-        return _read_spec(self.saved_spec, self.spec_fingerprint, tuple(self.custom_code))
+        compiled = _read_spec(self.saved_spec, self.spec_fingerprint, tuple(self.probe.code))
+        if difference := self.probe.difference(probe_encoding(compiled, self.probe_records, self.today)):
+            raise StoreError(f"{difference}. If the code has changed, restart the workers.")
+        return compiled
 
 
 @lru_cache(maxsize=2)

@@ -68,7 +68,7 @@ def _contents(records: RecordSet, stored: Array) -> Array:
     if compiled.query:
         return np.asarray(compiled.query.content_keys(arrays, stored))
     keys = arrays[RECORD_KEYS].take(stored)
-    if not compiled.all_streams and not compiled.custom_nodes:
+    if not any(node.has_tokens(arrays) for node in compiled.nodes):
         for node in compiled.nodes:
             if (own := node.content_keys(arrays, stored)) is not None:
                 keys = hash_with(keys, own)

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from plait._core.errors import SpecError
 from plait._core.notes import NoteCounts
 from plait._core.ragged import Array
 from plait._data.dataset.record_set import RecordSet
@@ -14,6 +15,7 @@ from plait._data.dataset.summary import Summary
 from plait._data.store.manifest import Manifest
 from plait._data.store.store import Store
 from plait._encoding.spec import Spec, saving
+from plait._encoding.spec.custom_probe import Probe, probe_layout
 
 SPEC, LISTING, ROWS = "spec", "skipped.jsonl", "/record.rows"
 
@@ -32,7 +34,7 @@ class Stored(RecordSet):
         self.date, self.added = about.get("date"), {}
 
     def __reduce__(self) -> tuple[object, ...]:
-        return _reopened, (self.stores[0], self.spec._compiled.custom_classes)
+        return _reopened, (self.stores[0], probe_layout(self.compiled, self.arrays))
 
     def locate(self, numbers: Array) -> Array:
         return numbers
@@ -47,9 +49,12 @@ class Stored(RecordSet):
         return manifest_of(self.stores[0]).about["fingerprints"]
 
 
-def _reopened(store: Store, custom_classes: list[type]) -> Stored:
-    """Unpickling has imported the `custom_classes`, which the store's spec needs."""
-    return Stored(store)
+def _reopened(store: Store, probe: Probe) -> Stored:
+    """Unpickling the `probe` has imported the classes of the user's fields, which the store's spec needs."""
+    records = Stored(store)
+    if difference := probe.difference(probe_layout(records.compiled, records.arrays)):
+        raise SpecError(f"{difference}.")
+    return records
 
 
 def _stored_spec(store: Store) -> Spec:

@@ -3,21 +3,22 @@
 from __future__ import annotations
 
 import threading
+from collections import Counter
 from collections.abc import Mapping
 from typing import Any, cast
 
 import numpy as np
 
-from plait._core.arrays import Arrays, ragged_arrays
+from plait._core.arrays import Arrays
 from plait._core.errors import Error, Fault, SpecError, show
 from plait._core.footprint import Footprint
-from plait._core.hashing import row_keys
 from plait._core.padding import IGNORED
 from plait._core.ragged import Array, Ragged, offsets_of, owners
 from plait._core.randomness import Epoch, epoch_salt, hash_with
+from plait._encoding.fields.custom_arrays import StoredValues, from_store, hash_rows, row_shape, to_store
 from plait._encoding.fields.custom_checks import (
-    StoredValues,
     check_field_class,
+    check_held_stream,
     checked_entries,
     checked_lengths,
     checked_rows,
@@ -87,12 +88,9 @@ class CustomNode(Node):
 
     def _compile_stream(self, name: str, stream: Stream) -> StreamNode:
         where = Placement(f"{self.path}.{name}", new_tokens=self.where.new_tokens)
-        has_choices_or_chunks = any(slot.choices or slot.chunks for slot in getattr(stream, "slots", {}).values())
-        if requests_of(stream, where) or has_choices_or_chunks or getattr(stream, "masking", None):
-            raise SpecError(
-                f"{self.name!r} is given only the ids of {name!r}, so that stream can have no choices, chunks, masking "
-                "or borrowed tokens. Leave those out."
-            )
+        check_held_stream(stream, name, self.name)
+        if requests_of(stream, where):
+            raise SpecError(f"{name!r} is read by the field {self.name!r}, so it can borrow no other stream's tokens.")
         return cast(StreamNode, compile_field(stream, where))
 
     def _method(self, name: str) -> str:
@@ -107,8 +105,9 @@ class CustomNode(Node):
 
         arrays = {f"{self.path}.{name}.lengths": each for name, each in lengths.items()}
         for name, values in stored.items():
-            arrays |= _to_store(f"{self.path}.{name}.values", values)
-        arrays[self.key_array] = _hash_rows(stored, len(good))
+            arrays |= to_store(f"{self.path}.{name}.values", values)
+        like_tokens = {name: values for name, values in stored.items() if self._is_like_tokens(values)}
+        arrays[self.key_array] = hash_rows(like_tokens or stored, len(good))
         seen = state.deduplicator(self.path)
         refs, keys = np.zeros(len(rows), np.int32), np.zeros(len(rows), np.uint64)
         refs[good], keys[good] = seen.assign(None, len(good))[0], arrays[self.key_array]
@@ -117,7 +116,23 @@ class CustomNode(Node):
         if self.row_bounds:
             arrays[self.row_bounds] = offsets_of(sizes)
             keys = ContentKeys(keys, cut.repeat(sizes)).folded(arrays[self.row_bounds]).keys
-        return FieldArrays(arrays, ContentKeys(keys, cut))
+        return FieldArrays(arrays, ContentKeys(keys, cut) if self.has_tokens(arrays) else None)
+
+    def _is_like_tokens(self, values: StoredValues) -> bool:
+        """Say whether the values tell records apart as tokens do. What a `Value` could hold may be a label instead.
+
+        If labels counted, `split` would put one text on both sides whenever its labels differ.
+        """
+        return isinstance(values, Ragged) or values.ndim > (1 if self.streams else 2)
+
+    def has_tokens(self, arrays: Arrays) -> bool:
+        stored = self.stored(arrays, np.zeros(0, np.int64))
+        return bool(self.streams) or any(map(self._is_like_tokens, stored.values()))
+
+    def stored(self, arrays: Arrays, stored_rows: Array) -> dict[str, StoredValues]:
+        """Return what `Field.encode` gave for these rows."""
+        names = {*self._names(arrays, ".values"), *self._names(arrays, ".values.offsets")}
+        return {name: from_store(arrays, f"{self.path}.{name}.values", stored_rows) for name in sorted(names)}
 
     def _read(self, items: Items, state: EncodeState) -> tuple[dict[str, Any], Array, Array]:
         """Return what `reads` names for each row, how many rows each item has, and whether a stream cut the item."""
@@ -147,14 +162,30 @@ class CustomNode(Node):
         self, records: Mapping[str, Any], chosen: Array, rows: Items
     ) -> tuple[Array, dict[str, StoredValues], dict[str, Array]]:
         """Return the rows that the field did not refuse, with what it stores for them and their lengths."""
-        try:
-            return chosen, *self._call_encode(records, chosen)
-        except Error:
-            raise
-        except ValueError:
-            self._report_refused(records, chosen, rows)
-        chosen = np.array([row for row in chosen.tolist() if rows.owner(row) not in rows.faults], np.int64)
+        for find_bad_rows in (self._report_refused, self._report_odd_shapes):
+            try:
+                return chosen, *self._call_encode(records, chosen)
+            except Error:
+                raise
+            except ValueError:
+                find_bad_rows(records, chosen, rows)
+            chosen = np.array([row for row in chosen.tolist() if rows.owner(row) not in rows.faults], np.int64)
         return chosen, *self._call_encode(records, chosen)
+
+    def _report_odd_shapes(self, records: Mapping[str, Any], chosen: Array, rows: Items) -> None:
+        """Find the rows that are fine alone, but cannot be stacked with most of the others."""
+        alone = (self._call_encode(records, row)[0] for row in chosen[:, None])
+        shapes = [str({name: row_shape(values) for name, values in stored.items()}) for stored in alone]
+        [(usual, _)] = Counter(shapes).most_common(1)
+        for row, shape in zip(chosen.tolist(), shapes, strict=True):
+            if shape != usual:
+                rows.fail(row, self._refusal(f"it gives the shapes {shape}, and most records give {usual}"))
+
+    def _refusal(self, why: str) -> Fault:
+        column = next(iter(self.reads)) if len(self.reads) == 1 else None
+        problem = f"{self._method('encode')} refused it: {why}"
+        cure = "Correct it, or skip such records with on_error='skip'"
+        return Fault(f"refused by {type(self.field).__name__}", column, problem, cure)
 
     def _report_refused(self, records: Mapping[str, Any], chosen: Array, rows: Items) -> None:
         """Halve the rows until those for which `encode` raises ValueError stand alone."""
@@ -167,10 +198,7 @@ class CustomNode(Node):
                 for half in np.array_split(chosen, 2):
                     self._report_refused(records, half, rows)
                 return
-            column = next(iter(self.reads)) if len(self.reads) == 1 else None
-            problem = f"{self._method('encode')} refused it: {str(error).rstrip('.')}"
-            cure = "Correct it, or skip such records with on_error='skip'"
-            rows.fail(int(chosen[0]), Fault(f"refused by {type(self.field).__name__}", column, problem, cure))
+            rows.fail(int(chosen[0]), self._refusal(str(error).rstrip(".")))
 
     def _call_encode(
         self, records: Mapping[str, Any], chosen: Array
@@ -222,24 +250,32 @@ class CustomNode(Node):
         return {f"{self.path}/{name}": Footprint(np.ones_like(each), each, each) for name, each in lengths.items()}
 
     def lay_out(self, rows: Array, batch: BatchContext, out: dict[str, Any]) -> None:
-        if not len(rows):  # no member at all in this batch, so there is nothing to show the field's code
-            out[self.name] = {}
+        if not len(rows):  # a group with no member in this batch
+            out[self.name] = self._entries_of_no_rows(batch.arrays)
             return
-        stored_rows = batch.arrays[self.ref_array].take(rows)
-        names = {*self._names(batch.arrays, ".values"), *self._names(batch.arrays, ".values.offsets")}
-        stored = {name: _gather(batch.arrays, f"{self.path}.{name}.values", stored_rows) for name in sorted(names)}
-        keys = None
+        stored_rows, keys = batch.arrays[self.ref_array].take(rows), None
         if self.varies and batch.row_keys is not None:
-            keys = hash_with(batch.row_keys, epoch_salt(batch.seed, batch.epoch, "field", self.path))
-        entries = checked_entries(self.field.lay_out(stored, keys), self._method("lay_out"))
+            contents = hash_with(batch.row_keys, batch.arrays[self.key_array].take(stored_rows))
+            keys = hash_with(contents, epoch_salt(batch.seed, batch.epoch, "field", self.path))
+        entries = self.call_lay_out(batch.arrays, stored_rows, keys)
 
         by_name = entries if isinstance(entries, dict) else {self.name: entries}
         self._require_within_budget(by_name, self.lengths(batch.arrays, rows))
         if batch.filler:
             for key in by_name.keys() & _TARGET_KEYS:
-                if np.asarray(by_name[key]).dtype.kind == "i":
-                    by_name[key] = np.full_like(by_name[key], IGNORED)
+                if (target := np.asarray(by_name[key])).dtype.kind in "iu":
+                    by_name[key] = np.full_like(target, IGNORED, None if target.dtype.kind == "i" else np.int64)
         out[self.name] = by_name if isinstance(entries, dict) else by_name[self.name]
+
+    def call_lay_out(self, arrays: Arrays, stored_rows: Array, keys: Array | None) -> Any:
+        entries = self.field.lay_out(self.stored(arrays, stored_rows), keys if self.varies else None)
+        return checked_entries(entries, self._method("lay_out"))
+
+    def _entries_of_no_rows(self, arrays: Arrays) -> Any:
+        """Lay out any one row and drop it, so that the batch has its usual keys and the user's code never sees none."""
+        if not len(arrays[self.key_array]):
+            return {}
+        return _emptied(self.call_lay_out(arrays, np.zeros(1, np.int64), np.zeros(1, np.uint64)))
 
     def _require_within_budget(self, entries: Mapping[str, Any], lengths: Mapping[str, Array]) -> None:
         for name in entries.keys() & lengths.keys():
@@ -251,25 +287,7 @@ class CustomNode(Node):
                 )
 
 
-def _to_store(name: str, values: StoredValues) -> dict[str, Array]:
-    if not isinstance(values, Ragged):
-        return {name: values}
-    arrays = ragged_arrays(name, Ragged.from_lengths(values.flat, values.lengths))
-    if not len(arrays[name]):  # empty lists have no dtype or shape that the other chunks' should agree with
-        del arrays[name]
-    return arrays
-
-
-def _gather(arrays: Arrays, name: str, rows: Array) -> StoredValues:
-    if f"{name}.offsets" not in arrays:
-        return arrays[name][rows]
-    return Ragged(arrays.get(name, np.zeros(0, np.int64)), arrays[f"{name}.offsets"]).take(rows)
-
-
-def _hash_rows(stored: Mapping[str, StoredValues], count: int) -> Array:
-    """Hash all that is stored for each row."""
-    keys = np.zeros(count, np.uint64)
-    for name in sorted(stored):
-        values = stored[name]
-        keys = hash_with(keys, row_keys(values if isinstance(values, Ragged) else Ragged(values, np.arange(count + 1))))
-    return keys
+def _emptied(entries: Any) -> Any:
+    if isinstance(entries, dict):
+        return {key: _emptied(inner) for key, inner in entries.items()}
+    return entries[:0] if np.ndim(entries) else entries

@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import fields, is_dataclass
+from dataclasses import fields, is_dataclass, replace
 from inspect import signature
-from typing import Any, TypeGuard
+from typing import Any, TypeGuard, cast
 
 import numpy as np
 
 from plait._core.errors import SpecError, show
 from plait._core.ragged import Array, Ragged
+from plait._encoding.fields.custom_arrays import StoredValues
 from plait._encoding.fields.field import BuiltInField, Field
+from plait._encoding.fields.streams.stream import LAYOUT_OPTIONS
 from plait._encoding.text.slot import Slot
 
-StoredValues = Array | Ragged
-"""What a user's field stores under one name: an array with a row for each record, or rows of unlike lengths."""
-
 _NUMBER_KINDS = "biuf"
+_BEYOND_IDS = (*LAYOUT_OPTIONS, "layout", "masking", "offsets", "shift", "supervise")
 
 
 def is_custom(value: object) -> TypeGuard[Field]:
@@ -38,11 +38,30 @@ def check_field_class(field: Field) -> None:
     for name, value in options_of(field).items():
         if not _is_plain(value):
             raise SpecError(
-                f"The option {name} of {kind.__name__} is saved with the spec, so it must be a number, a text, a list "
-                f"or dict of those, or one of plait's declarations, not {show(value)}. For a tokenizer, hold a "
-                "plait.Text and name it in reads(). For another object, hold its name, and load it in a "
-                "functools.cached_property."
+                f"The option {name} of {kind.__name__} is saved with the spec, so it must be a Python number, a text, "
+                f"a list of those, a dict of those with texts as keys, or one of plait's declarations, not "
+                f"{show(value)}. For a tokenizer, hold a plait.Text and name it in reads(). For another object, hold "
+                "its name, and load it in a functools.cached_property."
             )
+    if options_of(replace(field)) != options_of(field):
+        raise SpecError(
+            f"{kind.__name__}.__post_init__() changes an option each time it runs, so a saved spec would come back "
+            "as another. Work that value out in a property instead."
+        )
+
+
+def check_held_stream(stream: Field, name: str, holder: str) -> None:
+    """Refuse the options of a stream that would have no effect, since the field that reads it gets only its ids."""
+    defaults = {option.name: option.default for option in fields(cast(Any, stream))}
+    chosen = [option for option in _BEYOND_IDS if option in defaults and getattr(stream, option) != defaults[option]]
+    chosen += ["aligned"] if getattr(stream, "aligned", None) else []
+    slots = getattr(stream, "slots", {}).values()
+    chosen += [option for option in ("choices", "chunks") if any(getattr(slot, option) for slot in slots)]
+    if chosen:
+        raise SpecError(
+            f"{holder!r} is given only the ids of {name!r} and lays them out itself, so {chosen[0]}= would have no "
+            "effect there. Leave it out."
+        )
 
 
 def options_of(field: Any) -> dict[str, Any]:

@@ -8,8 +8,8 @@ from typing import Any, ClassVar
 from plait._core.errors import SpecError
 from plait._core.ragged import Ragged
 
-FIELD_CLASSES: dict[tuple[str, str], type[Field]] = {}
-"""Every field class that this process has defined, by its module and name. A saved spec finds its classes here."""
+FIELD_CLASSES: list[type[Field]] = []
+"""Every field class that this process has defined, in order. A saved spec finds its classes here."""
 
 
 class Field:
@@ -38,7 +38,7 @@ class Field:
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        FIELD_CLASSES[cls.__module__, cls.__qualname__] = cls
+        FIELD_CLASSES.append(cls)
 
     def reads(self) -> Sequence[str] | Mapping[str, str | Field]:
         """Name the columns that `encode` is given. A record that lacks one is a bad record.
@@ -72,7 +72,8 @@ class Field:
         """Return the field's entry in a batch: a NumPy array, or a dict of them.
 
         `stored` has what `encode` returned for the batch's records, as arrays and `Ragged`s. `keys` has a random uint64
-        for each record, which depends only on the record, the seed and the epoch. Take all randomness from it.
+        for each record, which depends only on the record, the seed and the epoch. Take all randomness from it, with
+        a generator for each key, so that a record's draw does not depend on its batch.
         """
         raise NotImplementedError
 

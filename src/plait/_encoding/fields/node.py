@@ -190,6 +190,10 @@ class Node(ABC):
         """Return the room that the rows take in each of its streams. With no `epoch`, the most in any epoch."""
         return {}
 
+    def has_tokens(self, arrays: Arrays) -> bool:
+        """Say whether it holds tokens, or an input like them. Where any field does, records are told apart by those."""
+        return False
+
     def content_keys(self, arrays: Arrays, rows: Array) -> Array | None:
         """Return a hash that is equal for records, or members, that a model cannot tell apart."""
         return None

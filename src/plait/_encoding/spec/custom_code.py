@@ -7,16 +7,15 @@ counts by its name and version.
 
 from __future__ import annotations
 
+import copyreg
 import dis
 import importlib
-import pickle
 import sys
 import sysconfig
 from collections import deque
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property, partial
-from types import CellType, CodeType, FunctionType, MethodType, ModuleType
+from types import CellType, CodeType, FunctionType, MappingProxyType, MethodType, ModuleType
 from typing import Any
 
 import xxhash
@@ -24,7 +23,7 @@ import xxhash
 from plait._encoding.fields.field import Field
 from plait._encoding.text.tokenizer import Tokenizer
 
-_CONSTANTS = (type(None), bool, int, float, complex, str, bytes, range, type(Ellipsis))
+_CONSTANTS = (type(None), bool, int, float, complex, str, range, type(Ellipsis))
 _LIBRARY_FOLDERS = (*{sysconfig.get_path(name) for name in ("stdlib", "purelib", "platlib")}, "<frozen")
 
 
@@ -52,7 +51,9 @@ class _CodeWalk:
         while self._waiting:
             value = self._waiting.popleft()
             inner: list[Any]
-            if type(value) in _CONSTANTS:
+            if type(value) is bytes:  # perhaps an array's whole content
+                label, inner = xxhash.xxh3_128_hexdigest(value), []
+            elif type(value) in _CONSTANTS:
                 label, inner = repr(value), []
             elif id(value) in self._numbers and not isinstance(value, tuple | frozenset):
                 label, inner = f"#{self._numbers[id(value)][0]}", []
@@ -68,19 +69,21 @@ class _CodeWalk:
         """Return a label for a value, and the values inside it."""
         if isinstance(value, FunctionType | type | ModuleType) and self._is_library(value):
             version = getattr(sys.modules.get(_package_of(value)), "__version__", "") if self._with_state else ""
-            wrapped = vars(value).get("__wrapped__") if isinstance(value, FunctionType) else None
-            return f"{_package_of(value)} {version} {value.__name__}", [wrapped]
+            # A library's decorator keeps the user's function here, and functools.singledispatch its overloads.
+            held = vars(value) if isinstance(value, FunctionType) else {}
+            return f"{_package_of(value)} {version} {value.__name__}", [held.get("__wrapped__"), held.get("registry")]
         match value:
             case type():
                 return "class", [*value.__bases__, *_attributes_of(value)]
             case FunctionType():
                 cells = [cell.cell_contents for cell in value.__closure__ or () if _is_set(cell)]
                 keywords = tuple((value.__kwdefaults__ or {}).items())
-                return "function", [value.__code__, value.__defaults__, keywords, *cells, *self._globals_of(value)]
+                own = [value.__code__, value.__defaults__, keywords, *cells, *vars(value).items()]
+                return "function", [*own, *self._globals_of(value)]
             case CodeType():
                 return "code", [value.co_code, value.co_exceptiontable, value.co_names, value.co_consts]
-            case ModuleType():  # `_globals_of` adds the attributes that are used
-                return "module", []
+            case ModuleType():  # used as a whole, as by getattr
+                return "module", _without_dunders(vars(value))
             case MethodType():
                 return "method", [value.__func__, value.__self__]
             case property():
@@ -92,48 +95,59 @@ class _CodeWalk:
             case staticmethod() | classmethod():
                 return "method", [value.__func__]
             case tuple():
-                return "tuple", list(value)
+                return "tuple", [*value] if type(value) is tuple else [type(value), *value]
             case frozenset():
                 return "set", sorted(value, key=repr)
-        if "__wrapped__" in getattr(value, "__dict__", ()):  # as functools.cache makes one
+        if hasattr(value, "cache_info"):  # what functools.cache makes of a function
             return "wrapper", [value.__wrapped__]
         return type(value).__name__, self._state_of(value) if self._with_state else []
 
     def _state_of(self, value: Any) -> list[Any]:
-        if isinstance(value, dict):
+        """Return what pickle would save of an object, so that the user's code inside a library's object counts too."""
+        if type(value) in (dict, MappingProxyType):
             return list(value.items())
-        if isinstance(value, list | set):
-            return value if isinstance(value, list) else sorted(value, key=repr)
-        if hasattr(value, "backend_tokenizer"):  # its pickle differs from one process to the next
+        if type(value) is list:
+            return value
+        if isinstance(value, set):
+            return [type(value), *sorted(value, key=repr)]
+        # The pickles of these two differ from one process to the next.
+        if hasattr(value, "backend_tokenizer"):
             return [repr(Tokenizer.of(value).traits)]
-        if not self._is_library(type(value)) and hasattr(value, "__dict__"):
-            return [type(value), vars(value)]
+        if (torch := sys.modules.get("torch")) and isinstance(value, torch.Tensor):
+            return [str(value.dtype), tuple(value.shape), value.detach().cpu().flatten().view(torch.uint8).numpy()]
         try:
-            return [type(value), xxhash.xxh3_128_digest(pickle.dumps(value))]
+            reduce = copyreg.dispatch_table.get(type(value))
+            reduced = reduce(value) if reduce else value.__reduce_ex__(4)
         except Exception:  # a lock or an open file, say. What the field makes of its first records still counts
-            return [type(value)]
+            return [type(value), vars(value)] if not self._is_library(type(value)) else [type(value)]
+        if isinstance(reduced, str):  # the name of a function that is not written in Python
+            return [reduced]
+        return [type(value), *(list(part) if isinstance(part, Iterator) else part for part in reduced)]
 
     def _globals_of(self, function: FunctionType) -> list[Any]:
         """Return the global values that a function reads, also from the user's modules and through its own imports."""
         steps = [step for code in _with_nested(function.__code__) for step in dis.get_instructions(code)]
+        steps = [step for step in steps if step.opname != "EXTENDED_ARG"]
         assigned = {step.argval for step in steps if step.opname == "STORE_GLOBAL"}
-        read = [step.argval for step in steps if step.opname in ("LOAD_GLOBAL", "LOAD_NAME")]
-        found = [function.__globals__[name] for name in read if name in function.__globals__ and name not in assigned]
+        found = []
         for number, step in enumerate(steps):
             if step.opname == "IMPORT_NAME":
-                level = steps[number - 2].argval if isinstance(steps[number - 2].argval, int) else 0
-                with suppress(ImportError):
-                    found.append(
-                        importlib.import_module("." * level + step.argval, function.__globals__.get("__package__"))
-                    )
-
-        names = sorted({name for code in _with_nested(function.__code__) for name in code.co_names})
-        opened = set()
-        for value in found:  # it grows as modules are opened
-            if isinstance(value, ModuleType) and not self._is_library(value) and value not in opened:
-                opened.add(value)
-                found += [vars(value)[name] for name in names if name in vars(value)]
+                found += _imported(step.argval, steps[number - 2].argval, steps[number - 1].argval, function)
+            elif step.opname in ("LOAD_GLOBAL", "LOAD_NAME") and step.argval not in assigned:
+                if step.argval in function.__globals__:
+                    found.append(self._attribute_used(function.__globals__[step.argval], steps[number + 1 :]))
+                elif step.argval in ("globals", "eval"):
+                    found += _without_dunders(function.__globals__)
         return found
+
+    def _attribute_used(self, value: Any, next_steps: Sequence[dis.Instruction]) -> Any:
+        """For `helpers.text.clean`, return `clean` alone, so that the rest of those modules may change."""
+        for step in next_steps:
+            is_own_module = isinstance(value, ModuleType) and not self._is_library(value)
+            if not is_own_module or step.opname not in ("LOAD_ATTR", "LOAD_METHOD") or step.argval not in vars(value):
+                break
+            value = vars(value)[step.argval]
+        return value
 
     def _is_library(self, value: Any) -> bool:
         package = _package_of(value)
@@ -146,6 +160,23 @@ class _CodeWalk:
             return False
         is_installed = file.startswith(_LIBRARY_FOLDERS) or "site-packages" in file
         return is_installed or package == "plait" or package in sys.builtin_module_names
+
+
+def _imported(name: str, level: Any, names: Any, function: FunctionType) -> list[Any]:
+    """Return what an import statement inside a function brings."""
+    dots = "." * level if isinstance(level, int) else ""
+    try:
+        module = importlib.import_module(dots + name, function.__globals__.get("__package__"))
+    except ImportError:
+        return []
+    if not isinstance(names, tuple):
+        return [module]
+    __import__(module.__name__, fromlist=names)  # any of them may be a module that is not loaded yet
+    return [getattr(module, each, None) for each in names]
+
+
+def _without_dunders(names: Mapping[str, Any]) -> list[Any]:
+    return [(name, value) for name, value in names.items() if not name.startswith("__")]
 
 
 def _is_set(cell: CellType) -> bool:

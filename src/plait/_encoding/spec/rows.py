@@ -87,7 +87,8 @@ def distinct_keys(compiled: CompiledSpec, arrays: Arrays, stored: Array, names: 
     """Return the keys that two records of one batch may not share: of these fields, or else of streams and groups."""
     nodes = {node.name: node for node in compiled.nodes}
     if names is None:
-        names = [*compiled.streams, *(group.name for group in compiled.groups)]
+        with_tokens = (node.name for node in compiled.nodes if node not in compiled.groups and node.has_tokens(arrays))
+        names = [*with_tokens, *(group.name for group in compiled.groups)]
     pieces = []
     for name in names:
         node = nodes.get(name)

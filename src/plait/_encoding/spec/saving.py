@@ -73,7 +73,9 @@ def describe(declaration: Mapping[str, Any], without: Collection[str] = ()) -> t
         if is_custom(value):
             module = None if MODULE in without else type(value).__module__
             options = as_json(options_of(value), keeps_tuples=True)
-            return {"Field": {"module": module, "class": type(value).__qualname__, "options": options}}
+            name = type(value).__qualname__
+            code = {"code": code_digest(type(value))} if "<locals>" in name else {}  # a function may make many so named
+            return {"Field": {"module": module, "class": name, **code, "options": options}}
         if is_dataclass(value):
             kind = _built_in_type(value)
             return {kind.__name__: {name: as_json(getattr(value, name)) for name in _chosen(value, kind, without)}}
@@ -126,6 +128,8 @@ def _own_chat_templates(declared: Mapping[str, Any]) -> Iterator[str]:
     for field in declared.values():
         if isinstance(field, Group):
             yield from _own_chat_templates(field.fields)
+        elif is_custom(field) and isinstance(reads := field.reads(), Mapping):
+            yield from _own_chat_templates(reads)
         elif isinstance(field, Chat) and field.chat_template:
             yield templates_of(field.tokenizer, field.chat_template)["default"].source
 
@@ -199,7 +203,8 @@ def _revived(value: Any, tokenizers: list[Tokenizer]) -> Any:
     if kind == "tuple":
         return tuple(_revived(content, tokenizers))
     if kind == "Field":
-        return _custom_field(content["module"], content["class"], _revived(content["options"], tokenizers))
+        own_class = _custom_class(content["module"], content["class"], content.get("code"))
+        return _custom_field(own_class, _revived(content["options"], tokenizers))
     items = {key: _revived(inner, tokenizers) for key, inner in dict(content).items()}
     if kind == "mapping":
         return items
@@ -207,20 +212,24 @@ def _revived(value: Any, tokenizers: list[Tokenizer]) -> Any:
     return _BUILT_IN_TYPES[kind](**items)
 
 
-def _custom_field(module: str, name: str, options: dict[str, Any]) -> Field:
-    """Make a user's field from a class that the program has defined. A saved spec never causes an import."""
-    kind = FIELD_CLASSES.get((module, name))
-    if kind is None:
-        # A class in a script is `__main__`'s there, and its module's wherever the script is imported.
-        namesakes = {own: each for (own, own_name), each in FIELD_CLASSES.items() if own_name == name}
-        found = [each for own, each in namesakes.items() if module in _MAIN_MODULES or own in _MAIN_MODULES]
-        kind = found[0] if len(found) == 1 else None
-    if kind is None or issubclass(kind, BuiltInField):
+def _custom_class(module: str, name: str, code: str | None) -> type[Field]:
+    """Find a user's class among those that the program has defined. A saved spec never causes an import."""
+    namesakes = [kind for kind in FIELD_CLASSES if kind.__qualname__ == name and not issubclass(kind, BuiltInField)]
+    latest = {kind.__module__: kind for kind in namesakes if code is None or code == code_digest(kind)}
+    if module in latest:
+        return latest[module]
+    # A class in a script is `__main__`'s there, and its module's wherever the script is imported.
+    found = [kind for own, kind in latest.items() if module in _MAIN_MODULES or own in _MAIN_MODULES]
+    if len(found) != 1:
         origin = "the script that made it" if module in _MAIN_MODULES else f"the module {show(module)}"
         raise SpecError(
             f"The spec has a field of the class {show(name)}, from {origin}. plait imports no code by itself: import "
-            "or define that class first."
+            f"or define that class first{', with the code that it had' if code else ''}."
         )
+    return found[0]
+
+
+def _custom_field(kind: type[Field], options: dict[str, Any]) -> Field:
     try:
         signature(kind).bind(**options)
     except TypeError as error:

@@ -150,6 +150,8 @@ def _declared(declaration: Declaration) -> Spec:
 
 def _only(compiled: CompiledSpec, stream: str) -> Declaration:
     streams = compiled.all_streams
+    if any(node.path.replace("/", ".") == stream for node in compiled.custom_nodes):
+        raise SpecError(f"only() takes a built-in stream. For {stream!r} alone, make a Spec of that field.")
     if not isinstance(stream, str) or stream not in streams:
         raise SpecError(f"The spec has no stream {show(stream)}. {suggest(stream, streams)}.")
     node = streams[stream]

@@ -30,7 +30,7 @@ from plait._input.reading.reshaping.renaming import NameCheck, Renaming
 from plait._input.reading.reshaping.sentences import SAMPLE_ROWS, by_sentence, has_word_rows
 from plait._input.reading.reshaping.squad import by_question, questions
 from plait._input.reading.slices import Piece, RecordOrFault, Slice, slices_of
-from plait._input.reading.source import Request, Source, SourceLike, Wanted
+from plait._input.reading.source import ReadRequest, Source, SourceLike, Wanted
 
 _PART_RECORDS = 32_768
 _NOWHERE = Origin(None, "note", 0)
@@ -85,7 +85,9 @@ def _readings(given: Any, wanted: Wanted, most_records: int, scratch: Path) -> I
     is_several = isinstance(given, list | tuple) and any(isinstance(each, Source) or is_dataset(each) for each in given)
     for number, each in enumerate(given if is_several else [given]):
         (own_scratch := scratch / str(number)).mkdir()
-        yield _Reading(Request(each if isinstance(each, Source) else Source(each), wanted, most_records), own_scratch)
+        yield _Reading(
+            ReadRequest(each if isinstance(each, Source) else Source(each), wanted, most_records), own_scratch
+        )
 
 
 def _one_after_another(scans: list[Scan], part_records: int) -> Scan:
@@ -109,7 +111,7 @@ class _Reading:
     process to see every record, so their records are written to a temporary file, the spool.
     """
 
-    def __init__(self, request: Request, scratch: Path) -> None:
+    def __init__(self, request: ReadRequest, scratch: Path) -> None:
         self._request = request
         self._scratch = scratch
         self._map = request.source.map
@@ -257,7 +259,7 @@ def _paths_or_objects(given: Any) -> tuple[Iterable[Any], Iterable[Any] | None]:
     return [], chain(first, items)
 
 
-def _unchanged_pieces(files: list[tuple[File, int, int]], request: Request) -> Iterator[Piece]:
+def _unchanged_pieces(files: list[tuple[File, int, int]], request: ReadRequest) -> Iterator[Piece]:
     """Read the files, and refuse one that changed after it was hashed, or the store would not match its key."""
     for file, size, stamp in files:
         yield from file_pieces(file, size, request)

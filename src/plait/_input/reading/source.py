@@ -1,4 +1,4 @@
-"""What is asked of the readers: by the user (`Source`), by the spec (`Wanted`), and by both (`Request`)."""
+"""What is asked of the readers: by the user (`Source`), by the spec (`Wanted`), and by both (`ReadRequest`)."""
 
 from __future__ import annotations
 
@@ -108,7 +108,7 @@ class Wanted:
 
 
 @dataclass(frozen=True)
-class Request:
+class ReadRequest:
     """What the reader of each format is asked for.
 
     Attributes:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import multiprocessing
+import pickle
 import signal
 import sys
 import threading
@@ -62,6 +63,8 @@ def in_workers(
     """
     context: Any = multiprocessing.get_context(start_method)
     count = min(count, len(batches))
+    # A spawned worker unpickles this itself, so that an error in doing so comes back like any other.
+    task = build if context.get_start_method() == "fork" else pickle.dumps(build)
     pipes: list[Connection] = []
     workers: list[BaseProcess] = []
     try:
@@ -69,7 +72,7 @@ def in_workers(
             ours, theirs = context.Pipe()
             pipes.append(ours)
             with theirs:
-                worker = context.Process(target=_work, args=(build, theirs, pipes), name="plait-worker", daemon=True)
+                worker = context.Process(target=_work, args=(task, theirs, pipes), name="plait-worker", daemon=True)
                 worker.start()
             workers.append(worker)
         for number, (pipe, worker) in enumerate(zip(pipes, workers, strict=True)):
@@ -84,7 +87,7 @@ def in_workers(
             pipe.close()
 
 
-def _work(build: Callable[[Ragged], Iterable[T]], pipe: Connection, parents_pipes: Sequence[Connection]) -> None:
+def _work(task: Callable[[Ragged], Iterable[T]] | bytes, pipe: Connection, parents_pipes: Sequence[Connection]) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # a trainer's handler, inherited by fork, would keep it alive at exit
     for other in parents_pipes:  # while a copy is open here, the parent's death would go unnoticed
@@ -92,6 +95,7 @@ def _work(build: Callable[[Ragged], Iterable[T]], pipe: Connection, parents_pipe
     with suppress(EOFError, ConnectionError):
         batches = pipe.recv()
         try:
+            build = pickle.loads(task) if isinstance(task, bytes) else task
             for item in build(batches):
                 pipe.send(item)
         except Exception as error:

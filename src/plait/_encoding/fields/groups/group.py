@@ -161,8 +161,11 @@ class GroupNode(Node):
         """Return a hash that is equal for members that a model sees alike. None unless the first Take has positives."""
         if self.where.inference or items.adapted is None or not items.adapted.has_positives:
             return None
+        keyed = [node for node, own in zip(self.nodes, encoded, strict=True) if own.keys]
+        if not keyed:
+            return None
         constants = {column for take in self.takes for column in take.constants or ()}
-        if not constants or any(isinstance(node, CustomNode) for node in self.nodes):
+        if not constants or any(isinstance(node, CustomNode) for node in keyed):
             return combine_keys(encoded, len(members)).keys
         texts = (column for node in self.nodes if is_text(node) for column in node.renderer.slots)
         values = [[str(value or "") for value in members.column(name)] for name in texts if name not in constants]
@@ -196,10 +199,13 @@ class GroupNode(Node):
         keys = self.member_keys(arrays, rows.values).view(np.int64)
         return DrawnMembers(rows.offsets, rows.lengths, rows.values, roles, keys)
 
+    def has_tokens(self, arrays: Arrays) -> bool:
+        return any(node.has_tokens(arrays) for node in self.nodes)
+
     def member_keys(self, arrays: Arrays, rows: Array) -> Array:
-        """Hash each member by its streams and the user's own fields or, in a group with none, by its values."""
-        streams = [node for node in self.nodes if isinstance(node, StreamNode | CustomNode)]
-        found = [keys for node in streams or self.nodes if (keys := node.content_keys(arrays, rows)) is not None]
+        """Hash each member by its tokens or, in a group with none, by its values."""
+        with_tokens = [node for node in self.nodes if node.has_tokens(arrays)]
+        found = [keys for node in with_tokens or self.nodes if (keys := node.content_keys(arrays, rows)) is not None]
         keys = found[0] if found else np.zeros(len(rows), np.uint64)
         for other in found[1:]:
             keys = hash_with(keys, other)
@@ -263,10 +269,12 @@ class GroupNode(Node):
         }
 
 
-def _find_query(field: Group, where: Placement) -> StreamNode | ValueNode | None:
+def _find_query(field: Group, where: Placement) -> StreamNode | ValueNode | CustomNode | None:
     if field.positives_of is None:
         return None
-    others = {name: node for name, node in where.beside.items() if isinstance(node, StreamNode | ValueNode)}
+    others = {
+        name: node for name, node in where.beside.items() if isinstance(node, StreamNode | ValueNode | CustomNode)
+    }
     if field.positives_of not in others:
         raise SpecError(
             f"positives_of must name a stream or a value beside {where.name!r}, not {show(field.positives_of)}. "

@@ -29,7 +29,7 @@ if TYPE_CHECKING:
     from plait._encoding.fields.streams.choices import Choices
     from plait._encoding.fields.streams.chunks import ChunkedContext
 
-_LAYOUT_OPTIONS = ("padding_side", "pad_to_multiple_of", "width", "position_ids", "first_position")
+LAYOUT_OPTIONS = ("padding_side", "pad_to_multiple_of", "width", "position_ids", "first_position")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -73,7 +73,7 @@ class Stream(BuiltInField):
 @as_stored.register
 def without_layout(field: Stream) -> Stream:
     stored = copy.copy(field)  # `replace` would call the `__init__` of a user's subclass
-    vars(stored).update(dict.fromkeys(_LAYOUT_OPTIONS), max_length=limit_of(field), layout="padded")
+    vars(stored).update(dict.fromkeys(LAYOUT_OPTIONS), max_length=limit_of(field), layout="padded")
     return stored
 
 
@@ -145,6 +145,9 @@ class StreamNode(Node):
         """Return where each stored row's inputs start among the ids, and how many they are."""
         starts, lengths = starts_and_lengths(arrays[self.names.offsets], stored)
         return starts, lengths - 1 if self.shift else lengths
+
+    def has_tokens(self, arrays: Arrays) -> bool:
+        return True
 
     def content_keys(self, arrays: Arrays, rows: Array) -> Array:
         if self.row_bounds:

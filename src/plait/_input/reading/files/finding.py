@@ -18,13 +18,13 @@ from plait._input.reading.files.choosing import chosen_files
 from plait._input.reading.files.locations import Location, locate, matching, protocols_of, visible_children
 from plait._input.reading.files.names import FORMATS, partition_of, suffix_of
 from plait._input.reading.files.opening import File
-from plait._input.reading.source import PathLike, Request, Source
+from plait._input.reading.source import PathLike, ReadRequest, Source
 
 # A worker may be unable to reach these, or to seek in their files, so the driver reads a copy.
 _COPIED_PROTOCOLS = {"http", "https", "memory", "tar", "zip"}
 
 
-def find_files(paths: Iterable[PathLike], request: Request, scratch: Path) -> list[File]:
+def find_files(paths: Iterable[PathLike], request: ReadRequest, scratch: Path) -> list[File]:
     """Return the files that the paths mean. Those that only this process can reach are copied into `scratch`."""
     copies = (scratch / str(number) for number in count())
     found: list[tuple[Location, File]] = []
@@ -43,7 +43,7 @@ def find_files(paths: Iterable[PathLike], request: Request, scratch: Path) -> li
     return [replace(file, partition=partition_of(location.path, shared)) for location, file in found]
 
 
-def _matches(given: object, request: Request) -> tuple[Location, list[Location]]:
+def _matches(given: object, request: ReadRequest) -> tuple[Location, list[Location]]:
     """Return the folder that all of a path's files lie below, and those files."""
     if not isinstance(given, str | os.PathLike):
         raise Error(f"A list of paths cannot also hold {show(given)}. Pass either paths or records.")

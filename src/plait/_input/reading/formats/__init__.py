@@ -21,9 +21,9 @@ from plait._input.reading.files.names import FORMATS, Partition
 from plait._input.reading.files.opening import File
 from plait._input.reading.formats import conll, csv_files, json_files, text_files
 from plait._input.reading.slices import Chunk, Piece
-from plait._input.reading.source import Request
+from plait._input.reading.source import ReadRequest
 
-Reader = Callable[[File, IO[bytes], Request], Iterator[Piece]]
+Reader = Callable[[File, IO[bytes], ReadRequest], Iterator[Piece]]
 
 _BINARY_SUFFIXES = {
     *("arrow", "avro", "feather", "npy", "npz", "ods", "orc", "pickle", "pkl", "pt", "xls", "xlsx"),
@@ -32,7 +32,7 @@ _BINARY_SUFFIXES = {
 _OPENS_JSON = re.compile(r'(\[\s*)?\{\s*"')
 
 
-def file_pieces(file: File, size: int, request: Request) -> Generator[Piece, None, None]:
+def file_pieces(file: File, size: int, request: ReadRequest) -> Generator[Piece, None, None]:
     """Read a file into pieces, whose sizes add up to `size`."""
     reader = _reader(file, request)
     with file.open() as stored:
@@ -60,7 +60,7 @@ def _with_partition(read: Callable[[], Iterable[Chunk]], partition: Partition) -
         yield chunk
 
 
-def _reader(file: File, request: Request) -> Reader:
+def _reader(file: File, request: ReadRequest) -> Reader:
     """Choose a reader by the file's ending, the layout that the spec reads, and the file's start."""
     kind = FORMATS.get(file.suffix)
     if file.suffix in _BINARY_SUFFIXES:
@@ -83,7 +83,7 @@ def _reader(file: File, request: Request) -> Reader:
     return json_files.line_pieces if json_files.is_json_lines(head) else json_files.value_pieces
 
 
-def _headerless_reader(file: File, request: Request) -> Reader | None:
+def _headerless_reader(file: File, request: ReadRequest) -> Reader | None:
     """Return the reader of CoNLL or of plain text, or None if the file is a table or JSON."""
     wanted = request.in_source
     has_names = request.source.columns is not None

@@ -13,7 +13,7 @@ from collections.abc import Callable, Collection, Mapping
 from typing import Any, TypeAlias
 
 from plait._input.limits import MAX_NESTING
-from plait._input.reading.source import Request
+from plait._input.reading.source import ReadRequest
 
 TypeMarker: TypeAlias = Callable[[Any], Any]
 """A function that wraps a value's objects in `_Struct` and its JSON texts in `_JsonText`."""
@@ -127,7 +127,7 @@ def _restored(value: Any) -> Any:
     return {key: _restored(inner) for key, inner in kept.items()}
 
 
-def label_names(features: Mapping[str, Any], request: Request) -> LabelNames:
+def label_names(features: Mapping[str, Any], request: ReadRequest) -> LabelNames:
     """Return the names of the wanted ClassLabels among `features`, unless a column `<column>_name` exists."""
     return {
         column: {number: _name(name, number) for number, name in enumerate(names)}

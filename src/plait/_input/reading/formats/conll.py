@@ -13,7 +13,7 @@ from plait._input.reading.files.opening import HEAD_CHARACTERS, File
 from plait._input.reading.formats.conll_columns import is_header, names_by_position, names_from_header
 from plait._input.reading.json_text import Entry, carry
 from plait._input.reading.slices import Piece
-from plait._input.reading.source import Request, Wanted, is_sentence_id
+from plait._input.reading.source import ReadRequest, Wanted, is_sentence_id
 
 _CONLL_U = ("id", "tokens", "lemmas", "tags", "xpos", "feats", "head", "deprel", "deps", "misc")
 _UNSPECIFIED_AT = (3, 4, 6, 7)  # UPOS, XPOS, HEAD and DEPREL, where "_" means that there is no value
@@ -38,7 +38,7 @@ class _Layout(NamedTuple):
         return self.is_numbered and len(self.names) == len(_CONLL_U)
 
 
-def pieces(file: File, stored: IO[bytes], request: Request) -> Iterator[Piece]:
+def pieces(file: File, stored: IO[bytes], request: ReadRequest) -> Iterator[Piece]:
     with file.as_text(stored, request.source.encoding) as text:
         yield from carry(_entries(file, text, _layout(file, request)), request.most_records)
 
@@ -56,7 +56,7 @@ def is_table(head: str, wanted: Wanted) -> bool:
     return "" not in rows or any(" " in row and "\t" in row for row in rows)
 
 
-def _layout(file: File, request: Request) -> _Layout:
+def _layout(file: File, request: ReadRequest) -> _Layout:
     """Work out from the start of the file what its columns are."""
     wanted = request.in_source
     names = request.source.columns

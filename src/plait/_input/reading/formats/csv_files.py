@@ -17,14 +17,14 @@ from plait._input.reading.files.opening import File
 from plait._input.reading.formats.csv_headers import Header, find_header, keys_of, without_empty_end
 from plait._input.reading.json_text import Entry, carry
 from plait._input.reading.slices import Piece
-from plait._input.reading.source import Request
+from plait._input.reading.source import ReadRequest
 
 _REPEATED_HEADER = Note(
     "a row that repeats the header was left out", "Files that were joined have such rows", in_summary=True
 )
 
 
-def pieces(file: File, stored: IO[bytes], request: Request) -> Iterator[Piece]:
+def pieces(file: File, stored: IO[bytes], request: ReadRequest) -> Iterator[Piece]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_BYTES))  # the module has no limit per reader
     encoding = request.source.encoding
     header = find_header(file, file.head(encoding), request)

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from plait._core.errors import RecordError, nearest, show
 from plait._core.notes import Note
 from plait._input.reading.files.opening import File
-from plait._input.reading.source import Request
+from plait._input.reading.source import ReadRequest
 
 _SAMPLE_ROWS = 60
 _TITLE_ROWS = 20
@@ -70,7 +70,7 @@ class _Guess(NamedTuple):
         return Header(self.delimiter, names, self.first.cells, self.first.last_line, max(self.first.width, padded))
 
 
-def find_header(file: File, head: str, request: Request) -> Header | None:
+def find_header(file: File, head: str, request: ReadRequest) -> Header | None:
     """Find the header in the file's `head`. Return None for a file without a single cell."""
     delimiters = ",;\t|" if file.suffix == "csv" else "\t,;|"
     skipped = 0
@@ -103,7 +103,7 @@ def without_empty_end(cells: list[str]) -> list[str]:
     return cells[:end]
 
 
-def _sample(head: str, delimiter: str, skipped: int, request: Request) -> _Guess:
+def _sample(head: str, delimiter: str, skipped: int, request: ReadRequest) -> _Guess:
     quote = None if request.source.quoting is False else '"'
     reader = csv.reader(io.StringIO(head), delimiter=delimiter, quotechar=quote)
     rows = (_Row(without_empty_end(cells), len(cells), reader.line_num) for cells in reader)

@@ -16,7 +16,7 @@ from plait._input.limits import MAX_RECORD_BYTES, is_too_large, too_deep, too_la
 from plait._input.reading.files.opening import HEAD_CHARACTERS, File, is_utf8, wrong_encoding
 from plait._input.reading.json_text import Entry, carry, invalid_json, parse_all, raw_decode
 from plait._input.reading.slices import CHUNK_BYTES, CHUNK_RECORDS, Chunk, Piece, runs
-from plait._input.reading.source import Request
+from plait._input.reading.source import ReadRequest
 
 # Files that were joined keep their byte-order marks, and DOS ends a file with ^Z.
 _BLANK = b" \t\r\n\x1a" + codecs.BOM_UTF8
@@ -43,7 +43,7 @@ def is_json_lines(head: str) -> bool:
     return reached <= second_line and not head[reached:second_line].strip()
 
 
-def line_pieces(file: File, stored: IO[bytes], request: Request) -> Iterator[Piece]:
+def line_pieces(file: File, stored: IO[bytes], request: ReadRequest) -> Iterator[Piece]:
     """Read JSON Lines. The driver only finds the ends of the lines, and the workers parse them."""
     if is_utf8(request.source.encoding):
         with file.as_bytes(stored) as stream:
@@ -53,7 +53,7 @@ def line_pieces(file: File, stored: IO[bytes], request: Request) -> Iterator[Pie
             yield from _runs_of_lines(file, lambda count: text.read(count).encode(), request, carried=True)
 
 
-def _runs_of_lines(file: File, read: Callable[[int], bytes], request: Request, *, carried: bool) -> Iterator[Piece]:
+def _runs_of_lines(file: File, read: Callable[[int], bytes], request: ReadRequest, *, carried: bool) -> Iterator[Piece]:
     """Make a piece of each run of lines. Unless it is `carried`, a piece only knows its range in the file."""
     start = 0
     number = 1
@@ -113,7 +113,7 @@ def _decode(line: bytes) -> str | Fault:
         return wrong_encoding(None)
 
 
-def value_pieces(file: File, stored: IO[bytes], request: Request) -> Iterator[Piece]:
+def value_pieces(file: File, stored: IO[bytes], request: ReadRequest) -> Iterator[Piece]:
     """Read an array of records, or objects that follow one another."""
     with file.as_text(stored, request.source.encoding) as text:
         yield from carry(_entries(_Cursor(file, text)), request.most_records)

@@ -26,7 +26,7 @@ from plait._input.reading.formats.arrow import (
 )
 from plait._input.reading.json_text import not_a_record
 from plait._input.reading.slices import RecordOrFault
-from plait._input.reading.source import Request, Wanted
+from plait._input.reading.source import ReadRequest, Wanted
 from plait._input.unread import is_filled
 
 
@@ -39,7 +39,7 @@ def features_of(dataset: Any) -> dict[str, Any]:
     return dataset.features.to_dict() if dataset.features else {}
 
 
-def given_records(given: Iterable[Any], request: Request) -> Iterator[tuple[Origin, RecordOrFault]]:
+def given_records(given: Iterable[Any], request: ReadRequest) -> Iterator[tuple[Origin, RecordOrFault]]:
     """Number the records from 0, and copy them, so that a `map` that changes a record leaves the user's alone."""
     for number, record in enumerate(_dataset_rows(given, request) if is_dataset(given) else given):
         yield Origin(None, "record", number), dict(record) if isinstance(record, Mapping) else not_a_record(record)
@@ -94,7 +94,7 @@ def _as_json(columns: dict[str, Any]) -> str | Fault:
     return too_large() if is_too_large(text) else text
 
 
-def _dataset_rows(dataset: Any, request: Request) -> Iterator[dict[str, Any]]:
+def _dataset_rows(dataset: Any, request: ReadRequest) -> Iterator[dict[str, Any]]:
     """Yield the rows of a Hugging Face dataset, with only the columns decoded that may be needed."""
     if getattr(dataset, "format", {}).get("type") == "custom":  # its transform may read and make any column
         yield from dataset

@@ -31,7 +31,7 @@ from plait._input.reading.formats.arrow import (
 )
 from plait._input.reading.json_text import within_nesting
 from plait._input.reading.slices import CHUNK_BYTES, CHUNK_RECORDS, SLICE_BYTES, Chunk, Piece, RecordOrFault, runs
-from plait._input.reading.source import Request
+from plait._input.reading.source import ReadRequest
 
 _VALUE_BYTES = 8
 _ROWS_OF_UNKNOWN_SIZE = 8
@@ -113,7 +113,7 @@ class _RowGroup:
                 yield from self.chunk(row, batch, parquet.schema_arrow.names)
 
 
-def pieces(file: File, stored: IO[bytes], request: Request) -> Iterator[Piece]:
+def pieces(file: File, stored: IO[bytes], request: ReadRequest) -> Iterator[Piece]:
     with file.as_bytes(stored) as stream, _explained(file):
         size = stream.seek(0, os.SEEK_END)
         parquet = _open(stream)

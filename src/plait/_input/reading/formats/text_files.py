@@ -9,10 +9,10 @@ from typing import IO
 from plait._input.reading.files.opening import File
 from plait._input.reading.json_text import carry
 from plait._input.reading.slices import Piece
-from plait._input.reading.source import Request
+from plait._input.reading.source import ReadRequest
 
 
-def pieces(file: File, stored: IO[bytes], request: Request) -> Iterator[Piece]:
+def pieces(file: File, stored: IO[bytes], request: ReadRequest) -> Iterator[Piece]:
     with file.as_text(stored, request.source.encoding) as text:
         entries = (
             (file.line(number), json.dumps({"text": line.removesuffix("\n")}, ensure_ascii=False))
