@@ -6,40 +6,43 @@ import os
 import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from plait._core.arguments import require_count
 from plait._core.errors import SpecError, show
-from plait._data.dataset import Dataset, RecordSet, load, prepare, require_dataset
-from plait._data.mix import Mix
+from plait._data.dataset import Dataset, RowSource, load, prepare
+from plait._data.mix import Mix, Mixture
 from plait._encoding.spec import Batch, Spec
-from plait._input.reading import Source, SourceLike, display_name
+from plait._input.reading import SourceLike, display_name
+from plait._report.contents import Contents, MixContents
 from plait._report.gathering import gather
-from plait._report.model import Contents, MixContents
-from plait._report.shares import epoch_shares
+from plait._report.measuring import epoch_shares
 from plait._report.views import batch_view
+from plait._report.wording import Reword
 
 
 class Report:
     """What `inspect` found. Print it, or leave it as the last line of a notebook's cell."""
 
     def __init__(self, contents: Contents | MixContents, *, full: bool) -> None:
-        self._contents, self._full = contents, full
+        self._contents = contents
+        self._full = full
 
     def to_text(self, *, color: bool | None = None, width: int | None = None) -> str:
-        """For a terminal. By default it suits standard output: no colour in a pipe or under `NO_COLOR`."""
-        from plait._report.terminal import Terminal
+        """Render the report for a terminal. By default it has no colour in a pipe or under `NO_COLOR`."""
+        from plait._report.terminal import Terminal  # here, so that `import plait` does not load rich
 
         require_count("width", width, least=40, optional=True)
         return Terminal(colour=color, width=width, full=self._full).report(self._contents)
 
     def to_dict(self) -> dict[str, Any]:
-        """Every figure and token, in types that `json.dumps` takes."""
+        """Return every figure and token, in types that `json.dumps` takes."""
         return asdict(self._contents)
 
     def to_html(self) -> str:
-        """One page that has no script and loads nothing."""
+        """Render the report as one page, which has no script and loads nothing."""
         from plait._report.page import document
 
         return document(self._contents, full=self._full)
@@ -74,49 +77,63 @@ def inspect(
         tables: As for `prepare`.
         records: The records to show, by their number in the source, from 0. By default the first, the first that
             was cut, and the first with each note.
-        batch_size: Of the batch that is shown, and of those whose padding is compared.
+        batch_size: The size of the batch that is shown, and of the batches whose padding is compared.
         full: Show every token of those records, and every row of the batch.
         verify: Read the whole store and check its checksums.
     """
+    return make_report(data, spec, tables=tables, records=records, batch_size=batch_size, full=full, verify=verify)
+
+
+def make_report(
+    data: Dataset | Mix | SourceLike,
+    spec: Spec | None,
+    *,
+    tables: Mapping[str, SourceLike | Dataset] | None,
+    records: int | Iterable[int] | None,
+    batch_size: int,
+    full: bool,
+    verify: bool,
+    reword: Reword = str,
+) -> Report:
+    """Do what `inspect` does, and pass each cure through `reword`, with which the command line names its flags."""
     require_count("batch_size", batch_size)
-    numbers = None if records is None else list(records) if isinstance(records, Iterable) else [records]
+    numbers = None
+    if records is not None:
+        numbers = list(records) if isinstance(records, Iterable) else [records]
+    gather_from = partial(gather, records=numbers, batch_size=batch_size, full=full, verify=verify, reword=reword)
 
-    def contents_of(dataset: RecordSet, source: str) -> Contents:
-        for store in dataset.stores if verify else ():
-            store.verify()
-        return gather(dataset, source=source, verified=verify, records=numbers, batch_size=batch_size, full=full)
+    rows = _open(data, spec, tables)
+    datasets = {name: gather_from(each, source=name or _title(data)) for name, each in rows.named_datasets.items()}
+    if isinstance(rows, Mixture):
+        return Report(MixContents(rows.separate, list(epoch_shares(rows)), datasets), full=full)
+    return Report(datasets[""], full=full)
 
-    if isinstance(data, Mix):
+
+def _open(data: Any, spec: Spec | None, tables: Mapping[str, SourceLike | Dataset] | None) -> RowSource:
+    """Return the rows of data that is prepared already, of a source once it is prepared, or of a store's folder."""
+    if isinstance(getattr(data, "_records", None), RowSource):
         if spec is not None or tables is not None:
-            raise SpecError("A mix's datasets have their own specs and tables. Pass it alone.")
-        mixture = data._records
-        datasets = {name: contents_of(each, name) for name, each in zip(mixture.names, mixture.datasets, strict=True)}
-        return Report(MixContents(mixture.separate, list(epoch_shares(mixture)), datasets), full=full)
-    path = getattr(data, "path", None) if isinstance(data, Dataset | Source) else data
-    source = display_name(os.fspath(path)) if isinstance(path, str | os.PathLike) else "The records"
-    return Report(contents_of(require_dataset(_open(data, spec, tables))._records, source), full=full)
-
-
-def print_batch(data: Dataset, batch: Batch, *, epoch: int = 0, seed: int = 0) -> None:
-    """Show a batch that a loader with this seed gave in this epoch."""
-    from plait._report.terminal import Terminal
-
-    records = require_dataset(data)._records
-    rows = records.row_records.searchsorted(batch.info.records) + batch.info.windows
-    print(Terminal().batch(batch_view(records, rows, epoch=epoch, seed=seed)))
-
-
-def _open(data: Dataset | SourceLike, spec: Spec | None, tables: Mapping[str, SourceLike | Dataset] | None) -> Dataset:
-    if isinstance(data, Dataset):
-        if spec is not None or tables is not None:
-            raise SpecError("A Dataset has its own spec and tables. Pass it alone, or pass its source instead.")
-        return data
+            raise SpecError("Prepared data has its own spec and tables. Pass it alone, or pass its source instead.")
+        return data._records
     if spec is not None:
         with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Skipped ")  # the report says it better
-            return prepare(data, spec, tables=tables, on_error="skip")
+            warnings.filterwarnings("ignore", "Skipped ")  # the report lists the skipped records
+            return prepare(data, spec, tables=tables, on_error="skip")._records
     if isinstance(data, str) and "://" in data:
-        data = display_name(data)  # no store lies at a URL, so it serves only the message
+        data = display_name(data)  # no store lies at a URL, and the message must not show a password
     elif tables is None and isinstance(data, str | os.PathLike) and not Path(data).is_file():
-        return load(data)
+        return load(data)._records
     raise SpecError(f"{show(data)} is not a store, so it needs a spec. Pass one, as in recipes.text(tokenizer).")
+
+
+def _title(data: object) -> str:
+    path = getattr(data, "path", data)
+    return display_name(os.fspath(path)) if isinstance(path, str | os.PathLike) else "The records"
+
+
+def print_batch(data: Dataset, batch: Batch) -> None:
+    """Print the tokens of a batch that a loader gave in epoch 0 under seed 0."""
+    from plait._report.terminal import Terminal
+
+    rows = data._records.row_records.searchsorted(batch.info.records) + batch.info.windows
+    print(Terminal().batch(batch_view(data._records, rows)))

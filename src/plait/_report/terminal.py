@@ -1,9 +1,11 @@
-"""A report as text. Users' words enter only as `Text`, which rich never reads as markup, and only through `visible`."""
+"""A report as text. A user's words enter only as `Text`, which rich never reads as markup, and through `visible`."""
 
 from __future__ import annotations
 
 import io
+import math
 from collections.abc import Iterable, Iterator
+from typing import NamedTuple
 
 import numpy as np
 from rich.console import Console, RenderableType
@@ -12,55 +14,51 @@ from rich.table import Table
 from rich.text import Text
 
 from plait._core.errors import visible
-from plait._report.model import BatchView, Contents, Distribution, Line, MixContents, RecordView, Run
-from plait._report.wording import (
-    KINDS,
-    caption,
-    counted,
-    epoch_title,
-    excerpts,
-    figures,
-    glimpse,
-    kinds_in,
-    number,
-    percent,
-    plots,
-    share_rows,
-    shares,
-    unread,
-    unshown,
-)
+from plait._report import wording
+from plait._report.contents import BatchView, Contents, Distribution, EntryView, Line, MixContents, RecordView, Run
+from plait._report.wording import KINDS, caption, counted, number, percent
 
-# For each kind: its style, the brackets that stand in for that where there is no colour, and its cell in a bar.
+
+class _Look(NamedTuple):
+    """How a kind of token is drawn: its style, the brackets that replace the style without colour, and its bar."""
+
+    style: str
+    opening: str
+    closing: str
+    cell: str
+
+
 _LOOKS = {
-    "content": ("", "", "", "█"),
-    "template": ("blue", "‹", "›", "▒"),
-    "supervised": ("bold green underline", "⟦", "⟧", "▓"),
-    "placeholder": ("magenta", "", "", "▚"),
-    "selected": ("bold magenta underline", "⟨", "⟩", "█"),
-    "cut": ("red strike", "✂{", "}", ""),
-    "padding": ("dim", "", "", "·"),
+    "content": _Look("", "", "", "█"),
+    "template": _Look("blue", "‹", "›", "▒"),
+    "supervised": _Look("bold green underline", "⟦", "⟧", "▓"),
+    "placeholder": _Look("magenta", "", "", "▚"),
+    "selected": _Look("bold magenta underline", "⟨", "⟩", "█"),
+    "cut": _Look("red strike", "✂{", "}", ""),
+    "ignored": _Look("dim", "", "", "░"),
+    "padding": _Look("dim", "", "", "·"),
 }
 _LEVELS = " ▁▂▃▄▅▆▇█"
-_BAR, _SPARK = 20, 36  # in cells
+_BAR_CELLS, _HISTOGRAM_CELLS = 20, 36
 
 
 class Terminal:
-    """Colour and width are by default those of standard output. `full` shows every token of the chosen records."""
+    """Renders reports, by default with standard output's colour and width. `full` shows all of a record's tokens."""
 
     def __init__(self, *, colour: bool | None = None, width: int | None = None, full: bool = False) -> None:
         stdout = Console(force_jupyter=False)
         has_colour = stdout.color_system is not None and not (stdout.no_color or stdout.legacy_windows)
         self._colour = has_colour if colour is None else colour
-        self._width, self._full = width or (max(stdout.width, 40) if stdout.is_terminal else 120), full
+        self._width = width or (max(stdout.width, 40) if stdout.is_terminal else 120)
+        self._full = full
 
     def report(self, contents: Contents | MixContents) -> str:
-        return self._render(self._mix(contents) if isinstance(contents, MixContents) else self._report(contents))
+        return self._render(self._mix(contents) if isinstance(contents, MixContents) else self._dataset(contents))
 
     def batch(self, batch: BatchView) -> str:
         return self._render(self._batch(batch))
 
-    def _render(self, parts: Iterable[RenderableType]) -> str:
+    def _render(self, pieces: Iterable[RenderableType]) -> str:
         out = io.StringIO()
         console = Console(
             file=out,
@@ -70,19 +68,19 @@ class Terminal:
             force_jupyter=False,
             legacy_windows=False,
         )
-        for part in parts:
-            console.print(part)
+        for piece in pieces:
+            console.print(piece)
         return "\n".join(line.rstrip() for line in out.getvalue().splitlines()).strip("\n")
 
-    def _report(self, contents: Contents) -> Iterator[RenderableType]:
-        """The records come first and the verdict last, where it is still on the screen."""
+    def _dataset(self, contents: Contents) -> Iterator[RenderableType]:
+        """Put the records first and the findings last, so that the findings are still on the screen at the end."""
         for record in contents.records:
             yield from self._record(record)
-        if contents.records:
-            yield _indented(self._legend(line for record in contents.records for line in record.lines))
+        if lines := [line for record in contents.records for line in record.lines]:
+            yield _indented(self._legend(lines))
         if contents.batch:
             yield from self._batch(contents.batch)
-        for title, subtitle, rows in plots(contents):
+        for title, subtitle, rows in wording.plots(contents):
             yield _heading(title, subtitle)
             for plot in rows:
                 yield from _plot(*plot)
@@ -93,23 +91,24 @@ class Terminal:
         if contents.work:
             yield _heading("Tokens", "of those in a shuffled batch, padding included")
             for work in contents.work:
-                yield _indented(Text.assemble(_text(work.name, "cyan"), "  ", shares(work)))
+                yield _indented(Text.assemble(_text(work.name, "cyan"), "  ", wording.work_shares(work)))
             yield from (_indented(_text(advice)) for advice in contents.work_advice)
         yield from _summary(contents)
 
     def _mix(self, contents: MixContents) -> Iterator[RenderableType]:
-        """Of each dataset only its records and its verdict, unless the report is full."""
+        """Show each dataset's findings and records, or in a full report all of it, and then the epochs' shares."""
         for own in contents.datasets.values():
             if self._full:
-                yield from self._report(own)
+                yield from self._dataset(own)
                 continue
             yield from _summary(own)
             for record in own.records:
                 yield from self._record(record)
         for epoch in contents.epochs:
             batches = "a batch has one dataset" if contents.separate else "the datasets share batches"
-            yield _heading(epoch_title(epoch, epoch is contents.epochs[-1]), batches)
-            table, (headings, *rows) = Table.grid(padding=(0, 2)), share_rows(epoch)
+            yield _heading(wording.epoch_title(epoch, epoch is contents.epochs[-1]), batches)
+            headings, *rows = wording.epoch_table(epoch)
+            table = Table.grid(padding=(0, 2))
             for column in range(len(headings)):
                 table.add_column(justify="right" if column else "left")
             table.add_row(*map(_text, headings), style="dim")
@@ -131,7 +130,8 @@ class Terminal:
                 )
                 yield _indented(Text.assemble(("allowed: ", "dim"), Text(" | ").join(answers)), 4)
         if record.more:
-            yield _indented(_text(unshown(record), "dim"))
+            yield _indented(_text(wording.hidden_rows(record), "dim"))
+        yield from _entries(record.entries)
 
     def _batch(self, batch: BatchView) -> Iterator[RenderableType]:
         yield _heading("A batch", counted(len(batch.records), "record"))
@@ -143,34 +143,51 @@ class Terminal:
             for label, line in zip(labels, stream.lines, strict=True):
                 start = Text(label, "dim")
                 start.truncate(label_width, overflow="ellipsis", pad=True)
-                words = self._tokens(glimpse(line))
+                words = self._tokens(wording.shortened(line))
                 row = Text.assemble("    ", start, " ", _bar(line.runs), " ", words)
                 row.truncate(self._width, overflow="ellipsis")
                 yield row
             if hidden := stream.rows - len(stream.lines):
                 yield Text(f"    and {counted(hidden, 'more row')}", "dim")
-        kinds = kinds_in((line for stream in batch.streams for line in stream.lines), "cut", "selected")
-        cells = (Text(f"{_LOOKS[kind][3]} {KINDS[kind]}", _bar_style(kind)) for kind in kinds)
-        yield _indented(Text("   ").join(cells))
+        kinds = wording.kinds_in((line for stream in batch.streams for line in stream.lines), "cut", "selected")
+        cells = (Text(f"{_LOOKS[kind].cell} {KINDS[kind]}", _bar_style(kind)) for kind in kinds)
+        if kinds:
+            yield _indented(Text("   ").join(cells))
+        yield from _entries(batch.entries)
 
     def _tokens(self, runs: list[Run], most: int | None = None, newline: str = "") -> Text:
+        """Draw a row, with about `most` tokens of each run. A line break is spelt out, and followed by `newline`."""
+
         def spelt(tokens: list[str]) -> str:
             return f"\\n{newline}".join(map(visible, "".join(tokens).split("\n")))
 
         text = Text(overflow="fold")
-        for kind, head, gap, tail in excerpts(runs, most):
+        for kind, head, omitted, tail in wording.excerpts(runs, most):
             style, opening, closing, _ = _LOOKS[kind]
             text.append("" if self._colour else opening)
             text.append(spelt(head), style)
-            if gap:
-                text.append(f" {gap}" if gap[0] == "…" else f"«{gap}»", f"{style} not strike not underline italic")
+            if omitted:
+                words = f" {omitted}" if omitted.startswith("…") else f"«{omitted}»"
+                text.append(words, f"{style} not strike not underline italic")
             text.append(spelt(tail), style)
             text.append("" if self._colour else closing)
         return text
 
     def _legend(self, lines: Iterable[Line]) -> Text:
-        samples = (self._tokens([Run(kind, 1, [KINDS[kind]])]) for kind in kinds_in(lines) if kind != "placeholder")
+        kinds = wording.kinds_in(lines, "placeholder", "ignored")  # these are written out in words
+        samples = (self._tokens([Run(kind, 1, [KINDS[kind]])]) for kind in kinds)
         return Text.assemble("\n", ("key: ", "dim"), Text("   ").join(samples))
+
+
+def _entries(entries: list[EntryView]) -> Iterator[RenderableType]:
+    """Yield a table of the arrays that the user's own fields lay out, if there are any."""
+    table = Table.grid(padding=(0, 2))
+    for entry in entries:
+        table.add_row(
+            _text(entry.name, "cyan"), _text(wording.entry_form(entry), "dim"), _text(wording.entry_values(entry))
+        )
+    if entries:
+        yield _indented(table)
 
 
 def _plot(name: str, numbers: Distribution | None, limit: int | None, notes: list[str]) -> Iterator[RenderableType]:
@@ -178,14 +195,16 @@ def _plot(name: str, numbers: Distribution | None, limit: int | None, notes: lis
     if numbers and numbers.least == numbers.most:
         yield _indented(Text(f"always {number(numbers.most)}"), 4)
     elif numbers:
-        spark = _spark(numbers, limit)
-        spark.pad_right(_SPARK - len(spark))
-        yield _indented(spark + "  ".join(f"{label} {value}" for label, value in figures(numbers).items()), 4)
+        histogram = _histogram(numbers, limit)
+        histogram.pad_right(_HISTOGRAM_CELLS - len(histogram))
+        yield _indented(
+            histogram + "  ".join(f"{label} {value}" for label, value in wording.quantiles(numbers).items()), 4
+        )
 
 
 def _summary(contents: Contents) -> Iterator[RenderableType]:
     total = contents.kept + contents.cut + contents.skipped
-    yield _heading(contents.source, "checksums verified" * contents.verified)
+    yield _heading(contents.source, "checksums verified" if contents.verified else "")
     counts = (
         f"{counted(total, 'record')}: {contents.kept:,} kept whole, {contents.cut:,} cut, {contents.skipped:,} skipped"
     )
@@ -201,7 +220,7 @@ def _summary(contents: Contents) -> Iterator[RenderableType]:
             listing.add_row("", _text(message, "dim"))
     if not listing.rows:
         listing.add_row(Text("✓", "bold green"), "No duplicates, and nothing else that needs a look.")
-    if names := unread(contents):
+    if names := wording.unread_columns(contents):
         listing.add_row(Text("·", "dim"), _text(names, "dim"))
     yield _indented(listing)
 
@@ -212,44 +231,50 @@ def _batching(contents: Contents) -> Table:
     table.add_column(no_wrap=True)
     table.add_column(justify="right", no_wrap=True)
     for way in contents.batching:
-        cells = round(way.padding * _BAR)
+        cells = round(way.padding * _BAR_CELLS)
         style = "bold green" if way.recommended else ""
-        name, bar = Text(f"{'→' if way.recommended else ' '} {way.way}"), "█" * cells + "·" * (_BAR - cells)
+        name = Text(f"{'→' if way.recommended else ' '} {way.way}")
+        bar = "█" * cells + "·" * (_BAR_CELLS - cells)
         table.add_row(name, Text(bar), Text(percent(way.padding)), _text(way.setting), style=style)
     return table
 
 
 def _bar(runs: list[Run]) -> Text:
+    """Draw a row of a batch to scale, with a character for each kind of token."""
     runs = [run for run in runs if run.kind != "cut"]
+    if not runs:
+        return Text()
     ends = np.cumsum([run.count for run in runs])
-    middles = (np.arange(_BAR) + 0.5) * ends[-1] / _BAR if runs else []
-    kinds = [runs[place].kind for place in ends.searchsorted(middles)]
+    middles = (np.arange(_BAR_CELLS) + 0.5) * ends[-1] / _BAR_CELLS
+    kinds = [runs[index].kind for index in ends.searchsorted(middles)]
     for run, end in zip(runs, ends, strict=True):
         if run.kind == "supervised":  # an answer of one token must show too
-            kinds[int((end - run.count / 2) * _BAR / ends[-1])] = run.kind
-    return Text.assemble(*((_LOOKS[kind][3], _bar_style(kind)) for kind in kinds))
+            kinds[int((end - run.count / 2) * _BAR_CELLS / ends[-1])] = run.kind
+    return Text.assemble(*((_LOOKS[kind].cell, _bar_style(kind)) for kind in kinds))
 
 
 def _bar_style(kind: str) -> str:
-    return f"{_LOOKS[kind][0]} not underline"
+    return f"{_LOOKS[kind].style} not underline"
 
 
-def _spark(numbers: Distribution, limit: int | None) -> Text:
-    """A bar a bin, with a line after the last bin within the limit."""
-    spark, tallest = Text(), max(numbers.counts)
+def _histogram(numbers: Distribution, limit: int | None) -> Text:
+    """Draw a character for each bin, and a line after the last bin within the limit."""
+    histogram = Text()
+    tallest = max(numbers.counts)
     for edge, count in zip(numbers.edges, numbers.counts, strict=False):
         over = limit is not None and edge > limit
-        spark.append("│" * (limit is not None and edge == limit + 1), "bold red")
-        spark.append(_LEVELS[-(-count * 8 // tallest)], "red" if over else "blue")
-    return spark
+        if limit is not None and edge == limit + 1:
+            histogram.append("│", "bold red")
+        histogram.append(_LEVELS[math.ceil(count * 8 / tallest)], "red" if over else "blue")
+    return histogram
 
 
 def _heading(title: str, subtitle: str) -> Text:
     return Text.assemble("\n", _text(title, "bold"), "  ", _text(subtitle, "dim"))
 
 
-def _indented(part: RenderableType, by: int = 2) -> Padding:
-    return Padding(part, (0, 0, 0, by), expand=False)
+def _indented(piece: RenderableType, by: int = 2) -> Padding:
+    return Padding(piece, (0, 0, 0, by), expand=False)
 
 
 def _text(words: str, style: str = "") -> Text:

@@ -1,14 +1,16 @@
-"""Records and batches as rows of labelled tokens."""
+"""Some records and a batch as rows of tokens, each token marked with what made it."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import math
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
 
+from plait._core.arrays import Arrays
 from plait._core.padding import padded_width
 from plait._core.ragged import Array, owners, ranges
 from plait._data.dataset import RecordSet
@@ -16,16 +18,17 @@ from plait._encoding.fields.labels.annotation import Annotation
 from plait._encoding.fields.streams.chunks import ChunkedContext
 from plait._encoding.fields.streams.stream import StreamNode
 from plait._encoding.layouts import LayoutSettings
-from plait._encoding.text.rendered import plain_kinds
-from plait._report.model import BatchView, Choice, Line, RecordView, Run, StreamView
-from plait._report.scopes import Scope, beside, drawn, name_of
-from plait._report.tokens import SELECTED, as_runs, spell, stream_runs
+from plait._encoding.text.rendered import Kind, plain_kinds
+from plait._report.contents import BatchView, Choice, EntryView, Line, RecordView, Run, StreamView
+from plait._report.custom_fields import custom_views
+from plait._report.scopes import Scope, batch_scopes, name_of, name_of_chunks
+from plait._report.tokens import SELECTED, as_runs, spell
 
-_RECORD_ROWS, _BATCH_ROWS = 4, 8
+_RECORD_ROWS, _BATCH_ROWS = 4, 8  # shown of each stream, unless the report is full
 
 
 class StreamLines(NamedTuple):
-    """`lines` decodes each row only when it is asked for."""
+    """The rows of a stream. `lines` decodes a row only when it is asked for it."""
 
     name: str
     layout: LayoutSettings
@@ -34,60 +37,104 @@ class StreamLines(NamedTuple):
 
 
 def record_view(data: RecordSet, number: int, *, full: bool) -> RecordView:
-    scopes = list(drawn(data, data.rows_of(np.array([number]))))
-    lines, more = [], {}
-    for stream in (stream for scope in scopes for stream in streams_of(scope)):
-        shown = list(islice(stream.lines, None if full else _RECORD_ROWS))
-        lines += shown
-        if len(shown) < len(stream.lengths):
-            more[stream.name] = len(stream.lengths) - len(shown)
-    return RecordView(number, lines, more, _values(scopes[0], 0))
+    """Show a record as a loader would draw it in epoch 0 under seed 0."""
+    rows = data.rows_of(np.array([number]))
+    streams, entries = _views(data, rows, epoch=0, seed=0, most_rows=None if full else _RECORD_ROWS)
+    lines = [
+        replace(line, runs=[run for run in line.runs if run.kind != "padding"])
+        for stream in streams
+        for line in stream.lines
+    ]
+    more = {stream.name: stream.rows - len(stream.lines) for stream in streams if stream.rows > len(stream.lines)}
+    return RecordView(number, lines, more, next(batch_scopes(data, rows)).row_values(0), entries)
 
 
 def batch_view(data: RecordSet, rows: Array, *, epoch: int = 0, seed: int = 0, full: bool = False) -> BatchView:
-    streams = (stream for scope in drawn(data, rows, epoch, seed) for stream in streams_of(scope))
-    return BatchView(data.row_records[rows].tolist(), [_padded(stream, full) for stream in streams])
+    """Show the batch that has these rows of a plan."""
+    streams, entries = _views(data, rows, epoch=epoch, seed=seed, most_rows=None if full else _BATCH_ROWS)
+    return BatchView(data.row_records[rows].tolist(), streams, entries)
+
+
+def _views(
+    data: RecordSet, rows: Array, *, epoch: int, seed: int, most_rows: int | None
+) -> tuple[list[StreamView], list[EntryView]]:
+    scopes = batch_scopes(data, rows, epoch, seed)
+    built_in = [_stream_view(stream, most_rows) for scope in scopes for stream in streams_of(scope)]
+    custom, entries = custom_views(data, rows, epoch=epoch, seed=seed, most_rows=most_rows)
+    return built_in + custom, entries
 
 
 def streams_of(scope: Scope) -> Iterator[StreamLines]:
+    """Yield each built-in stream of the scope, followed by its chunks if it has any."""
     for node in scope.streams:
         stored = scope.stored_rows(node)
         _, lengths = node.spans(scope.arrays, stored)
         yield StreamLines(name_of(node), node.layout, lengths, _lines(node, scope, stored))
         if node.context:
-            yield _chunks(beside(node, "chunks.text"), node.context, scope, stored)
+            yield _chunks(name_of_chunks(node), node.context, scope, stored)
 
 
-def _padded(stream: StreamLines, full: bool) -> StreamView:
-    layout, lengths = stream.layout, stream.lengths
-    width = layout.width or padded_width(lengths.sum(keepdims=True) if layout.packed else lengths, layout.multiple)
-    shape = [1 if layout.packed else len(lengths), width]
+def batch_shape(lengths: Array, layout: LayoutSettings) -> list[int]:
+    """Return the shape of the ids of a batch whose sequences have these lengths."""
+    row_lengths = lengths.sum(keepdims=True) if layout.packed else lengths
+    return [len(row_lengths), layout.width or padded_width(row_lengths, layout.multiple)]
+
+
+def _stream_view(stream: StreamLines, most_rows: int | None) -> StreamView:
+    shape = batch_shape(stream.lengths, stream.layout)
     lines = []
-    for length, line in zip(lengths[: None if full else _BATCH_ROWS].tolist(), stream.lines, strict=False):
-        padding = [Run("padding", width - length)] if length < width and not layout.packed else []
-        lines.append(replace(line, runs=padding + line.runs if layout.left else line.runs + padding))
-    cells = shape[0] * width
-    return StreamView(stream.name, shape, len(lengths), 1 - int(lengths.sum()) / cells if cells else 0.0, lines)
+    for line, length in zip(islice(stream.lines, most_rows), stream.lengths.tolist(), strict=False):
+        if length < shape[1] and not stream.layout.packed:
+            padding = Run("padding", shape[1] - length)
+            line = replace(line, runs=[padding, *line.runs] if stream.layout.left else [*line.runs, padding])
+        lines.append(line)
+    cells = math.prod(shape)
+    padding_share = 1 - int(stream.lengths.sum()) / cells if cells else 0.0
+    return StreamView(stream.name, shape, len(stream.lengths), padding_share, lines)
 
 
 def _lines(node: StreamNode, scope: Scope, stored: Array) -> Iterator[Line]:
     arrays = scope.arrays
-    annotations = [(each, scope.rows_of(each)) for each in scope.nodes if isinstance(each, Annotation)]
-    for place, row in enumerate(stored.tolist()):
-        marks = (each.marked_tokens(arrays, rows[place]) for each, rows in annotations if each.stream.name == node.name)
-        selected = {at: text for tokens in marks for at, text in tokens.items()}
+    annotations = [
+        (each, scope.rows_of(each))
+        for each in scope.nodes
+        if isinstance(each, Annotation) and each.stream.name == node.name
+    ]
+    for index, row in enumerate(stored.tolist()):
+        marks: dict[int, str] = {}
+        for annotation, own_rows in annotations:
+            marks |= annotation.marked_tokens(arrays, own_rows[index])
         choices = []
         if node.choices:
-            [gold] = node.right_choices(arrays, stored[place : place + 1]).tolist()
-            choices = [Choice(answer, number == gold) for number, answer in enumerate(node.choices.answers)]
-        yield Line(
-            int(scope.records[place]),
-            name_of(node),
-            _member(scope, place),
-            stream_runs(node, arrays, row, selected),
-            _values(scope, place) if scope.group else {},
-            choices,
-        )
+            [right] = node.right_choices(arrays, stored[index : index + 1]).tolist()
+            choices = [Choice(answer, number == right) for number, answer in enumerate(node.choices.answers)]
+        values = scope.row_values(index) if scope.group else {}
+        runs = _runs(node, arrays, row, marks)
+        yield Line(int(scope.records[index]), name_of(node), scope.row_label(index), runs, values, choices)
+
+
+def _runs(node: StreamNode, arrays: Arrays, stored: int, marks: Mapping[int, str]) -> list[Run]:
+    """Spell a stored row, with its cuts put back. `marks` has the selected positions, each with a text to add there."""
+    indices = np.arange(*arrays[node.names.offsets][stored : stored + 2])
+    ids = arrays[node.names.ids].take(indices)
+    texts = spell(node.tokenizer, ids.tolist())
+    kinds = node.token_kinds(arrays, indices, texts)
+    if is_label := node.label_finder(arrays):
+        labels = is_label(indices)
+        labels[: node.shift] = False
+        kinds[labels] = Kind.SUPERVISED
+    for position, mark in marks.items():
+        kinds[position] = SELECTED
+        texts[position] += mark
+
+    runs: list[Run] = []
+    done = 0
+    for position, count, *preview in node.cuts(arrays, np.array([stored])).values.tolist():
+        before = ids[max(position - 1, 0) : position].tolist()  # a word's first token has its space only after another
+        lost = spell(node.tokenizer, before + [id for id in preview if id >= 0])[len(before) :]
+        runs += [*as_runs(texts[done:position], kinds[done:position]), Run("cut", count, lost)]
+        done = position
+    return runs + as_runs(texts[done:], kinds[done:])
 
 
 def _chunks(name: str, context: ChunkedContext, scope: Scope, stored: Array) -> StreamLines:
@@ -95,25 +142,11 @@ def _chunks(name: str, context: ChunkedContext, scope: Scope, stored: Array) -> 
 
     def lines() -> Iterator[Line]:
         tokenizer = context.chunks.tokenizer
-        for chunk, (owner, place) in enumerate(zip(owners(sizes), ranges(0, sizes), strict=True)):
+        for chunk, (owner, index) in enumerate(zip(owners(sizes), ranges(0, sizes), strict=True)):
             ids = scope.arrays[context.names.ids][starts[chunk] : starts[chunk] + lengths[chunk]]
             kinds = plain_kinds(tokenizer, ids)
             kinds[selected[chunk]] = SELECTED
             runs = as_runs(spell(tokenizer, ids.tolist()), kinds)
-            yield Line(int(scope.records[owner]), name, f"chunk {place}", runs, {"placeholders": len(selected[chunk])})
+            yield Line(int(scope.records[owner]), name, f"chunk {index}", runs, {"placeholders": len(selected[chunk])})
 
     return StreamLines(name, context.layout, lengths, lines())
-
-
-def _member(scope: Scope, place: int) -> str | None:
-    if scope.group is None or scope.roles is None:
-        return None if scope.windows is None else f"row {scope.windows[place]}"
-    role, record = int(scope.roles[place]), scope.data.locate(scope.records[place : place + 1])
-    starts, _ = scope.group.candidates.of_role(scope.arrays, record, role)
-    return f"{scope.group.list_names[role]}[{scope.rows[place] - starts[0]}]"
-
-
-def _values(scope: Scope, place: int) -> dict[str, object]:
-    """Those that the row has."""
-    numbers = scope.numbers(np.array([place]))
-    return {name: values[0].tolist() for name, (values, present) in numbers.items() if present[0]}

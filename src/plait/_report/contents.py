@@ -1,16 +1,11 @@
-"""What a report holds. Its JSON form is these classes, field for field."""
+"""What a report holds. `Report.to_dict()` gives these classes field for field, so their fields' names are public."""
 
 from __future__ import annotations
 
 from dataclasses import dataclass, field
 from typing import Literal
 
-import numpy as np
-
-from plait._core.ragged import Array
-
-RunKind = Literal["content", "template", "supervised", "placeholder", "selected", "cut", "padding"]
-_BINS = 32
+RunKind = Literal["content", "template", "supervised", "placeholder", "selected", "cut", "padding", "ignored"]
 
 
 @dataclass(frozen=True)
@@ -24,13 +19,15 @@ class Run:
 
 @dataclass(frozen=True)
 class Choice:
+    """An allowed answer, and whether it is the row's right one."""
+
     text: str
     gold: bool
 
 
 @dataclass(frozen=True)
 class Line:
-    """One row of a stream. In a group, `member` is its place, as in "negatives[3]", and `values` are its own."""
+    """One row of a stream. In a group, `member` names the row, as in "negatives[3]", and `values` are the member's."""
 
     record: int
     stream: str
@@ -45,18 +42,29 @@ class Line:
 
 
 @dataclass(frozen=True)
+class EntryView:
+    """An array that a user's own field lays out. `values` are its first few, with NaN and infinity as text."""
+
+    name: str
+    dtype: str
+    shape: list[int]
+    values: list[object]
+
+
+@dataclass(frozen=True)
 class RecordView:
-    """`lines` are the first rows of each stream, and `more` counts the rest."""
+    """One record. `lines` are the first rows of each stream, and `more` counts each stream's other rows."""
 
     number: int
     lines: list[Line]
     more: dict[str, int]
     values: dict[str, object]
+    entries: list[EntryView]
 
 
 @dataclass(frozen=True)
 class StreamView:
-    """A stream of one batch. `lines` may be only its first rows."""
+    """A stream of one batch, with the share of it that is `padding`. `lines` may be only its first rows."""
 
     name: str
     shape: list[int]
@@ -69,11 +77,12 @@ class StreamView:
 class BatchView:
     records: list[int]
     streams: list[StreamView]
+    entries: list[EntryView]
 
 
 @dataclass(frozen=True)
 class Distribution:
-    """`counts[i]` numbers are at least `edges[i]` and under `edges[i + 1]`."""
+    """Quantiles and a histogram: `counts[i]` numbers are at least `edges[i]` and under `edges[i + 1]`."""
 
     least: float
     median: float
@@ -82,34 +91,10 @@ class Distribution:
     edges: list[float]
     counts: list[int]
 
-    @classmethod
-    def of(cls, numbers: Array, limit: int | None = None) -> Distribution | None:
-        """Whole numbers get whole bins, one of which ends at `limit`. The last bin also holds any far outliers."""
-        numbers = numbers[np.isfinite(numbers)]
-        if not len(numbers):
-            return None
-        least, median, p95, most = np.quantile(numbers.astype(np.float64), [0, 0.5, 0.95, 1], method="lower").tolist()
-        if numbers.dtype.kind == "f":
-            margin = 0 if least < most else max(abs(least), 1) / 2
-            edges = np.linspace(least - margin, most + margin, _BINS + 1)
-        else:
-            least, median, p95, most = int(least), int(median), int(p95), int(most)
-            edges = _whole_edges(min(least, 0), min(most, max(3 * p95, limit or 0, _BINS) * 5 // 4), limit)
-        counts = np.histogram(np.minimum(numbers.astype(np.float64), edges[-1]), edges)[0]
-        return cls(least, median, p95, most, edges.tolist(), counts.tolist())
-
-
-def _whole_edges(low: int, high: int, limit: int | None) -> Array:
-    if limit is not None and limit <= 4 * high:  # a limit further out would squeeze the data into one bar
-        high = max(high, limit)
-    step = max(-(-(high + 1 - low) // _BINS), 1)
-    start = low if limit is None else low - (low - limit - 1) % step
-    return np.arange(start, high + step + 1, step, dtype=np.int64 if high < 2**62 else np.float64)
-
 
 @dataclass(frozen=True)
 class Count:
-    """How often something happens, and the first few records in which it does."""
+    """Something that happens in `count` out `of` some rows or records, and the first few records that show it."""
 
     count: int
     of: int
@@ -118,9 +103,14 @@ class Count:
 
 @dataclass(frozen=True)
 class StreamStats:
-    """`lengths` are from before the cut. A `blank` row has no text of its record, an answer aside.
+    """The figures of a stream over the whole dataset.
 
-    `answers` counts the rows of each choice. The last two are None for a stream without labels.
+    Attributes:
+        lengths: The rows' lengths before the cut.
+        blank: The rows that have no text of their record, other than an answer.
+        answers: How many rows have each choice as their answer.
+        supervised_tokens, unsupervised: The labels, and the rows that have none. Both are None without labels.
+        custom: Whether this is an entry of a user's own field, of which only the `lengths` are known.
     """
 
     name: str
@@ -130,15 +120,16 @@ class StreamStats:
     cut_tokens: int
     cut: Count
     blank: Count
-    answers: dict[str, int]
-    supervised_tokens: int | None
-    unsupervised: Count | None
+    answers: dict[str, int] = field(default_factory=dict)
+    supervised_tokens: int | None = None
+    unsupervised: Count | None = None
     unknown_tokens: int = 0
+    custom: bool = False
 
 
 @dataclass(frozen=True)
 class GroupStats:
-    """The members that one `Take` can choose from, and the records that have fewer than it `takes`."""
+    """How many members one `Take` can choose from, and the records that are `short` of the number that it `takes`."""
 
     name: str
     takes: int | None
@@ -148,22 +139,26 @@ class GroupStats:
 
 @dataclass(frozen=True)
 class ValueStats:
+    """The numbers of a value. In a group with several Takes, each `take` has figures of its own."""
+
     name: str
+    take: str | None
     values: Distribution | None
     missing: Count
 
 
 @dataclass(frozen=True)
 class ClassCounts:
-    """How often each class of the field `name` occurs, in the order of their numbers."""
+    """How often each class of a field occurs, in the order of the classes' numbers. `take` is as for a value."""
 
     name: str
+    take: str | None
     counts: dict[str, int]
 
 
 @dataclass(frozen=True)
 class Duplicates:
-    """Records that repeat an earlier one, whole or in the stream `name`, or that have a member of that group twice."""
+    """Records that repeat an earlier record, whole or in the stream `name`, or have a member twice in group `name`."""
 
     kind: Literal["record", "stream", "member"]
     name: str | None
@@ -172,6 +167,8 @@ class Duplicates:
 
 @dataclass(frozen=True)
 class Skips:
+    """The records that were skipped for one reason, with the first few messages."""
+
     reason: str
     count: int
     messages: list[str]
@@ -179,7 +176,7 @@ class Skips:
 
 @dataclass(frozen=True)
 class NoteCount:
-    """What plait went on past. One with no `cure` is only listed."""
+    """A note and the records that have it. A note with a `cure` is a finding too, and the others are only listed."""
 
     kind: str
     cure: str
@@ -200,7 +197,13 @@ class Batching:
 
 @dataclass(frozen=True)
 class Work:
-    """A stream in some shuffled batches. `cells` count padding too, and `labelled` is None where it has no labels."""
+    """A stream's tokens, summed over some shuffled batches.
+
+    Attributes:
+        cells, tokens: Their number with the padding, and without it.
+        distinct: How many are left if the tokens that rows share count once. Dropout rules such sharing out.
+        labelled: How many are labels, or None if the stream has no labels.
+    """
 
     name: str
     cells: int
@@ -211,7 +214,7 @@ class Work:
 
 @dataclass(frozen=True)
 class Contents:
-    """The counts of kept, cut and skipped are exact. All else is from `measured` records, which may be a sample."""
+    """A dataset's report. Counts of records, notes and duplicates are exact. The rest is from `measured` records."""
 
     source: str
     verified: bool
@@ -254,8 +257,12 @@ class EpochShares:
 
 @dataclass(frozen=True)
 class MixContents:
-    """The last of the `epochs` stands for all later ones."""
+    """A mix's report. The last of the `epochs` stands for all later epochs."""
 
     separate: bool
     epochs: list[EpochShares]
     datasets: dict[str, Contents]
+
+    @property
+    def source(self) -> str:
+        return "a mix"
