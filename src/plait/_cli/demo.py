@@ -29,7 +29,8 @@ def demo() -> None:
         batch = next(iter(Loader(data, batch_size=2, return_tensors="np")))
         typer.echo(f"{data.summary}\n")
         for path, array in _arrays(batch, "batch"):
-            values = f"  {array.astype(str).tolist()}".replace("'", "") if array.ndim == 1 and "key" not in path else ""
+            is_readable = array.ndim == 1 and "key" not in path  # keys are long hashes
+            values = f"  [{', '.join(array.astype(str))}]" if is_readable else ""
             typer.echo(f"{path:45} {array.dtype!s:8} {list(array.shape)!s:8}{values}")
         typer.echo()
         print_batch(data, batch)
@@ -37,5 +38,9 @@ def demo() -> None:
 
 
 def _arrays(tree: Mapping[str, Any], path: str) -> Iterator[tuple[str, Any]]:
+    """Yield each array of a batch, with the Python expression that leads to it."""
     for key, value in tree.items():
-        yield from _arrays(value, f'{path}["{key}"]') if isinstance(value, dict) else [(f'{path}["{key}"]', value)]
+        if isinstance(value, dict):
+            yield from _arrays(value, f'{path}["{key}"]')
+        else:
+            yield f'{path}["{key}"]', value

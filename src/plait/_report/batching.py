@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -14,7 +14,9 @@ from plait._core.padding import padded_width
 from plait._core.ragged import Array, Ragged, ranges
 from plait._core.trie import Sharing, TokenTrie
 from plait._data.dataset import RecordSet
+from plait._encoding.fields.streams.stream import StreamNode
 from plait._encoding.layouts import LayoutSettings
+from plait._encoding.spec.compiled import CompiledSpec
 from plait._loading.planner import Footprints, Settings, batch_costs, plan_epoch, record_costs
 from plait._report.contents import Batching, Work
 from plait._report.scopes import Scope, batch_scopes, name_of, name_of_chunks
@@ -60,8 +62,7 @@ def compare_ways(
     if compactable and not packs:
         in_buckets = _padding_in_buckets(data, rows, streams, shuffled, compactable)
         ways["in buckets"] = f"{size_setting}, then plait.compact or ops.apply", in_buckets
-    packable = data.compiled.all_streams
-    if packable and not packs and not data.compiled.inference:  # generation needs a row for each prompt
+    if not packs and (packable := _packable(data.compiled)):
         packed = {node.path: replace(streams[node.path], packed=True, width=None) for node in packable.values()}
         layout = reword('layout="packed"')
         where = f"for {', '.join(packable)}" if data.compiled.custom_nodes else "in the spec"
@@ -70,6 +71,16 @@ def compare_ways(
     shares = {way: share for way, (_, share) in ways.items()}
     best, advice = _choose(shares, contrastive=any(group.varies or group.table for group in data.compiled.groups))
     return [Batching(way, setting, share, way == best) for way, (setting, share) in ways.items()], advice
+
+
+def _packable(compiled: CompiledSpec) -> Mapping[str, StreamNode]:
+    """Return the streams that could be packed. A user's own field lays itself out, so it is never among them."""
+    if compiled.inference:  # generation needs a row for each prompt
+        return {}
+    has_target = any("labels" in node.inputs and not node.where.main for node in compiled.streams.values())
+    if compiled.main and has_target:  # an encoder-decoder's cross-attention would mix the records of a pack
+        return {}
+    return compiled.all_streams
 
 
 def _choose(padding: dict[str, float], *, contrastive: bool) -> tuple[str, str]:
