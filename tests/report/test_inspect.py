@@ -26,7 +26,7 @@ def queries(count, rng, words=40):
             "pos": [f"yes {sentence(rng, 1, words)}"],
             "pos_scores": [9.5],
             "neg": [f"no {sentence(rng, 1, words)}" for _ in range(1 + number % 5)],
-            "neg_scores": [-float(place) for place in range(1 + number % 5)],
+            "neg_scores": [-float(index) for index in range(1 + number % 5)],
         }
         for number in range(count)
     ]
@@ -69,7 +69,7 @@ def test_the_batch_shown_is_the_loaders_first_token_for_token(side):
         assert "".join(token for run in kept for token in run["tokens"]) == text
 
 
-def test_members_come_with_their_place_and_score():
+def test_members_come_with_their_index_and_score():
     passages = [{"id": "a", "text": "owls"}, {"id": "b", "text": "rivers"}, {"id": "c", "text": "boats"}]
     record = {"query": "q", "positives": {"doc_id": ["c"]}, "negatives": {"doc_id": ["a", "b"], "score": [1.5, 2.5]}}
     lines = report([record], recipes.retrieval(BERT, pick="first"), tables={"corpus": passages})["records"][0]["lines"]
@@ -118,7 +118,25 @@ def test_lengths_groups_and_scores_equal_a_slow_count():
     assert 31 in edges
     negatives = found["groups"][1]
     assert (negatives["takes"], negatives["sizes"]["most"], negatives["short"]["count"]) == (3, 5, 80)
-    assert (found["values"][0]["values"]["least"], found["values"][0]["values"]["most"]) == (-4, 9.5)
+    scores = [(each["name"], each["take"], each["values"]["least"], each["values"]["most"]) for each in found["values"]]
+    assert scores == [("passages.score", "positives", 9.5, 9.5), ("passages.score", "negatives", -4, 0)]
+
+
+@pytest.mark.parametrize(("negative", "findings"), [(0, []), (1, ["passages.score: every value is 1."])])
+def test_each_list_has_its_own_values_but_a_constant_is_one_over_all_lists(negative, findings):
+    records = [{"query": q, "pos": ["a"], "pos_scores": [1], "neg": ["b"], "neg_scores": [negative]} for q in "xy"]
+    found = plait.inspect(records, recipes.reranking(BERT))
+    assert found.to_dict()["findings"] == findings
+    for shown in (found.to_text(), found.to_html()):
+        assert "passages.score: positives" in shown
+        assert "passages.score: negatives" in shown
+        assert "passages.score: candidates" not in shown
+
+
+def test_each_list_has_its_own_classes():
+    group = Group([Take("a"), Take("b")], {"kind": Value("kind", "int64", classes=["owl", "bat"])})
+    found = report([{"a": [{"kind": "owl"}], "b": [{"kind": "bat"}] * 2}], Spec({"g": group}))
+    assert [(each["take"], *each["counts"].values()) for each in found["classes"]] == [("a", 1, 0), ("b", 0, 2)]
 
 
 def test_each_way_of_batching_has_the_padding_that_a_loader_gives():
@@ -136,7 +154,7 @@ def test_each_way_of_batching_has_the_padding_that_a_loader_gives():
             for stream in (batch["query"], batch["passages"]["text"]):
                 cells.update(stream["attention_mask"].ravel().tolist())
         assert ways[way]["padding"] == pytest.approx(cells[0] / cells.total())
-    assert [name for name, way in ways.items() if way["recommended"]] == ["in parts"]
+    assert [name for name, way in ways.items() if way["recommended"]] == ["in buckets"]
 
 
 @pytest.mark.parametrize("name", [SMOL, BERT])
@@ -155,8 +173,24 @@ def test_the_distinct_and_labelled_tokens_are_those_of_a_loaders_batches(name):
     assert found.to_dict()["work"] == [{"name": "answers.text", **counts}]
     for shown in (found.to_text(), found.to_html()):
         assert f"{counts['distinct'] / counts['cells']:.0%} distinct" in shown
-        assert "Use plait.compact(model)" in shown
+        padding = f"{1 - counts['tokens'] / counts['cells']:.0%}"
+        shared = f"{(counts['tokens'] - counts['distinct']) / counts['cells']:.0%}"
+        assert f"{padding} padding, {shared} shared" in shown
+        assert f"Use plait.compact(model): it skips padding, which saves {padding} " in shown
+        assert f"saves another {shared}. It shares only while dropout is off" in shown
         assert "Use ops.label_log_probs for answers.text" in shown
+
+
+def test_a_saving_that_is_all_from_sharing_is_promised_only_without_dropout():
+    [advice] = report([{"ids": [number % 2, 5, 6]} for number in range(64)], Spec({"ids": Tokens("ids")}))[
+        "work_advice"
+    ]
+    assert advice.startswith("Without dropout, use plait.compact(model): computing shared tokens once saves 88%")
+
+
+def test_an_encoder_decoder_is_not_told_to_pack():
+    ways = report([{"source": "owls hunt", "target": "at night"}], recipes.seq2seq(T5))["batching"]
+    assert [way["way"] for way in ways] == ["shuffled", "grouped by length", "token budget", "in buckets"]
 
 
 def test_rows_with_no_waste_get_no_advice_to_compact():
@@ -164,7 +198,7 @@ def test_rows_with_no_waste_get_no_advice_to_compact():
     assert report(records, Spec({"ids": Tokens("ids", aligned={"labels": "ids"})}))["work_advice"] == []
 
 
-def test_the_padding_in_parts_is_what_apply_computes():
+def test_the_padding_in_buckets_is_what_apply_computes():
     pytest.importorskip("torch")
     rng, cells = random.Random(0), Counter()
     data = plait.prepare([{"text": sentence(rng, 1, 60)} for _ in range(100)], recipes.text(BERT))
@@ -176,7 +210,7 @@ def test_the_padding_in_parts_is_what_apply_computes():
     for batch in plait.Loader(data, batch_size=25):
         plait.ops.apply(count, batch.main)
     ways = {way["way"]: way["padding"] for way in report(data, batch_size=25)["batching"]}
-    assert ways["in parts"] == pytest.approx(cells[0] / cells.total())
+    assert ways["in buckets"] == pytest.approx(cells[0] / cells.total())
 
 
 @pytest.mark.parametrize(

@@ -153,7 +153,7 @@ def _differences(own: Options, alike: Sequence[Options]) -> Iterator[str]:
     if differing:
         yield "with " + ", ".join(f"{name}={_value(own, name)}" for name in differing)
     if own and alike.count(own) > 1:
-        yield "as another store, but for on_error, part_records or the code of a field"
+        yield "another store has the same spec and input, so on_error, part_records or a field's code differs"
 
 
 def _value(options: Options, name: str) -> str:

@@ -17,7 +17,7 @@ from typing import Any, Literal, NamedTuple
 from typer.core import TyperCommand
 
 from plait import recipes
-from plait._cli.spelling import Spelling, flag_of, options_of
+from plait._cli.spelling import Spelling, all_options, flag_of, options_of
 from plait._core.arguments import require_one_of
 from plait._core.errors import Error, SpecError, nearest, show, visible
 from plait._encoding.spec import Spec
@@ -113,7 +113,7 @@ def spelling_of(context: Any) -> Spelling:
     elif "--spec" in typed:
         option_flags = []
     else:  # a store, which any recipe may have made
-        option_flags = [flag_of(option) for each in recipes.__all__ for option in options_of(each)]
+        option_flags = list(map(flag_of, all_options()))
     flags = dict.fromkeys([*own_flags(context.command), *option_flags])
     return Spelling(recipe, flags, own_flags(context.parent.command.commands["prepare"]), typed)
 

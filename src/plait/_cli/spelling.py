@@ -20,7 +20,7 @@ _VALUE = (
 
 # What a message may hold of the user's own. It is matched first, so that nothing inside it is taken for Python.
 _USERS_OWN = (
-    r"^.*?, [a-z]+ \d+(?=, field |: )",  # where a record stands: "my file.jsonl, line 3"
+    r"^(?:.*?, )?[a-z]+ \d+(?=, field |: )",  # where a record stands: "my file.jsonl, line 3"
     r"""(?<![^\s(\[{:=])['"].{27}\.\.\..{28}['"](?!\w)""",  # a text that `show` has shortened, perhaps within an escape
     rf"(?<![^\s(\[{{:=])b?{_STRING}(?!\w)",  # any other quoted text
 )
@@ -28,7 +28,7 @@ _PYTHON = rf"""
     (?<![^\s`])(?:
         (?P<callee>[A-Za-z_][\w.]*)\((?P<arguments>(?:{_STRING}|[^()'"])*)\)   # Source(drop=['a'])
       | (?P<keyword>[a-z_]+)=(?P<value>{_VALUE})?                               # on_error='skip', or map=
-      | (?P<name>[a-z]+(?:_[a-z]+)+ | ^[a-z]+(?=\ must\ |\ cannot\ ))           # max_length, or "rate must be"
+      | (?P<name>[a-z]+(?:_[a-z]+)+ | ^[a-z]+(?=\ [a-z]))                       # max_length, or a first word: "rate is"
     )(?=[.,;:`]*(?:\s|$))
     (?P<flag_too>\ \(--[a-z-]+\) | ,\ or\ (?=--))?                              # the message names the flag itself
 """
@@ -42,6 +42,10 @@ def flag_of(option: str) -> str:
 def options_of(recipe: str) -> list[str]:
     """List a recipe's options, without its first argument, which is the tokenizer."""
     return keywords_of(getattr(plait.recipes, recipe))[1:]
+
+
+def all_options() -> list[str]:
+    return [option for recipe in plait.recipes.__all__ for option in options_of(recipe)]
 
 
 @dataclass(frozen=True)
@@ -77,7 +81,7 @@ class Spelling:
             is_python = True
         elif match["name"]:
             flag = self._for_argument(match["name"], None)
-            is_python = "_" in match["name"] and any(match["name"] in options_of(r) for r in plait.recipes.__all__)
+            is_python = "_" in match["name"] and match["name"] in all_options()
         else:
             return match[0]
         if flag is None:

@@ -117,7 +117,11 @@ def unread_columns(contents: Contents) -> str:
 
 def work_shares(work: Work) -> str:
     """Divide a stream's cells into padding, tokens that another row has too, and the rest."""
-    counts = {"padding": work.cells - work.tokens, "shared": work.tokens - work.distinct, "distinct": work.distinct}
+    counts = {"padding": work.cells - work.tokens}
+    if work.distinct < work.tokens:
+        counts |= {"shared": work.tokens - work.distinct, "distinct": work.distinct}
+    else:
+        counts["real"] = work.tokens
     shares = ", ".join(f"{percent(count, work.cells)} {word}" for word, count in counts.items())
     return shares if work.labelled is None else f"{shares}; {percent(work.labelled, work.cells)} labelled"
 
