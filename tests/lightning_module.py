@@ -1,4 +1,4 @@
-"""The LightningModule that the manual shows, with a note of the records that it trains on."""
+"""The LightningModule that the manual shows, which also notes the records that it trains on."""
 
 import lightning
 import torch
@@ -12,7 +12,9 @@ QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": 
 class LanguageModule(lightning.LightningModule):
     def __init__(self, data):
         super().__init__()
-        self.model, self.data, self.seen = language_model(), data, []
+        self.model = language_model()
+        self.data = data
+        self.seen = []
 
     def train_dataloader(self):
         loader = plait.Loader(self.data, max_tokens=40, group_by_length=False)

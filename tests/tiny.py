@@ -33,8 +33,14 @@ def encoder():
     return transformers.BertModel(config)
 
 
+def t5(**options):
+    torch.manual_seed(0)
+    sizes = {"d_model": 8, "d_ff": 8, "d_kv": 4, "num_layers": 1, "num_heads": 2}
+    return transformers.T5ForConditionalGeneration(transformers.T5Config(decoder_start_token_id=0, **sizes, **options))
+
+
 def nested_loss(model, batch):
-    """A mean over records, from several calls of the model."""
+    """Return a mean over records, from several calls of the model."""
 
     def embed(stream):
         return plait.ops.apply(lambda **part: model(**part).pooler_output, stream, parts=2)
@@ -43,7 +49,7 @@ def nested_loss(model, batch):
 
 
 def sequences(count, seed=0):
-    """Each starts with its own number. Some have one target and some many."""
+    """Make records whose ids start with the record's number. Some have one target and some many."""
     rng = random.Random(seed)
     return [
         {"ids": [number, *(rng.randrange(VOCABULARY) for _ in range(rng.choice([1, 2, 9, rng.randint(1, 20)])))]}
@@ -70,7 +76,7 @@ def weights(model):
 
 
 def after_one_step(rows):
-    """The weights after one step of plain descent on all rows as one batch."""
+    """Return the weights after one step of plain descent on all rows as one batch."""
     model = language_model()
     model(**language_spec().collate(rows)).loss.backward()
     torch.optim.SGD(model.parameters(), lr=0.1).step()

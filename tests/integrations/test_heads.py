@@ -112,8 +112,9 @@ def test_apply_and_compact_pass_over_offsets():
 def test_an_evaluation_set_must_number_its_classes_as_the_training_set_does(tmp_path):
     records = ([{"text": "a", "label": name} for name in names] for names in ("ab", "bc"))
     train, other = (plait.prepare(each, recipes.text(BERT, label="label")) for each in records)
-    with pytest.raises(plait.Error, match="training set's spec"):
-        Trainer(head("SequenceClassification"), arguments(tmp_path), train_dataset=train).evaluate(other)
+    for data in (train, plait.mix({"one": train, "two": train})):
+        with pytest.raises(plait.Error, match="training set's spec"):
+            Trainer(head("SequenceClassification"), arguments(tmp_path), train_dataset=data).evaluate(other)
 
 
 def test_a_model_that_cannot_take_a_group_asks_for_a_loss_fn(tmp_path):

@@ -2,6 +2,7 @@ import random
 import subprocess
 import sys
 from functools import partial
+from itertools import product
 
 import pytest
 import transformers
@@ -14,7 +15,9 @@ from accelerate.data_loader import BatchSamplerShard, DataLoaderShard, skip_firs
 from lengths import loader, numbers
 from mixes import visits
 from sentence_transformers.base.modules import Router
+from sentence_transformers.base.trainer import BaseTrainer
 from sentence_transformers.sentence_transformer import losses, modules
+from sentence_transformers.sparse_encoder.losses import SparseMultipleNegativesRankingLoss, SpladeLoss
 from support import BERT, GPT2, sentence, tokenizer
 from tiny import weights
 
@@ -81,7 +84,8 @@ def test_a_step_equals_the_librarys_own_on_the_same_texts(tmp_path, new_model):
     records = Records(retrieval(tmp_path, rows))
     ours = trainer_for(tmp_path, skip_padding(new_model()), records, Collator(), batch_sampler=Sampler)
     assert ours.evaluate()["eval_loss"] == pytest.approx(theirs.evaluate()["eval_loss"], rel=1e-5)
-    ours.train(), theirs.train()
+    ours.train()
+    theirs.train()
     torch.testing.assert_close(weights(ours.model), weights(theirs.model))
     assert not torch.equal(weights(ours.model), weights(new_model()))
 
@@ -339,7 +343,8 @@ def test_a_routers_towers_learn_what_they_do_from_texts(tmp_path, new_model):
     routes, records = {"query": "query", "passages": "document"}, Records(retrieval(tmp_path, rows))
     theirs = trainer_for(tmp_path, towers(), texts, router_mapping=routes)
     ours = trainer_for(tmp_path, towers(), records, Collator(router_mapping=routes), batch_sampler=Sampler)
-    ours.train(), theirs.train()
+    ours.train()
+    theirs.train()
     torch.testing.assert_close(weights(ours.model), weights(theirs.model))
     with pytest.raises(plait.SpecError, match="'query' has no route"):
         trainer_for(tmp_path, towers(), records, Collator(), batch_sampler=Sampler).train()
@@ -352,3 +357,112 @@ def test_a_multi_vector_models_limit_for_queries_holds(tmp_path):
     records = Records(retrieval(tmp_path, triples(4)))
     with pytest.raises(plait.SpecError, match="cuts texts to 4 tokens"):
         st.MultiVectorEncoderTrainer(model, args, records, data_collator=Collator()).train()
+
+
+def saved_bert(folder, head):
+    config = transformers.BertConfig(
+        hidden_size=8, num_hidden_layers=1, num_attention_heads=2, intermediate_size=8, num_labels=1,
+        hidden_dropout_prob=0.0, attention_probs_dropout_prob=0.0, initializer_range=0.5,
+    )  # fmt: skip
+    torch.manual_seed(0)
+    head(config).save_pretrained(folder)
+    tokenizer(BERT).save_pretrained(folder)
+    return str(folder)
+
+
+def trainer_of_kind(kind, folder, model, dataset, *, with_sampler=True, with_collator=True, loss=None):
+    options = {"use_cpu": True, "report_to": [], "disable_tqdm": True, "save_strategy": "no", "num_train_epochs": 1}
+    if with_sampler:
+        options["batch_sampler"] = Sampler
+    args = getattr(st, f"{kind}TrainingArguments")(str(folder), **options)
+    collator = Collator() if with_collator else None
+    return getattr(st, f"{kind}Trainer")(model, args, dataset, loss=loss, data_collator=collator)
+
+
+def test_a_cross_encoders_trainer_is_refused_with_the_cure_whatever_it_is_given(tmp_path):
+    model = st.CrossEncoder(saved_bert(tmp_path, transformers.BertForSequenceClassification))
+    records = Records(plait.prepare(triples(4), plait.recipes.reranking(BERT, group_size=3)))
+    texts = datasets.Dataset.from_list([{"query": "owls", "passage": "They hunt.", "label": 1.0}])
+    for dataset, with_sampler, with_collator in product([records, texts], [True, False], [True, False]):
+        if dataset is texts and not with_sampler and not with_collator:
+            continue
+        pieces = {"with_sampler": with_sampler, "with_collator": with_collator}
+        with pytest.raises(plait.Error, match=r"CrossEncoderTrainer cannot .*Trainer with recipes\.reranking"):
+            trainer_of_kind("CrossEncoder", tmp_path, model, dataset, **pieces).train()
+
+
+def test_a_trainer_that_lacks_one_of_the_three_pieces_is_told_which(tmp_path, new_model):
+    records, texts = Records(retrieval(tmp_path, triples(4))), datasets.Dataset.from_list([{"a": "owls", "b": "mice"}])
+    for dataset, pieces, words in [
+        (records, {"with_sampler": False}, "Pass batch_sampler=Sampler"),
+        (records, {"with_collator": False}, r"Pass data_collator=Collator\(\)"),
+        (texts, {}, r"Pass Records\(data\)"),
+        (texts, {"with_sampler": False}, r"Pass Records\(data\)"),
+        ({"a": records}, {}, r"Pass Records\(plait.mix"),
+    ]:
+        with pytest.raises(plait.Error, match=words):
+            trainer_of_kind("SentenceTransformer", tmp_path, new_model(), dataset, **pieces).train()
+
+
+def test_a_sparse_encoder_learns_what_it_does_from_texts_with_its_regularizers_warm_up(tmp_path):
+    def splade(model):
+        return SpladeLoss(model, SparseMultipleNegativesRankingLoss(model), document_regularizer_weight=100.0)
+
+    folder, rows = saved_bert(tmp_path, transformers.BertForMaskedLM), triples(4, negatives=0)
+    texts = datasets.Dataset.from_list([{"query": row["query"], "passages": row["pos"][0]} for row in rows])
+    records = Records(plait.mix({"a": retrieval(tmp_path, rows)}))
+    models = [st.SparseEncoder(folder) for _ in range(2)]
+    unused = {"with_sampler": False, "with_collator": False}
+    theirs = trainer_of_kind("SparseEncoder", tmp_path, models[0], {"a": texts}, loss={"a": splade}, **unused)
+    ours = trainer_of_kind("SparseEncoder", tmp_path, models[1], records, loss=Losses({"a": splade}))
+    assert ours.train().training_loss == pytest.approx(theirs.train().training_loss, rel=1e-4)
+
+
+class TestAChangeInTheLibraryGivesAnError:
+    """Patches stand in for a later release."""
+
+    @pytest.fixture
+    def trainer(self, tmp_path, new_model):
+        records = Records(retrieval(tmp_path, triples(4)))
+        return trainer_for(tmp_path, new_model(), records, Collator(), batch_sampler=Sampler)
+
+    def test_a_sampler_that_is_made_elsewhere(self, trainer, monkeypatch):
+        def make_sampler(self, dataset, valid_label_columns=None, generator=None, **options):
+            return self.args.batch_sampler(dataset, valid_label_columns=valid_label_columns, **options)
+
+        monkeypatch.setattr(BaseTrainer, "get_batch_sampler", make_sampler)
+        with pytest.raises(plait.Error, match="the model and the arguments cannot be checked"):
+            trainer.train()
+
+    def test_a_sampler_that_is_made_with_other_keywords(self, trainer, monkeypatch):
+        monkeypatch.setattr(BaseTrainer, "get_batch_sampler", lambda self, dataset, **_: Sampler(dataset, batch_size=2))
+        with pytest.raises(plait.Error, match="has no valid_label_columns"):
+            trainer.train()
+
+    def test_a_setting_with_another_name(self, trainer, monkeypatch):
+        monkeypatch.setattr(modules.Pooling, "__init__", lambda self, dimension, pools_prompt=True: None)
+        with pytest.raises(plait.Error, match="has no include_prompt"):
+            trainer.train()
+
+    @pytest.mark.parametrize("key", ["label", "text0_task", "text0_prompt_length"])
+    def test_a_key_that_is_not_read(self, trainer, monkeypatch, key):
+        collect = BaseTrainer.collect_features
+
+        def without_key(self, inputs):
+            return collect(self, {name: value for name, value in inputs.items() if name != key})
+
+        monkeypatch.setattr(BaseTrainer, "collect_features", without_key)
+        with pytest.raises(plait.Error, match="cannot work with sentence-transformers"):
+            trainer.train()
+
+    def test_an_epoch_that_is_not_passed_on(self, trainer, monkeypatch):
+        monkeypatch.setattr(DataLoaderShard, "set_epoch", lambda self, epoch: None)
+        with pytest.raises(plait.Error, match="all epochs would be the same"):
+            trainer.train()
+
+    def test_expanded_queries_that_are_marked_otherwise(self, new_model, monkeypatch):
+        model = new_model()
+        model[0].query_expansion = {"strategy": "fixed", "length": 24}
+        monkeypatch.setattr(modules.Transformer, "preprocess", lambda self, texts, task: {})
+        with pytest.raises(plait.Error, match="without giving query_expansion_positions"):
+            skip_padding(model)

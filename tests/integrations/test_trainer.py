@@ -94,6 +94,16 @@ class TestTraining:
         assert len(shapes[-1]) == 3
         assert shapes[-1][0] == (1 if saves else 6)
 
+    def test_a_loss_function_that_the_user_set_on_the_model_is_used(self, tmp_path):
+        def doubled_after_the_trial(logits, labels, **options):
+            return stock(logits, labels, **options) * (2 if model.training else 1)
+
+        model = build("llama")
+        stock, expected = model.loss_function, model(**language_spec().collate(sequences(6))).loss.item()
+        model.loss_function = doubled_after_the_trial
+        trainer = Trainer(model, arguments(tmp_path, max_steps=1), train_dataset=language_data(tmp_path, 6))
+        assert trainer.train().training_loss == pytest.approx(2 * expected, rel=1e-5)
+
     def test_a_model_that_does_not_shift_its_labels_is_refused(self, tmp_path):
         with pytest.raises(plait.Error, match="does not shift its labels"):
             Trainer(build("bart"), arguments(tmp_path), train_dataset=language_data(tmp_path, 6)).train()
@@ -263,6 +273,10 @@ class TestOnTwoRanks:
     def test_the_loss_is_weighted_over_ranks_and_a_filler_adds_nothing(self, ranks, loop):
         for rank in ranks:
             torch.testing.assert_close(rank[loop], after_one_step(sequences(5)))
+
+    def test_a_model_that_accelerate_leaves_without_ddp_is_refused(self, ranks):
+        for rank in ranks:
+            assert "each rank would train a copy of its own" in rank["without DDP"]
 
     def test_a_nested_loss_gives_the_step_of_one_large_batch(self, folder, ranks):
         args = arguments(folder, per_device_train_batch_size=5, num_train_epochs=1)

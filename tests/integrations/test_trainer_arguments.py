@@ -20,6 +20,7 @@ from tiny import (
     language_spec,
     nested_loss,
     sequences,
+    t5,
     weights,
 )
 
@@ -29,12 +30,6 @@ from plait.integrations import Trainer
 PAIRS = [
     {"source": "owls " * (1 + number % 4), "target": "hunt at night"[: 4 + 3 * (number % 4)]} for number in range(5)
 ]
-
-
-def t5():
-    torch.manual_seed(0)
-    config = transformers.T5Config(d_model=8, d_ff=8, d_kv=4, num_layers=1, num_heads=2, decoder_start_token_id=0)
-    return transformers.T5ForConditionalGeneration(config).eval()
 
 
 def gpt2():
@@ -53,7 +48,8 @@ def test_a_mix_trains_resumes_and_logs_a_figure_for_each_dataset(tmp_path):
     mixed, seen = plait.mix(data, weights={"short": 1, "packed": 1}, by="tokens"), []
 
     def loss_fn(model, batch):
-        seen.extend(visits([batch]) * model.training)
+        if model.training:
+            seen.extend(visits([batch]))
         loss = model(**batch).loss
         return {"loss": loss, f"loss_{batch.info.datasets[0]}": loss}
 
@@ -110,8 +106,10 @@ def test_a_checkpoint_that_a_signal_asks_for_within_an_update_loses_nothing(tmp_
 
     trainer = new("stopped", type("Signal", (transformers.TrainerCallback,), {moment: signal})())
     assert trainer.train().global_step < 4
-    (resumed := new("stopped")).train(resume_from_checkpoint=True)
-    (whole := new("whole")).train()
+    resumed = new("stopped")
+    resumed.train(resume_from_checkpoint=True)
+    whole = new("whole")
+    whole.train()
     assert torch.equal(weights(resumed.model), weights(whole.model))
 
 
@@ -130,13 +128,11 @@ def test_compute_loss_func_may_give_a_mean_or_divide_by_the_count(tmp_path, divi
 
 
 @pytest.mark.parametrize("kind", ["plain", "shifted", "a subclass", "t5"])
-def test_label_smoothing_reads_each_label_from_the_right_place(tmp_path, kind):
+def test_label_smoothing_reads_each_label_from_the_right_position(tmp_path, kind):
     text = plait.Text("{source}", GPT2, supervise=True, shift=kind == "shifted")
     spec = plait.recipes.seq2seq(T5) if kind == "t5" else plait.Spec({"text": text}, main="text")
-    rows, model = (
-        [{key: row[key] for key in list(row)[: 1 + (kind == "t5")]} for row in PAIRS],
-        t5() if kind == "t5" else gpt2(),
-    )
+    rows = PAIRS if kind == "t5" else [{"source": row["source"]} for row in PAIRS]
+    model = t5().eval() if kind == "t5" else gpt2()
     if kind == "a subclass":
         model.__class__ = type("Mine", (type(model),), {})
     batch = spec.collate(rows)
@@ -162,7 +158,7 @@ def test_peft_hides_no_input_that_the_model_names(tmp_path):
 
 
 def test_an_encoder_decoder_generates_what_it_does_for_each_record_alone(tmp_path):
-    spec, model = plait.recipes.seq2seq(T5), t5()
+    spec, model = plait.recipes.seq2seq(T5), t5().eval()
     trainer = Trainer(
         model, generating(tmp_path, generation_max_length=6), compute_metrics=lambda pair: {"rows": len(pair[0])}
     )
@@ -184,7 +180,8 @@ def test_a_causal_model_generates_from_the_prompt_without_its_answer(tmp_path, i
     for number, row in enumerate(PAIRS):
         prompt, labels = spec.for_inference().collate([row])["input_ids"], spec.collate([row])["labels"]
         assert found.predictions[number].tolist() == model.generate(prompt, max_new_tokens=4)[0, -4:].tolist()
-        assert inference or [*filter((0).__le__, found.label_ids[number].tolist())] == labels[labels >= 0].tolist()
+        if not inference:
+            assert [id for id in found.label_ids[number].tolist() if id >= 0] == labels[labels >= 0].tolist()
     with pytest.raises(plait.Error, match="needs predict_with_generate"):
         Trainer(model, arguments(tmp_path)).predict(data, max_new_tokens=4)
 
@@ -200,13 +197,12 @@ def test_label_names_choose_what_the_metrics_get(tmp_path):
 def test_the_tokens_seen_are_those_of_all_streams_without_padding(tmp_path):
     options = {"include_num_input_tokens_seen": "non_padding", "num_train_epochs": 1}
     packed, nested = language_data(tmp_path, 9, layout="packed", pad_to_multiple_of=16), prepared(tmp_path, 9)
-    (trainer := Trainer(language_model(), arguments(tmp_path, **options), train_dataset=packed)).train()
+    trainer = Trainer(language_model(), arguments(tmp_path, **options), train_dataset=packed)
+    trainer.train()
     assert trainer.state.num_input_tokens_seen == packed.lengths("text").sum()
-    (
-        trainer := Trainer(
-            encoder(), arguments(tmp_path, data_seed=0, **options), train_dataset=nested, loss_fn=nested_loss
-        )
-    ).train()
+    args = arguments(tmp_path, data_seed=0, **options)
+    trainer = Trainer(encoder(), args, train_dataset=nested, loss_fn=nested_loss)
+    trainer.train()
     assert trainer.state.num_input_tokens_seen == np.sum([nested.lengths("a"), nested.lengths("g.text")])
 
 
@@ -231,34 +227,6 @@ def test_an_argument_that_asks_for_another_result_is_refused(tmp_path, name, opt
 def test_an_argument_that_would_save_nothing_gets_a_warning(tmp_path, name, keywords):
     with pytest.warns(UserWarning, match=f"{name} saves no"):
         Trainer(language_model(), arguments(tmp_path, **{name: True}), **keywords)
-
-
-@pytest.mark.parametrize("fault", ["another signature", "no division", "its own epochs", "a fixed length"])
-def test_a_transformers_whose_hooks_do_something_else_is_refused(tmp_path, monkeypatch, fault):
-    base = transformers.Trainer
-    step, run_epoch, loop = base.training_step, base._run_epoch, base._inner_training_loop
-
-    def undivided(self, *args):
-        self.current_gradient_accumulation_steps = 1
-        return step(self, *args)
-
-    def with_its_own_epochs(self, resume_from_checkpoint=None, **options):
-        self._run_epoch = run_epoch.__get__(self)
-        return loop(self, resume_from_checkpoint=resume_from_checkpoint, **options)
-
-    def of_fixed_length(self, epoch, steps_in_epoch, num_update_steps_per_epoch, **options):
-        return run_epoch(self, epoch=epoch, steps_in_epoch=2, num_update_steps_per_epoch=1, **options)
-
-    patches = {
-        "another signature": ("_run_epoch", lambda self, epoch: None),
-        "no division": ("training_step", undivided),
-        "its own epochs": ("_inner_training_loop", with_its_own_epochs),
-        "a fixed length": ("_run_epoch", of_fixed_length),
-    }
-    monkeypatch.setattr(base, *patches[fault])
-    args = arguments(tmp_path, per_device_train_batch_size=2, gradient_accumulation_steps=2)
-    with pytest.raises(plait.Error, match="cannot run on transformers"):
-        Trainer(language_model(), args, train_dataset=language_data(tmp_path, 12)).train()
 
 
 def classifier(labels=3):

@@ -1,6 +1,6 @@
 """A plain DDP loop that saves at every step and resumes: STORE FOLDER [the step at which rank 1 is killed].
 
-If it lives, it then trains once more from the start, and collects.
+If it is not killed, it then trains once more from the start, and collects.
 """
 
 import json
@@ -17,7 +17,8 @@ import plait
 
 def train(data, checkpoint, fatal_step=None):
     torch.manual_seed(0)
-    model, step = torch.nn.EmbeddingBag(1000, 4), 0
+    model = torch.nn.EmbeddingBag(1000, 4)
+    step = 0
     optimizer = torch.optim.Adam(model.parameters(), lr=0.1)
     loader = plait.Loader(data, max_tokens=250, num_workers=1)
     if checkpoint.exists():
@@ -26,14 +27,16 @@ def train(data, checkpoint, fatal_step=None):
         optimizer.load_state_dict(saved["optimizer"])
         loader.load_state_dict(json.loads(saved["loader"]))
         step = saved["step"]
-    first_step, wrapped = step, torch.nn.parallel.DistributedDataParallel(model)
+    first_step = step
+    wrapped = torch.nn.parallel.DistributedDataParallel(model)
     while loader.epoch < 2:
         for batch in loader:
             if dist.get_rank() == 1 and step == fatal_step:
                 os.kill(os.getpid(), signal.SIGKILL)
             ids = torch.cat([batch["a"]["input_ids"].flatten(), batch["g"]["text"]["input_ids"].flatten()])
             optimizer.zero_grad()
-            (wrapped(ids[None]).sin().sum() * (not batch.info.filler)).backward()
+            weight = 0 if batch.info.filler else 1
+            (weight * wrapped(ids[None]).sin().sum()).backward()
             optimizer.step()
             step += 1
             if dist.get_rank() == 0:

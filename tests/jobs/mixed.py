@@ -15,7 +15,8 @@ from tiny import arguments, encoder
 import plait
 from plait.integrations import Trainer
 
-folder, fatal_step = Path(sys.argv[1]), int(sys.argv[2]) if sys.argv[2:] else None
+folder = Path(sys.argv[1])
+fatal_step = int(sys.argv[2]) if sys.argv[2:] else None
 rank, world_size = os.environ["RANK"], os.environ["WORLD_SIZE"]
 mixed = plait.mix(datasets(sizes={"large": 40, "long": 9, "tiny": 2}), temperature=3, size=45, separate=True)
 

@@ -48,7 +48,10 @@ def trained(model, data, **options):
 
 
 def sharded_first(kind, options):
-    """In accelerate's units. The ranks differ in their calls' forks, and in their turns of the head."""
+    """Shard a model as accelerate would, then compact it. Return its gradients, the right ones and its savings.
+
+    The ranks' batches differ in the prefixes that they share, and in how often they need the head.
+    """
     plain = build(kind, vocab_size=2**17, hidden_size=8, tie_word_embeddings=False, **options)
     model, batches = copy.deepcopy(plain), [batch_for(plain, longest=12), batch_for(plain, seed=3, longest=90)]
     for unit in (*model.model.layers, model.model.embed_tokens):
@@ -82,7 +85,8 @@ def with_an_image_on_one_rank():
 
 
 transformers.trainer.Accelerator = ShardingAccelerator
-folder, found = Path(sys.argv[1]), {}
+folder = Path(sys.argv[1])
+found = {}
 Accelerator(cpu=True)
 five = language_data(folder, 5)  # one at a time on two ranks, that leaves one a filler
 

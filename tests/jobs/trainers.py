@@ -14,7 +14,8 @@ from transformers import TrainerCallback
 import plait
 from plait.integrations import Trainer
 
-folder, found = Path(sys.argv[1]), {}
+folder = Path(sys.argv[1])
+found = {}
 accelerator = Accelerator(cpu=True)
 five, many = language_data(folder, 5), language_data(folder, 60)
 
@@ -26,6 +27,12 @@ found["predicted"] = trainer.predict(five)._asdict()
 trainer.train()
 found["one step"] = weights(trainer.model)
 
+# The Trainer cannot know that someone else has prepared this model for evaluation.
+try:
+    Trainer(accelerator.prepare_model(language_model(), evaluation_mode=True), args, train_dataset=five).train()
+except plait.Error as error:
+    found["without DDP"] = str(error)
+
 trainer = Trainer(encoder(), args, train_dataset=prepared(folder, 5), loss_fn=nested_loss)
 trainer.train()
 found["nested"] = weights(trainer.model)
@@ -36,11 +43,14 @@ class StopAtFirstCheckpoint(TrainerCallback):
         control.should_training_stop = True
 
 
+def noting_loss(model, batch):
+    found.setdefault("before the stop", []).extend(batch.info.records.tolist())
+    return model(**batch).loss
+
+
 args = arguments(folder / "stopped", num_train_epochs=2, save_strategy="steps", save_steps=2)
 options = {"loader_options": {"max_tokens": 40}, "callbacks": [StopAtFirstCheckpoint()]}
-seen = found["before the stop"] = []
-loss_fn = lambda model, batch: seen.extend(batch.info.records.tolist()) or model(**batch).loss  # noqa: E731
-Trainer(language_model(), args, train_dataset=many, loss_fn=loss_fn, **options).train()
+Trainer(language_model(), args, train_dataset=many, loss_fn=noting_loss, **options).train()
 
 accelerator = Accelerator(cpu=True)
 model = language_model()

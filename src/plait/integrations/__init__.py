@@ -1,6 +1,9 @@
-"""plait inside other trainers: `Trainer` for transformers, the module `sentence_transformers`, and `to_datasets`.
+"""plait's batches inside other libraries' trainers. Each is imported on first use, as it needs its library.
 
-Each is imported when it is first used, as it needs torch and its library.
+- `_trainer` has `Trainer`, for transformers.
+- `_to_datasets` has `to_datasets`, for TRL and other trainers that take a `datasets.Dataset`.
+- `sentence_transformers` serves that library's trainers.
+- `_tokenizers` compares a spec's tokenizer with a model's.
 """
 
 from __future__ import annotations

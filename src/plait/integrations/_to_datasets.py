@@ -1,10 +1,9 @@
-"""A prepared dataset as a `datasets.Dataset`."""
+"""Turn a prepared dataset into a `datasets.Dataset`, for trainers that pad for themselves."""
 
 from __future__ import annotations
 
 import copy
 from collections.abc import Collection
-from typing import Any
 
 import datasets
 import numpy as np
@@ -24,12 +23,12 @@ from plait._encoding.spec.assembling import Assembler
 from plait._encoding.spec.batch import Batch
 from plait._loading.loader import Loader
 
-_CELLS = 2**22  # laid out at a time
+_TOKENS_AT_ONCE = 2**22  # with their padding
 
 
 @suggests_options
 def to_datasets(data: Dataset | Mix, *, epoch: int = 0, seed: int = 0) -> datasets.Dataset:
-    """The rows of a spec with one stream, unpadded and in memory: `input_ids`, `labels` and the values beside them.
+    """Return the rows of a spec with one stream, unpadded and in memory: `input_ids`, `labels` and any values.
 
         trl.SFTTrainer(model, trl.SFTConfig(max_length=None), train_dataset=to_datasets(chats)).train()
 
@@ -49,13 +48,9 @@ def to_datasets(data: Dataset | Mix, *, epoch: int = 0, seed: int = 0) -> datase
     if any(table.schema != tables[0].schema for table in tables):
         raise SpecError("The mix's datasets have unlike columns. Convert each of them by itself.")
     table = tables[0] if len(tables) == 1 else pa.concat_tables(tables).take(numbers.argsort(kind="stable").argsort())
-    return _dataset(table, loader.state_dict(), epoch)
-
-
-def _dataset(table: pa.Table, *identity: Any) -> datasets.Dataset:
-    """Added values are no part of plait's fingerprints, so they go into this one."""
-    numbers = [datasets.fingerprint.Hasher.hash(column) for column in table.columns if not _has_tokens(column)]
-    return datasets.Dataset(table, fingerprint=fingerprint(*identity, numbers))
+    # The loader's state identifies the tokens, but not values that were added to the dataset.
+    values = [datasets.fingerprint.Hasher.hash(column) for column in table.columns if not _has_tokens(column)]
+    return datasets.Dataset(table, fingerprint=fingerprint(loader.state_dict(), epoch, values))
 
 
 def _has_tokens(column: pa.ChunkedArray) -> bool:
@@ -65,15 +60,21 @@ def _has_tokens(column: pa.ChunkedArray) -> bool:
 def _table(records: RecordSet, rows: Array, epochs: Array, seed: int) -> pa.Table:
     assembler, stream = _plainly_padded(records)
     longest = records.footprints(rows, epoch=None, seed=seed)[stream.path].longest.max()
-    blocks = Ragged(rows, np.append(np.arange(0, len(rows), max(_CELLS // (int(longest) + 1), 1)), len(rows)))
-    batches = assembler.batches(blocks, epoch=epochs, seed=seed, return_tensors="np")
+    batch_size = max(_TOKENS_AT_ONCE // (int(longest) + 1), 1)
+    plan = Ragged(rows, np.append(np.arange(0, len(rows), batch_size), len(rows)))
+    batches = assembler.batches(plan, epoch=epochs, seed=seed, return_tensors="np")
     tags = [node.name for node in records.compiled.nodes if isinstance(node, TagsNode)]
     return pa.concat_tables(pa.table(_columns(batch, [*stream.inputs, *stream.extras, *tags])) for batch in batches)
 
 
 def _plainly_padded(records: RecordSet) -> tuple[Assembler, StreamNode]:
-    """With the stream as the main one, on the right and not shifted, whatever the spec's own layout."""
+    """Return an assembler that makes the one stream main, right-padded and unshifted, and that stream's node."""
     compiled = copy.copy(records.compiled)
+    if compiled.custom_nodes:
+        raise SpecError(
+            f"to_datasets cannot take {compiled.custom_nodes[0].name!r}, a field of your own, since it cannot tell "
+            "that field's padding from its values. Train with plait's Trainer or a Loader."
+        )
     own = next(iter(compiled.streams.values()), None)
     if own is None or len(compiled.streams) > 1 or compiled.groups or own.keys != (own.name,):
         raise SpecError(
@@ -81,34 +82,34 @@ def _plainly_padded(records: RecordSet) -> tuple[Assembler, StreamNode]:
             "Train on the others with plait's Trainer or a Loader."
         )
     stream = copy.copy(own)
-    stream.layout, stream.shift = LayoutSettings(), 0
+    stream.layout = LayoutSettings()
+    stream.shift = 0
     compiled.nodes = [stream if node is own else node for node in compiled.nodes]
     compiled.main = own.name
     return Assembler(compiled, records.batch_arrays, records.find, records.added), stream
 
 
 def _columns(batch: Batch, per_token: Collection[str]) -> dict[str, pa.Array]:
+    """Turn a batch into Arrow columns, without the padding of the entries that have a value for each token."""
     if "attention_mask" not in batch:
         raise SpecError("to_datasets needs the attention_mask among the spec's outputs. Leave outputs= out.")
-    real, columns = batch.pop("attention_mask").astype(np.bool_), {}
-    if "labels_mask" in batch:  # other trainers would learn the 0 that stands for a missing label
-        missing = ~batch["labels_mask"]
-        if missing.any() and batch["labels"].dtype.kind != "i":
+    real = batch.pop("attention_mask").astype(np.bool_)
+    offsets = offsets_of(real.sum(1))
+    if "labels_mask" in batch and not batch["labels_mask"].all():
+        # Other trainers would learn the 0 that stands for a missing label.
+        if batch["labels"].dtype.kind != "i":
             raise SpecError("Some records have no labels, which other trainers would read as 0. select() the others.")
-        if missing.any():
-            batch["labels"][missing] = IGNORED
+        batch["labels"][~batch["labels_mask"]] = IGNORED
+    columns = {}
     for key, values in batch.items():
         if isinstance(values, dict):
             raise SpecError(f"to_datasets cannot give {key!r}, which is no column of numbers. Leave that field out.")
         if values.ndim == 3:
-            columns[key] = pa.LargeListArray.from_arrays(
-                offsets_of(real.sum(1)), pa.FixedSizeListArray.from_arrays(values[real].ravel(), values.shape[2])
-            )
+            vectors = pa.FixedSizeListArray.from_arrays(values[real].ravel(), values.shape[2])
+            columns[key] = pa.LargeListArray.from_arrays(offsets, vectors)
         elif key in per_token and values.ndim > 1:
             flat = values[real].astype(np.int32) if values.dtype.kind == "i" else values[real]
-            columns[key.replace("shift_labels", "labels")] = pa.LargeListArray.from_arrays(
-                offsets_of(real.sum(1)), flat
-            )
+            columns[key.replace("shift_labels", "labels")] = pa.LargeListArray.from_arrays(offsets, flat)
         elif values.ndim > 1:
             columns[key] = pa.FixedSizeListArray.from_arrays(values.ravel(), values[0].size)
         else:
