@@ -28,6 +28,16 @@ def test_rows_are_unpadded_with_their_labels_whatever_the_layout(options):
     assert to_datasets(data).to_dict() == {"input_ids": unpadded(batch), "labels": unpadded(batch, "labels")}
 
 
+def test_shifted_labels_among_the_outputs_are_unshifted_and_those_that_came_shifted_are_refused():
+    outputs = {key: key for key in ("input_ids", "attention_mask", "shift_labels")}
+    spec = plait.Spec({"text": plait.Text("{text}", SMOL, supervise=True, shift=True)}, outputs=outputs)
+    [row] = to_datasets(plait.prepare([{"text": "Owls hunt at night."}], spec))
+    assert row["labels"][1:] == row["input_ids"][1:]
+    ready = plait.Spec({"text": plait.Tokens("ids", aligned={"shift_labels": "next"})})
+    with pytest.raises(plait.SpecError, match="a second time"):
+        to_datasets(plait.prepare([{"ids": [1, 2], "next": [2, 3]}], ready))
+
+
 def test_values_come_along_and_several_streams_are_refused():
     data = plait.prepare(
         [{"text": "a", "label": 1}, {"text": "b c", "label": 0}], plait.recipes.text(BERT, label="label")

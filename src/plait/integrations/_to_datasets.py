@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Collection
+from dataclasses import replace
+from typing import cast
 
 import datasets
 import numpy as np
@@ -17,6 +19,8 @@ from plait._core.ragged import Array, Ragged, offsets_of
 from plait._data.dataset import Dataset, RecordSet
 from plait._data.mix import Mix
 from plait._encoding.fields.labels.tags import TagsNode
+from plait._encoding.fields.node import compile_field
+from plait._encoding.fields.streams.rendered import RenderedNode
 from plait._encoding.fields.streams.stream import StreamNode
 from plait._encoding.layouts import LayoutSettings
 from plait._encoding.spec.assembling import Assembler
@@ -82,17 +86,26 @@ def _plainly_padded(records: RecordSet) -> tuple[Assembler, StreamNode]:
             "Train on the others with plait's Trainer or a Loader."
         )
     stream = copy.copy(own)
+    if isinstance(own, RenderedNode) and own.shift:  # the store has whole rows, so an unshifted node can read it
+        stream = cast(StreamNode, compile_field(replace(own.field, shift=False), own.where))
+        if compiled.outputs:
+            compiled.outputs = {_unshifted(key): tuple(map(_unshifted, path)) for key, path in compiled.outputs.items()}
     stream.layout = LayoutSettings()
-    stream.shift = 0
     compiled.nodes = [stream if node is own else node for node in compiled.nodes]
     compiled.main = own.name
     return Assembler(compiled, records.batch_arrays, records.find, records.added), stream
+
+
+def _unshifted(key: str) -> str:
+    return "labels" if key == "shift_labels" else key
 
 
 def _columns(batch: Batch, per_token: Collection[str]) -> dict[str, pa.Array]:
     """Turn a batch into Arrow columns, without the padding of the entries that have a value for each token."""
     if "attention_mask" not in batch:
         raise SpecError("to_datasets needs the attention_mask among the spec's outputs. Leave outputs= out.")
+    if "shift_labels" in batch:
+        raise SpecError("Other trainers would shift the data's shift_labels a second time. Give unshifted labels.")
     real = batch.pop("attention_mask").astype(np.bool_)
     offsets = offsets_of(real.sum(1))
     if "labels_mask" in batch and not batch["labels_mask"].all():
@@ -109,7 +122,7 @@ def _columns(batch: Batch, per_token: Collection[str]) -> dict[str, pa.Array]:
             columns[key] = pa.LargeListArray.from_arrays(offsets, vectors)
         elif key in per_token and values.ndim > 1:
             flat = values[real].astype(np.int32) if values.dtype.kind == "i" else values[real]
-            columns[key.replace("shift_labels", "labels")] = pa.LargeListArray.from_arrays(offsets, flat)
+            columns[key] = pa.LargeListArray.from_arrays(offsets, flat)
         elif values.ndim > 1:
             columns[key] = pa.FixedSizeListArray.from_arrays(values.ravel(), values[0].size)
         else:
