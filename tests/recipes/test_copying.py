@@ -69,8 +69,8 @@ def test_a_changed_copy_prepares_and_loads(tmp_path):
     [(BERT, [[101], [102]], 0, 512), (T5, [[], [1]], 0, 512), (GPT2, [[], []], 50256, 1024)],
 )
 def test_a_field_tells_what_copies_of_recipes_ask_of_its_tokenizer(name, special_ids, pad_id, max_length):
-    traits = plait.Text("{text}", name).tokenizer.traits
-    assert (traits.frames["single"]["ids"], traits.pad_id, traits.max_length) == (special_ids, pad_id, max_length)
+    own = plait.Text("{text}", name).tokenizer
+    assert (list(own.special_ids), own.pad_id, own.max_length) == (special_ids, pad_id, max_length)
 
 
 @pytest.mark.parametrize("name", recipes.__all__)

@@ -71,7 +71,7 @@ def test_retrieval_reads_every_layout(record, scored):
         ({"query": "q", "pos": ["a"], "negs": ["b"]}, "field 'negs': .* looks like 'neg'"),
         ({"qeury": "q", "pos": ["a"]}, "The nearest column is 'qeury'"),
         ({"query": "q", "pos": '["a", "b"]'}, "looks like a list written as text"),
-        (SIMLM, "--table corpus=FILE"),
+        (SIMLM, "Give the table with tables="),
     ],
 )
 def test_retrieval_names_the_users_own_column_in_an_error(record, message):

@@ -17,7 +17,7 @@ from plait._core.folders import cache_folder
 from plait._core.hashing import fingerprint
 from plait._data.store.cache import CachedStore, cached_stores, hints_folder, remove_cached
 from plait._data.store.manifest import REVISION
-from plait._encoding.text.remembering import tokenizers_folder
+from plait._encoding.text.tokenizer_cache import tokenizers_folder
 from plait._report.wording import counted
 
 _KEY_LENGTH, _HASH_LENGTH = 12, 8  # the characters shown of a store's key, and of any other hash

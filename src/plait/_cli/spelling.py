@@ -30,7 +30,6 @@ _PYTHON = rf"""
       | (?P<keyword>[a-z_]+)=(?P<value>{_VALUE})?                               # on_error='skip', or map=
       | (?P<name>[a-z]+(?:_[a-z]+)+ | ^[a-z]+(?=\ [a-z]))                       # max_length, or a first word: "rate is"
     )(?=[.,;:`]*(?:\s|$))
-    (?P<flag_too>\ \(--[a-z-]+\) | ,\ or\ (?=--))?                              # the message names the flag itself
 """
 _ONE_ARGUMENT = re.compile(rf"(?:path, )?(?P<keyword>[a-z_]+)=(?P<value>{_VALUE})?")
 
@@ -85,8 +84,8 @@ class Spelling:
         else:
             return match[0]
         if flag is None:
-            return f"{match[0]} (only in Python)" if is_python and not match["flag_too"] else match[0]
-        return "" if match["flag_too"] == ", or " else flag
+            return f"{match[0]} (only in Python)" if is_python else match[0]
+        return flag
 
     def _for_call(self, callee: str, arguments: str) -> str | None:
         """Return the flags for a call of `Source` or of a recipe with one keyword, or None if there are none."""

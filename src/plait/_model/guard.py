@@ -35,7 +35,7 @@ from plait._model.anatomy import (
 from plait._model.forwards import installed, intercepting, named_arguments, scoped
 from plait._model.pack_trial import NoOutputsByToken, PackTrial
 from plait._model.packs import is_pack
-from plait._model.padding_side import is_left_padded, pools_padding
+from plait._model.padding import is_left_padded, pools_padding
 from plait._model.ranks import is_sharded
 
 _SKIPS_CHECKS = ContextVar("plait_skips_checks", default=False)

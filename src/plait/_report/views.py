@@ -18,7 +18,7 @@ from plait._encoding.fields.labels.annotation import Annotation
 from plait._encoding.fields.streams.chunks import ChunkedContext
 from plait._encoding.fields.streams.stream import StreamNode
 from plait._encoding.layouts import LayoutSettings
-from plait._encoding.text.rendered import Kind, plain_kinds
+from plait._encoding.text.rendered import Kind, infer_kinds
 from plait._report.contents import BatchView, Choice, EntryView, Line, RecordView, Run, StreamView
 from plait._report.custom_fields import custom_views
 from plait._report.scopes import Scope, batch_scopes, name_of, name_of_chunks
@@ -144,7 +144,7 @@ def _chunks(name: str, context: ChunkedContext, scope: Scope, stored: Array) -> 
         tokenizer = context.chunks.tokenizer
         for chunk, (owner, index) in enumerate(zip(owners(sizes), ranges(0, sizes), strict=True)):
             ids = scope.arrays[context.names.ids][starts[chunk] : starts[chunk] + lengths[chunk]]
-            kinds = plain_kinds(tokenizer, ids)
+            kinds = infer_kinds(tokenizer, ids)
             kinds[selected[chunk]] = SELECTED
             runs = as_runs(spell(tokenizer, ids.tolist()), kinds)
             yield Line(int(scope.records[owner]), name, f"chunk {index}", runs, {"placeholders": len(selected[chunk])})

@@ -18,7 +18,7 @@ from plait._core.ragged import Array
 from plait._model.buckets import BucketLimits, PaddedInputs, choose_buckets, join_results, run_buckets
 from plait._model.guard import checked_call
 from plait._model.packs import bounds_arguments
-from plait._model.padding_side import lengths_and_side
+from plait._model.padding import lengths_and_side
 from plait._model.ranks import world_size
 from plait.ops._recomputing import recomputed
 from plait.ops._streams import Stream, is_packed

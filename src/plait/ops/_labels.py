@@ -13,7 +13,7 @@ from plait._core.errors import Error, show
 from plait._core.padding import IGNORED
 from plait._model.anatomy import predicts_next, transformers_models, unwrapped
 from plait._model.forwards import TokenPositions
-from plait._model.padding_side import with_positions
+from plait._model.padding import with_positions
 from plait.ops._choices import Choices, target_log_probs
 from plait.ops._logits import reduce_logits
 from plait.ops._streams import Stream, is_packed, require_own_labels, widened

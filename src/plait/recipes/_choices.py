@@ -71,7 +71,7 @@ def multiple_choice(
         )
     tok = plait.Text("{text}", tok).tokenizer
     if causal is None:
-        _, after = tok.traits.frames["single"]["ids"]
+        _, after = tok.special_ids
         causal = not after
     if causal:
         slots = {name: plait.Slot(cut="start") for name in columns} | {
@@ -124,7 +124,7 @@ def constrained(
     slots = {"label": plait.Slot(choices=choices)}
 
     tok = plait.Text("{text}", tok).tokenizer
-    before, after = tok.traits.frames["single"]["ids"]
+    before, after = tok.special_ids
     if decoder is None:
         decoder = "none" if after else "causal"
     if decoder == "causal":
@@ -141,8 +141,8 @@ def constrained(
     beginnings = {ids[:length] for ids in answer_ids for length in range(len(ids))}
     needs_end = not beginnings.isdisjoint(answer_ids)
 
-    start = f"{{#{before[0] if before else tok.traits.pad_id}}}"
-    limit = max_length or options.get("width") or tok.traits.max_length
+    start = f"{{#{before[0] if before else tok.pad_id}}}"
+    limit = max_length or options.get("width") or tok.max_length
     if decoder == "none":
         lead = start
         room = 0

@@ -104,7 +104,7 @@ def reranking(
     """
     _check_group_size(group_size)
     tok = plait.Text("{text}", tok).tokenizer
-    _, after = tok.traits.frames["single"]["ids"]
+    _, after = tok.special_ids
     is_causal = not after  # an encoder's tokenizer ends each text with a special token
     if not template and answers:
         template = _QUESTION
@@ -176,9 +176,9 @@ def ranking(
     """
     source = plait.Text(source_template, tok, max_length=source_max_length, escape=escape, **options)
     tok = source.tokenizer
-    before, after = tok.traits.frames["single"]["ids"]
+    before, after = tok.special_ids
     # T5 and Pegasus put no special token before a text, and their decoders start from the pad id.
-    start = f"{{#{tok.traits.pad_id}}}" if after and not before else ""
+    start = f"{{#{tok.pad_id}}}" if after and not before else ""
     takes = [
         plait.Take("reference", 1, short="error"),
         plait.Take("candidates", max_candidates, sort=f"-{score}" if score else score, sort_first=sort_first),

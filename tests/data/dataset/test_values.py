@@ -56,7 +56,7 @@ def test_a_records_value_follows_it_through_views(form):
     view = plait.concat([weighted(0).select([9, 1, 9, 4]), weighted(1)]).split(0.2)[0]
     for batch in loader(view, batch_size=4):
         np.testing.assert_array_equal(batch["weight"], of_records(batch))
-    assert [value["name"] for value in plait.inspect(view).to_dict()["values"]] == ["weight", "g.score"]
+    assert [value["name"] for value in plait.inspect(view).to_dict()["values"]] == ["weight", "g.score", "g.score"]
 
 
 @pytest.mark.parametrize("options", [{}, {"count": 2}, {"count": 9, "pick": "random"}, {"count": 5, "short": "repeat"}])

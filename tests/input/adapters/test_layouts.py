@@ -193,7 +193,7 @@ def test_a_pair_labelled_0_is_a_bad_record_in_training_and_a_negative_in_inferen
 @pytest.mark.parametrize(
     ("columns", "message"),
     [
-        ({"positive_document_ids": ["12"], "negative_document_ids": ["7"]}, "--table corpus=FILE"),
+        ({"positive_document_ids": ["12"], "negative_document_ids": ["7"]}, "Give the table with tables="),
         ({"positive": ["oak", "elm"], "labels": [2, 1]}, "must give 1 or 0 for each of the 2"),
         ({"positive": ["oak", "elm", "cod"], "labels": [1, 0]}, "must give 1 or 0 for each of the 3"),
     ],

@@ -48,7 +48,7 @@ def texts_of(data):
         ({"pos": "oak", "neg": ["tin", {"text": "cod", "ce_score": 2}]}, r"field 'neg.ce_score'.*keep=\['neg'\]"),
         ({"pos": [{"text": "oak", "image": "oak.png"}]}, "field 'pos.image'"),
         ({"pos": [{"text": "oak", "Title": "Trees"}]}, "field 'pos.Title'"),
-        ({"pos": ["D12"], "neg": [7]}, "look like ids.*--table corpus=FILE"),
+        ({"pos": ["D12"], "neg": [7]}, "look like ids.*Give the table with tables="),
         ({"pos": ["7067032"]}, "look like ids"),
         ({"pos": ["oak", "elm"], "scores": [2, 1]}, "rename it to 'pos_scores'"),
         ({"pos": ["oak"], "scores": [3, 2, 1]}, "it gives 2 scores for the 0 passages"),

@@ -57,7 +57,7 @@ def _member_in_revision_1(node: Node) -> Node:
 def _choice_in_revision_1(node: StreamNode, sample: TokenRow) -> list[int]:
     """Revision 1 left out white space before an answer, ended a turn at its first control token, and added none."""
     assert node.tokenizer is not None
-    backend, rendered = backend_of(node.tokenizer), sample.source.rendered
+    backend, rendered = backend_of(node.tokenizer), sample.tokenized.rendered
     answer = next(span for span in rendered.spans if span.slot.supervise)
     if isinstance(node.field, Chat):
         text = rendered.segments[0]

@@ -7,7 +7,7 @@ Take the messages user "Hi" and assistant "Hello", under ChatML. `conversation` 
 
 1. `formatter` gives the messages and the tools the shapes that the template takes, such as JSON text for a call's
    arguments. `template` runs the Jinja, and `options` reads its variables and its date.
-2. `rendering` renders the chat twice: as it is, and with `marks` around each text, here shown as « and ».
+2. `rendering` renders the chat twice: as it is, and with `markers` around each text, here shown as « and ».
 
        <|im_start|>user\n«Hi»<|im_end|>\n<|im_start|>assistant\n«Hello»<|im_end|>\n
 
@@ -20,7 +20,7 @@ Take the messages user "Hi" and assistant "Hello", under ChatML. `conversation` 
        Hello<|im_end|>
 
 5. `checks` refuses the record if the template dropped one of its texts, calls or tools.
-6. `spans` says what a cut may take if the row is too long: earlier exchanges whole, and then the start of "Hi".
+6. `cuts` says what a cut may take if the row is too long: earlier exchanges whole, and then the start of "Hi".
 
 `plain` renders a prompt and an answer that are plain strings, and so need no chat template.
 """

@@ -17,7 +17,7 @@ from typing import Any
 from plait._core.errors import Fault, show
 from plait._core.notes import Note
 from plait._encoding.chat.formatter import ChatFormatter
-from plait._encoding.chat.marks import TextSource
+from plait._encoding.chat.markers import TextSource
 from plait._encoding.chat.rendering import RenderedChat
 from plait._encoding.chat.template import ChatTemplate
 from plait._encoding.chat.turns import Turn

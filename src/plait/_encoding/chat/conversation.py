@@ -13,18 +13,18 @@ from typing import Any, NamedTuple
 from plait._core.errors import Fault, show
 from plait._core.notes import Note
 from plait._encoding.chat.checks import ChatChecker, check_arguments, check_only_assistant_is_flagged
+from plait._encoding.chat.cuts import ChatSlots, Exchanges, MessageBounds, exchange_starts
 from plait._encoding.chat.delimiters import TurnDelimiters
 from plait._encoding.chat.formatter import ChatFormatter
-from plait._encoding.chat.marks import escape_controls, map_strings
+from plait._encoding.chat.markers import escape_controls, map_strings
 from plait._encoding.chat.options import VARIABLES_COLUMN
 from plait._encoding.chat.rendering import RenderedChat, insert_columns, render_chat
-from plait._encoding.chat.spans import ChatSlots, Exchanges, MessageBounds, exchange_starts
 from plait._encoding.chat.template import ChatTemplate
 from plait._encoding.chat.turns import Turn, TurnFinder
 from plait._encoding.text.backend import SENTINEL
 from plait._encoding.text.rendered import CharRange, Context, RenderedText, Span
 from plait._encoding.text.slot import Slot
-from plait._encoding.text.tokenizer import BARE, Tokenizer
+from plait._encoding.text.tokenizer import NO_SPECIAL_TOKENS, Tokenizer
 from plait._input.messages.messages import Message
 from plait._input.messages.schemas import read_tools
 from plait._input.unread import is_filled
@@ -38,7 +38,7 @@ _PROMPT_DIFFERS = Note(
 _NO_STOP = Note("a turn has no stop token", "Pass a chat_template= that ends each turn with one")
 
 
-class Dialogue(NamedTuple):
+class ChatRecord(NamedTuple):
     """One record. `variables` are its `chat_template_kwargs`, and `values` the texts of other columns, by name."""
 
     messages: Sequence[Message]
@@ -48,7 +48,7 @@ class Dialogue(NamedTuple):
 
 
 @dataclass
-class Conversation:
+class ConversationRenderer:
     """Renders the chats of one `Chat` field. `supervise` and `allow_dropped` are that field's options.
 
     Attributes:
@@ -71,18 +71,18 @@ class Conversation:
     def __post_init__(self) -> None:
         self._bind_template_once = lru_cache(maxsize=64)(self._bind_template)
 
-    def render(self, dialogue: Dialogue, day: datetime.date | None) -> RenderedText:
+    def render(self, record: ChatRecord, day: datetime.date | None) -> RenderedText:
         """Render a record. `day` is the date for a template that prints today's."""
         try:
-            return self._render(dialogue, day)
+            return self._render(record, day)
         except Fault as fault:
             field = fault.field or ""
             if not field or field.startswith("["):  # the steps know a message only as "[2]"
                 field = self.name + field
             raise fault.in_field(field) from None
 
-    def _render(self, dialogue: Dialogue, day: datetime.date | None) -> RenderedText:
-        messages, tools = dialogue.messages, dialogue.tools or self._default_tools
+    def _render(self, record: ChatRecord, day: datetime.date | None) -> RenderedText:
+        messages, tools = record.messages, record.tools or self._default_tools
         if self.inference and messages[-1].role == "assistant":
             messages = messages[:-1]
         exchanges = self._exchanges(messages)
@@ -90,11 +90,11 @@ class Conversation:
         checker = ChatChecker(self.allow_dropped)
 
         # Choose the template, and fit the record to it.
-        formatter, delimiters = self._template_for(dialogue, day, has_tools=bool(tools))
+        formatter, delimiters = self._template_for(record, day, has_tools=bool(tools))
         if tools and not formatter.shows_tools:
             checker.drop("schema", "the record's tools")
             tools = None
-            formatter, delimiters = self._template_for(dialogue, day, has_tools=False)
+            formatter, delimiters = self._template_for(record, day, has_tools=False)
         checker.check_keys(messages, learnt, formatter.template)
         check_arguments(messages, learnt)
         if tools:
@@ -102,7 +102,7 @@ class Conversation:
         messages = formatter.fit_messages(messages)
 
         # Render it, find the turns, and check that nothing was lost.
-        chat, contexts = self._render_escaped(formatter, messages, tools, dialogue.values, exchanges.last_answer)
+        chat, contexts = self._render_escaped(formatter, messages, tools, record.values, exchanges.last_answer)
         checker.check_texts(messages, chat, learnt)
         finder = TurnFinder(delimiters, messages, chat, formatter.template.keywords)
         checker.check_calls(messages, chat.text, finder.turns)
@@ -110,7 +110,7 @@ class Conversation:
             checker.check_tools(tools, formatter, chat, finder.turns)
 
         # Say what is learnt, and what a cut may take.
-        rendered = RenderedText([chat.text], [], BARE[1], contexts)
+        rendered = RenderedText([chat.text], [], NO_SPECIAL_TOKENS[1], contexts)
         if self.inference:
             rendered.end_as_prompt()
         else:
@@ -148,18 +148,18 @@ class Conversation:
         return {last_answer} if self.supervise == "last" else {n for n, each in enumerate(messages) if each.is_learnt}
 
     def _template_for(
-        self, dialogue: Dialogue, day: datetime.date | None, *, has_tools: bool
+        self, record: ChatRecord, day: datetime.date | None, *, has_tools: bool
     ) -> tuple[ChatFormatter, TurnDelimiters]:
         name = "tool_use" if has_tools and "tool_use" in self.templates else "default"
         if name not in self.templates:
             cure = "Use the tokenizer of a chat model, or pass chat_template="
             raise Fault("chat template", None, "the tokenizer has no chat template for messages", cure)
-        for variable, value in dialogue.variables.items():
+        for variable, value in record.variables.items():
             if variable not in self.templates[name].variables and is_filled(value):
                 problem = f"it sets {show(variable)}, which the chat template does not read"
                 cure = f"Correct it with map=, or leave the column out with Source(drop=[{VARIABLES_COLUMN!r}])"
                 raise Fault("unknown variable", VARIABLES_COLUMN, problem, cure)
-        variables = json.dumps(self._escape(dialogue.variables, self.slots.answer)) if dialogue.variables else "{}"
+        variables = json.dumps(self._escape(record.variables, self.slots.answer)) if record.variables else "{}"
         return self._bind_template_once(name, variables, has_tools, day)
 
     def _bind_template(

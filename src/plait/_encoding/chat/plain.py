@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 
-from plait._encoding.chat.spans import ChatSlots
+from plait._encoding.chat.cuts import ChatSlots
 from plait._encoding.text.rendered import RenderedText
 from plait._encoding.text.template import Template
 from plait._encoding.text.tokenizer import Tokenizer
@@ -43,7 +43,7 @@ class PlainChat:
         traits = self._tokenizer.traits
         texts = dict(values)
         bos = traits.named_tokens.get("bos_token")
-        adds_bos = traits.bos_id in self._template.frames[0].ids[0]
+        adds_bos = traits.bos_id in self._template.special_tokens[0].ids[0]
         if bos and adds_bos and self._prompts and not self._slots.user.escape:
             texts[self._prompts[0]] = texts[self._prompts[0]].removeprefix(bos)
         answer = texts[self._answer].rstrip()

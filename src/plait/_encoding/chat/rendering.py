@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from plait._core.errors import Fault
 from plait._encoding.chat.formatter import ChatFormatter
-from plait._encoding.chat.marks import TextKind, TextMarker, TextSource, align, map_strings, remove_markers
+from plait._encoding.chat.markers import TextKind, TextMarker, TextSource, align, map_strings, remove_markers
 from plait._encoding.chat.template import THINK_END
 from plait._encoding.text.rendered import CharRange
 from plait._input.messages.messages import Message

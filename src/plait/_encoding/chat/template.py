@@ -9,7 +9,7 @@ from functools import cached_property
 from typing import Any
 
 from plait._core.errors import Fault
-from plait._encoding.chat.marks import GENERATION_END, GENERATION_START
+from plait._encoding.chat.markers import GENERATION_END, GENERATION_START
 
 _GENERATION_TAG = re.compile(r"\{%([-+]?)\s*(end)?generation\s*([-+]?)%\}")
 _SEARCHES = ("split", "rsplit", "partition", "rpartition", "startswith", "endswith", "removeprefix", "removesuffix")

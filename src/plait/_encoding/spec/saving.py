@@ -26,7 +26,7 @@ from plait._encoding.layouts import Packed
 from plait._encoding.spec.custom_code import code_digest
 from plait._encoding.text import exporting
 from plait._encoding.text.slot import Chunks, Slot
-from plait._encoding.text.tokenizer import Frame, Tokenizer, Traits
+from plait._encoding.text.tokenizer import SpecialTokens, Tokenizer, Traits
 from plait._input.adapters import Adapter
 
 VERSION = 1
@@ -169,11 +169,11 @@ def _traits(entry: dict[str, Any]) -> Traits:
     traits = Traits(**entry)
     ids = [traits.pad_id, traits.bos_id or 0, traits.eos_id or 0, traits.first_position, *traits.controls.values()]
     for name, segments in {"single": 1, "pair": 2, "target": 1}.items():
-        require_types(Frame, traits.frames[name])
-        frame = Frame(**traits.frames[name])
-        ids += chain(*frame.ids, *frame.types)
-        sizes = [size for own in frame.ids for size in (len(own), 1)][:-1]
-        if len(frame.ids) != segments + 1 or list(map(len, frame.types)) != sizes:
+        require_types(SpecialTokens, traits.frames[name])
+        around = SpecialTokens(**traits.frames[name])
+        ids += chain(*around.ids, *around.types)
+        sizes = [size for own in around.ids for size in (len(own), 1)][:-1]
+        if len(around.ids) != segments + 1 or list(map(len, around.types)) != sizes:
             raise ValueError(f"the special tokens of a {name} do not fit together")
     if not 0 <= min(ids) <= max(ids) <= traits.size < 1 << 32:
         raise ValueError("an id is outside the vocabulary")

@@ -12,9 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from plait._encoding.text.chunking import tokens_that_fit
 from plait._encoding.text.rendered import CharRange
-from plait._encoding.text.slot import Slot
+from plait._encoding.text.slot import Slot, tokens_that_fit
 from plait._encoding.text.token_row import NO_IDS, Edit, TokenizedContext, TokenRow
 
 _SHORT_QUESTION = 64  # tokens
@@ -44,7 +43,7 @@ def cut(row: TokenRow, excess: int, shared_excess: int | None = None, allowance:
     def priority(cuttable: _Cuttable) -> tuple[bool, int]:
         return shared_excess is not None and cuttable.slot.supervise, cuttable.slot.order or 0
 
-    exchanges = row.source.rendered.exchanges
+    exchanges = row.tokenized.rendered.exchanges
     deleted = 0
     for (goes_last, order), group in groupby(sorted(_cuttables(row), key=priority), priority):
         cuttables = list(group)
@@ -63,7 +62,7 @@ def cut(row: TokenRow, excess: int, shared_excess: int | None = None, allowance:
 
 def drop_after_answer(row: TokenRow) -> int:
     """Delete what follows a chat's last answer, which teaches nothing, and return how many tokens that was."""
-    after_answer = row.source.rendered.after_answer
+    after_answer = row.tokenized.rendered.after_answer
     return _drop_exchanges(row, [after_answer], 1) if after_answer else 0
 
 
@@ -74,7 +73,7 @@ def prompt_allowance(row: TokenRow, excess: int, limit: int) -> int | None:
     the room that it shares with the answer if that is less, but no less than an eighth of the `limit`. Where that
     binds, an answer that can be cut gives the question its full half.
     """
-    rendered = row.source.rendered
+    rendered = row.tokenized.rendered
     history = sum(stop - start for exchange in rendered.exchanges for start, stop in _token_ranges(row, exchange))
     question = sum(cuttable.size for cuttable in _cuttables(row) if not cuttable.slot.supervise)
     answers = [span for span in rendered.spans if span.slot.supervise]
@@ -101,7 +100,7 @@ def split_into_windows(row: TokenRow, excess: int, learns_all: bool, may_cut: bo
     2 give 0-5 and 4-9, as the tokenizer's own overflow does. Other slots are cut only if they leave the window no room
     to advance, and then they share what room there is with its step.
     """
-    span = next((span for span in row.source.rendered.spans if span.slot.cut == "window"), None)
+    span = next((span for span in row.tokenized.rendered.spans if span.slot.cut == "window"), None)
     if span is None:  # its segment was left out
         return cut(row, excess) if may_cut else excess
     start, stop = row.within(span)
@@ -140,18 +139,18 @@ def _window(row: TokenRow, deletions: list[Edit], owned: tuple[int, int]) -> Tok
 
 def _cuttables(row: TokenRow) -> list[_Cuttable]:
     cuttables = []
-    for index, span in enumerate(row.source.rendered.spans):
+    for index, span in enumerate(row.tokenized.rendered.spans):
         if span.slot.cut not in ("never", "window"):
             start, stop = row.within(span)
             cuttables.append(_Cuttable(start, stop - start, span.slot, index))
-    if (context := row.squeezed) and context.slot.cut != "never":
-        cuttables.append(_Cuttable(context.at, context.placeholders, context.slot, None))
+    if (context := row.context) and context.slot.cut != "never":
+        cuttables.append(_Cuttable(context.position, context.placeholders, context.slot, None))
     return [cuttable for cuttable in cuttables if cuttable.size]
 
 
 def _cut_longest_first(row: TokenRow, cuttables: list[_Cuttable], wanted: int) -> int:
     """Delete up to `wanted` tokens from slots of one order, and return how many went."""
-    omissions = row.source.omissions
+    omissions = row.tokenized.omissions
     full_sizes = [each.size + (omissions[each.span].tokens if each.span in omissions else 0) for each in cuttables]
     room = sum(cuttable.size for cuttable in cuttables) - wanted
     deleted = 0
@@ -160,8 +159,8 @@ def _cut_longest_first(row: TokenRow, cuttables: list[_Cuttable], wanted: int) -
             continue
         if cuttable.span is not None:
             deleted += _cut_span(row, cuttable, cuttable.span, keep)
-        elif row.squeezed:
-            deleted += _cut_context(row, row.squeezed, keep)
+        elif row.context:
+            deleted += _cut_context(row, row.context, keep)
     return deleted
 
 
@@ -177,8 +176,8 @@ def _share_room(sizes: Sequence[int], room: int) -> list[int]:
 
 def _cut_span(row: TokenRow, cuttable: _Cuttable, index: int, keep: int) -> int:
     omitted = 0
-    if omission := row.source.omissions.get(index):  # estimated from the span's own tokens a character
-        span = row.source.rendered.spans[index]
+    if omission := row.tokenized.omissions.get(index):  # estimated from the span's own tokens a character
+        span = row.tokenized.rendered.spans[index]
         omitted = (omission.stop - omission.start) * cuttable.size // (span.end - span.start)
     start, stop = lost_range(cuttable.size, keep, cuttable.slot.cut)
     row.delete(cuttable.start + start, cuttable.start + stop, omitted)
@@ -191,12 +190,12 @@ def _cut_context(row: TokenRow, context: TokenizedContext, placeholders: int) ->
     keep = tokens_that_fit(chunks, placeholders, len(context.ids), context.ratio) if chunks else 0
     start, stop = lost_range(len(context.ids), keep, context.slot.cut)
     context.ids = np.delete(context.ids, slice(start, stop))
-    row.cuts.append((context.at, stop - start, NO_IDS))  # the lost ids are another tokenizer's
+    row.cuts.append((context.position, stop - start, NO_IDS))  # the lost ids are another tokenizer's
     return before - context.placeholders
 
 
 def _token_ranges(row: TokenRow, ranges: Sequence[CharRange]) -> list[tuple[int, int]]:
-    base, offsets = row.bases[0], row.source.offsets[0]
+    base, offsets = row.segment_starts[0], row.tokenized.offsets[0]
     return [(base + offsets.first_ending_after(start), base + offsets.first_ending_after(end)) for start, end in ranges]
 
 

@@ -12,13 +12,12 @@ from plait._core.errors import Fault, TooLong
 from plait._core.notes import Note
 from plait._core.randomness import salt
 from plait._encoding.text.backend import backend_of
-from plait._encoding.text.chunking import ratios_of
 from plait._encoding.text.cutting import cut, drop_after_answer, prompt_allowance, split_into_windows
-from plait._encoding.text.markers import templated_fault
+from plait._encoding.text.escaping import templated_fault
 from plait._encoding.text.rendered import Kind, RenderedText, Span
-from plait._encoding.text.slot import Chunks, Slot
+from plait._encoding.text.slot import Chunks, Slot, ratios_of
 from plait._encoding.text.token_row import Edit, TokenRow
-from plait._encoding.text.tokenizer import BARE, Tokenizer
+from plait._encoding.text.tokenizer import NO_SPECIAL_TOKENS, Tokenizer
 from plait._encoding.text.tokenizing import tokenize
 
 _ESCAPED = Note(  # only a note, since ordinary text that mentions a control token means the letters
@@ -28,13 +27,13 @@ _ESCAPED = Note(  # only a note, since ordinary text that mentions a control tok
 
 
 @dataclass(frozen=True)
-class Rules:
+class EncodeOptions:
     """How a stream's texts are encoded.
 
     Attributes:
         limit: The most tokens that a row may have.
-        labelled: Find the `Kind` of each token.
-        whole: Tokenize all of a long text, even what the cut is sure to delete.
+        with_kinds: Find the `Kind` of each token.
+        tokenize_all: Tokenize all of a long text, even what the cut is sure to delete.
         chunks: The options of the slot whose text goes to a second encoder, if there is one.
         may_cut: Cut a row that is over the limit. Otherwise that row is a fault, unless windows make it fit.
         spares_question: The row is a chat, so the cut must leave some of the last question.
@@ -45,8 +44,8 @@ class Rules:
 
     tokenizer: Tokenizer
     limit: int | None = None
-    labelled: bool = False
-    whole: bool = False
+    with_kinds: bool = False
+    tokenize_all: bool = False
     chunks: Chunks | None = None
     may_cut: bool = True
     spares_question: bool = False
@@ -57,7 +56,7 @@ class Rules:
 
 def encode_texts(
     rendered_texts: Sequence[RenderedText],
-    rules: Rules,
+    options: EncodeOptions,
     *,
     reserved: Sequence[int] | None = None,
     siblings: Sequence[int] | None = None,
@@ -70,42 +69,50 @@ def encode_texts(
         siblings: A number for each row. Rows with the same number have one prompt, which is cut alike in them all.
         fast: Use tokie where it is exact.
     """
-    backend = backend_of(rules.tokenizer)
-    offsets = rules.labelled or reserved is not None or siblings is not None
+    backend = backend_of(options.tokenizer)
+    offsets = options.with_kinds or reserved is not None or siblings is not None
     results = tokenize(
-        rendered_texts, backend, limit=rules.limit, offsets=offsets, whole=rules.whole, fast=fast, words=rules.words
+        rendered_texts,
+        backend,
+        limit=options.limit,
+        offsets=offsets,
+        tokenize_all=options.tokenize_all,
+        fast=fast,
+        words=options.words,
     )
     rows, faults = [], {}
     for index, result in enumerate(results):
         if result.fault:  # its spans and inserts may not match its tokens
             faults[index] = result.fault
-            result.rendered = RenderedText(result.rendered.segments, [], result.rendered.frame)
+            result.rendered = RenderedText(result.rendered.segments, [], result.rendered.special_tokens)
         row = TokenRow(result, backend)
         if result.is_escaped:
             row.notes.append(_ESCAPED)
-            if fault := templated_fault(result.original, backend, rules.tokenizer.traits):
+            if fault := templated_fault(result.original, backend, options.tokenizer.traits):
                 faults.setdefault(index, fault)
-        if rules.labelled:
+        if options.with_kinds:
             row.find_kinds(backend)
         rows.append(row)
-    if rules.chunks:
-        faults = _tokenize_contexts(rows, rules.chunks, fast) | faults
-    if rules.limit is not None:
-        faults = _fit_to_limit(rows, rules, rules.limit, reserved or [0] * len(rows), siblings) | faults
-    if rules.chunks:
-        _insert_placeholders(rows, rules.chunks, rules.tokenizer)
+    if options.chunks:
+        faults = _tokenize_contexts(rows, options.chunks, fast) | faults
+    if options.limit is not None:
+        faults = _fit_to_limit(rows, options, options.limit, reserved or [0] * len(rows), siblings) | faults
+    if options.chunks:
+        _insert_placeholders(rows, options.chunks, options.tokenizer)
     return rows, faults
 
 
 def _tokenize_contexts(rows: list[TokenRow], chunks: Chunks, fast: bool) -> dict[int, Fault]:
     """Give each row's context its ids under the second encoder's tokenizer, and its ratio. Return the faults."""
-    unique = {row.squeezed.text: row.squeezed for row in rows if row.squeezed}
+    unique = {row.context.text: row.context for row in rows if row.context}
     rendered_texts = [
-        RenderedText([text], [Span(0, 0, len(text), context.name, Slot(escape=context.slot.escape))], BARE[1])
+        RenderedText(
+            [text], [Span(0, 0, len(text), context.name, Slot(escape=context.slot.escape))], NO_SPECIAL_TOKENS[1]
+        )
         for text, context in unique.items()
     ]
     backend = backend_of(chunks.tokenizer)
-    results = tokenize(rendered_texts, backend, limit=None, offsets=False, whole=True, fast=fast)
+    results = tokenize(rendered_texts, backend, limit=None, offsets=False, tokenize_all=True, fast=fast)
     for result in results:
         if result.is_escaped and not result.fault:
             result.fault = templated_fault(result.original, backend, chunks.tokenizer.traits)
@@ -113,11 +120,11 @@ def _tokenize_contexts(rows: list[TokenRow], chunks: Chunks, fast: bool) -> dict
     by_text = dict(zip(unique, results, strict=True))
     ratios, faults = ratios_of(chunks), {}
     for index, row in enumerate(rows):
-        if context := row.squeezed:
+        if context := row.context:
             result = by_text[context.text]
             context.ids, context.ratio = result.ids[0], ratios[0]
             if len(ratios) > 1:  # the draw leaves out the answer, so that inference draws the same ratio
-                rendered = row.source.original
+                rendered = row.tokenized.original
                 prompt = [rendered.text_of(span) for span in rendered.spans if not span.slot.supervise]
                 context.ratio = ratios[int(salt(chunks.seed, context.text, prompt)) % len(ratios)]
             if result.fault:
@@ -126,29 +133,29 @@ def _tokenize_contexts(rows: list[TokenRow], chunks: Chunks, fast: bool) -> dict
 
 
 def _insert_placeholders(rows: list[TokenRow], chunks: Chunks, tokenizer: Tokenizer) -> None:
-    placeholder_id = tokenizer.traits.pad_id if chunks.placeholder_id is None else chunks.placeholder_id
+    placeholder_id = tokenizer.pad_id if chunks.placeholder_id is None else chunks.placeholder_id
     for row in rows:
-        if context := row.squeezed:
+        if context := row.context:
             ids = np.full(context.placeholders, placeholder_id, np.uint32)
-            row.edits.append(Edit(context.at, context.at + 1, ids, Kind.PLACEHOLDER))
+            row.edits.append(Edit(context.position, context.position + 1, ids, Kind.PLACEHOLDER))
 
 
 def _fit_to_limit(
-    rows: list[TokenRow], rules: Rules, limit: int, reserved: Sequence[int], siblings: Sequence[int] | None
+    rows: list[TokenRow], options: EncodeOptions, limit: int, reserved: Sequence[int], siblings: Sequence[int] | None
 ) -> dict[int, Fault]:
     """Cut the rows that are too long, or give them windows. Return the faults of those that still do not fit."""
     excesses = [
-        len(row) + room + (row.squeezed.placeholders - 1 if row.squeezed else 0) - limit
+        len(row) + room + (row.context.placeholders - 1 if row.context else 0) - limit
         for row, room in zip(rows, reserved, strict=True)
     ]
     too_long = [index for index, excess in enumerate(excesses) if excess > 0]
     faults: dict[int, Fault] = {}
-    if rules.windows:
+    if options.windows:
         for index in too_long:
-            if over := split_into_windows(rows[index], excesses[index], rules.learns_all, rules.may_cut):
-                faults[index] = _no_room_fault(rows[index], limit, over) if rules.may_cut else TooLong.of(None, limit)
+            if over := split_into_windows(rows[index], excesses[index], options.learns_all, options.may_cut):
+                faults[index] = _no_room_fault(rows[index], limit, over) if options.may_cut else TooLong.of(None, limit)
         return faults
-    if not rules.may_cut:
+    if not options.may_cut:
         return {index: TooLong.of(None, limit) for index in too_long}
 
     for index in too_long:
@@ -159,10 +166,10 @@ def _fit_to_limit(
         if excesses[longest] <= 0:
             continue
         shared_excess = None if siblings is None else excesses[longest]
-        allowance = prompt_allowance(rows[longest], excesses[longest], limit) if rules.spares_question else None
+        allowance = prompt_allowance(rows[longest], excesses[longest], limit) if options.spares_question else None
         for index in group:
             if over := cut(rows[index], excesses[index], shared_excess, allowance):
-                faults[index] = _too_long_fault(rows[index], limit, over, is_chat=rules.spares_question)
+                faults[index] = _too_long_fault(rows[index], limit, over, is_chat=options.spares_question)
         if len(group) > 1 and _became_equal([rows[index] for index in group]):
             problem = f"the cut to {limit} tokens leaves no difference between its members"
             faults.setdefault(group[0], Fault("equal after the cut", None, problem, "Raise max_length"))
@@ -182,7 +189,7 @@ def _became_equal(rows: list[TokenRow]) -> bool:
 
 
 def _no_room_fault(row: TokenRow, limit: int, over: int) -> Fault:
-    others = [span for span in row.source.rendered.spans if span.slot.cut != "window"]
+    others = [span for span in row.tokenized.rendered.spans if span.slot.cut != "window"]
     longest = max(others, key=lambda span: span.end - span.start, default=None)
     problem = f"it leaves a window no room to move on, which takes {limit + over} tokens where the limit is {limit}"
     cure = "Raise max_length, lower overlap, or skip such records with too_long='skip'"
@@ -190,7 +197,7 @@ def _no_room_fault(row: TokenRow, limit: int, over: int) -> Fault:
 
 
 def _too_long_fault(row: TokenRow, limit: int, over: int, *, is_chat: bool) -> Fault:
-    uncut = [span for span in row.source.rendered.spans if span.slot.cut == "never"]
+    uncut = [span for span in row.tokenized.rendered.spans if span.slot.cut == "never"]
     longest = max(uncut, key=lambda span: (span.slot.supervise, span.end - span.start), default=None)
     problem = f"it takes {limit + over} tokens after every allowed cut, and the limit is {limit}"
     cure = "Raise max_length, or skip such records with too_long='skip'"

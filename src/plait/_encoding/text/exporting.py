@@ -6,7 +6,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from plait._encoding.text.tokenizer import PLAIT_SETTINGS, Frame, Tokenizer, digest_of
+from plait._encoding.text.tokenizer import PLAIT_SETTINGS, SpecialTokens, Tokenizer, digest_of
 
 _DEFINITION, _SETTINGS = "tokenizer.json", "tokenizer_config.json"
 _TOKENIZER_FILES = (_DEFINITION, _SETTINGS, "vocab.*", "*.model")
@@ -53,9 +53,9 @@ def _with_post_processor(tokenizer: Tokenizer) -> str:
     """Return the definition with a post-processor that adds the special tokens, which plait keeps apart."""
     import tokenizers
 
-    single, pair = tokenizer.frames["single"], tokenizer.frames["pair"]
+    single, pair = tokenizer.special_tokens["single"], tokenizer.special_tokens["pair"]
     backend = tokenizers.Tokenizer.from_str(tokenizer.definition)
-    ids = sorted({id for frame in (single, pair) for entry in frame.ids for id in entry})
+    ids = sorted({id for special_tokens in (single, pair) for entry in special_tokens.ids for id in entry})
     special = {str(backend.id_to_token(id)): id for id in ids}
     names = {id: name for name, id in special.items()}
     processor = {
@@ -67,11 +67,11 @@ def _with_post_processor(tokenizer: Tokenizer) -> str:
     return json.dumps(json.loads(tokenizer.definition) | {"post_processor": processor}, ensure_ascii=False)
 
 
-def _processor_template(frame: Frame, names: dict[int, str]) -> list[dict[str, Any]]:
+def _processor_template(special_tokens: SpecialTokens, names: dict[int, str]) -> list[dict[str, Any]]:
     template: list[dict[str, Any]] = []
-    for index, ids in enumerate(frame.ids):
+    for index, ids in enumerate(special_tokens.ids):
         if index > 0:
-            template.append({"Sequence": {"id": "AB"[index - 1], "type_id": frame.types[2 * index - 1][0]}})
-        for id, type_id in zip(ids, frame.types[2 * index], strict=True):
+            template.append({"Sequence": {"id": "AB"[index - 1], "type_id": special_tokens.types[2 * index - 1][0]}})
+        for id, type_id in zip(ids, special_tokens.types[2 * index], strict=True):
             template.append({"SpecialToken": {"id": names[id], "type_id": type_id}})
     return template

@@ -12,7 +12,7 @@ import numpy as np
 from plait._core.notes import Note
 from plait._core.ragged import Array
 from plait._encoding.text.slot import Slot
-from plait._encoding.text.tokenizer import Frame, Tokenizer
+from plait._encoding.text.tokenizer import SpecialTokens, Tokenizer
 
 DUMMY_ANSWER = "yes"
 
@@ -33,7 +33,7 @@ REPEATED = 8
 """Added to a token's kind in each window that only repeats the token, so that it is a target in one window alone."""
 
 
-def plain_kinds(tokenizer: Tokenizer, ids: Array) -> Array:
+def infer_kinds(tokenizer: Tokenizer, ids: Array) -> Array:
     """Infer the kinds of tokens that were stored without any, from the rule that only templates emit control tokens."""
     return np.where(np.isin(ids, list(tokenizer.traits.controls.values())), Kind.TEMPLATE, Kind.CONTENT)
 
@@ -69,7 +69,7 @@ class RenderedText:
     Attributes:
         segments: One text, or the two texts of a pair.
         spans: The characters that the record's columns filled.
-        frame: The special tokens that go around the segments.
+        special_tokens: The special tokens that go around the segments.
         inserts: What replaces each `SENTINEL` outside the spans, in order: ready ids, or a context's placeholders.
         turns: In a chat, the turns to learn. If there are none, the spans of answers are learnt.
         exchanges: In a chat, the earlier exchanges that a cut may drop, oldest first. Each is dropped whole.
@@ -82,7 +82,7 @@ class RenderedText:
 
     segments: list[str]
     spans: list[Span]
-    frame: Frame
+    special_tokens: SpecialTokens
     inserts: Sequence[Array | Context] = ()
     turns: Sequence[CharRange] = ()
     exchanges: Sequence[Sequence[CharRange]] = ()

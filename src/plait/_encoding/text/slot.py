@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 import copy
+import math
+from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Literal
 
+import numpy as np
+
 from plait._core.arguments import require_count, require_one_of, suggests_options
 from plait._core.errors import SpecError, show
+from plait._core.ragged import Array, Ragged, owners, ranges
 from plait._encoding.text.tokenizer import Tokenizer, TokenizerLike
 
 Escape = bool | Literal["always"]
@@ -37,14 +42,14 @@ class Chunks:
         object.__setattr__(self, "tokenizer", Tokenizer.of(self.tokenizer))
         for name in ("ratio", "select"):
             object.__setattr__(self, name, copy.copy(getattr(self, name)))
-        require_count("size", self.size, least=self.tokenizer.frames["single"].size + 1)
+        require_count("size", self.size, least=self.tokenizer.special_tokens["single"].size + 1)
         require_count("placeholder_id", self.placeholder_id, least=0, optional=True)
         ratios = self.ratio if isinstance(self.ratio, Sequence) else [self.ratio]
         for ratio in ratios or [0]:  # an empty list is refused too
             require_count("ratio", ratio)
         if self.select is not None and not (self.select and all(isinstance(index, int) for index in self.select)):
             raise SpecError(f"select must list positions in a chunk, such as [0], not {show(self.select)}.")
-        limit = self.tokenizer.traits.max_length
+        limit = self.tokenizer.max_length
         if limit and self.size > limit:
             raise SpecError(f"A chunk of {self.size} tokens is over its encoder's limit of {limit}. Lower its size.")
 
@@ -118,3 +123,42 @@ def with_default_cut(slot: Slot, tokenizer: Tokenizer) -> Slot:
     """Return the slot, cut on the tokenizer's truncation side unless the user gave it a `cut`."""
     side = (slot.chunks.tokenizer if slot.chunks else tokenizer).traits.truncation_side
     return replace(slot, cut="start") if side == "left" and vars(slot)["_has_default_cut"] else slot
+
+
+def ratios_of(chunks: Chunks) -> list[int]:
+    return list(chunks.ratio) if isinstance(chunks.ratio, Sequence) else [chunks.ratio]
+
+
+def wrap_chunks(chunks: Chunks, ids: Array) -> Array:
+    """Divide the ids into chunks, each with its special tokens, and join those. All but the last have `size` tokens."""
+    special_tokens = chunks.tokenizer.special_tokens["single"]
+    before, after = special_tokens.arrays
+    step = chunks.size - special_tokens.size
+    arrays = [array for start in range(0, len(ids), step) for array in (before, ids[start : start + step], after)]
+    return np.concatenate([ids[:0], *arrays])
+
+
+def count_placeholders(chunks: Chunks, tokens: int, ratio: int) -> int:
+    special_tokens = chunks.tokenizer.special_tokens["single"].size
+    full, rest = divmod(tokens, chunks.size - special_tokens)
+    if chunks.select is not None:
+        return (full + 1 if rest else full) * len(chunks.select)
+    last_chunk = rest + special_tokens if rest else 0
+    return full * math.ceil(chunks.size / ratio) + math.ceil(last_chunk / ratio)
+
+
+def tokens_that_fit(chunks: Chunks, placeholders: int, tokens: int, ratio: int) -> int:
+    """Return how many of a context's `tokens` this many placeholders can stand for, but at least one."""
+    too_many = bisect_right(range(tokens + 1), placeholders, key=lambda count: count_placeholders(chunks, count, ratio))
+    return max(1, too_many - 1)
+
+
+def selected_positions(chunks: Chunks, lengths: Array, ratios: Array) -> Ragged:
+    """Return the selected positions in chunks of these lengths. A position past a chunk's end moves to that end."""
+    if chunks.select is not None:
+        select, last = np.array(chunks.select), lengths[:, None] - 1
+        positions = np.clip(np.where(select < 0, last + 1 + select, select), 0, last)
+        return Ragged.from_lengths(positions.ravel(), np.full(len(lengths), len(select)))
+    counts = -(-lengths // ratios)
+    chunk = owners(counts)
+    return Ragged.from_lengths(np.minimum(ranges(1, counts) * ratios[chunk], lengths[chunk]) - 1, counts)

@@ -5,16 +5,17 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from plait._core.errors import SpecError, show
-from plait._core.ragged import Array
+from plait._core.ragged import Array, offsets_of
 from plait._encoding.text.backend import SENTINEL
 from plait._encoding.text.rendered import Context, RenderedText, Span
 from plait._encoding.text.slot import Slot
-from plait._encoding.text.tokenizer import BARE, Frame, Tokenizer
+from plait._encoding.text.tokenizer import NO_SPECIAL_TOKENS, SpecialTokens, Tokenizer
 
 _ELEMENT = re.compile(r"\{\{|\}\}|\{([^{}]+)\}|[{}]|[^{}]+")
 _STREAM_TOKENS = re.compile(r"@([^\[\]]+)(?:\[(-?\d+)?:(-?\d+)?\])?")
@@ -76,17 +77,17 @@ class Template:
     """A parsed template, or the two templates of a pair.
 
     Attributes:
-        frame: Which special tokens go around a lone segment: "single", "target", or None for none at all.
+        kind: Which special tokens go around a lone segment: "single", "target", or None for none at all.
         is_prompt: Whether the template stops where its answer would start.
         columns: The slot of each column, by name.
         borrowed: The names of the streams whose tokens the template takes.
         contexts: The columns that have chunks.
-        frames: The special tokens for one segment, and those for two.
+        special_tokens: The special tokens for one segment, and those for two.
     """
 
     segments: Sequence[list[Element]]
     tokenizer: Tokenizer
-    frame: str | None
+    kind: str | None
     is_prompt: bool = False
 
     def __post_init__(self) -> None:
@@ -94,17 +95,21 @@ class Template:
         self.columns = {element.name: element.slot for element in elements if isinstance(element, Column)}
         self.borrowed = [element.stream for element in elements if isinstance(element, StreamTokens)]
         self.contexts = [element for element in elements if isinstance(element, Column) and element.slot.chunks]
-        frames = self.tokenizer.frames
-        self.frames = [BARE[1], BARE[2]] if self.frame is None else [frames[self.frame], frames["pair"]]
+        special_tokens = self.tokenizer.special_tokens
+        self.special_tokens = (
+            [NO_SPECIAL_TOKENS[1], NO_SPECIAL_TOKENS[2]]
+            if self.kind is None
+            else [special_tokens[self.kind], special_tokens["pair"]]
+        )
 
     @classmethod
     def build(
-        cls, texts: Sequence[str], slots: Mapping[str, Slot], tokenizer: Tokenizer, frame: str | None, add_eos: bool
+        cls, texts: Sequence[str], slots: Mapping[str, Slot], tokenizer: Tokenizer, kind: str | None, add_eos: bool
     ) -> Template:
         """Parse one text for each segment. A BOS or an EOS that the tokenizer adds itself is not added twice."""
         segments = [_parse(text, slots, tokenizer) for text in texts]
         traits = tokenizer.traits
-        before, after = tokenizer.frames[frame].ids if frame else ([], [])
+        before, after = tokenizer.special_tokens[kind].ids if kind else ([], [])
         bos = traits.named_tokens.get("bos_token")
         if bos and list(before) == [traits.bos_id] and texts[0].startswith(bos):
             segments[0] = _parse(texts[0].removeprefix(bos), slots, tokenizer)
@@ -113,7 +118,7 @@ class Template:
                 segments[-1].append(np.array([traits.eos_id], np.uint32))
             elif not after:
                 raise SpecError("add_eos needs a tokenizer with an end token. Set its eos_token.")
-        return cls(segments, tokenizer, frame)
+        return cls(segments, tokenizer, kind)
 
     @property
     def title_columns(self) -> set[str]:
@@ -122,7 +127,7 @@ class Template:
         return names[0] - names[1] if len(names) > 1 else set()
 
     @property
-    def hides_a_prefix(self) -> bool:
+    def title_precedes_prefix(self) -> bool:
         """Whether a title would come before a prefix, as in the pair of an optional "{title}" and "passage: {text}"."""
         match self.segments:
             case [[Column(slot=title)], [str(prefix), *_]]:
@@ -135,7 +140,7 @@ class Template:
             for index, element in enumerate(segment):
                 if isinstance(element, Column) and element.slot.supervise:
                     segments = [*self.segments[:number], segment[:index]]
-                    return Template(segments, self.tokenizer, self.frame, is_prompt=True)
+                    return Template(segments, self.tokenizer, self.kind, is_prompt=True)
         return self
 
     def render(self, values: Mapping[str, Any], *, first: int = 0) -> RenderedText:
@@ -145,7 +150,7 @@ class Template:
         """
         texts, spans = [], []
         inserts: list[Array | Context] = []
-        frame = self.frames[len(self.segments) - first - 1]
+        special_tokens = self.special_tokens[len(self.segments) - first - 1]
         for number, elements in enumerate(self.segments[first:]):
             text = ""
             for index, element in enumerate(elements):
@@ -166,24 +171,24 @@ class Template:
                     if slot.continues and index > 0 and isinstance(elements[index - 1], str):
                         text = _without_needless_space(text, value)
                     if slot.continues and number == 0 and not text.strip():
-                        frame = self._with_start_token(frame)
+                        special_tokens = self._with_start_token(special_tokens)
                     spans.append(Span(number, len(text), len(text) + len(value), name, slot))
                     text += value
                     if slot.suffix and value.strip():
                         text += slot.suffix
             texts.append(text)
-        rendered = RenderedText(texts, spans, frame, inserts)
+        rendered = RenderedText(texts, spans, special_tokens, inserts)
         if self.is_prompt:
             rendered.end_as_prompt()
         return rendered
 
-    def _with_start_token(self, frame: Frame) -> Frame:
+    def _with_start_token(self, special_tokens: SpecialTokens) -> SpecialTokens:
         """Add BOS, or else EOS, if no token comes first. Nothing predicts a row's first token, so it has no score."""
         traits = self.tokenizer.traits
         start = traits.eos_id if traits.bos_id is None else traits.bos_id
-        if frame.ids[0] or start is None:
-            return frame
-        return Frame([[start], *frame.ids[1:]], [frame.types[1], *frame.types[1:]])
+        if special_tokens.ids[0] or start is None:
+            return special_tokens
+        return SpecialTokens([[start], *special_tokens.ids[1:]], [special_tokens.types[1], *special_tokens.types[1:]])
 
 
 def _without_needless_space(text: str, answer: str) -> str:
@@ -192,3 +197,28 @@ def _without_needless_space(text: str, answer: str) -> str:
     if not stripped or stripped[-1].isspace() or answer[:1].isspace():
         return stripped
     return text
+
+
+def literal_mask(template: Template, texts: Sequence[str]) -> Array:
+    """Return a mask of the tokens that spell the template's literal text. `texts` has each token, decoded.
+
+    Under "query: {q}", the tokens "query", ":" and " owls" give [True, True, False].
+    """
+    tokens = [_comparable(text) for text in texts]
+    row = "".join(tokens)
+    elements = [element for segment in template.segments for element in segment]
+    is_literal = np.zeros(len(row), np.bool_)
+    cursor = 0
+    for number, element in enumerate(elements, 1):
+        if isinstance(element, str) and (literal := _comparable(element)):
+            found = row.rfind(literal, cursor) if number == len(elements) else row.find(literal, cursor)
+            if found >= 0:
+                cursor = found + len(literal)
+                is_literal[found:cursor] = True
+    bounds = offsets_of([len(token) for token in tokens]).tolist()
+    return np.array([start < stop and is_literal[start:stop].all() for start, stop in pairwise(bounds)], np.bool_)
+
+
+def _comparable(text: str) -> str:
+    """Remove case and white space, which decoding may not give back."""
+    return "".join(text.lower().split())

@@ -13,9 +13,8 @@ import numpy as np
 from plait._core.notes import Note
 from plait._core.ragged import Array
 from plait._encoding.text.backend import SENTINEL, Backend
-from plait._encoding.text.chunking import count_placeholders
 from plait._encoding.text.rendered import DUMMY_ANSWER, Context, Kind, Span
-from plait._encoding.text.slot import Slot
+from plait._encoding.text.slot import Slot, count_placeholders
 from plait._encoding.text.tokenizing import Tokenized
 
 NO_IDS = np.zeros(0, np.uint32)
@@ -38,12 +37,12 @@ class Edit(NamedTuple):
 
 @dataclass
 class TokenizedContext:
-    """A `Context` with its ids for the second encoder. Its placeholders will replace the sentinel at `at`."""
+    """A `Context` with its ids for the second encoder. Its placeholders will replace the sentinel at `position`."""
 
     text: str
     name: str
     slot: Slot
-    at: int
+    position: int
     ids: Array
     ratio: int = 1
 
@@ -63,33 +62,34 @@ class TokenRow:
         edited_ids()  [CLS]  owls  hunt  [SEP]              and `moved(5)` is 3
 
     Attributes:
-        source: The text that the tokens came from, with its offsets.
+        tokenized: The text that the tokens came from, with its offsets.
         kinds: The `Kind` of each token, once `find_kinds` has run.
-        bases: The position of each segment's first token.
+        segment_starts: The position of each segment's first token.
         cuts: For each cut, its position, the number of tokens lost, and their ids.
-        squeezed: The row's context, if it has a slot with chunks.
-        answer_takes_text: Whether the answer's first token also holds some of the prompt, other than white space.
+        context: The row's context, if it has a slot with chunks.
+        answer_overlaps_prompt: Whether the answer's first token also holds more of the prompt than white space.
         windows: The rows that are stored instead of this row, if it is too long and has a slot with windows.
         owned: In a window, the positions whose targets it learns. Each position is owned by exactly one window.
     """
 
     __slots__ = (
-        "answer_takes_text", "bases", "cuts", "edits", "ids", "kinds", "notes", "owned", "source", "squeezed", "windows"
+        "answer_overlaps_prompt", "context", "cuts", "edits", "ids", "kinds", "notes", "owned", "segment_starts",
+        "tokenized", "windows",
     )  # fmt: skip
 
-    def __init__(self, source: Tokenized, backend: Backend) -> None:
-        rendered, special = source.rendered, source.rendered.frame.arrays
-        arrays = [special[0], source.ids[0], special[1]]
-        self.bases = [len(special[0])]
-        if len(source.ids) == 2:
-            self.bases.append(sum(map(len, arrays)))
-            arrays += [source.ids[1], special[2]]
-        self.source = source
+    def __init__(self, tokenized: Tokenized, backend: Backend) -> None:
+        rendered, special = tokenized.rendered, tokenized.rendered.special_tokens.arrays
+        arrays = [special[0], tokenized.ids[0], special[1]]
+        self.segment_starts = [len(special[0])]
+        if len(tokenized.ids) == 2:
+            self.segment_starts.append(sum(map(len, arrays)))
+            arrays += [tokenized.ids[1], special[2]]
+        self.tokenized = tokenized
         self.ids = np.concatenate(arrays)
         self.kinds: Array | None = None
-        self.squeezed: TokenizedContext | None = None
+        self.context: TokenizedContext | None = None
         self.notes = list(rendered.notes)
-        self.answer_takes_text = False
+        self.answer_overlaps_prompt = False
         self.edits: list[Edit] = []
         self.cuts: list[tuple[int, int, Array]] = []
         self.windows: Sequence[TokenRow] = ()
@@ -98,12 +98,14 @@ class TokenRow:
             sentinels = (self.ids == backend.sentinel_id).nonzero()[0].tolist()
             for position, insert in zip(sentinels, rendered.inserts, strict=True):
                 if isinstance(insert, Context):
-                    self.squeezed = TokenizedContext(*insert, position, NO_IDS)
+                    self.context = TokenizedContext(*insert, position, NO_IDS)
                 else:
                     kind = Kind.CONTENT if len(insert) > 1 else Kind.TEMPLATE
                     self.edits.append(Edit(position, position + 1, insert, kind))
         if rendered.prompt_end is not None:
-            self.ids = self.ids[: self.bases[-1] + source.offsets[-1].first_ending_after(rendered.prompt_end)]
+            self.ids = self.ids[
+                : self.segment_starts[-1] + tokenized.offsets[-1].first_ending_after(rendered.prompt_end)
+            ]
 
     def __len__(self) -> int:
         """Return the length after the edits so far."""
@@ -111,13 +113,13 @@ class TokenRow:
 
     def touching(self, segment: int, start: int, end: int) -> tuple[int, int]:
         """Return the range of the positions whose tokens hold any of these characters."""
-        first, stop = self.source.touching(segment, start, end)
-        return first + self.bases[segment], stop + self.bases[segment]
+        first, stop = self.tokenized.touching(segment, start, end)
+        return first + self.segment_starts[segment], stop + self.segment_starts[segment]
 
     def within(self, span: Span) -> tuple[int, int]:
         """Return the range of the positions whose tokens hold nothing but the span's text, or the space before it."""
-        first, stop = self.source.within(span)
-        base, end = self.bases[span.segment], len(self.ids)
+        first, stop = self.tokenized.within(span)
+        base, end = self.segment_starts[span.segment], len(self.ids)
         return min(first + base, end), min(stop + base, end)
 
     def moved(self, position: int) -> int:
@@ -135,7 +137,7 @@ class TokenRow:
 
     def find_kinds(self, backend: Backend) -> None:
         """Set `kinds` from the offsets. A token that holds both template and answer counts as the answer's."""
-        rendered = self.source.rendered
+        rendered = self.tokenized.rendered
         kinds = self.kinds = np.zeros(len(self.ids), np.uint8)
         turn_starts = [start for start, _ in rendered.turns]
         answers = []
@@ -144,7 +146,7 @@ class TokenRow:
                 answers.append(span)
             elif (turns := bisect_right(turn_starts, span.start)) and span.end <= rendered.turns[turns - 1][1]:
                 continue  # it lies in a supervised turn, which is handled below
-            elif span.start < span.end or not self.source.offsets:
+            elif span.start < span.end or not self.tokenized.offsets:
                 kinds[slice(*self.touching(span.segment, span.start, span.end))] = Kind.CONTENT
         for span in answers:
             # An empty answer still has something to learn if an end token follows it.
@@ -164,19 +166,19 @@ class TokenRow:
 
         So the answer gets any white space before it that such a prompt would leave out.
         """
-        if not self.source.offsets:
+        if not self.tokenized.offsets:
             return self.touching(segment, start, end)
-        text, offsets = self.source.rendered.segments[segment], self.source.offsets[segment]
+        text, offsets = self.tokenized.rendered.segments[segment], self.tokenized.offsets[segment]
         before = text[max(start - _LONGEST_SPACE, 0) : start]
         left_out, in_last_token = _split_trailing_space(backend, before[len(before.rstrip()) :])
         start -= left_out
         first, stop = self.touching(segment, start, end)
-        token = first - self.bases[segment]
+        token = first - self.segment_starts[segment]
         if first < stop and offsets.start_of(token) < start:  # the first token reaches back into the prompt
             if backend.is_control[self.ids[first]]:  # a header's last token may swallow the white space after it
                 return first + 1, stop
             self.notes.append(_PROMPT_CHANGED)
-            self.answer_takes_text = not text[offsets.start_of(token) : start].isspace()
+            self.answer_overlaps_prompt = not text[offsets.start_of(token) : start].isspace()
         elif in_last_token and token > 0:
             last_start = offsets.start_of(token - 1)
             if last_start < start - in_last_token and text[last_start:start].isspace():
@@ -199,12 +201,12 @@ class TokenRow:
         """Return the row's `token_type_ids`."""
         type_ids: list[int] = []
         repeats = []
-        for index, entry in enumerate(self.source.rendered.frame.types):
+        for index, entry in enumerate(self.tokenized.rendered.special_tokens.types):
             type_ids += entry
             if index % 2 == 0:  # special tokens
                 repeats += [1] * len(entry)
             else:
-                start, size = self.bases[index // 2], len(self.source.ids[index // 2])
+                start, size = self.segment_starts[index // 2], len(self.tokenized.ids[index // 2])
                 repeats.append(self.moved(start + size) - self.moved(start))
         return np.repeat(np.array(type_ids, np.uint8), repeats)[: len(self)]
 

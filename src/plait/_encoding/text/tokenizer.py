@@ -19,7 +19,7 @@ import xxhash
 
 from plait._core.errors import SpecError, show
 from plait._core.ragged import Array
-from plait._encoding.text.remembering import cache_key, read_cached, write_cached
+from plait._encoding.text.tokenizer_cache import cache_key, read_cached, write_cached
 
 TokenizerLike: TypeAlias = Any
 """A hub name, a folder or a transformers tokenizer."""
@@ -35,7 +35,7 @@ BPE_OPTIONS = ("dropout", "unk_token", "continuing_subword_prefix", "end_of_word
 
 
 @dataclass(frozen=True)
-class Frame:
+class SpecialTokens:
     """The special tokens that a tokenizer adds around a text or a pair, and the token type ids.
 
     BERT's pair, `[CLS] A [SEP] B [SEP]`, has
@@ -61,7 +61,7 @@ class Frame:
         return all(type_id == int(index > 2) for index, entry in enumerate(self.types) for type_id in entry)
 
 
-BARE = {1: Frame([[], []], [[], [0], []]), 2: Frame([[], [], []], [[], [0], [], [1], []])}
+NO_SPECIAL_TOKENS = {1: SpecialTokens([[], []], [[], [0], []]), 2: SpecialTokens([[], [], []], [[], [0], [], [1], []])}
 """No special tokens, for one segment and for two."""
 
 
@@ -73,7 +73,7 @@ class Traits:
         digest: The hash of the tokenizer's definition.
         size: The highest id, plus one.
         controls: The id of each control token: a special token that ordinary text must not produce, such as `</s>`.
-        frames: The `Frame` of a "single" text, of a "pair" and of a seq2seq "target", each as a dict.
+        frames: The `SpecialTokens` of a "single" text, of a "pair" and of a seq2seq "target", each as a dict.
         takes_types: Whether the model takes `token_type_ids`.
         first_position: The position id of a row's first token.
         named_tokens: The tokens that have a role, such as {"eos_token": "</s>"}.
@@ -136,9 +136,25 @@ class Tokenizer:
         return self.source
 
     @cached_property
-    def frames(self) -> dict[str, Frame]:
+    def special_tokens(self) -> dict[str, SpecialTokens]:
         """The special tokens of a "single" text, of a "pair" and of a seq2seq "target"."""
-        return {name: Frame(**frame) for name, frame in self.traits.frames.items()}
+        return {name: SpecialTokens(**special_tokens) for name, special_tokens in self.traits.frames.items()}
+
+    # These three are public, for a recipe that a user has copied.
+
+    @property
+    def max_length(self) -> int | None:
+        return self.traits.max_length
+
+    @property
+    def pad_id(self) -> int:
+        return self.traits.pad_id
+
+    @property
+    def special_ids(self) -> tuple[list[int], list[int]]:
+        """The ids that it puts before a single text, and those that it puts after."""
+        before, after = self.special_tokens["single"].ids
+        return list(before), list(after)
 
     @property
     def dtype(self) -> Any:
@@ -176,11 +192,11 @@ def _from_transformers(tokenizer: Any) -> Tokenizer:
         )
     definition, size, (single, pair), added, unknown = _parse(tokenizer.backend_tokenizer.to_str())
     saved = tokenizer.init_kwargs.get(PLAIT_SETTINGS, {})
-    target = Frame(**saved["target"]) if "target" in saved else single
+    target = SpecialTokens(**saved["target"]) if "target" in saved else single
     has_source_language, has_target_language = (bool(getattr(tokenizer, key, None)) for key in ("src_lang", "tgt_lang"))
     if has_target_language:  # translation models mark the target's language
         encoding = copy.deepcopy(tokenizer)(text_target="a").encodings[0]
-        target = _frame_of(encoding)
+        target = _special_tokens_of(encoding)
 
     # A single character, such as a "!" that serves as the pad token, is still ordinary text.
     named = set(tokenizer.all_special_tokens)
@@ -218,7 +234,7 @@ class _ParsedTokenizer(NamedTuple):
 
     definition: str
     size: int
-    frames: tuple[Frame, Frame]
+    single_and_pair: tuple[SpecialTokens, SpecialTokens]
     added: tuple[tuple[str, int, bool], ...]
     unknown: str
 
@@ -230,7 +246,7 @@ def _parse(serialized: str) -> _ParsedTokenizer:
     config = json.loads(serialized) | {"truncation": None, "padding": None}  # the user's last call left these behind
     backend = tokenizers.Tokenizer.from_str(json.dumps(config))
     _require_words(backend)
-    frames = _frame_of(backend.encode("a")), _frame_of(backend.encode("a", "a"))
+    single_and_pair = _special_tokens_of(backend.encode("a")), _special_tokens_of(backend.encode("a", "a"))
     vocabulary = config["model"]["vocab"]
     last = max(vocabulary.values()) if isinstance(vocabulary, dict) else len(vocabulary) - 1
     size = 1 + max([last, *(token["id"] for token in config["added_tokens"])])
@@ -241,7 +257,7 @@ def _parse(serialized: str) -> _ParsedTokenizer:
     if unknown is None or is_byte_level or model.get("byte_fallback"):
         unknown = ""
     definition = json.dumps(config | {"post_processor": None}, ensure_ascii=False)
-    return _ParsedTokenizer(definition, size, frames, added, unknown)
+    return _ParsedTokenizer(definition, size, single_and_pair, added, unknown)
 
 
 def _require_words(backend: Any) -> None:
@@ -273,7 +289,7 @@ def _flattened(component: dict[str, Any] | None, key: str) -> list[dict[str, Any
     return [component]
 
 
-def _frame_of(encoding: Any) -> Frame:
+def _special_tokens_of(encoding: Any) -> SpecialTokens:
     """Read the special tokens and the type ids off the `Encoding` of a text or a pair."""
     ids: list[list[int]] = [[]]
     types: list[list[int]] = [[]]
@@ -284,7 +300,7 @@ def _frame_of(encoding: Any) -> Frame:
         elif segment == len(ids) - 1:  # the segment's first token
             ids.append([])
             types += [[type_id], []]
-    return Frame(ids, types)
+    return SpecialTokens(ids, types)
 
 
 def digest_of(definition: str) -> str:

@@ -13,7 +13,7 @@ from dataclasses import dataclass, field, replace
 from plait._core.errors import Fault
 from plait._core.ragged import Array
 from plait._encoding.text.backend import Backend
-from plait._encoding.text.markers import inescapable_fault, intended_controls, with_aliases
+from plait._encoding.text.escaping import inescapable_fault, intended_controls, with_aliases
 from plait._encoding.text.offsets import Offsets
 from plait._encoding.text.rendered import CharRange, RenderedText, Span
 from plait._encoding.text.split_points import SplitPoints
@@ -84,7 +84,7 @@ def tokenize(
     *,
     limit: int | None,
     offsets: bool,
-    whole: bool,
+    tokenize_all: bool,
     fast: bool,
     words: bool = False,
 ) -> list[Tokenized]:
@@ -92,15 +92,15 @@ def tokenize(
 
     Args:
         offsets: Find the tokens of the spans in every text, and not only in a text that is over `limit`.
-        whole: Shorten no text. With `offsets`, also find those of a text that is only columns.
+        tokenize_all: Shorten no text. With `offsets`, also find those of a text that is only columns.
         words: Find each token's word, along with the offsets.
     """
-    texts = [Tokenized(each, each, offsets and (whole or not each.is_only_columns)) for each in rendered_texts]
+    texts = [Tokenized(each, each, offsets and (tokenize_all or not each.is_only_columns)) for each in rendered_texts]
     if limit is not None:
         for text in texts:
             if sum(map(len, text.rendered.segments)) > 4 * limit:  # likely to be cut
                 text.needs_offsets |= not text.rendered.is_only_columns
-                if not whole:
+                if not tokenize_all:
                     text.characters_to_keep = _long_spans(text.original, _CHARACTERS_PER_TOKEN * limit + 16)
                     _shorten(text, backend)
     pending = texts
@@ -166,7 +166,9 @@ def _finish(text: Tokenized, controls: int, backend: Backend, limit: int | None)
 
 def _may_exceed(text: Tokenized, limit: int) -> bool:
     rendered = text.rendered
-    return rendered.frame.size + sum(map(len, text.ids)) > limit or max(map(len, rendered.inserts), default=0) > 1
+    return (
+        rendered.special_tokens.size + sum(map(len, text.ids)) > limit or max(map(len, rendered.inserts), default=0) > 1
+    )
 
 
 def _long_spans(rendered: RenderedText, characters: int) -> dict[int, int]:

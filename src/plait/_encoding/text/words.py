@@ -29,12 +29,12 @@ _UNSPACED = np.array(
 
 
 class SlotTokens(NamedTuple):
-    """The tokens of one span. `places` are their positions in the row before any edit.
+    """The tokens of one span. `positions` are their positions in the row before any edit.
 
     The tokens "Owls", " hunt" and "ing" have the `starts` [0, 5, 9], the `ends` [4, 9, 12] and the `words` [0, 1, 1].
     """
 
-    places: slice
+    positions: slice
     starts: Array
     ends: Array
     words: Array
@@ -42,11 +42,11 @@ class SlotTokens(NamedTuple):
 
 def slot_tokens(token_row: TokenRow, span: Span) -> SlotTokens:
     """Locate a span's tokens in the span's own text. A token starts after its white space, under any tokenizer."""
-    rendered, offsets = token_row.source.rendered, token_row.source.offsets[span.segment]
+    rendered, offsets = token_row.tokenized.rendered, token_row.tokenized.offsets[span.segment]
     text = rendered.text_of(span)
     first, stop = token_row.touching(span.segment, span.start, span.end)
     stop = max(min(stop, len(token_row.ids)), first)  # a prompt may end within the span
-    base = token_row.bases[span.segment]
+    base = token_row.segment_starts[span.segment]
     in_segment = slice(first - base, stop - base)
     starts, ends = (np.clip(bounds[in_segment] - span.start, 0, len(text)) for bounds in offsets.as_arrays())
 
@@ -77,7 +77,7 @@ def _split_words(word_ids: Array, starts: Array, ends: Array, is_space: Array, c
     return np.append(0, ((np.diff(word_ids) != 0) | is_break).cumsum())[: len(starts)]
 
 
-def without_tokens(words: Sequence[str], backend: Backend) -> set[str]:
+def words_without_tokens(words: Sequence[str], backend: Backend) -> set[str]:
     """Return the words that give no token, as a lone zero-width space does under BERT's tokenizer."""
     unusual = [word for word in set(words) if not (word.isascii() and word.isalnum())]
     lengths = backend.encode(["a", *(f"a {word}".encode(errors="replace").decode() for word in unusual)]).lengths

@@ -18,7 +18,7 @@ from plait._model.compact.calls import Backbone, Call, Unsupported
 from plait._model.compact.positions import rope_limit
 from plait._model.compact.selecting import on_device, selected
 from plait._model.compact.tokens import distinct_tokens, spread
-from plait._model.padding_side import lengths_and_side
+from plait._model.padding import lengths_and_side
 from plait._model.repeats import keeping_projections, repeat_rows
 
 

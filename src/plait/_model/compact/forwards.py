@@ -18,7 +18,7 @@ from plait._model.compact.router import Router
 from plait._model.compact.routes import RouteFinder
 from plait._model.forwards import Forward, installed, lock_of, named_arguments, plain_forward, scoped
 from plait._model.packs import BOUNDS, has_bounds, is_unmasked_pack
-from plait._model.padding_side import reads_padding
+from plait._model.padding import reads_padding
 
 _COMPILED = "the whole model is compiled"
 

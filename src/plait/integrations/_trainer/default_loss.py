@@ -17,7 +17,7 @@ from plait._encoding.spec.batch import Batch
 from plait._model import trials
 from plait._model.anatomy import input_device, is_masked_lm, labels_read_padding, predicts_next, unwrapped
 from plait._model.guard import unchecked
-from plait._model.padding_side import with_positions
+from plait._model.padding import with_positions
 from plait.ops import label_log_probs, regroup
 
 

@@ -17,7 +17,7 @@ from plait._core.trees import map_leaves
 from plait._encoding.spec.batch import Batch
 from plait._loading.loader import Loader, Outputs
 from plait._loading.loader.collect import Collector
-from plait._model.padding_side import is_left_padded
+from plait._model.padding import is_left_padded
 
 
 class RunningMeans:

@@ -95,7 +95,7 @@ def test_a_duplicate_header_is_an_error_only_if_it_is_read():
 
 def test_a_file_without_a_header_asks_for_columns_even_if_a_cell_looks_like_a_name():
     path = save("a.tsv", "owls\t1\ntext\t0\nrivers\t1\n")
-    assert "name its 2 columns with columns= (--columns)" in refusal(path)
+    assert "name its 2 columns with columns=" in refusal(path)
     assert column(plait.Source(path, columns=["text", "label"])) == ["owls", "text", "rivers"]
 
 

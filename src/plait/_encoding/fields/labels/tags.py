@@ -119,7 +119,7 @@ class TagsNode(Annotation, ClassNode):
     def _put_tags(self, tags: list[Any], token_row: TokenRow, values: Any) -> None:
         """Write each word's tag into `values`, at the word's first token."""
         span, column = span_of(token_row, self.slot), self.field.column
-        count = len((token_row.source.rendered.word_starts or {}).get(str(self.slot), ()))
+        count = len((token_row.tokenized.rendered.word_starts or {}).get(str(self.slot), ()))
         if span is None or len(tags) != count:
             problem = f"it has {len(tags)} tags for the {count} words of {self.slot!r}"
             raise Fault("unequal lists", column, problem, "Give one tag for each word")
@@ -129,7 +129,7 @@ class TagsNode(Annotation, ClassNode):
             word = int(np.setdiff1d(np.arange(count), tokens.words)[0])
             problem = f"word {word} has no token of its own to bear its tag"
             raise Fault("word without token", self.slot, problem, "Remove it and its tag with map=")
-        values[tokens.places.start + firsts] = [self._number_of(tag) for tag in tags]
+        values[tokens.positions.start + firsts] = [self._number_of(tag) for tag in tags]
 
     def _number_of(self, tag: object) -> int:
         name = class_name(tag)

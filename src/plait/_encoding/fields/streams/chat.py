@@ -12,8 +12,9 @@ from typing import Any, Literal
 from plait._core.arguments import require_one_of, suggests_options
 from plait._core.errors import Fault, SpecError, show, suggest
 from plait._core.notes import Note
-from plait._encoding.chat.conversation import Conversation, Dialogue
-from plait._encoding.chat.marks import PREFIX
+from plait._encoding.chat.conversation import ChatRecord, ConversationRenderer
+from plait._encoding.chat.cuts import ChatSlots
+from plait._encoding.chat.markers import MARKER_PREFIX
 from plait._encoding.chat.options import (
     VARIABLES_COLUMN,
     checked_date,
@@ -24,7 +25,6 @@ from plait._encoding.chat.options import (
     templates_of,
 )
 from plait._encoding.chat.plain import PlainChat
-from plait._encoding.chat.spans import ChatSlots
 from plait._encoding.fields.items import Items, SomeItems
 from plait._encoding.fields.node import EncodeState, Placement, compile_field
 from plait._encoding.fields.reading import read_texts
@@ -39,7 +39,7 @@ from plait._encoding.fields.streams.renderer import (
 from plait._encoding.fields.streams.unique_rows import short_identity
 from plait._encoding.text.rendered import RenderedText
 from plait._encoding.text.slot import Slot
-from plait._encoding.text.tokenizer import BARE, Tokenizer, TokenizerLike
+from plait._encoding.text.tokenizer import NO_SPECIAL_TOKENS, Tokenizer, TokenizerLike
 from plait._input.messages.messages import Message, read_messages
 from plait._input.messages.schemas import read_tools
 
@@ -123,13 +123,15 @@ class ChatRenderer(Renderer):
         answer_slot = field.slots.get("assistant", Slot(supervise=True))
         _check_placement(field, where, answer_slot)
         self._field, self.tokenizer = field, field.tokenizer
-        self.frames = [BARE[1], self.tokenizer.frames["single"]] if field.plain else [BARE[1]]
+        self.special_tokens = (
+            [NO_SPECIAL_TOKENS[1], self.tokenizer.special_tokens["single"]] if field.plain else [NO_SPECIAL_TOKENS[1]]
+        )
         self.is_prompt = ends_before_answer(field, where)
         self.splits_turns = field.turns == "split" and not self.is_prompt
         self.slots = {name: slot for name, slot in field.slots.items() if name not in ("user", "assistant")}
 
         slots = ChatSlots(self.tokenizer, field.slots.get("user", Slot(cut="start")), answer_slot, self.slots)
-        self._conversation = Conversation(
+        self._conversation = ConversationRenderer(
             field.column,
             self.tokenizer,
             templates_of(self.tokenizer, field.chat_template),
@@ -165,26 +167,26 @@ class ChatRenderer(Renderer):
     def read(self, items: Items, state: EncodeState) -> Unrendered:
         self._refuse_a_name_for_a_template()
         column = self._field.column
-        dialogues, plain_items = self._read_dialogues(items)
-        identities = [json.dumps(dialogue, ensure_ascii=False, default=_as_json) for dialogue in dialogues]
+        chats, plain_items = self._read_chats(items)
+        identities = [json.dumps(chat, ensure_ascii=False, default=_as_json) for chat in chats]
 
         def render(item: int, message_count: int | None = None) -> RenderedText:
-            dialogue = dialogues[item]._replace(messages=dialogues[item].messages[:message_count])
+            chat = chats[item]._replace(messages=chats[item].messages[:message_count])
             if self._plain and item in plain_items:
-                return self._plain.render(dialogue.values)
-            if not dialogue.messages:  # the record is faulty, and has been reported
-                return RenderedText([""], [], BARE[1])
-            if PREFIX in identities[item]:
-                raise Fault("bad text", column, f"it holds the number {PREFIX}, which plait uses", "Change it")
-            return self._conversation.render(dialogue, self._date(state.today))
+                return self._plain.render(chat.values)
+            if not chat.messages:  # the record is faulty, and has been reported
+                return RenderedText([""], [], NO_SPECIAL_TOKENS[1])
+            if MARKER_PREFIX in identities[item]:
+                raise Fault("bad text", column, f"it holds the number {MARKER_PREFIX}, which plait uses", "Change it")
+            return self._conversation.render(chat, self._date(state.today))
 
         if self.splits_turns:
-            return _split_turns(items, dialogues, identities, render)
+            return _split_turns(items, chats, identities, render)
         if self.allowed_answers:
-            return Unrendered(identities, render, [self._last_answer(dialogue.messages) for dialogue in dialogues])
+            return Unrendered(identities, render, [self._last_answer(chat.messages) for chat in chats])
         return Unrendered(identities, render)
 
-    def _read_dialogues(self, items: Items) -> tuple[list[Dialogue], Collection[int]]:
+    def _read_chats(self, items: Items) -> tuple[list[ChatRecord], Collection[int]]:
         """Return each item's messages, tools, variables and other texts, and which items have no messages."""
         field = self._field
         texts = {name: read_texts(items, name, optional=slot.optional) for name, slot in self.slots.items()}
@@ -192,22 +194,22 @@ class ChatRenderer(Renderer):
         tools = items.column(field.tools) if field.tools else [None] * len(items)
         plain_texts = self._read_plain(items, [item for item, each in enumerate(conversations) if each is None])
 
-        dialogues = []
+        chats = []
         for item, conversation in enumerate(conversations):
             values = {name: column[item] for name, column in texts.items()} | plain_texts.get(item, {})
-            dialogue = Dialogue([], values=values)
+            chat = ChatRecord([], values=values)
             try:
                 own_tools = read_tools(tools[item], field.tools or "")
                 own_variables = read_variables(variables[item], VARIABLES_COLUMN)
                 if conversation is not None:
                     messages = read_messages(conversation, field.column, own_tools)
-                    dialogue = Dialogue(messages, own_tools, own_variables, values)
+                    chat = ChatRecord(messages, own_tools, own_variables, values)
                 elif own_tools or own_variables:
                     raise _no_template(str(field.tools) if own_tools else VARIABLES_COLUMN)
             except Fault as fault:
                 items.fail(item, fault)
-            dialogues.append(dialogue)
-        return dialogues, plain_texts.keys()
+            chats.append(chat)
+        return chats, plain_texts.keys()
 
     def _read_plain(self, items: Items, chosen: list[int]) -> dict[int, dict[str, str]]:
         """Read the columns of `plain` for the chosen items, which have no messages."""
@@ -232,9 +234,9 @@ class ChatRenderer(Renderer):
         return next((message.text for message in reversed(messages) if message.is_learnt), "")
 
     def _render_sample(self, answer: str) -> RenderedText:
-        dialogue = Dialogue([Message("user", "a"), Message("assistant", answer)], values=dict.fromkeys(self.slots, ""))
+        chat = ChatRecord([Message("user", "a"), Message("assistant", answer)], values=dict.fromkeys(self.slots, ""))
         try:
-            return replace(self._conversation, inference=False).render(dialogue, datetime.date.today())
+            return replace(self._conversation, inference=False).render(chat, datetime.date.today())
         except Fault as fault:
             problem = f"The choices of {self._name!r} cannot be rendered: {fault.problem}"
             raise SpecError(f"{problem}. {fault.cure}.") from None
@@ -267,7 +269,7 @@ def _no_template(column: str) -> Fault:
 
 
 def _split_turns(
-    items: Items, dialogues: list[Dialogue], identities: list[str], render: Callable[[int, int | None], RenderedText]
+    items: Items, chats: list[ChatRecord], identities: list[str], render: Callable[[int, int | None], RenderedText]
 ) -> Unrendered:
     """Make a row for each turn that is learnt, which ends with that turn.
 
@@ -275,12 +277,12 @@ def _split_turns(
     """
     rows: list[tuple[int, int | None]] = []  # each row's item, and how many of its messages the row has
     answers, sizes = [], []
-    for item, dialogue in enumerate(dialogues):
-        learnt = [number for number, message in enumerate(dialogue.messages) if message.is_learnt]
-        if learnt and learnt[-1] < len(dialogue.messages) - 1:
+    for item, chat in enumerate(chats):
+        learnt = [number for number, message in enumerate(chat.messages) if message.is_learnt]
+        if learnt and learnt[-1] < len(chat.messages) - 1:
             items.note(item, _AFTER_THE_LAST_ANSWER)
         rows += [(item, number + 1) for number in learnt] or [(item, None)]
-        answers += [dialogue.messages[number].text for number in learnt] or [""]
+        answers += [chat.messages[number].text for number in learnt] or [""]
         sizes.append(max(len(learnt), 1))
     digests = [short_identity(identity) for identity in identities]
     return Unrendered(

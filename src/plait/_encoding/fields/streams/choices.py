@@ -39,7 +39,7 @@ class Choices:
         self._tails = [len(sample) - first for sample, first in zip(samples, firsts, strict=True)]
         self._longest_tail = max(self._tails)
         self._merging = [
-            answer for answer, token_row in zip(answers, samples, strict=True) if token_row.answer_takes_text
+            answer for answer, token_row in zip(answers, samples, strict=True) if token_row.answer_overlaps_prompt
         ]
         self.use_tokens(tokens)
 

@@ -16,8 +16,7 @@ from plait._core.randomness import hash_with
 from plait._encoding.fields.node import BatchContext, EncodeState
 from plait._encoding.fields.streams.names import StreamArrayNames
 from plait._encoding.layouts import Layout, LayoutSettings
-from plait._encoding.text.chunking import selected_positions, wrap_chunks
-from plait._encoding.text.slot import Chunks
+from plait._encoding.text.slot import Chunks, selected_positions, wrap_chunks
 from plait._encoding.text.token_row import NO_IDS, TokenRow
 
 
@@ -30,16 +29,16 @@ class ChunkedContext:
 
     def encode(self, token_rows: Sequence[TokenRow | None], state: EncodeState) -> tuple[dict[str, Array], Array]:
         """Return the arrays to store for the stream's new rows, and a hash of each row's context and ratio."""
-        squeezed = [token_row.squeezed if token_row else None for token_row in token_rows]
-        contexts = [context.ids if context else NO_IDS for context in squeezed]
+        chunked = [token_row.context if token_row else None for token_row in token_rows]
+        contexts = [context.ids if context else NO_IDS for context in chunked]
         seen = state.deduplicator(self.path)
         refs, new = seen.assign([xxhash.xxh3_128_digest(ids.data) for ids in contexts], len(token_rows))
         wrapped = [wrap_chunks(self.chunks, contexts[number]) for number in new]
         ids = Ragged.from_lengths(np.concatenate([NO_IDS, *wrapped]), [len(chunks) for chunks in wrapped])
         keys = row_keys(ids)
         seen.extend(keys, np.zeros(len(new), np.bool_), {}, {})
-        ratios = np.array([context.ratio if context else 1 for context in squeezed], np.int32)
-        positions = [each.moved(each.squeezed.at) if each and each.squeezed else 0 for each in token_rows]
+        ratios = np.array([context.ratio if context else 1 for context in chunked], np.int32)
+        positions = [each.moved(each.context.position) if each and each.context else 0 for each in token_rows]
         arrays = {
             **ragged_arrays(self.names.ids, Ragged(ids.values.astype(self.chunks.tokenizer.dtype), ids.offsets)),
             self.names.key: keys,

@@ -17,7 +17,7 @@ from plait._encoding.fields.streams.stream import StreamRows, ignore_false_targe
 from plait._encoding.fields.streams.token_rows import all_windows, for_each, joined, joined_windows
 from plait._encoding.text.rendered import Kind
 from plait._encoding.text.token_row import TokenRow
-from plait._encoding.text.tokenizer import Frame
+from plait._encoding.text.tokenizer import SpecialTokens
 from plait._encoding.text.words import slot_tokens
 
 NO_WORD = -1
@@ -81,10 +81,10 @@ class TypeIds(Feature):
 
     inputs = ("token_type_ids",)
 
-    def __init__(self, names: StreamArrayNames, frames: Sequence[Frame]) -> None:
+    def __init__(self, names: StreamArrayNames, special_tokens: Sequence[SpecialTokens]) -> None:
         self._names = names
-        self._for_each_token = not all(frame.has_plain_types for frame in frames)
-        self._has_two_segments = any(len(frame.ids) > 2 for frame in frames)
+        self._for_each_token = not all(each.has_plain_types for each in special_tokens)
+        self._has_two_segments = any(len(each.ids) > 2 for each in special_tokens)
         self.token_arrays = (names.types,)
 
     def encode(self, token_rows: Sequence[TokenRow | None]) -> dict[str, Array]:
@@ -108,7 +108,7 @@ class TypeIds(Feature):
 
 
 def _start_of_second_segment(token_row: TokenRow) -> int:
-    return token_row.moved(token_row.bases[1]) if len(token_row.bases) > 1 else len(token_row)
+    return token_row.moved(token_row.segment_starts[1]) if len(token_row.segment_starts) > 1 else len(token_row)
 
 
 class TokenOffsets(Feature):
@@ -132,10 +132,10 @@ class TokenOffsets(Feature):
         """Return the start, the end and the word of each token of an uncut row, as three lines."""
         table = np.zeros((3, len(token_row.ids)), np.int32)
         table[2] = NO_WORD
-        for span in token_row.source.rendered.spans:
+        for span in token_row.tokenized.rendered.spans:
             if span.name in self._slots:
                 tokens = slot_tokens(token_row, span)
-                table[:, tokens.places] = tokens.starts, tokens.ends, tokens.words
+                table[:, tokens.positions] = tokens.starts, tokens.ends, tokens.words
         return table
 
     def lay_out(self, rows: StreamRows, batch: BatchContext, stream: dict[str, Any]) -> None:

@@ -7,7 +7,7 @@ import re
 from plait._core.errors import Fault, SourceFault, not_among, show
 from plait._encoding.fields.items import Items
 from plait._encoding.fields.reading import read_texts
-from plait._encoding.text.tokenizer import Frame, Tokenizer
+from plait._encoding.text.tokenizer import SpecialTokens, Tokenizer
 
 _TOKEN = re.compile(r"[a-z]{2,3}_[A-Z][A-Za-z]{1,3}|__[a-z]{2,3}__")  # NLLB's and mBART's, or SeamlessM4T's
 _SOURCE_COLUMNS = ("src_lang", "source_lang", "source_language")
@@ -17,14 +17,14 @@ _TARGET_COLUMNS = ("tgt_lang", "target_lang", "target_language")
 class Languages:
     """`columns` may name a record's language. There are none if the tokenizer puts no such token around a text."""
 
-    def __init__(self, tokenizer: Tokenizer, frame: str | None) -> None:
+    def __init__(self, tokenizer: Tokenizer, kind: str | None) -> None:
         self._ids = {name: id for name, id in tokenizer.traits.controls.items() if _TOKEN.fullmatch(name)}
-        around = {id for ids in tokenizer.frames[frame].ids for id in ids} if frame else set()
+        around = {id for ids in tokenizer.special_tokens[kind].ids for id in ids} if kind else set()
         self._usual = next((id for id in self._ids.values() if id in around), None)
-        self._is_needed = frame == "target" and tokenizer.traits.lacks_target_language
+        self._is_needed = kind == "target" and tokenizer.traits.lacks_target_language
         self.columns: tuple[str, ...] = ()
         if self._usual is not None:
-            self.columns = _TARGET_COLUMNS if frame == "target" else _SOURCE_COLUMNS
+            self.columns = _TARGET_COLUMNS if kind == "target" else _SOURCE_COLUMNS
 
     def read(self, items: Items, *, inference: bool) -> list[str]:
         """Return each item's language token, or "" for the tokenizer's own. The list is empty if it has none."""
@@ -43,8 +43,10 @@ class Languages:
                 items.fail(item, SourceFault("missing column", self.columns[0], problem, cure))
         return tokens
 
-    def frame_with(self, token: str, frame: Frame) -> Frame:
-        return Frame([[self._ids[token] if id == self._usual else id for id in ids] for ids in frame.ids], frame.types)
+    def special_tokens_with(self, token: str, usual: SpecialTokens) -> SpecialTokens:
+        return SpecialTokens(
+            [[self._ids[token] if id == self._usual else id for id in ids] for ids in usual.ids], usual.types
+        )
 
     def _token(self, name: str, column: str) -> str:
         """Find a language's token. A short code such as "de" will do if just one has it, as mBART's "de_DE" does."""

@@ -98,14 +98,14 @@ class Masker(Feature):
         return {self._names.random_keys: joined_windows(token_rows, random_keys, 0, np.uint32, once=True)}
 
     def _random_keys(self, token_row: TokenRow) -> Array:
-        rendered, random_keys = token_row.source.rendered, np.zeros(len(token_row.ids), np.uint32)
+        rendered, random_keys = token_row.tokenized.rendered, np.zeros(len(token_row.ids), np.uint32)
         for span in rendered.spans:
             first, stop = token_row.within(span)
             positions = np.arange(stop - first)
             if self._masking.whole_word and first < stop:
                 tokens = slot_tokens(token_row, span)
                 if len(tokens.words):
-                    positions = tokens.words.take(positions + first - tokens.places.start, mode="clip")
+                    positions = tokens.words.take(positions + first - tokens.positions.start, mode="clip")
             text = rendered.segments[span.segment][span.start : span.end]
             text_key = np.uint64(xxhash.xxh3_64_intdigest(text.encode()))
             random_keys[first:stop] = hash_with(positions, text_key) | np.uint64(1)

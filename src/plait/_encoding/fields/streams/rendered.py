@@ -27,8 +27,8 @@ from plait._encoding.fields.streams.stream import StreamNode, layout_settings_of
 from plait._encoding.fields.streams.token_rows import all_windows, as_encoded_stream, joined, token_arrays, windows_of
 from plait._encoding.fields.streams.unique_rows import NewRows
 from plait._encoding.layouts.layout import LayoutSettings
-from plait._encoding.text.encoding import Rules, encode_texts
-from plait._encoding.text.rendered import REPEATED, Kind, RenderedText, plain_kinds
+from plait._encoding.text.encoding import EncodeOptions, encode_texts
+from plait._encoding.text.rendered import REPEATED, Kind, RenderedText, infer_kinds
 from plait._encoding.text.slot import Chunks
 from plait._encoding.text.token_row import TokenRow
 from plait._encoding.text.tokenizer import Tokenizer
@@ -45,7 +45,7 @@ class RenderedNode(StreamNode):
         _check_options(field, where, has_labels=renderer.has_answer or renderer.learns_all)
         self.renderer, self.tokenizer = renderer, renderer.tokenizer
         self.reads, self.also_reads, self.borrows = renderer.reads, renderer.also_reads, renderer.borrows
-        self.pad_id = self.tokenizer.traits.pad_id
+        self.pad_id = self.tokenizer.pad_id
         self.is_prompt = renderer.is_prompt
         self.shift = int(field.shift and not self.is_prompt)
         self.layout = _layout_settings(field, renderer)
@@ -69,18 +69,18 @@ class RenderedNode(StreamNode):
             self.keys += ("placeholders", "chunks")
             self.token_arrays += (self.context.names.ids,)
         if allowed := renderer.allowed_answers:
-            rules = replace(self._rules, limit=None, labelled=True, windows=False, whole=False, words=False)
+            rules = replace(self._rules, limit=None, with_kinds=True, windows=False, tokenize_all=False, words=False)
             samples, _ = encode_texts(list(map(allowed.render_sample, allowed.answers)), rules)
             self.choices = Choices(allowed.column, allowed.answers, samples, prompt_only=self.is_prompt)
             self.keys += ("choices",)
 
-    def _tokenizing_rules(self, chunks: Chunks | None) -> Rules:
+    def _tokenizing_rules(self, chunks: Chunks | None) -> EncodeOptions:
         field, renderer = self.field, self.renderer
         # A shifted row stores one token more than it lays out. Choices keep room for that token in inference too.
         extra = int(field.shift) if renderer.allowed_answers else self.shift
         has_offsets = renderer.offset_slots is not None
         follows_tokens = has_offsets or renderer.masking is not None or bool(self.where.requests)
-        return Rules(
+        return EncodeOptions(
             self.tokenizer,
             None if self.limit is None else self.limit + extra,
             chunks=chunks,
@@ -88,15 +88,15 @@ class RenderedNode(StreamNode):
             learns_all=renderer.learns_all,
             spares_question=renderer.spares_question,
             windows=renderer.has_windows,
-            labelled=follows_tokens or self._has_kinds,
-            whole=follows_tokens or renderer.has_windows or field.share_cut,
+            with_kinds=follows_tokens or self._has_kinds,
+            tokenize_all=follows_tokens or renderer.has_windows or field.share_cut,
             words=has_offsets or bool(renderer.masking and renderer.masking.whole_word),
         )
 
     def _choose_features(self) -> list[Feature]:
         renderer, names, features = self.renderer, self.names, list[Feature]()
         if self.tokenizer.traits.takes_types:
-            features.append(TypeIds(names, renderer.frames))
+            features.append(TypeIds(names, renderer.special_tokens))
         if (renderer.has_answer or renderer.learns_all) and not self.is_prompt:
             features.append(Labels(names, shift=self.shift, learns_all=renderer.learns_all, has_kinds=self._has_kinds))
         if renderer.masking:
@@ -117,9 +117,11 @@ class RenderedNode(StreamNode):
     def prompt(self) -> list[int]:
         if not self.renderer.opening:
             return []
-        frame = self.renderer.frames[0]
-        [token_row], _ = encode_texts([RenderedText([self.renderer.opening], [], frame)], Rules(self.tokenizer))
-        return token_row.edited_ids()[: len(token_row) - len(frame.ids[-1])].tolist()
+        around = self.renderer.special_tokens[0]
+        [token_row], _ = encode_texts(
+            [RenderedText([self.renderer.opening], [], around)], EncodeOptions(self.tokenizer)
+        )
+        return token_row.edited_ids()[: len(token_row) - len(around.ids[-1])].tolist()
 
     def encode(self, items: Items, state: EncodeState) -> FieldArrays:
         """Read the items, tokenize the rows that are new, and point each item at its stored rows."""
@@ -164,7 +166,7 @@ class RenderedNode(StreamNode):
                     return fault
         if len(token_row) > self.shift or self.renderer.may_be_empty:
             return None
-        column = next((span.name for span in reversed(token_row.source.rendered.spans)), None)
+        column = next((span.name for span in reversed(token_row.tokenized.rendered.spans)), None)
         return Fault("empty text", column, "it gives no tokens", "Fill it in, or skip it with on_error='skip'")
 
     def _arrays_of(self, token_rows: list[TokenRow | None], golds: list[int], state: EncodeState) -> dict[str, Array]:
@@ -219,7 +221,7 @@ class RenderedNode(StreamNode):
     def sharing(self) -> Sharing:
         if self.context:
             return "nothing"  # the model gets such rows as embeddings
-        is_encoder = len(self.tokenizer.frames["single"].ids[-1]) > 0  # it ends each text with a special token
+        is_encoder = len(self.tokenizer.special_tokens["single"].ids[-1]) > 0  # it ends each text with a special token
         return "rows" if is_encoder else "prefixes"
 
     def label_finder(self, arrays: Arrays) -> Callable[[Array], Array] | None:
@@ -230,12 +232,12 @@ class RenderedNode(StreamNode):
         if self._has_kinds:
             kinds = arrays[self.names.kinds].take(indices) % REPEATED
             return np.where(kinds == Kind.SUPERVISED, Kind.CONTENT, kinds)
-        kinds = plain_kinds(self.tokenizer, arrays[self.names.ids].take(indices))
+        kinds = infer_kinds(self.tokenizer, arrays[self.names.ids].take(indices))
         return np.where(self.renderer.are_template_tokens(texts), Kind.TEMPLATE, kinds)
 
     def are_blank(self, arrays: Arrays, stored: Array) -> Array:
         if not self._has_kinds:
-            blanks, _ = encode_texts(self.renderer.blank_rows(), Rules(self.tokenizer))
+            blanks, _ = encode_texts(self.renderer.blank_rows(), EncodeOptions(self.tokenizer))
             blank_keys = row_keys(Ragged.from_lists(token_row.edited_ids().tolist() for token_row in blanks))
             return np.isin(arrays[self.names.key].take(stored), blank_keys)
 

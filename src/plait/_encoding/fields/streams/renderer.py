@@ -17,7 +17,7 @@ from plait._encoding.fields.streams.masking import Masking
 from plait._encoding.fields.streams.stream import Stream
 from plait._encoding.text.rendered import RenderedText
 from plait._encoding.text.slot import Slot
-from plait._encoding.text.tokenizer import Frame, Tokenizer
+from plait._encoding.text.tokenizer import SpecialTokens, Tokenizer
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,7 +81,7 @@ class Renderer(ABC):
     Attributes:
         reads, also_reads: As for a `Node`.
         slots: The rules for each column that is read as text.
-        frames: The special tokens that may stand around a row's segments.
+        special_tokens: The special tokens that may stand around a row's segments.
         has_answer: Whether some of the text is an answer, whose tokens are the labels.
         learns_all: Whether every token is a label.
         is_prompt: Whether the rendered text ends before its answer.
@@ -98,7 +98,7 @@ class Renderer(ABC):
     reads: Mapping[str, bool]
     also_reads: tuple[str, ...] = ()
     slots: Mapping[str, Slot]
-    frames: Sequence[Frame]
+    special_tokens: Sequence[SpecialTokens]
     has_answer: bool
     learns_all = False
     is_prompt: bool

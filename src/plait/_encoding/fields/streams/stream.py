@@ -80,7 +80,7 @@ def without_layout(field: Stream) -> Stream:
 def limit_of(field: Stream) -> int | None:
     """Return the most tokens that a row may have: `max_length`, or else the width or the tokenizer's limit."""
     tokenizer = getattr(field, "tokenizer", None)
-    defaults = [field.width, tokenizer.traits.max_length if tokenizer else None]
+    defaults = [field.width, tokenizer.max_length if tokenizer else None]
     return field.max_length or min(filter(None, defaults), default=None)
 
 

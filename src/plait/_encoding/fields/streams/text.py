@@ -35,12 +35,11 @@ from plait._encoding.fields.streams.renderer import (
 from plait._encoding.fields.streams.stream import Stream, limit_of, without_layout
 from plait._encoding.fields.streams.unique_rows import identities_of
 from plait._encoding.fields.streams.word_lists import read_words
-from plait._encoding.text.literals import spell_template
-from plait._encoding.text.markers import adopt_own_markers
+from plait._encoding.text.escaping import adopt_own_bos_and_eos
 from plait._encoding.text.rendered import RenderedText
 from plait._encoding.text.slot import Escape, Slot, with_default_cut
-from plait._encoding.text.template import Column, Template, column_names
-from plait._encoding.text.tokenizer import BARE, Tokenizer, TokenizerLike
+from plait._encoding.text.template import Column, Template, column_names, literal_mask
+from plait._encoding.text.tokenizer import NO_SPECIAL_TOKENS, Tokenizer, TokenizerLike
 
 
 @suggests_options
@@ -127,7 +126,7 @@ class TextRenderer(Renderer):
         if len(whole.contexts) > 1:
             raise SpecError(f"A slot with chunks may stand only once in the template of {where.name!r}.")
         self._where, self.tokenizer = where, field.tokenizer
-        self.frames = whole.frames[: len(whole.segments)]
+        self.special_tokens = whole.special_tokens[: len(whole.segments)]
         self.has_answer, self.learns_all = _has_answer(whole), field.supervise
         self.is_prompt = self.has_answer and ends_before_answer(field, where)
         self.template = whole.up_to_answer() if self.is_prompt else whole
@@ -140,7 +139,7 @@ class TextRenderer(Renderer):
             _check_lender(where.beside[stream], where.name, self.tokenizer)
 
         self._title_columns = {name for name in whole.title_columns if where.in_group or whole.columns[name].optional}
-        self._hides_a_prefix = whole.hides_a_prefix
+        self._hides_a_prefix = whole.title_precedes_prefix
         pieces = self.template.segments[-1 if self._hides_a_prefix else 0]
         self.opening = pieces[0] if pieces and isinstance(pieces[0], str) else ""
 
@@ -154,7 +153,7 @@ class TextRenderer(Renderer):
             self.slots |= {allowed.column: whole.columns[allowed.column]}
 
         self.reads = {name: self._may_lack(name) for name in self.slots}
-        self._languages = Languages(self.tokenizer, whole.frame)
+        self._languages = Languages(self.tokenizer, whole.kind)
         self.also_reads = self._languages.columns
         window_column = _window_column(self.template, field, where)
         self.has_windows = window_column is not None
@@ -205,10 +204,10 @@ class TextRenderer(Renderer):
         def render(item: int) -> RenderedText:
             own = {name: column[item] for name, column in values.items()}
             if self.may_be_empty and not any(own[name] for name in texts):
-                return RenderedText([""], [], BARE[1])
+                return RenderedText([""], [], NO_SPECIAL_TOKENS[1])
             rendered = self._render(own)
             if languages and languages[item]:
-                rendered.frame = self._languages.frame_with(languages[item], rendered.frame)
+                rendered.special_tokens = self._languages.special_tokens_with(languages[item], rendered.special_tokens)
             if words:
                 starts = {name: column[item].starts for name, column in words.items()}
                 rendered.word_starts = {name: each for name, each in starts.items() if each is not None}
@@ -228,11 +227,11 @@ class TextRenderer(Renderer):
         # Spans and offsets count a column's characters from its first, so there its text must stay whole.
         counts_characters = bool(self._where.requests) or self.offset_slots is not None
         if self._has_unescaped and rendered.spans and not counts_characters:
-            adopt_own_markers(rendered, self.tokenizer)
+            adopt_own_bos_and_eos(rendered, self.tokenizer)
         return rendered
 
     def are_template_tokens(self, texts: Sequence[str]) -> Array:
-        return spell_template(self.template, texts)
+        return literal_mask(self.template, texts)
 
     def blank_rows(self) -> list[RenderedText]:
         if not self.slots or self.borrows or self.may_be_empty:
@@ -247,8 +246,8 @@ def _template_of(field: Text) -> Template:
     for column in (name for text in texts if isinstance(text, str) for name in column_names(text)):
         slot = field.slots.get(column) or with_default_cut(Slot(), field.tokenizer)
         slots[column] = replace(slot, escape=field.escape) if slot.escape is True else slot
-    frame = {True: "single", False: None, "target": "target"}[field.special_tokens]
-    return Template.build(texts, slots, field.tokenizer, frame, field.add_eos)
+    kind = {True: "single", False: None, "target": "target"}[field.special_tokens]
+    return Template.build(texts, slots, field.tokenizer, kind, field.add_eos)
 
 
 def _has_answer(template: Template) -> bool:
@@ -288,7 +287,7 @@ def _window_column(template: Template, field: Text, where: Placement) -> str | N
     if limit is None:
         raise SpecError(f"The windows of {where.name!r} need a size, and its tokenizer has no limit. Pass max_length.")
     [(name, slot)] = windows
-    if slot.overlap + template.frames[len(template.segments) - 1].size >= limit:
+    if slot.overlap + template.special_tokens[len(template.segments) - 1].size >= limit:
         raise SpecError(
             f"overlap={slot.overlap} leaves a window of {limit} tokens no room to move on. "
             "Lower it, or raise max_length."

@@ -71,7 +71,7 @@ def joined_windows(
 
 
 def span_of(token_row: TokenRow | None, slot: str | None) -> Span | None:
-    spans = () if token_row is None else token_row.source.rendered.spans
+    spans = () if token_row is None else token_row.tokenized.rendered.spans
     return next((span for span in spans if span.name == slot), None)
 
 
@@ -86,7 +86,7 @@ def as_encoded_stream(token_rows: list[TokenRow | None], shift: int) -> EncodedS
             return []
         if not 0 <= start < end <= span.end - span.start:
             raise IndexError(f"the {span.end - span.start} characters of {slot!r}")
-        text = token_row.source.rendered.segments[span.segment][span.start + start : span.start + end]
+        text = token_row.tokenized.rendered.segments[span.segment][span.start + start : span.start + end]
         if not text.isspace():  # white space at an edge may belong to a neighbour's token
             start, end = end - len(text.lstrip()), start + len(text.rstrip())
         first, stop = token_row.touching(span.segment, span.start + start, span.start + end)

@@ -13,7 +13,7 @@ from plait._core.ragged import Array
 from plait._encoding.fields.deduplicator import Deduplicator
 from plait._encoding.fields.items import Items
 from plait._encoding.fields.streams.renderer import Unrendered
-from plait._encoding.text.encoding import Rules, encode_texts
+from plait._encoding.text.encoding import EncodeOptions, encode_texts
 from plait._encoding.text.rendered import RenderedText
 from plait._encoding.text.token_row import TokenRow
 
@@ -50,7 +50,7 @@ class NewRows:
 
     def tokenize(
         self,
-        rules: Rules,
+        rules: EncodeOptions,
         check: Callable[[int, TokenRow], Fault | None],
         *,
         reserved: list[int] | None,

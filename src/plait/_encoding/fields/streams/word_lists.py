@@ -13,7 +13,7 @@ from plait._encoding.fields.items import Items
 from plait._encoding.fields.reading import as_python
 from plait._encoding.text.backend import backend_of
 from plait._encoding.text.tokenizer import Tokenizer
-from plait._encoding.text.words import STAND_IN_WORD, without_tokens
+from plait._encoding.text.words import STAND_IN_WORD, words_without_tokens
 from plait._input.records import refuse_list_as_text
 
 _STOOD_IN = Note(
@@ -38,7 +38,7 @@ def read_words(items: Items, column: str, tokenizer: Tokenizer, *, inference: bo
     values = items.column(column)
     lists = [_words(items, item, column, value, inference) for item, value in enumerate(values)]
     all_words = [word for words in lists for word in words or ()]
-    dropped = without_tokens(all_words, backend_of(tokenizer)) if all_words else set()
+    dropped = words_without_tokens(all_words, backend_of(tokenizer)) if all_words else set()
     found = []
     for item, words in enumerate(lists):
         if words is None:

@@ -157,5 +157,5 @@ def is_utf8(encoding: str | None) -> bool:
 
 
 def wrong_encoding(encoding: str | None) -> Fault:
-    cure = "Name the file's encoding with encoding= (--encoding), such as 'cp1252' or 'utf-16', or save it as UTF-8"
+    cure = "Name the file's encoding with encoding=, such as 'cp1252' or 'utf-16', or save it as UTF-8"
     return Fault("wrong encoding", None, f"this is not {encoding or 'UTF-8'} text", cure)

@@ -112,7 +112,7 @@ def _entries(file: File, text: IO[str], layout: _Layout) -> Iterator[Entry]:
         for lines in _sentences(block, layout):
             if wrong := next((line for line in lines if len(line.cells) != len(layout.names)), None):
                 problem = f"the line must have a cell for each of {show(layout.names)}, but has {show(wrong.cells)}"
-                cure = "Mend the line, or name the columns with columns= (--columns)"
+                cure = "Mend the line, or name the columns with columns="
                 yield file.line(wrong.number), Fault("wrong number of cells", None, problem, cure)
             else:
                 yield file.line(lines[0].number), _record(lines, layout)

@@ -66,7 +66,7 @@ def names_by_position(rows: Sequence[Sequence[str]], wanted: Wanted) -> list[str
 def _unclear(problem: str, width: int, names: dict[int, str], tags: int) -> Fault:
     """Return the fault that asks for `columns=`. Its example has `names` and `tags` at their likely indices."""
     example = [({tags: "tags"} | names).get(index, f"column_{index + 1}") for index in range(width)]
-    cure = f"Name the {width} columns with columns= (--columns), as in columns={example}"
+    cure = f"Name the {width} columns with columns=, as in columns={example}"
     return Fault("wrong column", None, problem, cure)
 
 

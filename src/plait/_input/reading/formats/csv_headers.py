@@ -129,7 +129,7 @@ def _refuse_other_header(file: File, guess: _Guess) -> None:
     for name, *cells in zip(first, *below, strict=False):
         if name and all(map(_NUMBER.fullmatch, cells)):
             problem = f"columns= is for a file with no header, but the row {show(first)} looks like one"
-            cure = "Use rename= (--rename) in place of columns=. If the row is a record, put a header above it"
+            cure = "Use rename= in place of columns=. If the row is a record, put a header above it"
             raise RecordError(str(file.line(guess.first.last_line)), None, problem, cure)
 
 
@@ -203,7 +203,7 @@ def _key(name: str) -> str:
 
 def _no_header(file: File, row: _Row, wanted: Iterable[str]) -> RecordError:
     problem = f"no header names a column that the spec reads, {show(sorted(wanted))}; this row is {show(row.cells)}"
-    cure = f"If the file has no header, name its {row.width} columns with columns= (--columns)"
+    cure = f"If the file has no header, name its {row.width} columns with columns="
     for name in sorted(wanted):
         if close := nearest(name, [cell[:_LONGEST_NAME] for cell in row.cells]):
             cure = f"The nearest to {name!r} is {show(close)}: use one name in the file and the spec. {cure}"

@@ -130,7 +130,7 @@ def _joined(rows: list[_Row]) -> _Row:
 def _no_sentences(origin: Origin) -> RecordError:
     problem = "each row has one word, but no blank line and no column tells where a sentence ends"
     cure = (
-        "Name the column that does, as in rename={'sentence_id': 'id'} (--rename). "
+        "Name the column that does, as in rename={'sentence_id': 'id'}. "
         "If each word is a text of its own, make it a list of one with map="
     )
     return RecordError(str(origin), None, problem, cure)

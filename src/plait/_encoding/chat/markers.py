@@ -19,13 +19,13 @@ from typing import Any, Literal, NamedTuple
 from plait._core.errors import Fault
 from plait._encoding.text.rendered import CharRange
 
-PREFIX = "7304958162083541"  # no end of it is also its start, so a record's digits cannot run into a marker
+MARKER_PREFIX = "7304958162083541"  # no end of it is also its start, so a record's digits cannot run into a marker
 
 # A marker is the prefix and a code of eight digits. An even code starts a range, and the next odd code ends it.
-_MARKER = re.compile(PREFIX + "([0-9]{8})")
+_MARKER = re.compile(MARKER_PREFIX + "([0-9]{8})")
 _ESCAPE_CODE, _GENERATION_START_CODE, _GENERATION_END_CODE, _FIRST_TEXT_CODE = 0, 2, 3, 4
 _ESCAPE, GENERATION_START, GENERATION_END = (
-    f"{PREFIX}{code:08}" for code in (_ESCAPE_CODE, _GENERATION_START_CODE, _GENERATION_END_CODE)
+    f"{MARKER_PREFIX}{code:08}" for code in (_ESCAPE_CODE, _GENERATION_START_CODE, _GENERATION_END_CODE)
 )
 
 TextKind = Literal["text", "reasoning", "argument", "result"]
@@ -67,7 +67,7 @@ class TextMarker:
         stripped = text.strip()
         start = text.index(stripped[:1])
         end = start + len(stripped)
-        return f"{text[:start]}{PREFIX}{code:08}{stripped}{PREFIX}{code + 1:08}{text[end:]}"
+        return f"{text[:start]}{MARKER_PREFIX}{code:08}{stripped}{MARKER_PREFIX}{code + 1:08}{text[end:]}"
 
 
 def escape_controls(text: str, control_pattern: re.Pattern[str]) -> str:
@@ -105,7 +105,7 @@ class Unmarked(NamedTuple):
 
 
 def remove_markers(output: str) -> Unmarked:
-    if PREFIX not in output:
+    if MARKER_PREFIX not in output:
         return Unmarked(output, [], [], [])
     split = _MARKER.split(output)
     runs, codes = split[::2], map(int, split[1::2])

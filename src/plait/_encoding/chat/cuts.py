@@ -18,7 +18,7 @@ from itertools import pairwise
 from typing import NamedTuple
 
 from plait._encoding.chat.delimiters import TurnDelimiters
-from plait._encoding.chat.marks import TextSource
+from plait._encoding.chat.markers import TextSource
 from plait._encoding.chat.rendering import RenderedChat
 from plait._encoding.chat.turns import Turn, TurnFinder
 from plait._encoding.text.backend import backend_of

@@ -2,7 +2,7 @@
 
 By default the name is escaped: it is tokenized as ordinary text. For that, the backend has a second tokenizer in which
 each control token goes by an alias, and `with_aliases` renames only the control tokens that the template wrote. With
-`escape=False` the name is the token, and `adopt_own_markers` keeps a BOS or an EOS from being in the row twice.
+`escape=False` the name is the token, and `adopt_own_bos_and_eos` keeps a BOS or an EOS from being in the row twice.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ import numpy as np
 from plait._core.errors import Fault, show
 from plait._encoding.text.backend import SENTINEL, Backend
 from plait._encoding.text.rendered import CharRange, RenderedText
-from plait._encoding.text.tokenizer import Frame, Tokenizer, Traits
+from plait._encoding.text.tokenizer import SpecialTokens, Tokenizer, Traits
 
 _MOST_STRAY_TOKENS = 2
 _CURE = (
@@ -80,7 +80,7 @@ def templated_fault(rendered: RenderedText, backend: Backend, traits: Traits) ->
     return None
 
 
-def adopt_own_markers(rendered: RenderedText, tokenizer: Tokenizer) -> None:
+def adopt_own_bos_and_eos(rendered: RenderedText, tokenizer: Tokenizer) -> None:
     """Add no BOS or EOS around an unescaped text that brings its own, as "<s>Owls</s>" does.
 
     The text's own tokens move out of their span, so that no cut deletes them and each window has them.
@@ -92,14 +92,14 @@ def adopt_own_markers(rendered: RenderedText, tokenizer: Tokenizer) -> None:
         rendered.inserts = rendered.inserts[:-1]
     if len(rendered.segments) > 1:
         return
-    before, after = rendered.frame.ids
-    types_before, text_type, types_after = rendered.frame.types
+    before, after = rendered.special_tokens.ids
+    types_before, text_type, types_after = rendered.special_tokens.types
     if len(before) == 1 and _take_from_first_span(rendered, names.get(before[0])):
         before, types_before = [], []
     if len(after) == 1 and _take_from_last_span(rendered, names.get(after[0])):
         after, types_after = [], []
-    if len(before) + len(after) < rendered.frame.size:
-        rendered.frame = Frame([before, after], [types_before, text_type, types_after])
+    if len(before) + len(after) < rendered.special_tokens.size:
+        rendered.special_tokens = SpecialTokens([before, after], [types_before, text_type, types_after])
 
 
 def _take_from_first_span(rendered: RenderedText, token: str | None) -> bool:
