@@ -61,7 +61,7 @@ def compare_ways(
     ways["token budget"] = budget_setting, padding(by_tokens)
     if compactable and not packs:
         in_buckets = _padding_in_buckets(data, rows, streams, shuffled, compactable)
-        ways["in buckets"] = f"{size_setting}, then plait.compact or ops.apply", in_buckets
+        ways["in buckets"] = f"{size_setting}, then ops.apply(fn, stream)", in_buckets
     if not packs and (packable := _packable(data.compiled)):
         packed = {node.path: replace(streams[node.path], packed=True, width=None) for node in packable.values()}
         layout = reword('layout="packed"')
