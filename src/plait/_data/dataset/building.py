@@ -70,8 +70,8 @@ class Build:
 
     def _chunks(self) -> Iterator[Sequence[Any]]:
         """Yield the records in lists. The first list is short, since every call of `prepare` reads it."""
-        for piece in self.source.slices():
-            for chunk in piece.chunks():
+        for slice_ in self.source.slices():
+            for chunk in slice_.chunks():
                 yield from filter(None, [chunk.records[:SAMPLE], chunk.records[SAMPLE:]])
 
     @cached_property
@@ -189,7 +189,7 @@ class Build:
             streams = tables.streams_held(self.compiled, name, table)
             found = tables.prepared_rows(self.compiled, name, table, streams)
         else:
-            records = (record for piece in table.slices() for chunk in piece.chunks() for record in chunk.records)
+            records = (record for slice_ in table.slices() for chunk in slice_.chunks() for record in chunk.records)
             streams = table_streams(self.compiled, name, list(islice(records, SAMPLE)))
             key = self._table_key(name, table, streams) if streams else ""  # with no tokens, none is worth keeping
             if other := key and find_store(key, staged.folder, other_than=self.key):
@@ -270,10 +270,10 @@ def _summary(parts: Sequence[PartFile], dropped: int) -> dict[str, Any]:
 
 def _joined_arrays(table_rows: Sequence[PartFile], parts: Sequence[PartFile]) -> dict[str, StreamedArray]:
     """Join the tables' arrays and the parts'. The tables come first, since records point at their rows by number."""
-    pieces = [*table_rows, *parts]
-    names = (name for piece in pieces for name in piece if not tables.is_of_the_table_alone(name))
+    files = [*table_rows, *parts]
+    names = (name for file in files for name in file if not tables.is_of_the_table_alone(name))
     usable = (first + np.flatnonzero(part[IS_USABLE]) for first, part in zip(_first_records(parts), parts, strict=True))
-    return {**join(pieces, names), ROWS: StreamedArray(np.dtype(np.int64), (_usable_count(parts),), usable)}
+    return {**join(files, names), ROWS: StreamedArray(np.dtype(np.int64), (_usable_count(parts),), usable)}
 
 
 def _listing(table_rows: Sequence[PartFile], parts: Sequence[PartFile]) -> Iterator[Bytes]:
@@ -296,8 +296,8 @@ def _check_usable(parts: Sequence[PartFile], scan: Scan, name: str) -> None:
 def _origin(table: Scan | RecordSet, name: str, row: int) -> Origin:
     if isinstance(table, RecordSet):
         return Origin(f"the table {show(name)}", "record", row)
-    for piece in table.slices():
-        for chunk in piece.chunks():
+    for slice_ in table.slices():
+        for chunk in slice_.chunks():
             if row < len(chunk.records):
                 return chunk.origins[row]
             row -= len(chunk.records)

@@ -63,31 +63,31 @@ class Job:
         """Leave out the spec. Its tokenizers are megabytes, so each other process reads it from disk, once."""
         return replace(self, compiled=None)
 
-    def run(self, number: int, piece: Slice, advance: Callable[[int], None] = lambda size: None) -> PartFile:
+    def run(self, number: int, slice_: Slice, advance: Callable[[int], None] = lambda size: None) -> PartFile:
         """Encode one slice into a part, unless an earlier run has left that part."""
         if not self.parts.is_dir():
             raise StoreError(
                 f"A worker cannot see {self.parts}. Give out a folder that all workers share, under the same path."
             )
-        path = self.parts / f"{number}-{fingerprint(self.key, piece.digest)}.part"
+        path = self.parts / f"{number}-{fingerprint(self.key, slice_.digest)}.part"
         part = read_part(path)
-        if part is None or not self._may_reuse(part, piece):
-            return self._encode(piece, path, advance)
-        advance(piece.size)
+        if part is None or not self._may_reuse(part, slice_):
+            return self._encode(slice_, path, advance)
+        advance(slice_.size)
         return part
 
-    def _may_reuse(self, part: PartFile, piece: Slice) -> bool:
+    def _may_reuse(self, part: PartFile, slice_: Slice) -> bool:
         if not part.about["reasons"]:
             return True
         # Its listing names files and lines, which are no part of the content and may have changed.
-        first_chunk = next(chunk for chunk in piece.chunks() if chunk.records)
+        first_chunk = next(chunk for chunk in slice_.chunks() if chunk.records)
         return self.skip and part.about["start"] == str(first_chunk.origins[0])
 
-    def _encode(self, piece: Slice, path: Path, advance: Callable[[int], None]) -> PartFile:
+    def _encode(self, slice_: Slice, path: Path, advance: Callable[[int], None]) -> PartFile:
         encoder = self._encoder()
         chunks, skipped, counts = [], list[Skipped](), NoteCounts()
         records, start = 0, None
-        for chunk in piece.chunks():
+        for chunk in slice_.chunks():
             encoded = encoder.encode(chunk.records)
             for index, fault in encoded.faults.items():
                 if isinstance(fault, SourceFault) or not (self.skip or fault.expected):

@@ -88,7 +88,7 @@ def prepare(
                     rows[table] = stack.enter_context(scan(given, compiled.table_columns(), part_records=part_records))
         skip, today = on_error == "skip", datetime.date.today()
         build = Build(compiled, name, records, rows, skip, part_records, executor, fast, today)
-        build = _with_earlier_numbers(build, out)
+        build = _with_earlier_class_numbers(build, out)
         folder = _folder(build, out)
         store = _current(folder, build.key) or _build_once(build, folder, cached=out is None)
     if not is_tidy(folder):
@@ -137,7 +137,7 @@ def _folder(build: Build, out: str | os.PathLike[str] | None) -> Path:
     return cache_folder() / build.key if out is None else Path(out).expanduser().absolute()
 
 
-def _with_earlier_numbers(build: Build, out: str | os.PathLike[str] | None) -> Build:
+def _with_earlier_class_numbers(build: Build, out: str | os.PathLike[str] | None) -> Build:
     """If the spec has found classes before, have each keep its number."""
     if not (before := build.compiled.found_classes):
         return build

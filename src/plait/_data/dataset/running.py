@@ -57,7 +57,9 @@ def _on_threads(job: Job, slices: Iterable[Slice], advance: Callable[[int], None
 
     with _rare_collections(), ThreadPoolExecutor(THREADS, "plait") as threads:
         try:
-            tasks = (_Task(threads.submit(job.run, number, piece, after_chunk)) for number, piece in enumerate(slices))
+            tasks = (
+                _Task(threads.submit(job.run, number, slice_, after_chunk)) for number, slice_ in enumerate(slices)
+            )
             return _in_order(tasks, THREADS + 1, advance)
         finally:
             stopped.set()
@@ -79,15 +81,15 @@ def _rare_collections() -> Iterator[None]:
 
 def _sent(job: Job, slices: Iterable[Slice], executor: Executor) -> Iterator[_Task]:
     job, attempt = job.for_sending(), uuid.uuid4().hex
-    for number, piece in enumerate(slices):
-        task = pickle.dumps((job, number, piece), pickle.HIGHEST_PROTOCOL)
-        yield _Task(executor.submit(encode_part, task, attempt), len(task), piece.size)
+    for number, slice_ in enumerate(slices):
+        task = pickle.dumps((job, number, slice_), pickle.HIGHEST_PROTOCOL)
+        yield _Task(executor.submit(encode_part, task, attempt), len(task), slice_.size)
 
 
 def encode_part(task: bytes, attempt: str) -> PartFile:
     """Run one task in a worker. Without a new `attempt`, Dask would answer from memory though the file is gone."""
-    job, number, piece = pickle.loads(task)
-    return job.run(number, piece)
+    job, number, slice_ = pickle.loads(task)
+    return job.run(number, slice_)
 
 
 def _in_order(tasks: Iterator[_Task], most: int, advance: Callable[[int], None]) -> list[PartFile]:

@@ -29,7 +29,7 @@ from plait._input.messages.messages import Message
 from plait._input.messages.schemas import read_tools
 from plait._input.unread import is_filled
 
-_ESCAPED = Slot(cut="never")
+_ESCAPED_SLOT = Slot(cut="never")
 _PROMPT_DIFFERS = Note(
     "the template's generation prompt is no prefix of its training text",
     "Inference follows the template, and labels start where the two part. A variable such as enable_thinking, in "
@@ -242,4 +242,4 @@ class ConversationRenderer:
         cuts_after_answer = not (rendered.after_answer or self.shares_cut)
         rendered.spans = self.slots.spans(self.name, messages, chat, exchanges, cuts_after_answer)
         # A span on the first character of a control token's name tells the tokenizer to keep that name text.
-        rendered.spans += [Span(0, position, position + 1, self.name, _ESCAPED) for position in chat.escaped]
+        rendered.spans += [Span(0, position, position + 1, self.name, _ESCAPED_SLOT) for position in chat.escaped]

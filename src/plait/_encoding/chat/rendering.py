@@ -94,7 +94,7 @@ def render_chat(
 
     The texts already have their escape markers. `fragments` is what `insert_columns` returned.
     """
-    true = remove_markers(formatter.render(messages, tools, prompt=prompt))
+    unmarked = remove_markers(formatter.render(messages, tools, prompt=prompt))
     # Markers on blank texts and on generation blocks help, but are more likely to change what the template does.
     for mark_all in (True, False):
         marker = TextMarker(formatter.template.keywords)
@@ -103,10 +103,10 @@ def render_chat(
             for index, message in enumerate(messages)
         ]
         marked = remove_markers(formatter.render(with_markers, tools, prompt=prompt, mark_generation=mark_all))
-        if marked.text == true.text:
+        if marked.text == unmarked.text:
             break
     else:
-        marked = align(marked, true.text)
+        marked = align(marked, unmarked.text)
 
     def prompt_before(index: int) -> str:
         with suppress(Fault):
@@ -116,7 +116,7 @@ def render_chat(
     located = [LocatedText(start, end, marker.sources[number]) for start, end, number in marked.pairs]
     found = {number for _, _, number in marked.pairs}
     dropped = [source for number, source in enumerate(marker.sources) if number not in found]
-    return RenderedChat(true.text, located, dropped, true.escaped, marked.generation_blocks, prompt_before)
+    return RenderedChat(unmarked.text, located, dropped, unmarked.escaped, marked.generation_blocks, prompt_before)
 
 
 def _mark_message(

@@ -143,7 +143,7 @@ class CompiledSpec:
 
     @cached_property
     def unread_check(self) -> UnreadColumnCheck:
-        known = _with_tops([column for node in self.nodes for column in (*node.reads, *node.also_reads)])
+        known = _with_top_columns([column for node in self.nodes for column in (*node.reads, *node.also_reads)])
         training = not self.inference
         learns = training and self._has_targets
         if self.adapter is None:
@@ -173,12 +173,12 @@ class CompiledSpec:
     def source_columns(self) -> Wanted:
         """Tell the reader every top-level column that a record may be asked for."""
         adapter = self.adapter.built_in if self.adapter else None
-        read = _with_tops([*(column for node in self.nodes for column in node.reads), *self.sort_columns])
+        read = _with_top_columns([*(column for node in self.nodes for column in node.reads), *self.sort_columns])
         read = read.union(adapter.columns if adapter else ())
         read = read.union(column for node in self.nodes for column in node.also_reads)
         read = read.union(SPLIT_COLUMNS if self.unread_check.learns else ())
         texts = [node for node in self.text_streams if is_text(node) and not node.where.in_group]
-        kept = _with_tops(list(self.keep))
+        kept = _with_top_columns(list(self.keep))
         return Wanted(
             names=read | kept,
             watches=self.unread_check,
@@ -237,6 +237,6 @@ class CompiledSpec:
         return tree
 
 
-def _with_tops(paths: list[str]) -> frozenset[str]:
+def _with_top_columns(paths: list[str]) -> frozenset[str]:
     """Return the dotted paths, and the top-level column of each."""
     return frozenset(top for path in paths for top in (path, path.partition(".")[0]))

@@ -78,7 +78,8 @@ def describe(declaration: Mapping[str, Any], without: Collection[str] = ()) -> t
             return {"Field": {"module": module, "class": name, **code, "options": options}}
         if is_dataclass(value):
             kind = _built_in_type(value)
-            return {kind.__name__: {name: as_json(getattr(value, name)) for name in _chosen(value, kind, without)}}
+            names = _non_default_options(value, kind, without)
+            return {kind.__name__: {name: as_json(getattr(value, name)) for name in names}}
         if isinstance(value, Mapping):
             return {"mapping": {str(key): as_json(inner, keeps_tuples=keeps_tuples) for key, inner in value.items()}}
         if isinstance(value, list | tuple | range):
@@ -94,13 +95,14 @@ def describe(declaration: Mapping[str, Any], without: Collection[str] = ()) -> t
 def plain_options(value: Any, without: Collection[str] = ()) -> Any:
     """Return a declaration, or a field, as nested dicts to compare. A tokenizer stands there as its traits."""
     if isinstance(value, Tokenizer):
-        return {name: getattr(value.traits, name) for name in _chosen(value.traits, Traits, without)}
+        return {name: getattr(value.traits, name) for name in _non_default_options(value.traits, Traits, without)}
     if is_custom(value):
         identity = {"class": type(value).__qualname__, "its code": code_digest(type(value))}
         return identity | plain_options(options_of(value))
     if is_dataclass(value):
         kind = _built_in_type(value)
-        options = {name: plain_options(getattr(value, name), without) for name in _chosen(value, kind, without)}
+        names = _non_default_options(value, kind, without)
+        options = {name: plain_options(getattr(value, name), without) for name in names}
         return {"type": kind.__name__, **options}
     if isinstance(value, Mapping):
         return {str(key): plain_options(inner, without) for key, inner in value.items()}
@@ -180,7 +182,7 @@ def _traits(entry: dict[str, Any]) -> Traits:
     return traits
 
 
-def _chosen(value: Any, kind: type, without: Collection[str]) -> list[str]:
+def _non_default_options(value: Any, kind: type, without: Collection[str]) -> list[str]:
     """List the options that are not at their defaults. So a later release can add some and keep every fingerprint."""
     options = [option for option in fields(kind) if option.name not in without]
     return [each.name for each in options if each.default is MISSING or getattr(value, each.name) != each.default]

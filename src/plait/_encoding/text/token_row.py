@@ -144,7 +144,7 @@ class TokenRow:
         for span in rendered.spans:
             if span.slot.supervise and not rendered.turns:
                 answers.append(span)
-            elif (turns := bisect_right(turn_starts, span.start)) and span.end <= rendered.turns[turns - 1][1]:
+            elif (begun := bisect_right(turn_starts, span.start)) and span.end <= rendered.turns[begun - 1][1]:
                 continue  # it lies in a supervised turn, which is handled below
             elif span.start < span.end or not self.tokenized.offsets:
                 kinds[slice(*self.touching(span.segment, span.start, span.end))] = Kind.CONTENT

@@ -58,7 +58,7 @@ class RenderedNode(StreamNode):
             slot.cut == "window" and (renderer.learns_all or slot.supervise) for slot in field.slots.values()
         )
         self._has_kinds = renderer.has_answer or chunks is not None or self._learns_windows
-        self._rules = self._tokenizing_rules(chunks)
+        self._encode_options = self._choose_encode_options(chunks)
         self._features = self._choose_features()
         self.inputs = (*self.layout_keys(), *(key for feature in self._features for key in feature.inputs))
         self.extras = tuple(key for feature in self._features for key in feature.extras)
@@ -69,12 +69,14 @@ class RenderedNode(StreamNode):
             self.keys += ("placeholders", "chunks")
             self.token_arrays += (self.context.names.ids,)
         if allowed := renderer.allowed_answers:
-            rules = replace(self._rules, limit=None, with_kinds=True, windows=False, tokenize_all=False, words=False)
-            samples, _ = encode_texts(list(map(allowed.render_sample, allowed.answers)), rules)
+            options = replace(
+                self._encode_options, limit=None, with_kinds=True, windows=False, tokenize_all=False, words=False
+            )
+            samples, _ = encode_texts(list(map(allowed.render_sample, allowed.answers)), options)
             self.choices = Choices(allowed.column, allowed.answers, samples, prompt_only=self.is_prompt)
             self.keys += ("choices",)
 
-    def _tokenizing_rules(self, chunks: Chunks | None) -> EncodeOptions:
+    def _choose_encode_options(self, chunks: Chunks | None) -> EncodeOptions:
         field, renderer = self.field, self.renderer
         # A shifted row stores one token more than it lays out. Choices keep room for that token in inference too.
         extra = int(field.shift) if renderer.allowed_answers else self.shift
@@ -136,7 +138,7 @@ class RenderedNode(StreamNode):
         new = NewRows.render(unrendered, seen, merge=not (self.field.share_cut or state.is_table))
         golds = [golds[row] for row in new.firsts]
         new.tokenize(
-            self._rules,
+            self._encode_options,
             partial(self._fault_of, golds),
             reserved=self._room_for_answers([golds[number] for number in new.rendered]),
             siblings=[rows.owner(new.firsts[number]) for number in new.rendered] if self.field.share_cut else None,
@@ -189,7 +191,7 @@ class RenderedNode(StreamNode):
         return arrays
 
     def _with_refs(
-        self, arrays: dict[str, Array], new: NewRows, seen: Deduplicator, turns: Sequence[int] | None
+        self, arrays: dict[str, Array], new: NewRows, seen: Deduplicator, row_counts: Sequence[int] | None
     ) -> FieldArrays:
         """Remember the new rows, and add the arrays that lead from each item to its stored rows."""
         names, has_windows = self.names, self.renderer.has_windows
@@ -199,8 +201,8 @@ class RenderedNode(StreamNode):
         keys = ContentKeys(seen.keys[new.refs], seen.cut[new.refs])
         if has_windows:
             refs = seen.windows_of(new.refs, windows)
-        elif turns is not None:
-            refs = Ragged.from_lengths(new.refs, turns)
+        elif row_counts is not None:
+            refs = Ragged.from_lengths(new.refs, row_counts)
             keys = keys.folded(refs.offsets)
         else:
             return FieldArrays(arrays | {names.ref: new.refs}, keys)

@@ -50,7 +50,7 @@ class NewRows:
 
     def tokenize(
         self,
-        rules: EncodeOptions,
+        options: EncodeOptions,
         check: Callable[[int, TokenRow], Fault | None],
         *,
         reserved: list[int] | None,
@@ -59,7 +59,7 @@ class NewRows:
     ) -> None:
         """Tokenize and `check` them. `reserved` and `siblings` are as for `encode_texts`, one for each rendered row."""
         texts = list(self.rendered.values())
-        token_rows, faults = encode_texts(texts, rules, reserved=reserved, siblings=siblings, fast=fast)
+        token_rows, faults = encode_texts(texts, options, reserved=reserved, siblings=siblings, fast=fast)
         self.token_rows = [None] * len(self.firsts)
         for index, (number, token_row) in enumerate(zip(self.rendered, token_rows, strict=True)):
             if fault := faults.get(index) or check(number, token_row):
