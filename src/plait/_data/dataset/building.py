@@ -118,6 +118,7 @@ class Build:
         return {name: _digest(table) for name, table in self.tables.items()}
 
     def write(self, staged: StagedSnapshot) -> None:
+        """Copy the arrays of a store that has the same ones under another spec, or else encode the source."""
         other = find_store(self._arrays_key, staged.folder, other_than=self.key)
         classes = other.manifest.about.get("classes", {}) if other else self.classes
         compiled = with_classes(self.compiled, classes)
@@ -132,8 +133,8 @@ class Build:
         """Encode the tables and the records, and publish the store. `compiled` has the `classes` that were found."""
         spec_key, saved_spec = compiled.declaration.fingerprint(), staged.staging / SPEC
         key = fingerprint(VERSION, REVISION, self._date, spec_key, *self._custom_digests)
-        trial = self._probe_records, self._probe
-        job = Job(key, staged.parts, compiled, saved_spec, spec_key, self.skip, self.fast, self.today, *trial)
+        probing = self._probe_records, self._probe
+        job = Job(key, staged.parts, compiled, saved_spec, spec_key, self.skip, self.fast, self.today, *probing)
         joined = {name: self._table(job, name, staged) for name in self.tables}
         job = replace(job, key=fingerprint(key, self._table_digests, self.part_records), tables=joined)
         parts, noted = self._parts(job, self.source, self.name)
@@ -152,7 +153,7 @@ class Build:
             "noted": list(counts),
             "summary": _summary(parts, self.source.dropped),
             "skipped_in_tables": sum(table.about["skipped"] for table in rows),
-            "holds": [self._arrays_key, *(table.key for table in reusable)],
+            "holds": [self._arrays_key, *(table.key for table in reusable)],  # `find_store` looks for these
             "tables": {table.key: tables.entry_to_keep(table.rows) for table in reusable},
             **({"classes": classes} if classes else {}),
             **({"own_fields": self._own_fields(parts)} if compiled.custom_nodes else {}),
@@ -172,6 +173,7 @@ class Build:
         return {"code": list(self._probe.code.values()), "content": content}
 
     def _parts(self, job: Job, scan: Scan, name: str) -> tuple[list[PartFile], NoteCounts]:
+        """Run the job on every slice. Return the parts that have records, and the notes of all."""
         with progress(f"Tokenizing {name}", scan.size) as advance:
             parts = run(job, scan.slices(), self.executor, advance)
         counts = NoteCounts()

@@ -1,13 +1,17 @@
 """Fields: each turns some columns of records into stored arrays, and some rows of those into entries of a batch.
 
 A field, such as `Text("{query}", tokenizer)`, is a frozen declaration that users write. A spec compiles it to a node,
-which does the work. A file holds both: `streams/tokens.py` has `Tokens` and its `TokensNode`.
+which does the work. Most files hold both: `streams/tokens.py` has `Tokens` and its `TokensNode`. `Text` and `Chat`
+share the node in `streams/rendered.py`.
 
-    field, custom    `Field`, the base of all fields, and the node that runs a user's own
+    field, custom    `Field`, the base of all fields, and the node that runs a user's own. `custom_checks` and
+                     `custom_arrays` serve that node
     node, compiling  What the engine asks of a node, and how a spec's fields become nodes
     items, reading   Records as a node sees them, and reading a column as texts or numbers
+    deduplicator     Stores a row that recurs only once
     streams/         Rows of tokens: `Text`, `Chat` and `Tokens`
-    labels/          What is said of a record or of its tokens: `Value`, `Tags`, `Positions` and `Answer`
+    labels/          What is said of a record or of its tokens: `Value`, `Tags`, `Positions` and `Answer`.
+                     The `labels` of a chat or a text are not here, but in `streams/features.py`
     groups/          Lists of members: `Group` and `Take`
 """
 

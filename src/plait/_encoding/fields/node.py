@@ -199,7 +199,7 @@ class Node(ABC):
         return None
 
 
-# A built-in field registers itself with these three functions. Their defaults are for a user's field.
+# A built-in field registers with `compile_field` in its own file, and with the other two if their defaults do not fit.
 
 
 @singledispatch
@@ -216,5 +216,9 @@ def requests_of(field: Field, where: Placement) -> Sequence[Request]:
 
 @singledispatch
 def as_stored(field: Field) -> Field:
-    """Return the field without the options that only draw or lay out. Fields that agree in this store the same."""
+    """Return the field without the options that only draw or lay out. Fields that agree in this store the same.
+
+    Set such an option to its default. Keys leave defaults out, so existing stores then keep their keys. A field that
+    holds other fields must pass them through this function itself, as `Group` does.
+    """
     return field

@@ -51,6 +51,7 @@ class Assembler:
                 yield self._batch(rows[start:stop], context, return_tensors)
 
     def _batch(self, rows: PlanRows, context: BatchContext, return_tensors: str) -> Batch:
+        """Have each node lay out its entries, and arrange those as the spec says."""
         compiled, out = self.compiled, dict[str, Any]()
         if compiled.custom_nodes and RECORD_KEYS in self.arrays:
             windows = 0 if rows.windows is None or compiled.spread else rows.windows

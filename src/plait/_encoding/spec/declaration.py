@@ -19,7 +19,11 @@ _DEFAULT = object()
 
 
 class Declaration(NamedTuple):
-    """The arguments of `Spec`, and the `new_tokens` of `for_inference`. Stores' keys depend on this order."""
+    """The arguments of `Spec`. Stores' keys depend on their order here.
+
+    Attributes:
+        new_tokens: The `max_new_tokens` of `for_inference`. None means that the spec is for training.
+    """
 
     adapter: Adapter | None
     fields: Mapping[str, Field]

@@ -144,6 +144,7 @@ def _fit_to_limit(
     rows: list[TokenRow], options: EncodeOptions, limit: int, reserved: Sequence[int], siblings: Sequence[int] | None
 ) -> dict[int, Fault]:
     """Cut the rows that are too long, or give them windows. Return the faults of those that still do not fit."""
+    # A context's placeholders are not inserted yet. They will replace the one sentinel that the row has for them.
     excesses = [
         len(row) + room + (row.context.placeholders - 1 if row.context else 0) - limit
         for row, room in zip(rows, reserved, strict=True)

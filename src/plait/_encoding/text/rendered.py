@@ -21,7 +21,11 @@ CharRange = tuple[int, int]
 
 
 class Kind(IntEnum):
-    """What made a token. Stores hold these numbers."""
+    """What made a token. Stores hold these numbers.
+
+    `TEMPLATE` is the template's own text or a special token. `CONTENT` is the record's text, and `SUPERVISED` is an
+    answer to learn. A `PLACEHOLDER` stands for text that a second encoder reads.
+    """
 
     TEMPLATE = 0
     CONTENT = 1
@@ -71,7 +75,7 @@ class RenderedText:
         spans: The characters that the record's columns filled.
         special_tokens: The special tokens that go around the segments.
         inserts: What replaces each `SENTINEL` outside the spans, in order: ready ids, or a context's placeholders.
-        turns: In a chat, the turns to learn. If there are none, the spans of answers are learnt.
+        turns: In a chat, the characters of each turn to learn. If there are none, the spans of answers are learnt.
         exchanges: In a chat, the earlier exchanges that a cut may drop, oldest first. Each is dropped whole.
         after_answer: In a chat, what follows the last answer. A cut drops this first.
         prompt_end: In inference, the row ends before the first token that reaches past this character.

@@ -44,7 +44,8 @@ NEEDED = Needed(PROMPT_WORDS, JUDGMENTS | _THOUGHTS | _VERDICTS)
 def adapt_chat(record: Record, *, alpaca: bool = True, last_only: bool = False, inference: bool = False) -> Adapted:
     """Give the record `messages`, unless its prompt and its completion are plain strings.
 
-    With `alpaca`, read the layouts of instructions too. With `last_only`, only the last answer is learnt.
+    With `alpaca`, also read the columns of Alpaca, of ms-swift and of the Responses API. With `last_only`, only the
+    last answer is learnt.
     """
     adapted = Adapted(record)
     name, given = find(record, MESSAGES)
@@ -59,7 +60,7 @@ def adapt_chat(record: Record, *, alpaca: bool = True, last_only: bool = False, 
         turns = _prompt_and_completion(adapted)
         if turns is None:
             refuse_misspelt(record, MESSAGES[:-1], _COLUMNS)
-    if len(record) > 1:
+    if len(record) > 1:  # with one column, no other can repeat it or hold tools
         _mark_repeats_used(adapted, turns or [new_turn("user", record.get("prompt"))], has_messages=given is not None)
     if inference:
         adapted.used.update(_ANSWERS)

@@ -1,4 +1,7 @@
-"""The units of work. Readers make pieces, a worker gets a slice of pieces, and it encodes them chunk by chunk."""
+"""The units of work. Readers make pieces, a worker gets a slice of pieces, and it encodes them chunk by chunk.
+
+A piece is not parsed yet, and a chunk is. What the worker writes for its slice is a part.
+"""
 
 from __future__ import annotations
 

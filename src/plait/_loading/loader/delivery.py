@@ -20,6 +20,8 @@ from plait._loading.planner.ranks import Steps
 
 @dataclass(frozen=True)
 class Delivery:
+    """Gets each step's batch from `rows`. For a dataset that is its `RecordSet`, which hands on to an `Assembler`."""
+
     rows: RowSource
     seed: int
     return_tensors: Literal["pt", "np"] = "pt"

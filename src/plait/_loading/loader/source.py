@@ -38,8 +38,8 @@ class LoaderOptions:
 class PlanSource(ABC):
     """What one rank gets in any epoch, from any position in it. It keeps no position of its own.
 
-    A loader uses `rows`, `start`, `steps`, `count_steps`, `describe`, `save` and `restore`. Their defaults serve a
-    source that plans whole epochs. One that plans as it reads would override them.
+    A loader uses `rows`, `start`, `steps`, `count_steps`, `describe`, `save` and `restore`. `plan_source` makes
+    a `DatasetSource` or a `MixSource`. Neither has to do with `plait.Source`, which reads files.
 
     Attributes:
         rows: What the batches are made of.

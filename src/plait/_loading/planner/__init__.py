@@ -2,7 +2,8 @@
 
 `planner` makes an epoch's plan: it sorts rows by length (`order`), then `cut`s them into batches or `pack`s them
 within a budget (`cost`), and keeps `distinct` ones apart. `ranks` deals the batches out. `limits` refuses what could
-never fit.
+never fit. No row loses tokens here: a cut is the end of a batch. `records` here are rows of the plan, of which a record
+may have several.
 
 A loader's saved state is a position in a plan, so what these functions plan never changes, and tests pin it. A better
 planner needs a new version of the state.

@@ -1,4 +1,4 @@
-"""Cut a run of records into the longest batches that a budget allows."""
+"""Divide a run of rows into the longest batches that a budget allows."""
 
 from __future__ import annotations
 

@@ -14,7 +14,7 @@ def length_order(footprints: Footprints, key: np.uint64) -> Array:
     """Return an order in which neighbours are of like length in every padded stream. Ties keep their order.
 
     Each row is a point with one axis for each stream. The order follows a Hilbert curve through the points, any section
-    of which stays inside a small box. With one stream that is a plain sort, longest first.
+    of which stays inside a small box. With one stream that is a sort, longest first.
     """
     axes = _axes(footprints)
     count = len(next(iter(footprints.values())).rows)
@@ -43,7 +43,8 @@ def _axes(footprints: Footprints) -> list[Array]:
     axes = []
     for widths, rows in streams:
         if widths.max() > 256:  # long records seldom tie, so without a blur they would keep their neighbours for ever
-            widths = widths + (widths * (np.arange(len(widths)) & 255) >> 16)  # their places are random already
+            # Add up to 0.4% to each width, by the row's place in the pool. Those places are random already.
+            widths = widths + (widths * (np.arange(len(widths)) & 255) >> 16)
         axes.append((widths.max() - widths) * round(rows / fewest))  # one more column costs a token in every row
     return axes
 

@@ -17,8 +17,8 @@ from plait._loading.planner.order import length_order
 from plait._loading.planner.pack import can_pack, pack
 
 POOL = 2**18  # records that are grouped together: more would save little padding, and would not fit the CPU's cache
-_RUN = 16  # neighbours go to one pool, because their lengths share a cache line
-_SWEEP = 64
+_RUN = 16  # so many neighbouring rows go to one pool, because their lengths share a cache line
+_SWEEP = 64  # batches that `evened` sorts by cost at a time
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -38,6 +38,7 @@ class Settings:
         return self.max_tokens is not None or self.group_by_length or self.largest_first
 
     def key(self, epoch: int, *purpose: object) -> np.uint64:
+        """Return the random key for one choice in a plan. Without `shuffle`, it is the same in every epoch."""
         return salt("plan", self.seed, epoch, *purpose) if self.shuffle else salt("plan", *purpose)
 
 
@@ -82,7 +83,7 @@ def batches_within_budget(
     shared: Ragged | None,
     copies: Array | None = None,
 ) -> Iterator[Ragged]:
-    """Yield batches of all the rows in a pool."""
+    """Yield batches of all the rows in a pool. `shared` is as for `plan_epoch`, and `copies` as for `plan_mixed`."""
     max_tokens = settings.max_tokens or 0
     while len(pool):
         own = select(footprints, pool)

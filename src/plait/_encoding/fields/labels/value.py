@@ -83,6 +83,8 @@ class Numbers(NamedTuple):
 
 @compile_field.register(Value)
 class ValueNode(ClassNode):
+    """Stores a number or a vector for each item. A `Value` in `Tokens(aligned=)` gets no node: `TokensNode` runs it."""
+
     def __init__(self, field: Value, where: Placement) -> None:
         super().__init__(where)
         self.field, self.optional = field, field.optional or where.inference
@@ -180,6 +182,7 @@ class ValueNode(ClassNode):
             out[self.keys[1]] = np.zeros_like(mask) if batch.filler else mask
 
     def numbers(self, arrays: Arrays, rows: Array) -> Numbers:
+        """Return the values as they are stored, for `inspect`. Batches come from `lay_out`."""
         present = arrays[self._mask][rows] if self.optional else np.ones(len(rows), np.bool_)
         return Numbers(arrays[self._values][rows], present)
 

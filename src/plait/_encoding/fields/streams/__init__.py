@@ -3,7 +3,8 @@
 `stream` has what all of them share, and `names` the names of their stored arrays. `tokens` takes ready ids. A stream of
 text takes these steps, which `rendered` runs:
 
-1. A renderer, in `text` or `chat`, reads a record's columns and renders them as one text.
+1. A renderer, in `text` or `chat`, reads a record's columns and renders them as one text. `renderer` has its
+   interface. `word_lists` and `languages` serve `text`.
 2. `unique_rows` renders and tokenizes each different text once.
 3. `token_rows` turns the tokens into stored arrays.
 4. Each feature adds its own arrays, and later its entries in the batch: labels, type ids and offsets in `features`,

@@ -165,6 +165,7 @@ class ChatRenderer(Renderer):
         return self._field.date is None and reads_the_date(conversation.templates, conversation.variables)
 
     def read(self, items: Items, state: EncodeState) -> Unrendered:
+        """Read the messages, but render nothing yet. `NewRows.render` calls `render` for each chat that is new."""
         self._refuse_a_name_for_a_template()
         column = self._field.column
         chats, plain_items = self._read_chats(items)

@@ -44,9 +44,10 @@ class Feature(ABC):
 
 
 class Labels(Feature):
-    """The targets are the answers' tokens or, with `learns_all`, all but placeholders. A `REPEATED` token is none.
+    """Makes `labels` from the stored ids and kinds, when a batch is laid out. The labels themselves are not stored.
 
-    `has_kinds` says whether the store holds what made each token. It does not where every token is a target.
+    The targets are the answers' tokens or, with `learns_all`, all but placeholders. A `REPEATED` token is no target.
+    `has_kinds` says whether the store holds each token's `Kind`. Without kinds, every token is a target.
     """
 
     def __init__(self, names: StreamArrayNames, *, shift: int, learns_all: bool, has_kinds: bool) -> None:
@@ -69,6 +70,7 @@ class Labels(Feature):
         stream[self.inputs[0]] = labels
 
     def _are_ignored(self, kinds: Array) -> Array:
+        # A kind with `REPEATED` added is above `PLACEHOLDER`, so both tests leave it out.
         return kinds >= Kind.PLACEHOLDER.value if self._learns_all else kinds != Kind.SUPERVISED.value
 
 

@@ -81,6 +81,7 @@ class RenderedNode(StreamNode):
         # A shifted row stores one token more than it lays out. Choices keep room for that token in inference too.
         extra = int(field.shift) if renderer.allowed_answers else self.shift
         has_offsets = renderer.offset_slots is not None
+        # Offsets, masking and other fields all need to know which token came from where.
         follows_tokens = has_offsets or renderer.masking is not None or bool(self.where.requests)
         return EncodeOptions(
             self.tokenizer,
@@ -126,7 +127,10 @@ class RenderedNode(StreamNode):
         return token_row.edited_ids()[: len(token_row) - len(around.ids[-1])].tolist()
 
     def encode(self, items: Items, state: EncodeState) -> FieldArrays:
-        """Read the items, tokenize the rows that are new, and point each item at its stored rows."""
+        """Read the items, tokenize the rows that are new, and point each item at its stored rows.
+
+        A row's *gold* is the number of its answer among the stream's choices, or -1 if it has none.
+        """
         unrendered = self.renderer.read(items, state)
         rows = items if unrendered.sizes is None else SomeItems(items, owners(np.array(unrendered.sizes, int)).tolist())
         golds = self.choices.read(rows, unrendered.answers) if self.choices else [-1] * len(rows)
@@ -193,7 +197,10 @@ class RenderedNode(StreamNode):
     def _with_refs(
         self, arrays: dict[str, Array], new: NewRows, seen: Deduplicator, row_counts: Sequence[int] | None
     ) -> FieldArrays:
-        """Remember the new rows, and add the arrays that lead from each item to its stored rows."""
+        """Remember the new rows, and add the arrays that lead from each item to its stored rows.
+
+        `row_counts` says how many rows each item has, if a chat is split into its turns.
+        """
         names, has_windows = self.names, self.renderer.has_windows
         new_keys = ContentKeys(arrays[names.key], ragged_in(arrays, names.cuts).lengths > 0)
         windows = [len(windows_of(token_row)) for token_row in new.token_rows] if has_windows else []

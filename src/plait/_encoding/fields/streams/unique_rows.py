@@ -25,6 +25,7 @@ class NewRows:
     Attributes:
         refs: The stored row for each row of the chunk. The rows "a", "b" and "a" give [0, 1, 0].
         firsts: For each new row, its first index in the chunk: here [0, 1]. The other attributes follow this list.
+        rendered, faults, notes: By a new row's index in `firsts`. A row that could not be rendered has only a fault.
     """
 
     refs: Array
