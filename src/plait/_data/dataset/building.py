@@ -70,8 +70,8 @@ class Build:
 
     def _chunks(self) -> Iterator[Sequence[Any]]:
         """Yield the records in lists. The first list is short, since every call of `prepare` reads it."""
-        for piece in self.source.slices():
-            for chunk in piece.chunks():
+        for slice_ in self.source.slices():
+            for chunk in slice_.chunks():
                 yield from filter(None, [chunk.records[:SAMPLE], chunk.records[SAMPLE:]])
 
     @cached_property
@@ -118,6 +118,7 @@ class Build:
         return {name: _digest(table) for name, table in self.tables.items()}
 
     def write(self, staged: StagedSnapshot) -> None:
+        """Copy the arrays of a store that has the same ones under another spec, or else encode the source."""
         other = find_store(self._arrays_key, staged.folder, other_than=self.key)
         classes = other.manifest.about.get("classes", {}) if other else self.classes
         compiled = with_classes(self.compiled, classes)
@@ -132,8 +133,8 @@ class Build:
         """Encode the tables and the records, and publish the store. `compiled` has the `classes` that were found."""
         spec_key, saved_spec = compiled.declaration.fingerprint(), staged.staging / SPEC
         key = fingerprint(VERSION, REVISION, self._date, spec_key, *self._custom_digests)
-        trial = self._probe_records, self._probe
-        job = Job(key, staged.parts, compiled, saved_spec, spec_key, self.skip, self.fast, self.today, *trial)
+        probing = self._probe_records, self._probe
+        job = Job(key, staged.parts, compiled, saved_spec, spec_key, self.skip, self.fast, self.today, *probing)
         joined = {name: self._table(job, name, staged) for name in self.tables}
         job = replace(job, key=fingerprint(key, self._table_digests, self.part_records), tables=joined)
         parts, noted = self._parts(job, self.source, self.name)
@@ -152,7 +153,7 @@ class Build:
             "noted": list(counts),
             "summary": _summary(parts, self.source.dropped),
             "skipped_in_tables": sum(table.about["skipped"] for table in rows),
-            "holds": [self._arrays_key, *(table.key for table in reusable)],
+            "holds": [self._arrays_key, *(table.key for table in reusable)],  # `find_store` looks for these
             "tables": {table.key: tables.entry_to_keep(table.rows) for table in reusable},
             **({"classes": classes} if classes else {}),
             **({"own_fields": self._own_fields(parts)} if compiled.custom_nodes else {}),
@@ -172,6 +173,7 @@ class Build:
         return {"code": list(self._probe.code.values()), "content": content}
 
     def _parts(self, job: Job, scan: Scan, name: str) -> tuple[list[PartFile], NoteCounts]:
+        """Run the job on every slice. Return the parts that have records, and the notes of all."""
         with progress(f"Tokenizing {name}", scan.size) as advance:
             parts = run(job, scan.slices(), self.executor, advance)
         counts = NoteCounts()
@@ -189,7 +191,7 @@ class Build:
             streams = tables.streams_held(self.compiled, name, table)
             found = tables.prepared_rows(self.compiled, name, table, streams)
         else:
-            records = (record for piece in table.slices() for chunk in piece.chunks() for record in chunk.records)
+            records = (record for slice_ in table.slices() for chunk in slice_.chunks() for record in chunk.records)
             streams = table_streams(self.compiled, name, list(islice(records, SAMPLE)))
             key = self._table_key(name, table, streams) if streams else ""  # with no tokens, none is worth keeping
             if other := key and find_store(key, staged.folder, other_than=self.key):
@@ -270,10 +272,10 @@ def _summary(parts: Sequence[PartFile], dropped: int) -> dict[str, Any]:
 
 def _joined_arrays(table_rows: Sequence[PartFile], parts: Sequence[PartFile]) -> dict[str, StreamedArray]:
     """Join the tables' arrays and the parts'. The tables come first, since records point at their rows by number."""
-    pieces = [*table_rows, *parts]
-    names = (name for piece in pieces for name in piece if not tables.is_of_the_table_alone(name))
+    files = [*table_rows, *parts]
+    names = (name for file in files for name in file if not tables.is_of_the_table_alone(name))
     usable = (first + np.flatnonzero(part[IS_USABLE]) for first, part in zip(_first_records(parts), parts, strict=True))
-    return {**join(pieces, names), ROWS: StreamedArray(np.dtype(np.int64), (_usable_count(parts),), usable)}
+    return {**join(files, names), ROWS: StreamedArray(np.dtype(np.int64), (_usable_count(parts),), usable)}
 
 
 def _listing(table_rows: Sequence[PartFile], parts: Sequence[PartFile]) -> Iterator[Bytes]:
@@ -296,8 +298,8 @@ def _check_usable(parts: Sequence[PartFile], scan: Scan, name: str) -> None:
 def _origin(table: Scan | RecordSet, name: str, row: int) -> Origin:
     if isinstance(table, RecordSet):
         return Origin(f"the table {show(name)}", "record", row)
-    for piece in table.slices():
-        for chunk in piece.chunks():
+    for slice_ in table.slices():
+        for chunk in slice_.chunks():
             if row < len(chunk.records):
                 return chunk.origins[row]
             row -= len(chunk.records)

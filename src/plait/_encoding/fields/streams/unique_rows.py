@@ -25,6 +25,7 @@ class NewRows:
     Attributes:
         refs: The stored row for each row of the chunk. The rows "a", "b" and "a" give [0, 1, 0].
         firsts: For each new row, its first index in the chunk: here [0, 1]. The other attributes follow this list.
+        rendered, faults, notes: By a new row's index in `firsts`. A row that could not be rendered has only a fault.
     """
 
     refs: Array
@@ -50,7 +51,7 @@ class NewRows:
 
     def tokenize(
         self,
-        rules: EncodeOptions,
+        options: EncodeOptions,
         check: Callable[[int, TokenRow], Fault | None],
         *,
         reserved: list[int] | None,
@@ -59,7 +60,7 @@ class NewRows:
     ) -> None:
         """Tokenize and `check` them. `reserved` and `siblings` are as for `encode_texts`, one for each rendered row."""
         texts = list(self.rendered.values())
-        token_rows, faults = encode_texts(texts, rules, reserved=reserved, siblings=siblings, fast=fast)
+        token_rows, faults = encode_texts(texts, options, reserved=reserved, siblings=siblings, fast=fast)
         self.token_rows = [None] * len(self.firsts)
         for index, (number, token_row) in enumerate(zip(self.rendered, token_rows, strict=True)):
             if fault := faults.get(index) or check(number, token_row):
