@@ -1,6 +1,7 @@
 """What users rely on, in a form that can be compared with the files in `fixtures/`.
 
-After an addition to the public surface, `python tests/pinned.py` writes the first two of them again.
+After an addition to the public surface, `python tests/pinned.py` writes the pinned API again, and adds the batches of
+new recipes. It changes no batch that is already pinned.
 """
 
 import importlib
@@ -127,5 +128,6 @@ def _flags():
 
 if __name__ == "__main__":
     (FIXTURES / "public_api.txt").write_text("\n".join(public_api()) + "\n")
-    rows = (f"{json.dumps(name)}: {json.dumps(golden_batch(name))}" for name in golden_names())
+    pinned = json.loads((FIXTURES / "golden_batches.json").read_text())
+    rows = (f"{json.dumps(name)}: {json.dumps(pinned.get(name) or golden_batch(name))}" for name in golden_names())
     (FIXTURES / "golden_batches.json").write_text("{\n" + ",\n".join(rows) + "\n}\n")

@@ -152,7 +152,7 @@ def _work_in(scope: Scope) -> Iterator[tuple[str, dict[str, int]]]:
     arrays = scope.arrays
     for node in scope.streams:
         stored = scope.stored_rows(node)
-        starts, lengths = node.spans(arrays, stored)
+        starts, lengths = node.starts_and_lengths(arrays, stored)
         counts = _work_of_rows(arrays[node.names.ids], starts, lengths, node.layout, node.sharing)
         if is_label := node.label_finder(arrays):
             counts["labelled"] = int(is_label(ranges(starts + node.shift, lengths)).sum())

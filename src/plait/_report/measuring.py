@@ -61,7 +61,7 @@ def stream_stats(scope: Scope) -> Iterator[StreamStats]:
     arrays = scope.arrays
     for node in scope.streams:
         stored = scope.stored_rows(node)
-        starts, lengths = node.spans(arrays, stored)
+        starts, lengths = node.starts_and_lengths(arrays, stored)
         lost = node.lost_tokens(arrays, stored)
         is_label = node.label_finder(arrays)
         labels = count_in_ranges(is_label, starts + node.shift, lengths) if is_label else None

@@ -68,7 +68,7 @@ def streams_of(scope: Scope) -> Iterator[StreamLines]:
     """Yield each built-in stream of the scope, followed by its chunks if it has any."""
     for node in scope.streams:
         stored = scope.stored_rows(node)
-        _, lengths = node.spans(scope.arrays, stored)
+        _, lengths = node.starts_and_lengths(scope.arrays, stored)
         yield StreamLines(name_of(node), node.layout, lengths, _lines(node, scope, stored))
         if node.context:
             yield _chunks(name_of_chunks(node), node.context, scope, stored)

@@ -1,7 +1,7 @@
 """From a source and a spec to a stored dataset, from a folder back to that dataset, and views of it.
 
 preparing, building     `prepare` finds the store for an input, or builds it. `tables` does so for its tables
-running, encoding       The parts of a build, on threads or on an executor
+running, encoding       The parts of a build, on threads or on an executor. `totals` adds them up
 dataset                 `Dataset`, `load` and `concat`
 record_set              The engine's side of a dataset. `stored`, `views` and `concatenation` implement it
 splitting, values       What `split` and `with_values` do

@@ -3,26 +3,21 @@
 from __future__ import annotations
 
 import datetime
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import Executor
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import accumulate, islice
+from itertools import islice
 from typing import Any
 
-import numpy as np
-
-from plait._core.arrays import IS_CUT, IS_USABLE
 from plait._core.errors import Origin, RecordError, show
 from plait._core.hashing import array_fingerprint, fingerprint
 from plait._core.notes import NoteCounts
-from plait._data.dataset import tables
-from plait._data.dataset.encoding import SKIPPED, Job, JoinedTable
+from plait._data.dataset import tables, totals
+from plait._data.dataset.encoding import Job, JoinedTable
 from plait._data.dataset.record_set import RecordSet
 from plait._data.dataset.running import progress, run
-from plait._data.dataset.stored import LISTING, ROWS, SPEC
-from plait._data.dataset.summary import listing_of, read_listing, renumbered
+from plait._data.dataset.stored import LISTING, SPEC
 from plait._data.store.cache import find_store, offer
 from plait._data.store.files import Bytes
 from plait._data.store.folder import StagedSnapshot
@@ -133,8 +128,18 @@ class Build:
         """Encode the tables and the records, and publish the store. `compiled` has the `classes` that were found."""
         spec_key, saved_spec = compiled.declaration.fingerprint(), staged.staging / SPEC
         key = fingerprint(VERSION, REVISION, self._date, spec_key, *self._custom_digests)
-        probing = self._probe_records, self._probe
-        job = Job(key, staged.parts, compiled, saved_spec, spec_key, self.skip, self.fast, self.today, *probing)
+        job = Job(
+            key=key,
+            parts=staged.parts,
+            compiled=compiled,
+            saved_spec=saved_spec,
+            spec_fingerprint=spec_key,
+            skip=self.skip,
+            fast=self.fast,
+            today=self.today,
+            probe_records=self._probe_records,
+            probe=self._probe,
+        )
         joined = {name: self._table(job, name, staged) for name in self.tables}
         job = replace(job, key=fingerprint(key, self._table_digests, self.part_records), tables=joined)
         parts, noted = self._parts(job, self.source, self.name)
@@ -151,17 +156,17 @@ class Build:
             "date": self._date,
             "choices": compiled.choice_tokens,
             "noted": list(counts),
-            "summary": _summary(parts, self.source.dropped),
+            "summary": totals.summary_of(parts, self.source.dropped),
             "skipped_in_tables": sum(table.about["skipped"] for table in rows),
             "holds": [self._arrays_key, *(table.key for table in reusable)],  # `find_store` looks for these
             "tables": {table.key: tables.entry_to_keep(table.rows) for table in reusable},
             **({"classes": classes} if classes else {}),
             **({"own_fields": self._own_fields(parts)} if compiled.custom_nodes else {}),
         }
-        arrays = _joined_arrays(rows, parts)
+        arrays = totals.joined_arrays(rows, parts)
         for table in reusable:
             arrays |= tables.arrays_to_keep(table.key, table.rows)
-        self._publish(staged, about, arrays, _listing(rows, parts))
+        self._publish(staged, about, arrays, totals.joined_listing(rows, parts))
 
     def _own_fields(self, parts: Sequence[PartFile]) -> dict[str, Any]:
         """Hash the code of the user's fields, and the content that it stored, which the input alone does not decide."""
@@ -177,11 +182,11 @@ class Build:
         with progress(f"Tokenizing {name}", scan.size) as advance:
             parts = run(job, scan.slices(), self.executor, advance)
         counts = NoteCounts()
-        for first_record, part in zip(_first_records(parts), parts, strict=True):
+        for first_record, part in zip(totals.first_records(parts), parts, strict=True):
             for note, total, records in NoteCounts(part.about["noted"]):
                 counts.add(note, total, records, first_record)
         parts = [part for part in parts if part.about["records"]]
-        _check_usable(parts, scan, name)
+        totals.require_usable(parts, scan, name)
         return parts, counts
 
     def _table(self, job: Job, name: str, staged: StagedSnapshot) -> JoinedTable:
@@ -199,7 +204,7 @@ class Build:
             else:
                 job = replace(job, key=fingerprint(job.key, name, streams), table=name, streams=streams)
                 parts, noted = self._parts(job, table, f"the table {show(name)}")
-                about = {"skipped": _reasons(parts).total(), "noted": list(noted)}
+                about = {"skipped": totals.skip_reasons(parts).total(), "noted": list(noted)}
                 found = tables.TableRows(join(parts, parts[0]), about)
 
         stem = staged.parts / fingerprint(job.key, name, _digest(table), self.part_records)
@@ -250,49 +255,6 @@ def _add_notes_of_table(counts: NoteCounts, table: str, noted: NoteCounts) -> No
     """Count a table's notes without examples, since its rows are no records."""
     for note, total, _ in noted:
         counts.add(note._replace(kind=f"{note.kind}, in the table {show(table)}"), total, [])
-
-
-def _first_records(parts: Sequence[PartFile]) -> list[int]:
-    return list(accumulate((part.about["records"] for part in parts), initial=0))[:-1]
-
-
-def _reasons(parts: Sequence[PartFile]) -> Counter[str]:
-    return sum((Counter(part.about["reasons"]) for part in parts), Counter())
-
-
-def _usable_count(parts: Sequence[PartFile]) -> int:
-    return sum(part.about["records"] for part in parts) - _reasons(parts).total()
-
-
-def _summary(parts: Sequence[PartFile], dropped: int) -> dict[str, Any]:
-    reasons, cut = _reasons(parts), sum(int(np.count_nonzero(part[IS_CUT] & part[IS_USABLE])) for part in parts)
-    counts = {"kept": _usable_count(parts) - cut, "cut": cut, "skipped": reasons.total(), "dropped": dropped}
-    return counts | {"reasons": dict(reasons.most_common())}
-
-
-def _joined_arrays(table_rows: Sequence[PartFile], parts: Sequence[PartFile]) -> dict[str, StreamedArray]:
-    """Join the tables' arrays and the parts'. The tables come first, since records point at their rows by number."""
-    files = [*table_rows, *parts]
-    names = (name for file in files for name in file if not tables.is_of_the_table_alone(name))
-    usable = (first + np.flatnonzero(part[IS_USABLE]) for first, part in zip(_first_records(parts), parts, strict=True))
-    return {**join(files, names), ROWS: StreamedArray(np.dtype(np.int64), (_usable_count(parts),), usable)}
-
-
-def _listing(table_rows: Sequence[PartFile], parts: Sequence[PartFile]) -> Iterator[Bytes]:
-    for first, part in zip(_first_records(parts), parts, strict=True):
-        yield listing_of(renumbered(read_listing(part[SKIPPED]), first)).data
-    for table in table_rows:
-        yield listing_of(record._replace(number=None) for record in read_listing(table[SKIPPED])).data
-
-
-def _check_usable(parts: Sequence[PartFile], scan: Scan, name: str) -> None:
-    if not parts and scan.dropped:
-        raise RecordError(name, None, f"map returned nothing for all {scan.dropped:,} records", "Return the record")
-    if not parts:
-        raise RecordError(name, None, "holds no records", "Give a source with at least one")
-    if not _usable_count(parts):
-        first, records = next(read_listing(parts[0][SKIPPED])), _reasons(parts).total()
-        raise RecordError(name, None, f"all {records:,} records were skipped", f"The first: {first.message[:-1]}")
 
 
 def _origin(table: Scan | RecordSet, name: str, row: int) -> Origin:

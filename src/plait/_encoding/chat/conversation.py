@@ -110,7 +110,7 @@ class ConversationRenderer:
             checker.check_tools(tools, formatter, chat, finder.turns)
 
         # Say what is learnt, and what a cut may take.
-        rendered = RenderedText([chat.text], [], NO_SPECIAL_TOKENS[1], contexts)
+        rendered = RenderedText([chat.text], [], NO_SPECIAL_TOKENS, contexts)
         if self.inference:
             rendered.end_as_prompt()
         else:

@@ -106,9 +106,7 @@ def _tokenize_contexts(rows: list[TokenRow], chunks: Chunks, fast: bool) -> dict
     """Give each row's context its ids under the second encoder's tokenizer, and its ratio. Return the faults."""
     unique = {row.context.text: row.context for row in rows if row.context}
     rendered_texts = [
-        RenderedText(
-            [text], [Span(0, 0, len(text), context.name, Slot(escape=context.slot.escape))], NO_SPECIAL_TOKENS[1]
-        )
+        RenderedText([text], [Span(0, 0, len(text), context.name, Slot(escape=context.slot.escape))], NO_SPECIAL_TOKENS)
         for text, context in unique.items()
     ]
     backend = backend_of(chunks.tokenizer)

@@ -15,7 +15,7 @@ from plait._core.ragged import Array, offsets_of
 from plait._encoding.text.backend import SENTINEL
 from plait._encoding.text.rendered import Context, RenderedText, Span
 from plait._encoding.text.slot import Slot
-from plait._encoding.text.tokenizer import NO_SPECIAL_TOKENS, SpecialTokens, Tokenizer
+from plait._encoding.text.tokenizer import NO_SPECIAL_TOKENS, NO_SPECIAL_TOKENS_IN_PAIR, SpecialTokens, Tokenizer
 
 _ELEMENT = re.compile(r"\{\{|\}\}|\{([^{}]+)\}|[{}]|[^{}]+")
 _STREAM_TOKENS = re.compile(r"@([^\[\]]+)(?:\[(-?\d+)?:(-?\d+)?\])?")
@@ -97,7 +97,7 @@ class Template:
         self.contexts = [element for element in elements if isinstance(element, Column) and element.slot.chunks]
         special_tokens = self.tokenizer.special_tokens
         self.special_tokens = (
-            [NO_SPECIAL_TOKENS[1], NO_SPECIAL_TOKENS[2]]
+            [NO_SPECIAL_TOKENS, NO_SPECIAL_TOKENS_IN_PAIR]
             if self.kind is None
             else [special_tokens[self.kind], special_tokens["pair"]]
         )

@@ -61,8 +61,8 @@ class SpecialTokens:
         return all(type_id == int(index > 2) for index, entry in enumerate(self.types) for type_id in entry)
 
 
-NO_SPECIAL_TOKENS = {1: SpecialTokens([[], []], [[], [0], []]), 2: SpecialTokens([[], [], []], [[], [0], [], [1], []])}
-"""No special tokens, for one segment and for two."""
+NO_SPECIAL_TOKENS = SpecialTokens([[], []], [[], [0], []])
+NO_SPECIAL_TOKENS_IN_PAIR = SpecialTokens([[], [], []], [[], [0], [], [1], []])
 
 
 @dataclass(frozen=True)

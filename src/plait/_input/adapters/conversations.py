@@ -33,6 +33,7 @@ from plait._input.unread import JUDGMENTS, Needed, is_filled
 _OWN_COLUMNS = (*MESSAGES, "prompt", "completion", *SYSTEM, *TOOLS, *END_KEYS)
 _ANSWERS = ("completion", "output", "response")
 _COLUMNS = (*_OWN_COLUMNS, *ALPACA, *RESPONSES, "query", "response", "question")
+_OFTEN_MISSPELT = tuple(name for name in MESSAGES if name != "contents")  # "content" is no slip for "contents"
 _THOUGHTS = frozenset({"reasoning", "thinking"})
 _VERDICTS = frozenset(
     {"chosen", "rejected", "correct", "correctness", "success", "resolved", "passed", "accepted", "valid", "verified"}
@@ -59,7 +60,7 @@ def adapt_chat(record: Record, *, alpaca: bool = True, last_only: bool = False, 
         name, answer = "prompt", "completion"
         turns = _prompt_and_completion(adapted)
         if turns is None:
-            refuse_misspelt(record, MESSAGES[:-1], _COLUMNS)
+            refuse_misspelt(record, _OFTEN_MISSPELT, _COLUMNS)
     if len(record) > 1:  # with one column, no other can repeat it or hold tools
         _mark_repeats_used(adapted, turns or [new_turn("user", record.get("prompt"))], has_messages=given is not None)
     if inference:

@@ -124,7 +124,7 @@ class ChatRenderer(Renderer):
         _check_placement(field, where, answer_slot)
         self._field, self.tokenizer = field, field.tokenizer
         self.special_tokens = (
-            [NO_SPECIAL_TOKENS[1], self.tokenizer.special_tokens["single"]] if field.plain else [NO_SPECIAL_TOKENS[1]]
+            [NO_SPECIAL_TOKENS, self.tokenizer.special_tokens["single"]] if field.plain else [NO_SPECIAL_TOKENS]
         )
         self.is_prompt = ends_before_answer(field, where)
         self.splits_turns = field.turns == "split" and not self.is_prompt
@@ -176,7 +176,7 @@ class ChatRenderer(Renderer):
             if self._plain and item in plain_items:
                 return self._plain.render(chat.values)
             if not chat.messages:  # the record is faulty, and has been reported
-                return RenderedText([""], [], NO_SPECIAL_TOKENS[1])
+                return RenderedText([""], [], NO_SPECIAL_TOKENS)
             if MARKER_PREFIX in identities[item]:
                 raise Fault("bad text", column, f"it holds the number {MARKER_PREFIX}, which plait uses", "Change it")
             return self._conversation.render(chat, self._date(state.today))

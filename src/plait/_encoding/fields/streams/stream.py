@@ -141,7 +141,7 @@ class StreamNode(Node):
     def stored_rows(self, arrays: Arrays, rows: Array) -> Array:
         return arrays[self.names.ref].take(rows).astype(np.int64)
 
-    def spans(self, arrays: Arrays, stored: Array) -> tuple[Array, Array]:
+    def starts_and_lengths(self, arrays: Arrays, stored: Array) -> tuple[Array, Array]:
         """Return where each stored row's inputs start among the ids, and how many they are."""
         starts, lengths = starts_and_lengths(arrays[self.names.offsets], stored)
         return starts, lengths - 1 if self.shift else lengths
@@ -156,7 +156,7 @@ class StreamNode(Node):
 
     def footprints(self, arrays: Arrays, rows: Array, epoch: Epoch | None, seed: int) -> dict[str, Footprint]:
         stored = self.stored_rows(arrays, rows)
-        _, lengths = self.spans(arrays, stored)
+        _, lengths = self.starts_and_lengths(arrays, stored)
         footprints = {self.path: self.layout.footprint(np.ones_like(lengths), lengths, lengths)}
         if self.context:
             footprints[self.context.path] = self.context.footprint(arrays, stored)
@@ -165,7 +165,7 @@ class StreamNode(Node):
     def lay_out_ids(self, rows: Array, batch: BatchContext, out: dict[str, Any]) -> StreamRows:
         """Add the stream's dict to `out`, with `input_ids` and what tells a model where the rows are."""
         stored = self.stored_rows(batch.arrays, rows)
-        starts, lengths = self.spans(batch.arrays, stored)
+        starts, lengths = self.starts_and_lengths(batch.arrays, stored)
         layout = batch.layouts[self.path] = self.layout.for_lengths(lengths)
         input_ids = layout.fill(batch.arrays[self.names.ids], starts, self.pad_id)
         out[self.name] = {"input_ids": input_ids, **layout.structure()}

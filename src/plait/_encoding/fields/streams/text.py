@@ -204,7 +204,7 @@ class TextRenderer(Renderer):
         def render(item: int) -> RenderedText:
             own = {name: column[item] for name, column in values.items()}
             if self.may_be_empty and not any(own[name] for name in texts):
-                return RenderedText([""], [], NO_SPECIAL_TOKENS[1])
+                return RenderedText([""], [], NO_SPECIAL_TOKENS)
             rendered = self._render(own)
             if languages and languages[item]:
                 rendered.special_tokens = self._languages.special_tokens_with(languages[item], rendered.special_tokens)

@@ -192,7 +192,7 @@ class TokensNode(StreamNode):
         return (lambda indices: arrays[name].take(indices) != IGNORED) if name else None
 
     def are_blank(self, arrays: Arrays, stored: Array) -> Array:
-        return self.spans(arrays, stored)[1] == 0
+        return self.starts_and_lengths(arrays, stored)[1] == 0
 
 
 def _padding_of(key: str) -> int:
