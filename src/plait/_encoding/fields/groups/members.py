@@ -220,7 +220,7 @@ def _has(members: MemberList, key: str) -> bool:
 
 
 def _give_the_table(table: str) -> str:
-    return f"Give the table with tables={{{table!r}: FILE}}"
+    return f"Give the table with tables={{{table!r}: 'FILE'}}"
 
 
 def _passed_over(column: str, key: str) -> Fault:
