@@ -20,7 +20,7 @@ from plait._encoding.spec import Batch, Spec
 from plait._encoding.text.slot import Chunks, Slot
 from plait._input.adapters.judgments import judged_queries
 from plait._input.reading import Source
-from plait._loading.loader import Loader, Outputs, collect
+from plait._loading.loader import Loader, Outputs, collect, micro_batches
 from plait._model.check_packing import PackingCheck, check_packing
 from plait._model.compact import Savings, compact, savings
 from plait._report import Report, inspect
@@ -69,6 +69,7 @@ __all__ = [
     "inspect",
     "judged_queries",
     "load",
+    "micro_batches",
     "mix",
     "prepare",
     "recipes",

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from plait._core.ragged import Array
+import numpy as np
+
+from plait._core.prefixes import Sequences, common_prefixes, trie_order
+from plait._core.ragged import Array, ranges
 
 
 @dataclass(frozen=True)
@@ -33,3 +37,38 @@ class Footprint:
         longest = self.longest[records]
         tokens = longest if self.tokens is self.longest else self.tokens[records]
         return replace(self, rows=self.rows[records], longest=longest, tokens=tokens)
+
+
+@dataclass(frozen=True)
+class DistinctFootprint:
+    """What each row of a plan costs where padding is free and shared prefixes count once.
+
+    Attributes:
+        alone: Its distinct tokens in all streams, in a batch of its own.
+        leads: For each stream that shares prefixes, the row's longest sequence. Only these are compared between
+            rows, so a batch's cost is an upper bound.
+    """
+
+    alone: Array
+    leads: Sequence[Sequences]
+
+    def take(self, rows: Array) -> DistinctFootprint:
+        return DistinctFootprint(self.alone[rows], [lead.take(rows) for lead in self.leads])
+
+    def sorted_within(self, runs: Array) -> tuple[Array, Array]:
+        """Sort each run of rows by the stream with the most tokens. Return the order, and what each row shares.
+
+        A row shares tokens with the one before it in that order, and the first of a run shares none.
+        """
+        if not self.leads:
+            return np.arange(len(self.alone)), np.zeros_like(self.alone)
+        largest, *others = sorted(self.leads, key=lambda lead: -int(lead.lengths.sum()))
+        order, shared = trie_order(largest, runs)
+        followers = ranges(runs[:-1] + 1, np.maximum(np.diff(runs) - 1, 0))
+        for lead in others:
+            shared[followers] += common_prefixes(lead.take(order[followers - 1]), lead.take(order[followers]))
+        return order, shared
+
+    def as_packed(self) -> dict[str, Footprint]:
+        """Return the costs as those of one packed stream, which any part of the planner takes."""
+        return {"": Footprint(np.ones_like(self.alone), self.alone, self.alone, packed=True)}

@@ -28,7 +28,7 @@ def pad_rows(
 ) -> Array:
     """Return a matrix whose row `i` is `values[starts[i]:starts[i] + lengths[i]]`, padded with `fill` to `width`."""
     firsts = starts + lengths - width if left else starts
-    rows = values.windows(firsts, width) if isinstance(values, ChainedArray) else gather_windows(values, firsts, width)
+    rows = gather_windows(values, firsts, width)
     if fill == 0 and rows.dtype.kind in "iu":  # a product in the store's narrow type is the cheapest mask
         rows *= length_mask(lengths, width, left=left, dtype=rows.dtype)
         return rows.astype(dtype, copy=False)
@@ -38,7 +38,9 @@ def pad_rows(
 
 
 def gather_windows(values: Array, starts: Array, width: int) -> Array:
-    """Return a matrix whose row `i` is `values[starts[i]:starts[i] + width]`, with zeros past either end."""
+    """Return a matrix whose row `i` is `values[starts[i]:starts[i] + width]`. Past either end it holds any values."""
+    if isinstance(values, ChainedArray):
+        return values.windows(starts, width)
     if not len(starts) or not width:
         return np.zeros((len(starts), width), values.dtype)
     last = len(values) - width

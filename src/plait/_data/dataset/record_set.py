@@ -12,7 +12,7 @@ import numpy as np
 
 from plait._core.arrays import IS_USABLE, RECORD_KEYS, Arrays
 from plait._core.errors import Error, show
-from plait._core.footprint import Footprint
+from plait._core.footprint import DistinctFootprint, Footprint
 from plait._core.ragged import Array, Ragged, ranges
 from plait._core.randomness import Epoch
 from plait._data.dataset.migrations import compiled_for
@@ -24,6 +24,7 @@ from plait._encoding.spec.added import Added
 from plait._encoding.spec.assembling import Assembler
 from plait._encoding.spec.compiled import CompiledSpec
 from plait._encoding.spec.rows import PlanRows, count_rows, distinct_keys, footprints
+from plait._encoding.spec.sharing import distinct_footprint
 
 
 class NoSuchRecord(Error, IndexError):
@@ -160,6 +161,9 @@ class RecordSet(RowSource):
 
     def footprints(self, rows: Array | slice, *, epoch: Epoch | None, seed: int) -> dict[str, Footprint]:
         return footprints(self.compiled, self.arrays, self.find(rows), epoch=epoch, seed=seed)
+
+    def distinct_footprint(self, rows: Array | slice, *, epoch: Epoch | None, seed: int) -> DistinctFootprint:
+        return distinct_footprint(self.compiled, self.arrays, self.find(rows), epoch=epoch, seed=seed)
 
     def distinct_keys(self, names: Sequence[str] | None) -> Ragged:
         """Return, for every row, the keys that no other row of its batch may have."""

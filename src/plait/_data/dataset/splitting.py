@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 from numbers import Real
 from typing import Literal
 
@@ -10,16 +9,11 @@ import numpy as np
 
 from plait._core.arguments import require_count
 from plait._core.arrays import QUERY_KEYS, RECORD_KEYS
-from plait._core.errors import Error, show, suggest
-from plait._core.hashing import row_keys
-from plait._core.ragged import Array, Ragged
+from plait._core.errors import Error, show
+from plait._core.ragged import Array
 from plait._core.randomness import hash_with, salt
+from plait._data.dataset.families import family_keys, require_family_name
 from plait._data.dataset.record_set import RecordSet
-from plait._encoding.fields.groups.ids import id_keys
-from plait._encoding.spec.added import AddedName
-from plait._encoding.spec.assembling import kept_columns
-
-_BLOCK = 8192  # kept columns that are parsed at a time
 
 
 def held_out(records: RecordSet, fraction: float, seed: int, by: str | Literal[False] | None) -> Array:
@@ -52,7 +46,10 @@ def _keys(records: RecordSet, by: str | Literal[False] | None) -> Array:
     stored = records.locate(records.usable)
     if by is False:
         return stored
-    return _first_copies(_contents(records, stored), stored) if by is None else _named_keys(records, by)
+    if by is None:
+        return _first_copies(_contents(records, stored), stored)
+    require_family_name([records], by, "by")
+    return family_keys(records, by)
 
 
 def _contents(records: RecordSet, stored: Array) -> Array:
@@ -84,31 +81,3 @@ def _first_copies(contents: Array, stored: Array) -> Array:
     order, firsts = contents.argsort(), np.empty_like(stored)
     firsts[order] = np.minimum.reduceat(stored[order], is_first.nonzero()[0])[is_first.cumsum() - 1]
     return firsts
-
-
-def _named_keys(records: RecordSet, by: str) -> Array:
-    """Hash each record's added value, field or kept column of this name."""
-    compiled, stored = records.compiled, records.locate(records.usable)
-    if isinstance(by, str) and (added := records.added.get(AddedName(None, by))):
-        values = added.values[added.rows_of(records.usable)]
-        return row_keys(Ragged(values, np.arange(len(values) + 1)))
-    fields = {node.name: node for node in compiled.nodes if node.content_keys(records.arrays, stored[:0]) is not None}
-    if isinstance(by, str) and by in fields:
-        return np.asarray(fields[by].content_keys(records.arrays, stored))
-    if by not in compiled.keep:
-        raise Error(
-            f"by must name a stream, a value or a kept column, or be False, not {show(by)}. "
-            f"{suggest(by, [*fields, *compiled.keep])}. Spec(keep=...) keeps a column."
-        )
-    column, keys = list(compiled.keep).index(by), []
-    for start in range(0, len(stored), _BLOCK):
-        kept = kept_columns(records.arrays, stored[start : start + _BLOCK])
-        keys.append(id_keys([_as_text(values[column]) for values in kept]))
-    return np.concatenate(keys)
-
-
-def _as_text(value: object) -> str:
-    """Spell 7, 7.0 and "7" alike, as ids are, since formats differ in which they give."""
-    if isinstance(value, float) and value.is_integer():
-        value = int(value)
-    return value if isinstance(value, str) else json.dumps(value, sort_keys=True)

@@ -7,10 +7,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from plait._core.orders import jittered, random_order, strides
-from plait._core.ragged import Array, offsets_of
+from plait._core.orders import jittered, random_order, sorting_order, strides
+from plait._core.ragged import Array, Ragged, offsets_of
 from plait._core.randomness import Epoch, salt
 from plait._data.dataset import RecordSet
+from plait._data.dataset.families import families_of_rows
 from plait._data.mix.quotas import Quotas
 
 _MEASURED_AT_ONCE = 2**16  # rows, so that a tiny dataset's many rounds do not take a call each
@@ -42,6 +43,15 @@ class Cycle:
         self._fixed_tokens: Array | None = None
         self._tokens_before_round = [0]
         self._found: dict[int, int] = {}
+        self.families = np.zeros(0, np.int64)
+        self._rows_by_family: Array | None = None
+
+    def keep_together(self, name: str | None) -> None:
+        """Go round family by family, or with no name record by record, so that an epoch takes their rows together."""
+        self.families = families_of_rows(self._records, name)
+        sizes = np.unique(self.families, return_counts=True)[1]
+        rows = Ragged.from_lengths(sorting_order(self.families), sizes)
+        self._rows_by_family = rows.take(self._walk(np.arange(len(rows)), len(rows))).values
 
     def positions(self, quotas: Quotas, number: int, epoch: int) -> range:
         """Return the positions that an epoch takes, for the dataset that has this number in the mix."""
@@ -64,7 +74,10 @@ class Cycle:
     def _at(self, positions: Array) -> tuple[Array, Array]:
         rounds = positions // self.size
         steps = positions - rounds * self.size
-        return strides(steps, self.size, salt("mix", self._seed, self._name)) if self._shuffle else steps, rounds
+        return self._walk(steps, self.size) if self._rows_by_family is None else self._rows_by_family[steps], rounds
+
+    def _walk(self, steps: Array, count: int) -> Array:
+        return strides(steps, count, salt("mix", self._seed, self._name)) if self._shuffle else steps
 
     def _order(self, count: int, epoch: int) -> tuple[Array, Array | None]:
         def key(purpose: str) -> np.uint64:

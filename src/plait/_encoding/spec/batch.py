@@ -38,9 +38,11 @@ class Info:
         records: The number of each row's record in the dataset, from 0; -1 in a filler.
         filler: Whether the batch only evens out the ranks. Its labels are all -100 and its masks False.
         datasets: In a mix, the name of each row's dataset, within which `records` counts. Otherwise None.
+        targets: From `micro_batches`, the number of labels in the update's batches on all ranks. Otherwise None.
     """
 
     datasets: list[str] | None = None
+    targets: int | None = None
     _windows: Array | None = None
 
     def __init__(self, records: Array, filler: bool, details: Callable[[], Details], windows: Array | None = None):
@@ -73,7 +75,7 @@ class Info:
         return self._find_details()
 
     def __getstate__(self) -> dict[str, Any]:
-        names = ("records", "filler", "datasets", "_details", "_windows")
+        names = ("records", "filler", "datasets", "targets", "_details", "_windows")
         return {name: getattr(self, name) for name in names}
 
     def __repr__(self) -> str:

@@ -91,6 +91,11 @@ def with_classes(compiled: CompiledSpec, found: FoundClasses) -> CompiledSpec:
     return CompiledSpec(compiled.declaration._replace(fields=fields))
 
 
+def with_found_classes(compiled: CompiledSpec) -> CompiledSpec:
+    """Give the fields the classes that an earlier `prepare` found for this spec, if there was one."""
+    return with_classes(compiled, compiled.found_classes) if compiled.found_classes else compiled
+
+
 def _seekers(compiled: CompiledSpec) -> list[ClassNode]:
     return [node for node in compiled.nodes if isinstance(node, ClassNode) and node.finds_classes]
 

@@ -1,15 +1,16 @@
-"""One batch straight from records: the engine's whole way, in memory."""
+"""Batches straight from records: the engine's whole way, in memory."""
 
 from __future__ import annotations
 
 import datetime
 from collections.abc import Mapping, Sequence
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from plait._core.arguments import require_count
+from plait._core.arrays import Arrays
 from plait._core.errors import Blank, Fault, Origin, SpecError, show
 from plait._core.ragged import Ragged, owners, ranges
 from plait._encoding.fields.custom import CustomNode
@@ -17,12 +18,23 @@ from plait._encoding.fields.groups.group import GroupNode
 from plait._encoding.fields.groups.table import MemoryTable
 from plait._encoding.spec.assembling import Assembler
 from plait._encoding.spec.batch import Batch
-from plait._encoding.spec.classes import classes_held, find_classes, with_classes
+from plait._encoding.spec.classes import classes_held, find_classes, with_classes, with_found_classes
 from plait._encoding.spec.compiled import CompiledSpec
 from plait._encoding.spec.encoders import SAMPLE, Encoder, no_id, table_streams
 from plait._encoding.spec.rows import PlanRows, count_rows
 from plait._input.reading import read_records
 from plait._input.records import Record, id_of
+
+
+class EncodedRecords(NamedTuple):
+    """What a store would hold of some records, and all their rows."""
+
+    compiled: CompiledSpec
+    arrays: Arrays
+    rows: PlanRows
+
+    def assembler(self) -> Assembler:
+        return Assembler(self.compiled, self.arrays, self.rows.__getitem__)
 
 
 def collate(
@@ -33,10 +45,19 @@ def collate(
     tables: Mapping[str, Any],
     return_tensors: str,
 ) -> Batch:
-    require_count("epoch", epoch, least=0, optional=True)
+    encoded = encode_in_memory(compiled, records, epoch, tables)
+    plan = Ragged(np.arange(len(encoded.rows)), np.array([0, len(encoded.rows)]))
+    return next(encoded.assembler().batches(plan, epoch=int(epoch or 0), seed=seed, return_tensors=return_tensors))
+
+
+def encode_in_memory(
+    compiled: CompiledSpec, records: Sequence[Record], epoch: int | None, tables: Mapping[str, Any]
+) -> EncodedRecords:
+    """Encode all the records, or raise the first one's fault. The epoch may be None only if nothing is drawn."""
+    require_count("epoch", int(epoch) if isinstance(epoch, np.integer) else epoch, least=0, optional=True)
     if epoch is None:
         _require_no_draws(compiled)
-    compiled = _with_classes_of_batch(compiled, records)
+    compiled = _with_classes_of_batch(with_found_classes(compiled), records)
     compiled.check_tables(tables)
     bound = {name: _in_memory(compiled, name, table) for name, table in tables.items()}
     encoder = Encoder(compiled, bound, datetime.date.today(), fast=False, needs_keys=compiled.varies)
@@ -48,9 +69,7 @@ def collate(
     arrays = compiled.dataset_arrays(arrays, numbers)
     sizes = count_rows(compiled.row_bounds, arrays, numbers)
     rows = PlanRows(numbers, numbers) if sizes is None else PlanRows(owners(sizes), owners(sizes), ranges(0, sizes))
-    plan = Ragged(np.arange(len(rows)), np.array([0, len(rows)]))
-    assembler = Assembler(compiled, arrays, lambda _: rows)
-    return next(assembler.batches(plan, epoch=epoch or 0, seed=seed, return_tensors=return_tensors))
+    return EncodedRecords(compiled, arrays, rows)
 
 
 def _require_no_draws(compiled: CompiledSpec) -> None:

@@ -8,8 +8,6 @@ from pathlib import Path
 from types import MappingProxyType
 from typing import Any, Literal
 
-import numpy as np
-
 from plait._core.arguments import require_count, suggests_options
 from plait._core.errors import SpecError, show, suggest
 from plait._encoding.fields.custom_checks import is_custom
@@ -17,7 +15,7 @@ from plait._encoding.fields.field import Field
 from plait._encoding.fields.streams.stream import Stream
 from plait._encoding.spec import saving
 from plait._encoding.spec.batch import Batch
-from plait._encoding.spec.classes import with_classes
+from plait._encoding.spec.classes import with_found_classes
 from plait._encoding.spec.collating import collate
 from plait._encoding.spec.compiled import CompiledSpec
 from plait._encoding.spec.declaration import Declaration
@@ -79,8 +77,7 @@ class Spec:
 
         A table is a mapping from ids to rows, or else any source, which is then read on each call.
         """
-        epoch = int(epoch) if isinstance(epoch, np.integer) else epoch
-        return collate(self._with_found_classes(), list(records), epoch, int(seed), tables or {}, return_tensors)
+        return collate(self._compiled, list(records), epoch, int(seed), tables or {}, return_tensors)
 
     def for_inference(self, *, max_new_tokens: int = 0) -> Spec:
         """Return a spec for the same prompts without their answers.
@@ -109,7 +106,7 @@ class Spec:
 
         If the spec has one tokenizer and the folder has none, it is also written where `AutoTokenizer` finds it.
         """
-        declaration = self._with_found_classes().declaration._asdict()
+        declaration = with_found_classes(self._compiled).declaration._asdict()
         saving.save(declaration, Path(directory))
         saving.add_tokenizer(declaration, Path(directory))
 
@@ -131,10 +128,6 @@ class Spec:
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _declared, (self._compiled.declaration,)
-
-    def _with_found_classes(self) -> CompiledSpec:
-        found = self._compiled.found_classes
-        return with_classes(self._compiled, found) if found else self._compiled
 
 
 def as_spec(compiled: CompiledSpec) -> Spec:

@@ -2,12 +2,14 @@
 
 A `loader` keeps count of where it is, and asks a `PlanSource` (in `source`) for all else. `dataset_source` and
 `mix_source` implement that, each with its `plans` and its saved `state`. `delivery` builds a plan's batches, in the
-`background` if asked. `collect` runs a model over a loader, and returns `outputs`.
+`background` if asked. `collect` runs a model over a loader, and returns `outputs`. `micro_batches` plans one
+update in memory, with no loader.
 """
 
 from plait._loading.loader import dataset_source, mix_source  # noqa: F401  # each registers itself with `plan_source`
 from plait._loading.loader.collect import collect
 from plait._loading.loader.loader import Loader
+from plait._loading.loader.micro_batches import micro_batches
 from plait._loading.loader.outputs import Outputs
 
-__all__ = ["Loader", "Outputs", "collect"]
+__all__ = ["Loader", "Outputs", "collect", "micro_batches"]

@@ -12,7 +12,7 @@ from plait._core.errors import Error, show
 from plait._data.dataset.dataset import Dataset
 from plait._data.dataset.record_set import RecordSet
 from plait._data.dataset.views import Spread
-from plait._loading.loader.plans import Plans
+from plait._loading.loader.plans import Plans, counted_footprints
 from plait._loading.loader.source import LoaderOptions, PlanSource, plan_source
 from plait._loading.loader.state import (
     AFRESH,
@@ -29,6 +29,7 @@ from plait._loading.loader.state import (
     way_to_the_earlier_store,
 )
 from plait._loading.planner.cost import record_costs
+from plait._loading.planner.planner import Settings
 from plait._loading.planner.ranks import Position, Steps, deal
 
 
@@ -39,7 +40,7 @@ class DatasetSource(PlanSource):
     def __init__(self, data: Dataset, options: LoaderOptions) -> None:
         for name, size in options.sizes.items():
             require_count(name, size)
-        records = _within_budget(data._records, options.settings.max_tokens)
+        records = _within_budget(data._records, options.settings)
         super().__init__(records, [Plans(records, options.settings, options.distinct)], options)
 
     def every_row(self, epoch: int) -> Steps:
@@ -62,7 +63,7 @@ class DatasetSource(PlanSource):
         require_version(state)
         if "mix" in state:
             refuse_changes(["a mix (now one dataset)"])
-        require_keys(state, ["epoch", "delivered", "data", "spec", *saved_settings(plans)])
+        require_keys(state, ["epoch", "delivered", "data", "spec"])
         if changes := differences(state, self.rows):
             cure = way_to_the_earlier_store([self.rows], [state["data"]])
             refuse_changes(changes + changed_settings(state, plans), f"{cure} {AFRESH}")
@@ -90,9 +91,9 @@ class DatasetSource(PlanSource):
         return Error(f"The state is a place in another plan: {cause}. {cure} {AFRESH}")
 
 
-def _within_budget(records: RecordSet, max_tokens: int | None) -> RecordSet:
+def _within_budget(records: RecordSet, settings: Settings) -> RecordSet:
     """Give each member of a record that is over the budget a row of its own, if the spec allows that."""
-    if records.compiled.spread is None or max_tokens is None:
+    if records.compiled.spread is None or settings.max_tokens is None:
         return records
-    is_over = record_costs(records.footprints(slice(None), epoch=0, seed=0)) > max_tokens
+    is_over = record_costs(counted_footprints(records, settings, epoch=0)) > settings.max_tokens
     return Spread(records, is_over) if is_over.any() else records

@@ -31,7 +31,10 @@ class Loader:
     Args:
         data: A prepared dataset, or a mix. For a mix in separate batches, the next two may map its names to numbers.
         batch_size: Records in a batch, on each rank, or rows if a record has several. Give this or `max_tokens`.
-        max_tokens: The most tokens in a batch, over all its streams and with their padding.
+        max_tokens: The most tokens in a batch, over all its streams.
+        count: What `max_tokens` counts: "padded" tokens, or the "distinct" ones that `plait.compact` computes. Then
+            a record's rows stay in one batch while they fit, and a prefix that they share counts once.
+        together: Under `count="distinct"`, a kept column or a field. Records that agree in it stay together too.
         shuffle: If False, every epoch has the same order, which under `batch_size` is the source's.
         seed: Decides the order and the members drawn. It must be the same on all ranks.
         drop_last: Leave out batches short of `batch_size`, and a last step that has no batch for some rank.
@@ -60,6 +63,8 @@ class Loader:
         *,
         batch_size: int | Mapping[str, int] | None = None,
         max_tokens: int | Mapping[str, int] | None = None,
+        count: Literal["padded", "distinct"] = "padded",
+        together: str | None = None,
         shuffle: bool = True,
         seed: int = 0,
         drop_last: bool = False,
@@ -85,6 +90,7 @@ class Loader:
         require_one_of("start_method", start_method, (None, *multiprocessing.get_all_start_methods()))
         if pin_memory and return_tensors != "pt":
             raise SpecError('pin_memory needs torch tensors. Leave it out, or pass return_tensors="pt".')
+        _check_counting(count, together, max_tokens, distinct)
         settings = Settings(
             batch_size=batch_size if isinstance(batch_size, int) else None,
             max_tokens=max_tokens if isinstance(max_tokens, int) else None,
@@ -93,6 +99,8 @@ class Loader:
             drop_last=bool(drop_last),
             group_by_length=max_tokens is not None if group_by_length is None else bool(group_by_length),
             largest_first=bool(largest_first),
+            count=count,
+            together=together,
         )
         sizes = {"batch_size": batch_size} if max_tokens is None else {"max_tokens": max_tokens}
         options = LoaderOptions(settings, sizes, _field_names(distinct), *find_rank(rank, world_size))
@@ -189,6 +197,16 @@ class Loader:
                 "reload_dataloaders_every_n_epochs=1, and have train_dataloader make a loader and call its "
                 "set_epoch(self.current_epoch). To end epochs early on purpose, make a new loader for each."
             )
+
+
+def _check_counting(count: str, together: str | None, max_tokens: object, distinct: object) -> None:
+    require_one_of("count", count, ("padded", "distinct"))
+    if count == "distinct" and max_tokens is None:
+        raise SpecError('count="distinct" says what max_tokens counts. Pass max_tokens in place of batch_size.')
+    if together is not None and count != "distinct":
+        raise SpecError('together keeps records in one batch so that their tokens count once. Pass count="distinct".')
+    if together is not None and distinct:
+        raise SpecError("together keeps like records in one batch, and distinct= keeps them apart. Leave one out.")
 
 
 def _field_names(distinct: bool | str | Sequence[str]) -> bool | list[str]:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cached_property
 
 import numpy as np
 
@@ -15,6 +16,7 @@ from plait._data.mix.cycle import Cycle, EpochRows
 from plait._data.mix.mixture import SharedBatches
 from plait._loading.loader.plans import Plans
 from plait._loading.planner import Footprints, Settings, check_limits, shared_keys
+from plait._loading.planner.bundles import bundle
 from plait._loading.planner.planner import plan_mixed
 
 
@@ -24,6 +26,9 @@ class MixPlans(Plans):
     def __init__(self, mixture: Mixture, shared: SharedBatches, settings: Settings, distinct: bool | list[str]) -> None:
         self._mixture, self._datasets = mixture, shared.datasets
         self._cycles = mixture.cycles(seed=settings.seed, shuffle=settings.shuffle, datasets=shared.datasets)
+        if settings.count == "distinct":
+            for cycle in self._cycles:
+                cycle.keep_together(settings.together)
         self._batch_tokens: dict[int, Array] = {}
         with _naming(mixture.names[shared.datasets.start] if mixture.separate else None):
             super().__init__(shared.records, settings, distinct)
@@ -55,6 +60,8 @@ class MixPlans(Plans):
 
     def _plan(self, settings: Settings, epoch: int) -> Ragged:
         visits, copies = self._visits(epoch)
+        if settings.count == "distinct":
+            return self._plan_bundles(visits, settings, epoch)
         footprints: Footprints = {}
         shared = None
         if settings.needs_lengths or self.distinct:
@@ -66,6 +73,32 @@ class MixPlans(Plans):
             len(visits), footprints, settings, epoch, shared=shared, copies=copies, is_one_dataset=len(self._cycles) < 2
         )
         return Ragged(visits.take(batches.values), batches.offsets)
+
+    def _plan_bundles(self, visits: Array, settings: Settings, epoch: int) -> Ragged:
+        """Bundle the visits of one round to a record, or to a family. A bundle comes when its first row would have."""
+        moments = visits.argsort()
+        visits = visits[moments]
+        rounds, rows = np.divmod(visits, self._mixture.row_count)
+        rows -= self.first_row
+        footprint = self.records.distinct_footprint(rows, epoch=rounds, seed=settings.seed)
+        records = rounds * self.records.count + self.records.row_records[rows]
+        families = None if self._families is None else rounds * self._mixture.row_count + self._families[rows]
+        bundles = bundle(footprint, records, families, settings.max_tokens or 0)
+        bundles = bundles.take(moments[bundles.first_rows].argsort())
+        shared = shared_keys(self._keys.take(rows[bundles.first_rows])) if self._keys else None
+        batches = plan_mixed(
+            len(bundles), bundles.footprints, settings, epoch, shared=shared, copies=None, is_one_dataset=False
+        )
+        batches = bundles.rows_of(batches)
+        return Ragged(visits.take(batches.values), batches.offsets)
+
+    @cached_property
+    def _families(self) -> Array | None:
+        """No family spans two datasets, since each may number its tasks from 0."""
+        if not self.settings.together:
+            return None
+        first_rows = self._mixture.first_rows[self._datasets]
+        return np.concatenate([first + cycle.families for first, cycle in zip(first_rows, self._cycles, strict=True)])
 
     def _visits(self, epoch: int) -> tuple[Array, Array | None]:
         """Return the epoch's visits with their datasets interleaved, and the `copies` that grouping by length needs."""

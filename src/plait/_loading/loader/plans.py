@@ -3,13 +3,24 @@
 from __future__ import annotations
 
 from dataclasses import replace
+from functools import cached_property
 
 from plait._core.errors import SpecError
 from plait._core.hashing import array_fingerprint
 from plait._core.ragged import Array, Ragged
 from plait._data.dataset import RecordSet
+from plait._data.dataset.families import families_of_rows
+from plait._encoding.spec.sharing import require_free_shapes
 from plait._loading.planner import Footprints, Settings, check_limits, shared_keys
+from plait._loading.planner.bundles import Bundles, bundle
 from plait._loading.planner.planner import plan_epoch
+
+
+def counted_footprints(records: RecordSet, settings: Settings, *, epoch: int | None) -> Footprints:
+    """Return the footprints of all rows as the budget counts them, in that epoch or, with none, the most in any."""
+    if settings.count == "distinct":
+        return records.distinct_footprint(slice(None), epoch=epoch, seed=settings.seed).as_packed()
+    return records.footprints(slice(None), epoch=epoch, seed=settings.seed)
 
 
 class Plans:
@@ -21,6 +32,7 @@ class Plans:
         self.records, self.settings, self.distinct = records, settings, distinct
         self._keys: Ragged | None = None
         self._fixed: Footprints | None = None  # set if every epoch's rows have the same lengths
+        self._latest_bundles: Bundles | None = None
         self._latest: tuple[int, Ragged] | None = None
         self._fingerprinted: tuple[int, str] | None = None
         if distinct:
@@ -62,8 +74,23 @@ class Plans:
         return self._plan(replace(self.settings, drop_last=False), epoch) if self.settings.drop_last else self.of(epoch)
 
     def _plan(self, settings: Settings, epoch: int) -> Ragged:
+        if settings.count == "distinct":
+            bundles = self._bundles(epoch)
+            keys = self._keys and self._keys.take(bundles.first_rows)
+            return bundles.rows_of(plan_epoch(len(bundles), bundles.footprints, settings, epoch, keys))
         lengths = self._fixed or (self._footprints(epoch) if settings.needs_lengths else {})
         return plan_epoch(self.rows_in(epoch), lengths, settings, epoch, self._keys)
+
+    def _bundles(self, epoch: int) -> Bundles:
+        records, settings = self.records, self.settings
+        if self._latest_bundles is None or records.compiled.varies:
+            footprint = records.distinct_footprint(slice(None), epoch=epoch, seed=settings.seed)
+            self._latest_bundles = bundle(footprint, records.row_records, self._families, settings.max_tokens or 0)
+        return self._latest_bundles
+
+    @cached_property
+    def _families(self) -> Array | None:
+        return families_of_rows(self.records, self.settings.together) if self.settings.together else None
 
     def _index_keys(self, keys: Ragged) -> Ragged:
         return shared_keys(keys)
@@ -77,10 +104,12 @@ class Plans:
             raise SpecError("The spec has no stream, so there are no lengths to go by. Pass batch_size alone.")
         if not settings.max_tokens and not any(each.packed and (each.width or each.max_rows) for each in streams):
             return
+        if settings.count == "distinct":
+            require_free_shapes(self.records.compiled)
         varies = self.records.compiled.varies
-        worst = self._footprints(None if varies else 0)
+        worst = counted_footprints(self.records, settings, epoch=None if varies else 0)
         self._check_limits(worst)
-        if settings.needs_lengths and not varies:
+        if settings.needs_lengths and settings.count == "padded" and not varies:
             self._fixed = worst
 
     def _check_limits(self, worst: Footprints) -> None:

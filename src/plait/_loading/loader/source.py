@@ -12,6 +12,7 @@ import numpy as np
 
 from plait._core.errors import SpecError, show
 from plait._core.orders import interleaved
+from plait._data.dataset.families import require_family_name
 from plait._data.dataset.record_set import RowSource
 from plait._encoding.spec.batch import Batch
 from plait._loading.loader.plans import Plans
@@ -48,6 +49,8 @@ class PlanSource(ABC):
 
     def __init__(self, rows: RowSource, plans: Sequence[Plans], options: LoaderOptions) -> None:
         self.rows, self.plans, self.options = rows, plans, options
+        if options.settings.together is not None:
+            require_family_name(list(rows.named_datasets.values()), options.settings.together, "together")
 
     @abstractmethod
     def save(self, epoch: int, position: Position) -> dict[str, Any]:

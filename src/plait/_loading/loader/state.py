@@ -14,6 +14,7 @@ from plait._data.dataset.migrations import earlier_stores, replaced_fingerprints
 from plait._loading.loader.plans import Plans
 
 STATE_VERSION = 1
+_SAVED_ONLY_IF_SET: dict[str, Any] = {"count": "padded", "together": None}  # a state without them means these
 AFRESH = "Without the state, set_epoch() starts an epoch from its beginning, which repeats what the run saw of it."
 
 
@@ -39,12 +40,14 @@ def require_version(state: Mapping[str, Any]) -> None:
 
 
 def saved_settings(plans: Plans) -> dict[str, Any]:
-    return asdict(plans.settings) | {"distinct": plans.distinct}
+    settings = asdict(plans.settings) | {"distinct": plans.distinct}
+    return {name: value for name, value in settings.items() if (name, value) not in _SAVED_ONLY_IF_SET.items()}
 
 
 def changed_settings(saved: Mapping[str, Any], plans: Plans) -> list[str]:
-    now = saved_settings(plans)
-    require_keys(saved, list(now))
+    now = _SAVED_ONLY_IF_SET | saved_settings(plans)
+    require_keys(saved, [name for name in now if name not in _SAVED_ONLY_IF_SET])
+    saved = {**_SAVED_ONLY_IF_SET, **saved}
     return [f"{name}={show(saved[name])} (now {show(now[name])})" for name in now if saved[name] != now[name]]
 
 

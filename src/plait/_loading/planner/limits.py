@@ -30,7 +30,8 @@ def check_limits(footprints: Footprints, numbers: Array, settings: Settings, com
                 )
     if max_tokens is not None:
         bound = f"max_tokens={max_tokens}"
-        _check_alone(record_costs(footprints), max_tokens, numbers, "tokens, padding included", bound, "max_tokens")
+        unit = "distinct tokens" if settings.count == "distinct" else "tokens, padding included"
+        _check_alone(record_costs(footprints), max_tokens, numbers, unit, bound, "max_tokens")
 
 
 def _check_alone(sizes: Array, most: int, numbers: Array, unit: str, bound: str, option: str) -> None:

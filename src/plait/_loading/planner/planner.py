@@ -32,6 +32,8 @@ class Settings:
     drop_last: bool = False
     group_by_length: bool = False
     largest_first: bool = False
+    count: str = "padded"
+    together: str | None = None
 
     @property
     def needs_lengths(self) -> bool:
