@@ -10,6 +10,7 @@ A call passes through these modules:
     bucketed    The other route: a few length buckets.
 
 Both routes use `positions` (how a model numbers tokens), `tokens` (to distinct tokens and back) and `selecting`.
+`sharing` tells before any call whether prefixes will be shared.
 """
 
 from __future__ import annotations

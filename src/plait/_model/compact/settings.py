@@ -101,6 +101,10 @@ class ModuleScan:
         modules = list(backbone.modules())
         return self if modules == self._modules and _outline(modules) == self._outline else ModuleScan(backbone)
 
+    def has_dropout(self) -> bool:
+        """Tell whether there would be dropout in training mode."""
+        return any(getattr(module, name) for module, name in self._noise_rates)
+
     def has_active_dropout(self) -> bool:
         return any(module.training and getattr(module, name) for module, name in self._noise_rates)
 
