@@ -6,10 +6,15 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 
 from plait._core.buckets import call_cost, cheapest_widths
+from plait._core.errors import show
+from plait._data.dataset.families import families_of_rows
+from plait._encoding.spec.sharing import fixed_packs
+from plait._loading.planner.bundles import bundle
 from plait._core.padding import padded_width
 from plait._core.ragged import Array, Ragged, ranges
 from plait._core.trie import Sharing, TokenTrie
@@ -20,6 +25,7 @@ from plait._encoding.spec.compiled import CompiledSpec
 from plait._loading.planner import Footprints, Settings, batch_costs, plan_epoch, record_costs
 from plait._report.contents import Batching, Work
 from plait._report.scopes import Scope, batch_scopes, name_of, name_of_chunks
+from plait._report.sharing import saving_by_distinct_tokens
 from plait._report.views import batch_shape, streams_of
 from plait._report.wording import Reword, percent
 
@@ -70,6 +76,9 @@ def compare_ways(
 
     shares = {way: share for way, (_, share) in ways.items()}
     best, advice = _choose(shares, contrastive=any(group.varies or group.table for group in data.compiled.groups))
+    if saving := saving_by_distinct_tokens(data, rows, budget):
+        ways["distinct tokens"] = f"{saving.setting}, with plait.compact", 0.0
+        best, advice = "distinct tokens", saving.advice
     return [Batching(way, setting, share, way == best) for way, (setting, share) in ways.items()], advice
 
 

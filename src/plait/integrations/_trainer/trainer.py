@@ -16,13 +16,14 @@ from torch import Tensor
 
 from plait._core.errors import Error
 from plait._data.dataset import Dataset, require_dataset
+from plait._data.dataset.families import family_names
 from plait._data.dataset.record_set import RowSource
 from plait._data.mix import Mix
 from plait._encoding.spec import Spec, saving
 from plait._encoding.spec.batch import Batch
 from plait._loading.loader import Loader
-from plait._model.anatomy import is_stock, unwrapped
-from plait.integrations._trainer import arguments, data_checks, default_loss, evaluation, hooks
+from plait._model.anatomy import is_masked_lm, is_stock, unwrapped
+from plait.integrations._trainer import arguments, data_checks, default_loss, distinct_budget, evaluation, hooks
 from plait.integrations._trainer.loss import WeightedLoss
 
 
@@ -86,7 +87,9 @@ class Trainer(WeightedLoss):
             "drop_last": self.args.dataloader_drop_last,
             "shuffle": self.args.train_sampling_strategy != "sequential",
         }
-        return self._make_loader(self.train_dataset, defaults | self._loader_options)
+        if self._counts_distinct and self._needs_all_logits:
+            raise distinct_budget.all_logits_error()
+        return self._make_loader(self.train_dataset, defaults | self._loader_options, training=True)
 
     def get_eval_dataloader(self, eval_dataset: Dataset | str | None = None) -> Loader:
         data = self.eval_dataset[eval_dataset] if isinstance(eval_dataset, str) else eval_dataset
@@ -97,6 +100,8 @@ class Trainer(WeightedLoss):
         options = self._loader_options | {"batch_size": self.args.eval_batch_size, "shuffle": False, "drop_last": False}
         if isinstance(budgets := options.get("max_tokens"), Mapping):
             options["max_tokens"] = max(budgets.values())
+        if self._counts_distinct:
+            options |= self._counting_in_evaluation(test_dataset)
         if isinstance(self.train_dataset, Mix):
             # The user's loss_fn may go by a batch's dataset, and `distinct` may name the fields of other datasets.
             records = require_dataset(test_dataset)._records
@@ -105,7 +110,7 @@ class Trainer(WeightedLoss):
             if not isinstance(distinct := options.get("distinct", False), bool):
                 fields = [distinct] if isinstance(distinct, str) else distinct
                 options["distinct"] = [name for name in fields if name in records.spec.fields]
-        return self._make_loader(test_dataset, options)
+        return self._make_loader(test_dataset, options, training=False)
 
     def save_model(self, output_dir: str | None = None, _internal_call: bool = False) -> None:
         """Save the model with the training set's spec."""
@@ -186,11 +191,38 @@ class Trainer(WeightedLoss):
                 self._evaluation.add_predictions(batch, predictions, labels)
         return None, None, None
 
-    def _make_loader(self, data: Dataset | Mix, options: Mapping[str, Any]) -> Loader:
+    def _make_loader(self, data: Dataset | Mix, options: Mapping[str, Any], *, training: bool) -> Loader:
         options = {**arguments.loader_options(self.args), **options}
         if options.get("max_tokens") is not None:
             options["batch_size"] = None
-        return Loader(data, **options, rank=self.args.process_index, world_size=self.args.world_size)
+        loader = Loader(data, **options, rank=self.args.process_index, world_size=self.args.world_size)
+        if options.get("count") == "distinct":
+            distinct_budget.require_compact(self.model, data._records, training=training)
+        return loader
+
+    def _counting_in_evaluation(self, data: Dataset) -> dict[str, Any]:
+        """Count padded tokens where all logits are needed, or text is generated. The data may lack `together`."""
+        predicts_by_default = (self._predicting or self.compute_metrics is not None) and self._predict_fn is None
+        if self._needs_all_logits or (predicts_by_default and self._has_vocabulary_head):
+            return {"count": "padded", "together": None}
+        together = self._loader_options.get("together")
+        return {"together": together if together in family_names(require_dataset(data)._records) else None}
+
+    @property
+    def _counts_distinct(self) -> bool:
+        return self._loader_options.get("count") == "distinct"
+
+    @property
+    def _has_vocabulary_head(self) -> bool:
+        head = unwrapped(self._bare_model)
+        return head is not None and (head.can_generate() or is_masked_lm(head))
+
+    @property
+    def _needs_all_logits(self) -> bool:
+        """Whether the default loss makes logits for every cell of a batch, and not for its labels alone."""
+        if self._loss_fn or self._has_own_compute_loss or not self._has_vocabulary_head:
+            return False
+        return bool(self.compute_loss_func or self.label_smoother or not self._has_plain_loss)
 
     def _check_data(self, data: Any, *, is_trained_on: bool) -> None:
         """Refuse data that was prepared for another model. The loader refuses anything that is not prepared at all."""
