@@ -1,6 +1,7 @@
 """Rows that share prefixes, and the slow, obvious way to count their distinct tokens."""
 
 import random
+from itertools import pairwise
 
 from support import unpadded
 
@@ -25,7 +26,7 @@ def rows_in(stream):
     if "attention_mask" in stream:
         return unpadded(stream)
     ids, bounds = stream["input_ids"][0].tolist(), stream["cu_seq_lens_q"].tolist()
-    return [ids[start:stop] for start, stop in zip(bounds, bounds[1:], strict=False)]
+    return [ids[start:stop] for start, stop in pairwise(bounds)]
 
 
 def rollouts(seed, count, **options):

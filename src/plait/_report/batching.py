@@ -6,15 +6,10 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 
 from plait._core.buckets import call_cost, cheapest_widths
-from plait._core.errors import show
-from plait._data.dataset.families import families_of_rows
-from plait._encoding.spec.sharing import fixed_packs
-from plait._loading.planner.bundles import bundle
 from plait._core.padding import padded_width
 from plait._core.ragged import Array, Ragged, ranges
 from plait._core.trie import Sharing, TokenTrie

@@ -3,31 +3,18 @@
 from __future__ import annotations
 
 import math
-from collections import Counter, defaultdict
-from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from plait._core.buckets import call_cost, cheapest_widths
 from plait._core.errors import show
+from plait._core.ragged import Array
+from plait._data.dataset import RecordSet
 from plait._data.dataset.families import families_of_rows
+from plait._data.mix.cycle import count_tokens
 from plait._encoding.spec.sharing import fixed_packs
 from plait._loading.planner.bundles import bundle
-from plait._core.padding import padded_width
-from plait._core.ragged import Array, Ragged, ranges
-from plait._core.trie import Sharing, TokenTrie
-from plait._data.dataset import RecordSet
-from plait._encoding.fields.streams.stream import StreamNode
-from plait._encoding.layouts import LayoutSettings
-from plait._encoding.spec.compiled import CompiledSpec
-from plait._loading.planner import Footprints, Settings, batch_costs, plan_epoch, record_costs
-from plait._report.contents import Batching, Work
-from plait._report.scopes import Scope, batch_scopes, name_of, name_of_chunks
-from plait._report.views import batch_shape, streams_of
-from plait._report.wording import Reword, percent
-from plait._data.mix.cycle import count_tokens
+from plait._report.wording import percent
 
 _WORTH_IT = 0.25  # of the tokens: a smaller saving does not repay the need for a model without dropout
 _FEWEST_FAMILIES = 16  # with fewer, keeping each together would leave little to shuffle
@@ -55,7 +42,9 @@ def saving_by_distinct_tokens(data: RecordSet, rows: Array, least_budget: int) -
             costs, together = joined, column
     if costs.sum() >= (1 - _WORTH_IT) * tokens:
         return None
-    budget = 2 ** math.ceil(math.log2(max(np.median(costs), footprint.alone.max(), least_budget * costs.sum() / tokens)))
+    budget = 2 ** math.ceil(
+        math.log2(max(np.median(costs), footprint.alone.max(), least_budget * costs.sum() / tokens))
+    )
     budget = max(budget, int(data.distinct_footprint(rows, epoch=None, seed=0).alone.max()))
     setting = f'max_tokens={budget}, count="distinct"' + (f", together={show(together)}" if together else "")
     whose = f"the records of one {show(together)}" if together else "the rows of a record"

@@ -1,6 +1,7 @@
 import json
 import random
 from collections import Counter
+from itertools import chain
 
 import pytest
 from support import BERT, GPT2, SMOL, plain, sentence, tokenizer
@@ -16,7 +17,9 @@ def stream(**layout):
 def tasks(seed, count=12, **layout):
     """Prepare a record for each row of `count` trees, in random order. The records of a tree have one `task`."""
     rng = random.Random(seed)
-    records = [{"ids": [100 + task, *row], "task": task} for task in range(count) for row in grown(rng, rng.randint(1, 9))]
+    records = [
+        {"ids": [100 + task, *row], "task": task} for task in range(count) for row in grown(rng, rng.randint(1, 9))
+    ]
     rng.shuffle(records)
     return records, plait.prepare(records, plait.Spec({"text": stream(**layout)}, main="text", keep=["task"]))
 
@@ -25,7 +28,10 @@ def chats(seed, count=20):
     rng = random.Random(seed)
     roles = ("user", "assistant")
     records = [
-        {"messages": [{"role": roles[turn % 2], "content": sentence(rng)} for turn in range(2 * rng.randint(1, 7))], "task": number % 5}
+        {
+            "messages": [{"role": roles[turn % 2], "content": sentence(rng)} for turn in range(2 * rng.randint(1, 7))],
+            "task": number % 5,
+        }
         for number in range(count)
     ]
     return plait.prepare(records, plait.recipes.chat(tokenizer(SMOL), turns="split", keep=["task"]))
@@ -63,7 +69,7 @@ def test_every_record_comes_once_within_the_budget_and_a_task_that_fits_stays_to
 def test_long_prefixes_are_compared_to_their_last_token_in_stores_that_are_joined():
     rng = random.Random(0)
     stem = [rng.randrange(70_000) for _ in range(3000)]
-    records = [{"ids": stem[:stop] + [1, 2], "task": 0} for stop in (15, 16, 17, 48, 1007, 1008, 1009, 2999, 3000)]
+    records = [{"ids": [*stem[:stop], 1, 2], "task": 0} for stop in (15, 16, 17, 48, 1007, 1008, 1009, 2999, 3000)]
     spec = plait.Spec({"text": stream()}, main="text", keep=["task"])
     data = plait.concat([plait.prepare(records[:4], spec), plait.prepare(records[4:], spec)])
     fewest = distinct([record["ids"] for record in records])
@@ -88,7 +94,10 @@ def test_a_split_chats_turns_stay_together_while_they_fit(budget, together):
 
 
 def test_the_prompt_of_several_choices_counts_once():
-    records = [{"prompt": f"{number} " + "owls hunt " * 30, "choices": ["at noon", "at night", "no"], "label": 1} for number in range(6)]
+    records = [
+        {"prompt": f"{number} " + "owls hunt " * 30, "choices": ["at noon", "at night", "no"], "label": 1}
+        for number in range(6)
+    ]
     data = plait.prepare(records, plait.recipes.multiple_choice(tokenizer(GPT2)))
     [group] = [name for name, field in data.spec.fields.items() if isinstance(field, plait.Group)]
     [text] = data.spec.fields[group].fields
@@ -105,7 +114,16 @@ def test_members_that_are_drawn_are_counted_as_each_epoch_draws_them():
     batches = loader(plait.prepare(records, plait.Spec({"g": group})), 150)
     for _ in range(3):
         costs = [
-            sum(distinct([row for row, owner in zip(rows_in(batch["g"]["text"]), batch["g"]["owner"], strict=True) if owner == record]) for record in range(len(batch.info.records)))
+            sum(
+                distinct(
+                    [
+                        row
+                        for row, owner in zip(rows_in(batch["g"]["text"]), batch["g"]["owner"], strict=True)
+                        if owner == record
+                    ]
+                )
+                for record in range(len(batch.info.records))
+            )
             for batch in batches
         ]
         assert 140 < max(costs) <= 150
@@ -165,7 +183,7 @@ def test_a_run_resumes_with_the_same_batches_or_on_other_ranks_with_the_remainin
             each.load_state_dict(state)
         rest = [list(each) for each in resumed]
         assert len(set(map(len, rest))) == 1
-        assert Counter(rows_of(sum(rest, []))) == Counter(rows_of(whole[0][1:] + whole[1][1:]))
+        assert Counter(rows_of(chain(*rest))) == Counter(rows_of(whole[0][1:] + whole[1][1:]))
         assert count == 3 or plain(rest) == plain([batches[1:] for batches in whole])
 
 
@@ -201,7 +219,7 @@ def test_a_state_names_the_way_of_counting():
     ("options", "layout", "message"),
     [
         ({"batch_size": 4, "count": "distinct"}, {}, "Pass max_tokens"),
-        ({"max_tokens": 200, "count": "unique"}, {}, "count must be"),
+        ({"max_tokens": 200, "count": "unique"}, {}, "count .*padded"),
         ({"max_tokens": 200, "together": "task"}, {}, 'Pass count="distinct"'),
         ({"max_tokens": 200, "count": "distinct", "together": "tasks"}, {}, "together must name .* 'task'"),
         ({"max_tokens": 200, "count": "distinct", "together": "task", "distinct": True}, {}, "Leave one out"),
@@ -219,6 +237,6 @@ def test_inspect_recommends_it_where_rows_share_and_its_setting_works():
     prompts = [[rng.randrange(999) for _ in range(50)] for _ in range(20)]
     records = [{"ids": [*prompts[n % 20], n], "task": n % 20, "source": "a", "number": n} for n in range(120)]
     spec = plait.Spec({"text": stream()}, main="text", keep=["source", "number", "task"])
-    assert 'count="distinct", together=\'task\'' in " ".join(str(plait.inspect(plait.prepare(records, spec))).split())
+    assert "count=\"distinct\", together='task'" in " ".join(str(plait.inspect(plait.prepare(records, spec))).split())
     assert 'count="distinct"' not in str(plait.inspect(plait.prepare(records[:20], spec)))
     assert "shared among the rows of a record" in " ".join(str(plait.inspect(chats(0))).split())

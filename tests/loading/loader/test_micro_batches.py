@@ -75,13 +75,15 @@ KINDS = {
         lambda rng: {"text": sentence(rng, 1, 30)},
     ),
     "shifted labels": (
-        lambda: plait.recipes.chat(tokenizer(GPT2), shift=True),
-        lambda rng: {"prompt": sentence(rng), "completion": " " + sentence(rng)},
+        lambda: plait.Spec({"x": plait.Text("{source}", tokenizer(GPT2), labels=True, shift=True)}, main="x"),
+        lambda rng: {"source": sentence(rng, 2)},
     ),
     "masks": (lambda: plait.recipes.masked_lm(tokenizer(BERT), rate=0.4), lambda rng: {"text": sentence(rng)}),
     "classes": (
-        lambda: plait.Spec({"x": plait.Text("{source}", tokenizer(BERT)), "labels": plait.Value("n", "int64")}, main="x"),
-        lambda rng: {"source": sentence(rng), "n": rng.choice([-1, 0, 1, 2])},
+        lambda: plait.Spec(
+            {"x": plait.Text("{source}", tokenizer(BERT)), "labels": plait.Value("n", "int64", optional=True)}, main="x"
+        ),
+        lambda rng: {"source": sentence(rng), "n": rng.choice([None, 0, 1, 2])},
     ),
 }
 
