@@ -59,11 +59,22 @@ RECIPES = {
         {"max_length": 12, "overlap": 3},
         [{"question": "when", "context": OWLS * 2, "answers": [[13, 18]]}],
     ),
+    "rollouts": (
+        {"values": ["advantage", "logprobs"]},
+        [
+            {"input_ids": [5, 6, 7, 8], "loss_mask": [0, 1, 0, 1], "advantage": 0.5, "logprobs": [-1, -2]},
+            {"prompt_ids": [5, 6], "completion_ids": [9], "advantage": -0.5, "logprobs": [-3]},
+        ],
+    ),
 }
 
 
+def arguments_of(name):
+    return RECIPES[name][0] if name == "rollouts" else {"tok": TOKENIZER, **RECIPES[name][0]}
+
+
 def recipe(name, **options):
-    return getattr(plait.recipes, name)(**{"tok": TOKENIZER, **RECIPES[name][0], **options})
+    return getattr(plait.recipes, name)(**arguments_of(name) | options)
 
 
 def golden_batch(name):

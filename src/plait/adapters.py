@@ -29,6 +29,7 @@ __all__ = [
     "ranking",
     "reranking",
     "retrieval",
+    "rollouts",
     "tagging",
 ]
 
@@ -151,6 +152,18 @@ def extraction() -> Adapter:
     The fields get `question`, `context` and `answers`, which is empty for a question that `is_impossible`.
     """
     return Adapter("extraction")
+
+
+def rollouts(*, values: Sequence[str] = ()) -> Adapter:
+    """Read token ids with masks that say which to learn: `input_ids`, or `prompt_ids` and `completion_ids`.
+
+    The fields get `input_ids`, one `loss_mask` that stands for all the record's masks, and an `attention_mask` if the
+    ids may have padding. `Tokens(supervise="loss_mask")` reads all three.
+
+    Args:
+        values: Columns that may have an entry for each token of the completion. They get zeros for the prompt's.
+    """
+    return _with_options("rollouts", values=_names("values", values))
 
 
 def _names(argument: str, columns: Sequence[str]) -> list[str]:

@@ -9,7 +9,7 @@ import typing
 from pathlib import Path
 
 import pytest
-from pinned import RECIPES, TOKENIZER, recipe
+from pinned import TOKENIZER, arguments_of, recipe
 from support import BERT, GPT2, T5, tokenizer, unpadded
 
 import plait
@@ -53,7 +53,7 @@ def copied(name, folder, old="", new=""):
 
 @pytest.mark.parametrize("name", recipes.__all__)
 def test_a_copy_of_a_recipe_gives_the_same_spec(name, tmp_path):
-    assert copied(name, tmp_path)(**{"tok": TOKENIZER, **RECIPES[name][0]}) == recipe(name)
+    assert copied(name, tmp_path)(**arguments_of(name)) == recipe(name)
 
 
 def test_a_changed_copy_prepares_and_loads(tmp_path):

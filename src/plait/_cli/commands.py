@@ -152,8 +152,8 @@ def _spec(context: typer.Context, recipe: str | None, tokenizer: str | None, sav
                 f"A saved spec has its own tokenizer and options. Leave out {show(recipe or tokenizer or extra[0])}."
             )
         return Spec.from_pretrained(saved)
-    if recipe is None or tokenizer is None:
-        cure = f" {show(extra[0])} is no option of this command." if extra and recipe is None else ""
+    if recipe is None:
+        cure = f" {show(extra[0])} is no option of this command." if extra else ""
         raise SpecError(f"Give --recipe NAME and --tokenizer NAME, or --spec FOLDER.{cure}")
     return spec_from_flags(recipe, tokenizer, extra, own_flags(context.command))
 

@@ -17,7 +17,7 @@ from typing import Any, Literal, NamedTuple
 from typer.core import TyperCommand
 
 from plait import recipes
-from plait._cli.spelling import Spelling, all_options, flag_of, options_of
+from plait._cli.spelling import Spelling, all_options, flag_of, options_of, takes_tokenizer
 from plait._core.arguments import require_one_of
 from plait._core.errors import Error, SpecError, nearest, show, visible
 from plait._encoding.spec import Spec
@@ -160,9 +160,13 @@ def _default_note(flag: str, option: RecipeOption) -> str:
     return f"  [default: {visible(shlex.quote(str(default)))}]"
 
 
-def spec_from_flags(recipe: str, tokenizer: str, words: Sequence[str], other_flags: Collection[str]) -> Spec:
+def spec_from_flags(recipe: str, tokenizer: str | None, words: Sequence[str], other_flags: Collection[str]) -> Spec:
     """Call a recipe with the options that `words` give. A misspelt flag may also be one of the `other_flags`."""
     known = recipe_options(recipe)
+    if takes_tokenizer(recipe) and tokenizer is None:
+        raise SpecError("Give --recipe NAME and --tokenizer NAME, or --spec FOLDER.")
+    if not takes_tokenizer(recipe) and tokenizer is not None:
+        raise SpecError(f"The recipe {recipe} reads token ids, and tokenizes nothing. Leave out --tokenizer.")
     switches = [flag for flag, option in known.items() if bool in option.kinds]
     options = {}
     for flag, texts in _texts_by_flag(words, switches).items():
@@ -174,7 +178,8 @@ def spec_from_flags(recipe: str, tokenizer: str, words: Sequence[str], other_fla
     for flag, option in known.items():
         if option.default is inspect.Parameter.empty and option.name not in options:
             raise SpecError(f"The recipe {recipe} needs {flag}.")
-    return getattr(recipes, recipe)(tokenizer, **options)
+    function = getattr(recipes, recipe)
+    return function(**options) if tokenizer is None else function(tokenizer, **options)
 
 
 def _texts_by_flag(words: Sequence[str], switches: Collection[str]) -> dict[str, list[str | None]]:

@@ -39,8 +39,12 @@ def flag_of(option: str) -> str:
 
 
 def options_of(recipe: str) -> list[str]:
-    """List a recipe's options, without its first argument, which is the tokenizer."""
-    return keywords_of(getattr(plait.recipes, recipe))[1:]
+    """List a recipe's options, without its tokenizer."""
+    return [name for name in keywords_of(getattr(plait.recipes, recipe)) if name != "tok"]
+
+
+def takes_tokenizer(recipe: str) -> bool:
+    return "tok" in keywords_of(getattr(plait.recipes, recipe))
 
 
 def all_options() -> list[str]:

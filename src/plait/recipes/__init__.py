@@ -1,7 +1,8 @@
 """Ready specs for common jobs. Each is a short function over public names, to use as it is or to copy and change.
 
 `_text` has the recipes for plain text, `_chat` those for conversations, `_ranking` those for groups of passages,
-`_choices` those that pick among answers, and `_spans` those that find things in a text. `_options` has what they share.
+`_choices` those that pick among answers, `_spans` those that find things in a text, and `_rollouts` the one for ready
+ids. `_options` has what they share.
 """
 
 import inspect
@@ -10,7 +11,7 @@ from typing import Any, TypeVar, get_type_hints
 
 from plait._core.arguments import keywords_of, suggests_options
 from plait._encoding.spec import Spec
-from plait.recipes import _chat, _choices, _options, _ranking, _spans, _text
+from plait.recipes import _chat, _choices, _options, _ranking, _rollouts, _spans, _text
 
 __all__ = [
     "chat",
@@ -25,6 +26,7 @@ __all__ = [
     "ranking",
     "reranking",
     "retrieval",
+    "rollouts",
     "seq2seq",
     "tagging",
     "text",
@@ -58,6 +60,7 @@ pretraining = _published(_text.pretraining)
 ranking = _published(_ranking.ranking)
 reranking = _published(_ranking.reranking)
 retrieval = _published(_ranking.retrieval)
+rollouts = _published(_rollouts.rollouts)
 seq2seq = _published(_text.seq2seq)
 tagging = _published(_spans.tagging)
 text = _published(_text.text)

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Any, Literal, TypedDict
 
+from plait._encoding.fields import Value
 from plait._encoding.layouts import Packed
 from plait._encoding.text.slot import Escape
 from plait._encoding.text.tokenizer import TokenizerLike
 
-__all__ = ["HELP", "ChatOptions", "Escape", "Layout", "LayoutOptions", "PaddingOptions", "TokenizerLike"]
+__all__ = ["HELP", "ChatOptions", "Escape", "Layout", "LayoutOptions", "PaddingOptions", "TokenizerLike", "Value"]
 
 Layout = Literal["padded", "packed"] | Packed
 

@@ -137,7 +137,7 @@ def lengthened(value):
     return f"{value} " * 3000 if isinstance(value, str) else value
 
 
-@pytest.mark.parametrize("name", [name for name in RECIPES if name not in ("pretraining", "masked_lm", "tagging")])
+@pytest.mark.parametrize("name", sorted(RECIPES.keys() - {"pretraining", "masked_lm", "tagging", "rollouts"}))
 def test_every_recipe_that_may_cut_can_skip_what_is_too_long(name):
     _, records = RECIPES[name]
     limit = {"retrieval": "passage_max_length", "ranking": "source_max_length", "seq2seq": "source_max_length"}

@@ -23,6 +23,7 @@ from plait import adapters
         (adapters.documents(), "documents", {}),
         (adapters.tagging(), "tagging", {"words": "tokens", "tags": "tags"}),
         (adapters.extraction(), "extraction", {}),
+        (adapters.rollouts(values=("advantage",)), "rollouts", {"values": ["advantage"]}),
     ],
 )
 def test_an_adapter_is_saved_under_its_lasting_name_and_options(adapter, name, options, tmp_path):

@@ -52,17 +52,23 @@ def read_numbers(
     return result, present
 
 
-def exact_array(values: list[Any], dtype: str) -> Array | None:
-    """Convert all values at once if they are plain finite numbers that fit the dtype. Otherwise return None."""
+def exact_array(values: Any, dtype: str, *, minus_infinity: bool = False) -> Array | None:
+    """Convert all values at once if they are plain finite numbers that fit the dtype. Otherwise return None.
+
+    With `minus_infinity`, a float may be that too. An array of this dtype is not copied.
+    """
     try:
-        found = np.array(values)
+        found = np.asarray(values)
     except ValueError:
         return None
     if found.dtype.kind not in "biuf" or (found.dtype.kind == "f" and not dtype.startswith("float") and found.size):
         return None
     with np.errstate(all="ignore"):
-        result = found.astype(dtype)
-    return result if (np.isfinite(result) if dtype.startswith("float") else result == found).all() else None
+        result = found.astype(dtype, copy=False)
+    fits = np.isfinite(result) if dtype.startswith("float") else result == found
+    if minus_infinity:
+        fits |= found == -np.inf
+    return result if fits.all() else None
 
 
 def converter(dtype: str) -> Callable[[object], float]:

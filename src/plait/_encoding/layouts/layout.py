@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from plait._core.chain import ChainedArray
 from plait._core.footprint import Footprint
 from plait._core.padding import length_mask, pad_rows, padded_width
 from plait._core.ragged import Array
@@ -28,7 +29,16 @@ class PaddedLayout:
         return self._left
 
     def fill(self, values: Array, starts: Array, padding: float, dtype: Any = np.int64) -> Array:
-        """Return a matrix with each sequence's `values`, which start at `starts`, and `padding` elsewhere."""
+        """Return a matrix with each sequence's `values`, which start at `starts`, and `padding` elsewhere.
+
+        If `values` has a vector for each token, the result has a third dimension for those.
+        """
+        if len(values.shape) > 1:
+            size = values.shape[1]
+            flat = values if isinstance(values, ChainedArray) else values.reshape(-1)
+            lengths, width = self.lengths * size, self._width * size
+            rows = pad_rows(flat, starts.astype(np.int64) * size, lengths, width, padding, left=self._left, dtype=dtype)
+            return rows.reshape(len(lengths), self._width, size)
         return pad_rows(values, starts, self.lengths, self._width, padding, left=self._left, dtype=dtype)
 
     def ones_from(self, positions: Array | None) -> Array:

@@ -70,6 +70,8 @@ class PackedLayout:
         self._positions = ranges(0, lengths)
 
     def fill(self, values: Array, starts: Array, padding: float, dtype: Any = np.int64) -> Array:
+        if len(values.shape) > 1:  # a vector for each token
+            return self._row(values[starts.repeat(self.lengths) + self._positions], padding, dtype)
         if isinstance(values, ChainedArray):
             return self._row(values.take_rows(starts, self.lengths, self._positions), padding, dtype)
         return self._row(values.take(starts.repeat(self.lengths) + self._positions), padding, dtype)
@@ -100,7 +102,7 @@ class PackedLayout:
         return keys | {"attention_mask": self._mask(sequences[0])} if self._options.mask else keys
 
     def _row(self, values: Any, padding: Any, dtype: Any = np.int64) -> Array:
-        row = np.empty((1, self._width), dtype)
+        row = np.empty((1, self._width, *np.shape(values)[1:]), dtype)
         row[0, : self._tokens], row[0, self._tokens :] = values, padding
         return row
 

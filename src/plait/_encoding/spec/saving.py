@@ -29,7 +29,8 @@ from plait._encoding.text.slot import Chunks, Slot
 from plait._encoding.text.tokenizer import SpecialTokens, Tokenizer, Traits
 from plait._input.adapters import Adapter
 
-VERSION = 1
+VERSION = 2
+"""Version 2 honours the `size` of a `Value` in `Tokens(aligned=)`. A spec without one is still saved as version 1."""
 MODULE = "module of a user's field"
 """A fingerprint is taken without this, since one script is `__main__` in one process and has its name in another."""
 
@@ -64,8 +65,12 @@ class _Options(TypedDict):
 def describe(declaration: Mapping[str, Any], without: Collection[str] = ()) -> tuple[dict[str, Any], list[Tokenizer]]:
     """Return the content of `spec.json`, and the tokenizers that it numbers. `without` names options to leave out."""
     tokenizers: list[Tokenizer] = []
+    version = 1
 
     def as_json(value: Any, *, keeps_tuples: bool = False) -> Any:
+        nonlocal version
+        if isinstance(value, Tokens) and any(isinstance(each, Value) and each.size for each in value.aligned.values()):
+            version = 2
         if isinstance(value, Tokenizer):
             if all(known.traits != value.traits for known in tokenizers):
                 tokenizers.append(value)
@@ -89,7 +94,7 @@ def describe(declaration: Mapping[str, Any], without: Collection[str] = ()) -> t
 
     body = {key: as_json(declaration[key]) for key in ("fields", "main", "outputs", "keep", "adapter", "new_tokens")}
     traits = [plain_options(tokenizer, without) for tokenizer in tokenizers]
-    return {"format": "plait spec", "version": VERSION, **body, "tokenizers": traits}, tokenizers
+    return {"format": "plait spec", "version": version, **body, "tokenizers": traits}, tokenizers
 
 
 def plain_options(value: Any, without: Collection[str] = ()) -> Any:
@@ -147,6 +152,8 @@ def load(directory: Path, build: Callable[[dict[str, Any]], T]) -> T:
             raise SpecError(
                 f"{path} has format version {saved['version']}, and this plait reads {VERSION}. Upgrade plait."
             )
+        if saved["version"] == 1:
+            _remove_ignored_options(saved["fields"])
         traits = list(map(_traits, saved["tokenizers"]))
         tokenizers = [Tokenizer(entry, _definition_path(directory, entry).absolute()) for entry in traits]
         if lost := [each.source for each in tokenizers if not Path(each.source).is_file()]:
@@ -164,6 +171,22 @@ def load(directory: Path, build: Callable[[dict[str, Any]], T]) -> T:
         raise
     except Exception as error:  # any part may be missing, or be of any type
         raise SpecError(f"{path} is damaged ({error!r}). Save the spec again.") from error
+
+
+def _remove_ignored_options(saved: Any) -> None:
+    """Take out of each `Value` in `Tokens(aligned=)` the options that had no effect there in version 1."""
+    if isinstance(saved, list):
+        for inner in saved:
+            _remove_ignored_options(inner)
+    elif isinstance(saved, dict):
+        ((kind, content),) = saved.items()
+        if kind == "Tokens":
+            for value in content.get("aligned", {"mapping": {}})["mapping"].values():
+                if isinstance(value, dict):
+                    for option in ("size", "classes", "multi_label", "find_classes"):
+                        value["Value"].pop(option, None)
+        else:
+            _remove_ignored_options(list(content.values()) if isinstance(content, dict) else content)
 
 
 def _traits(entry: dict[str, Any]) -> Traits:

@@ -10,6 +10,7 @@ public names, and `base` what all adapters share.
     preferences           A chosen and a rejected answer. `pairs` has the providers' own layouts.
     choices               Multiple choice, and class labels as words.
     spans                 Tagged words, and answers within a context.
+    rollouts              Ready ids, with masks that say which to learn.
 
 `judgments` is no adapter. It makes records for retrieval from queries and the `trec_files` that judge them.
 """
@@ -22,7 +23,7 @@ from functools import partial
 from typing import Any
 
 from plait._core.arguments import require_one_of
-from plait._input.adapters import choices, conversations, preferences, ranking, reranking, retrieval, spans
+from plait._input.adapters import choices, conversations, preferences, ranking, reranking, retrieval, rollouts, spans
 from plait._input.adapters.base import BuiltIn
 from plait._input.records import ID_COLUMNS, Adapted, Record
 
@@ -52,6 +53,7 @@ _BUILT_IN: dict[str, BuiltIn] = {
     "documents": BuiltIn(Adapted, (), layout="lines"),
     "tagging": spans.TAGGING,
     "extraction": spans.EXTRACTION,
+    "rollouts": rollouts.ROLLOUTS,
 }
 
 
@@ -70,7 +72,9 @@ class Adapter:
         own = _BUILT_IN[self.name]
         if own.named_columns is None:
             return own
-        return own._replace(columns=(*own.columns, *own.named_columns(**self.options)))
+        named = own.named_columns(**self.options)
+        common = (*own.common_names, *named) if own.named_are_common else own.common_names
+        return own._replace(columns=(*own.columns, *named), common_names=common)
 
     def function(self, *, inference: bool) -> Callable[[Record], Adapted]:
         """Return the function that adapts one record, with the options bound."""

@@ -29,6 +29,7 @@ class BuiltIn(NamedTuple):
         differs_in_inference: Whether `adapt` also takes the keyword `inference`.
         layout: A file layout that it reads besides tables and JSON.
         named_columns: Gives more columns that it may read, from its options.
+        named_are_common: Whether those count among `common_names` too.
         split_by: One of its own columns. Records with the same text there stay on one side of a split.
     """
 
@@ -41,6 +42,7 @@ class BuiltIn(NamedTuple):
     differs_in_inference: bool = False
     layout: FileLayout | None = None
     named_columns: Callable[..., tuple[str, ...]] | None = None
+    named_are_common: bool = False
     split_by: str | None = None
 
 

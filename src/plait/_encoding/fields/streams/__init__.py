@@ -1,7 +1,7 @@
 """Streams: the fields whose rows are tokens.
 
-`stream` has what all of them share, and `names` the names of their stored arrays. `tokens` takes ready ids. A stream of
-text takes these steps, which `rendered` runs:
+`stream` has what all of them share, and `names` the names of their stored arrays. `tokens` takes ready ids, with
+the help of `token_columns` and `token_selection`. A stream of text takes these steps, which `rendered` runs:
 
 1. A renderer, in `text` or `chat`, reads a record's columns and renders them as one text. `renderer` has its
    interface. `word_lists` and `languages` serve `text`.

@@ -1,20 +1,21 @@
-"""A stream from the user's own token ids."""
+"""A stream from the user's own token ids. `token_columns` reads its columns."""
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Callable, Mapping
-from dataclasses import KW_ONLY, dataclass, field
-from itertools import chain
+from dataclasses import KW_ONLY, dataclass, field, replace
+from functools import partial
 from typing import Any, Literal
 
 import numpy as np
 
 from plait._core.arguments import require_count, require_one_of, suggests_options
-from plait._core.arrays import Arrays, ragged_arrays
+from plait._core.arrays import Arrays, ragged_arrays, ragged_in
 from plait._core.errors import Fault, SpecError, TooLong, show
 from plait._core.hashing import row_keys
 from plait._core.padding import IGNORED
-from plait._core.ragged import Array, Ragged, offsets_of, ranges
+from plait._core.ragged import Array, Ragged
 from plait._core.trie import Sharing
 from plait._encoding.fields.items import Items
 from plait._encoding.fields.labels.value import Value
@@ -28,8 +29,7 @@ from plait._encoding.fields.node import (
     as_stored,
     compile_field,
 )
-from plait._encoding.fields.reading import as_python, converter, exact_array
-from plait._encoding.fields.streams.names import cuts_table
+from plait._encoding.fields.streams.features import Labels
 from plait._encoding.fields.streams.stream import (
     Stream,
     StreamNode,
@@ -37,7 +37,16 @@ from plait._encoding.fields.streams.stream import (
     layout_settings_of,
     without_layout,
 )
+from plait._encoding.fields.streams.token_columns import (
+    read_aligned,
+    read_ids,
+    read_loss_mask,
+    read_values,
+    real_tokens,
+)
+from plait._encoding.fields.streams.token_selection import TokenSelection
 from plait._encoding.text.cutting import lost_range
+from plait._encoding.text.rendered import Kind
 
 _LABELS = ("labels", "shift_labels")
 
@@ -50,8 +59,13 @@ class Tokens(Stream):
     Args:
         pad_id: The id that fills a short row.
         cut: Where a row over `max_length` loses tokens.
-        aligned: More keys of the stream, each from a column with one entry a token: an int64 column's name, or a
-            `Value` for another dtype. They follow the cut and are padded with 0, or with -100 if named "labels".
+        aligned: More inputs of the model, each from a column with one entry a token: an int64 column's name, or a
+            `Value` for another dtype or, with `size`, for vectors. They follow the cut and are padded with 0, or with
+            -100 if named "labels".
+        supervise: A column with 1 for each token to learn and 0 for the others, from which the stream makes `labels`.
+            In inference a row ends before the last run of those tokens.
+        values: What a loss needs beside those labels, in their shape: each a float32 column's name, or a `Value`. The
+            column has one number for the record, or an entry for each token, or for each token to learn.
     """
 
     column: str = "input_ids"
@@ -59,12 +73,31 @@ class Tokens(Stream):
     pad_id: int = 0
     cut: Literal["end", "start", "middle", "never"] = "end"
     aligned: Mapping[str, str | Value] = field(default_factory=dict)
+    supervise: str | None = None
+    values: Mapping[str, str | Value] | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        object.__setattr__(self, "aligned", dict(self.aligned))
+        object.__setattr__(self, "aligned", _checked_columns("aligned", self.aligned))
+        object.__setattr__(self, "values", _checked_columns("values", self.values or {}) or None)
         require_count("pad_id", self.pad_id, least=0)
         require_one_of("cut", self.cut, ("end", "start", "middle", "never"))
+        if not isinstance(self.supervise, str | None):
+            raise SpecError(f"supervise names the column with the mask, as in 'loss_mask', not {show(self.supervise)}.")
+        if self.values and not self.supervise:
+            raise SpecError("values lie beside the labels that supervise= makes. Pass that too, or use aligned=.")
+
+
+def _checked_columns(option: str, columns: Mapping[str, str | Value]) -> dict[str, str | Value]:
+    if isinstance(columns, str) or not all(isinstance(value, str | Value) for value in dict(columns).values()):
+        raise SpecError(f"{option} must map names to columns or to Values, not {show(columns)}.")
+    for key, value in dict(columns).items():
+        if isinstance(value, Value) and (value.classes or value.find_classes):
+            raise SpecError(
+                f"{option}= takes numbers, so {key!r} can have no classes, multi_label or find_classes. Number the "
+                "classes with map=, or tag the words of a Text with Tags."
+            )
+    return dict(columns)
 
 
 @as_stored.register
@@ -76,170 +109,167 @@ def _as_stored(field: Tokens) -> Stream:
 
 @compile_field.register(Tokens)
 class TokensNode(StreamNode):
-    """Stores each item's ids as a row of its own, without looking for repeats."""
+    """Stores each item's ids as a row of its own, without looking for repeats.
+
+    Each of `aligned` and `values` is stored with an entry for each token, and `supervise` as the tokens' kinds.
+    """
 
     field: Tokens
 
     def __init__(self, field: Tokens, where: Placement) -> None:
         super().__init__(field, where)
-        self.layout, self.pad_id = layout_settings_of(field), field.pad_id
-        self.aligned = {key: Value(v, "int64") if isinstance(v, str) else v for key, v in field.aligned.items()}
-        if taken := self.aligned.keys() & self.layout_keys():
+        self.is_prompt = bool(field.supervise) and where.inference and not where.in_group
+        self.layout, self.pad_id = layout_settings_of(_for_prompts(field) if self.is_prompt else field), field.pad_id
+        self._aligned = _as_values(field.aligned, "int64", where)
+        self._values = _as_values(field.values or {}, "float32", where)
+        made = [*self.layout_keys(), *(_LABELS if field.supervise else ())]
+        if taken := self._aligned.keys() & made:
             raise SpecError(f"{self.name!r} makes {show(sorted(taken))} itself. Leave that out of aligned=.")
-        self.inputs = (*self.layout_keys(), *self.aligned)
-        self.reads = {field.column: False} | {v.column: v.optional or where.inference for v in self.aligned.values()}
+        if taken := self._values.keys() & {*made, *self._aligned, "attention_mask"}:
+            raise SpecError(f"{self.name!r} has {show(sorted(taken))} already. Give it another name in values=.")
+
+        self.reads = {field.column: False} | {value.column: value.optional for value in self._aligned.values()}
         mask = field.column.replace("input_ids", "attention_mask")
         self.also_reads = () if mask in self.reads else (mask,)
-        self.token_arrays = (self.names.ids, *map(self.names.aligned, range(len(self.aligned))))
-        labels = (self.names.aligned(number) for number, key in enumerate(self.aligned) if key in _LABELS)
-        self._labels_array = next(labels, None)
+        self._labels = None
+        if field.supervise:
+            optional = {value.column: value.optional for value in self._values.values()}
+            self.reads = optional | {field.supervise: where.inference} | dict(self.reads)
+            self._labels = Labels(self.names, shift=0, learns_all=False, has_kinds=True)
+        if self.is_prompt:
+            self._labels, self._values = None, {}
+
+        self.inputs = (*self.layout_keys(), *self._aligned, *(self._labels.inputs if self._labels else ()))
+        self.extras = tuple(self._values)
+        self._arrays = {key: self.names.aligned(number) for number, key in enumerate([*self._aligned, *self._values])}
+        self.token_arrays = (self.names.ids, self.names.kinds, *self._arrays.values())
+        self._aligned_labels = next((self._arrays[key] for key in self._aligned if key in _LABELS), None)
 
     def stored_rows(self, arrays: Arrays, rows: Array) -> Array:
         return rows
 
     def encode(self, items: Items, state: EncodeState) -> FieldArrays:
-        whole = given = _read_ids(items, self.field.column)  # `given` may have padding, and `whole` has none
-        padding, lengths = _real_tokens(items, given.lengths, *self.also_reads)
-        real: Array | slice = slice(None)
-        if lengths.sum() < len(given.values):
-            real = ranges(given.starts + padding, lengths)
-            whole = Ragged.from_lengths(given.values[real], lengths)
-        over = lengths > self.limit if self.limit else np.zeros(len(items), np.bool_)
-        lost = {item: self._lost(items, item, int(lengths[item])) for item in over.nonzero()[0].tolist()}
-        ids, kept = whole, slice(None)
-        if lost:
-            starts, stops = np.array(list(lost.values())).T
-            kept = np.delete(np.arange(len(whole.values)), ranges(whole.starts[over] + starts, stops - starts))  # type: ignore[assignment]
-            ids = Ragged.from_lengths(whole.values[kept], np.minimum(lengths, self.limit or 0))
-        cuts = cuts_table([(start, stop - start, whole[item][start:stop]) for item, (start, stop) in lost.items()])
-        arrays = {
-            self.names.key: row_keys(ids),
-            **ragged_arrays(self.names.ids, ids),
-            **ragged_arrays(self.names.cuts, Ragged(cuts, offsets_of(over))),
-        }
-        for number, (key, value) in enumerate(self.aligned.items()):
-            entries = self._read_aligned(items, key, value, given.lengths.tolist())[real]
-            arrays[self.names.aligned(number)] = entries[kept]
-            if lost and key in _LABELS and not self.where.inference:
-                _require_a_label(
-                    items, value.column, Ragged(entries, whole.offsets), Ragged(entries[kept], ids.offsets)
-                )
+        given = read_ids(items, self.field.column)
+        real = TokenSelection.uncut(given, *real_tokens(items, given.lengths, *self.also_reads))
+        marked = self._read_marks(items, real)
+        if self.is_prompt:
+            real = real.before_last_answer(marked)
+        rows = self._cut(items, real)
+        ids = rows.kept_rows(given.values)
+        arrays = ragged_arrays(self.names.ids, ids) | ragged_arrays(self.names.cuts, rows.cuts())
 
-        def locate(item: int, slot: str | None, start: int, end: int) -> list[tuple[int, int, int]]:
-            start, end = start - int(padding[item]), end - int(padding[item])
-            if not 0 <= start < end <= lengths[item]:
-                raise IndexError(f"its {lengths[item]} tokens")
-            first, stop = lost.get(item, (0, 0))
-            if start < stop and first < end:
-                return []
-            moved = 0 if end <= first else stop - first
-            return [(0, start - moved, end - moved)]
+        for key, value in self._aligned.items():
+            entries = read_aligned(items, value, given, fill=_padding_of(key))
+            arrays[self._arrays[key]] = rows.kept(entries)
+            if key in _LABELS and rows.is_cut.any():
+                labels = _are_labels(entries)
+                self._require_a_label(items, value.column, real.kept_rows(labels), rows.kept_rows(labels))
+        if self._labels:
+            labels = rows.labels_among(marked)
+            arrays[self.names.kinds] = rows.kept(labels) * np.uint8(Kind.SUPERVISED)
+            if rows.is_cut.any():
+                uncut = real.kept_rows(real.labels_among(marked))
+                self._require_a_label(items, str(self.field.supervise), uncut, rows.kept_rows(labels))
+            for key, value in self._values.items():
+                arrays[self._arrays[key]] = rows.kept(read_values(items, value, given, marked, labels))
 
-        state.streams[self.path] = EncodedStream(ids.__getitem__, locate, [1] * len(items))
-        return FieldArrays(arrays, ContentKeys(arrays[self.names.key], over))
+        state.streams[self.path] = EncodedStream(ids.__getitem__, rows.locate, [1] * len(items))
+        if self.where.main and not state.needs_keys:  # a group or a user's field reads its streams' keys even then
+            return FieldArrays(arrays)
+        keys = row_keys(ids)
+        return FieldArrays({self.names.key: keys, **arrays}, ContentKeys(keys, rows.is_cut))
 
-    def _lost(self, items: Items, item: int, length: int) -> tuple[int, int]:
-        """Return the range of tokens that an over-long item loses, and report it if it may lose none."""
-        if self.field.too_long == "skip":
-            items.fail(item, TooLong.of(self.field.column, self.limit or length))
-        elif self.field.cut == "never":
-            problem = f"it has {length} tokens, and the limit is {self.limit}"
-            items.fail(item, Fault("too long", self.field.column, problem, "Raise max_length, or allow a cut"))
-        return lost_range(length, self.limit or length, self.field.cut)
+    def _read_marks(self, items: Items, real: TokenSelection) -> Array:
+        """Say for each given token whether `supervise` marks it. Padding is never marked."""
+        if not self.field.supervise:
+            return np.zeros(0, np.bool_)
+        for item in (real.lengths == 0).nonzero()[0].tolist():
+            items.fail(item, Fault("no tokens", self.field.column, "it has no tokens", "Leave the record out"))
+        marked = read_loss_mask(items, self.field.supervise, real.given, optional=self.where.inference)
+        return marked if real.lengths.sum() == len(marked) else marked & real.is_kept
 
-    def _read_aligned(self, items: Items, key: str, value: Value, lengths: list[int]) -> Array:
-        lists, fill = items.column(value.column), _padding_of(key)
+    def _cut(self, items: Items, real: TokenSelection) -> TokenSelection:
+        """Cut the rows that are over the limit, and report those that may lose no token."""
+        if not self.limit:
+            return real
+        field, limit = self.field, self.limit
+        if self.is_prompt:
+            limit = max(limit - (self.where.new_tokens or 0), 0)
+        may_cut = limit > 0 and field.cut != "never" and not (self.is_prompt and field.cut == "end")
+        starts, counts = np.zeros_like(real.lengths), np.maximum(real.lengths - limit, 0)
+        for item in counts.nonzero()[0].tolist():
+            length = int(real.lengths[item])
+            starts[item], _ = lost_range(length, limit, field.cut)
+            if field.too_long == "skip":
+                items.fail(item, TooLong.of(field.column, limit))
+            elif not may_cut:
+                problem = f"it has {length} tokens, and the limit is {limit}"
+                cure = "Raise max_length, or " + ("lower max_new_tokens" if self.is_prompt else "allow a cut")
+                items.fail(item, Fault("too long", field.column, problem, cure))
+        return replace(real, cut_starts=starts, cut_counts=counts)
 
-        def refuse(item: int, reason: str, problem: str) -> list[int]:
-            items.fail(item, Fault(reason, value.column, problem, "Give it one number for each token"))
-            return [fill] * lengths[item]
+    def _require_a_label(self, items: Items, column: str, uncut: Ragged, cut: Ragged) -> None:
+        """Report the rows that had labels before their cut and have none after it."""
+        if self.where.inference:
+            return
+        for item in (uncut.reduce(np.logical_or) & ~cut.reduce(np.logical_or)).nonzero()[0].tolist():
+            cure = "Raise max_length, cut elsewhere with cut=, or pass too_long='skip'"
+            items.fail(item, Fault("too long", column, "the cut takes all its labels", cure))
 
-        for item, (entries, length) in enumerate(zip(lists, lengths, strict=True)):
-            entries = lists[item] = as_python(entries)
-            if entries is None:
-                if not self.reads[value.column]:
-                    items.fail_missing(item, value.column)
-                lists[item] = [fill] * length
-            elif not isinstance(entries, list | tuple) or len(entries) != length:
-                lists[item] = refuse(
-                    item, "unequal lists", f"{show(entries)} does not line up with the {length} tokens"
-                )
-        flat = exact_array(list(chain.from_iterable(lists)), value.dtype)
-        if flat is not None and flat.ndim == 1:
-            return flat
-        convert = converter(value.dtype)
-        for item, entries in enumerate(lists):
-            try:
-                lists[item] = list(map(convert, entries))
-            except ValueError as error:
-                lists[item] = refuse(item, "wrong number", f"each entry must be {error}, unlike one in {show(entries)}")
-        return np.array(list(chain.from_iterable(lists)), value.dtype)
+    def content_keys(self, arrays: Arrays, rows: Array) -> Array:
+        if self.names.key not in arrays:  # `encode` did not expect them to be asked for
+            return row_keys(ragged_in(arrays, self.names.ids).take(rows))
+        return super().content_keys(arrays, rows)
 
     def lay_out(self, rows: Array, batch: BatchContext, out: dict[str, Any]) -> None:
-        _, starts, layout = self.lay_out_ids(rows, batch, out)
-        for number, (key, value) in enumerate(self.aligned.items()):
-            values = layout.fill(batch.arrays[self.names.aligned(number)], starts, _padding_of(key), value.dtype)
+        laid_out = self.lay_out_ids(rows, batch, out)
+        stream, (_, starts, layout) = out[self.name], laid_out
+        for key, value in self._aligned.items():
+            stream[key] = layout.fill(batch.arrays[self._arrays[key]], starts, _padding_of(key), value.dtype)
             if key in _LABELS:
-                ignore_false_targets(values, layout, filler=batch.filler, shifted=key == "shift_labels")
-            out[self.name][key] = values
+                ignore_false_targets(stream[key], layout, filler=batch.filler, shifted=key == "shift_labels")
+        if self._labels:
+            self._labels.lay_out(laid_out, batch, stream)
+        for key, value in self._values.items():
+            stream[key] = layout.fill(batch.arrays[self._arrays[key]], starts, 0, value.dtype)
+            if batch.filler:
+                stream[key][:] = 0
 
     @property
     def sharing(self) -> Sharing:
-        return "prefixes" if self._labels_array else "rows"
+        return "prefixes" if self._aligned_labels or self.field.supervise else "rows"
 
     def label_finder(self, arrays: Arrays) -> Callable[[Array], Array] | None:
-        name = self._labels_array
-        return (lambda indices: arrays[name].take(indices) != IGNORED) if name else None
+        if self._labels:
+            return partial(self._labels.are_labels, arrays)
+        name = self._aligned_labels
+        return (lambda indices: _are_labels(arrays[name][indices])) if name else None
 
     def are_blank(self, arrays: Arrays, stored: Array) -> Array:
         return self.starts_and_lengths(arrays, stored)[1] == 0
+
+
+def _as_values(columns: Mapping[str, str | Value], dtype: str, where: Placement) -> dict[str, Value]:
+    """Declare each bare column as a `Value` of this dtype. In inference all are optional."""
+    values = {key: Value(each, dtype) if isinstance(each, str) else each for key, each in columns.items()}
+    return {
+        key: Value(value.column, value.dtype, size=value.size, optional=value.optional or where.inference)
+        for key, value in values.items()
+    }
+
+
+def _for_prompts(field: Tokens) -> Tokens:
+    """Pad on the left, so that every row ends where its answer starts. `generate` makes its own position ids."""
+    prompts = copy.copy(field)  # `replace` would call the `__init__` of a user's subclass
+    width = field.width if field.layout == "padded" else None
+    vars(prompts).update(layout="padded", padding_side="left", position_ids=bool(field.position_ids), width=width)
+    return prompts
 
 
 def _padding_of(key: str) -> int:
     return IGNORED if key in _LABELS else 0
 
 
-def _real_tokens(items: Items, lengths: Array, mask_column: str | None = None) -> tuple[Array, Array]:
-    """Return how much padding stands before each item's real tokens, and how many those are."""
-    padding, counts = np.zeros_like(lengths), lengths.copy()
-    for item, mask in enumerate(items.column(mask_column, inherit=False) if mask_column else ()):
-        mask = as_python(mask)
-        if not isinstance(mask, list | tuple) or (ones := mask.count(1)) == len(mask) == lengths[item]:
-            continue
-        first = mask.index(1) if ones else 0
-        if ones + mask.count(0) == len(mask) == lengths[item] and 0 not in mask[first : first + ones]:
-            padding[item], counts[item] = first, ones
-        else:
-            problem = f"it must mark one run of the {lengths[item]} tokens with 1 and the rest with 0: {show(mask)}"
-            cure = "Split or mend the row with map=, or leave the mask out with Source(drop=)"
-            items.fail(item, Fault("wrong mask", mask_column, problem, cure))
-    return padding, counts
-
-
-def _require_a_label(items: Items, column: str, whole: Ragged, cut: Ragged) -> None:
-    had, has = (Ragged(labels.values != IGNORED, labels.offsets).reduce(np.logical_or) for labels in (whole, cut))
-    for item in (had & ~has).nonzero()[0].tolist():
-        cure = "Raise max_length, cut elsewhere with cut=, or pass too_long='skip'"
-        items.fail(item, Fault("too long", column, "the cut takes all its labels", cure))
-
-
-def _read_ids(items: Items, column: str) -> Ragged:
-    lists = items.column(column)
-    try:
-        return Ragged.from_lists(lists)
-    except (TypeError, OverflowError):
-        pass  # arrays, tuples or a fault: go row by row
-    for item, ids in enumerate(lists):
-        lists[item] = list(ids) if isinstance(ids, tuple) else as_python(ids)
-        try:
-            Ragged.from_lists([lists[item]])
-        except (TypeError, OverflowError):
-            lists[item] = []
-            if ids is None:
-                items.fail_missing(item, column)
-            else:
-                problem = f"it must be a list of token ids, not {show(ids)}"
-                items.fail(
-                    item, Fault("wrong type", column, problem, "Give whole numbers from 0 up, or use Text for text")
-                )
-    return Ragged.from_lists(lists)
+def _are_labels(entries: Array) -> Array:
+    """Say for each token whether its entry in `labels`, a number or a vector, is to be learnt."""
+    return np.asarray((entries != IGNORED).any(axis=1) if entries.ndim > 1 else entries != IGNORED)
