@@ -75,7 +75,7 @@ KINDS = {
         lambda rng: {"text": sentence(rng, 1, 30)},
     ),
     "shifted labels": (
-        lambda: plait.Spec({"x": plait.Text("{source}", tokenizer(GPT2), labels=True, shift=True)}, main="x"),
+        lambda: plait.Spec({"x": plait.Text("{source}", tokenizer(GPT2), supervise=True, shift=True)}, main="x"),
         lambda rng: {"source": sentence(rng, 2)},
     ),
     "masks": (lambda: plait.recipes.masked_lm(tokenizer(BERT), rate=0.4), lambda rng: {"text": sentence(rng)}),
