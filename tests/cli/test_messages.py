@@ -130,3 +130,12 @@ def test_warnings_and_the_reports_cures_name_flags(on, run):
         assert "--layout packed" in shown
     assert "--query-template" in json.loads(run("inspect store --json"))["notes"][0]["cure"]
     assert "query_template=" in plait.inspect("store").to_dict()["notes"][0]["cure"]
+
+
+def test_rollouts_need_no_tokenizer(run, on, tmp_path):
+    records = [{"prompt_ids": [5, 6], "completion_ids": [7], "advantage": 1}]
+    assert "Leave out --tokenizer" in on(records, "inspect FILE --recipe rollouts")
+    assert "--tokenizer NAME" in run("inspect train.jsonl --recipe chat")
+    assert "Stored in" in run("prepare train.jsonl --recipe rollouts --values weight=advantage --out store")
+    assert plait.load(tmp_path / "store").spec == plait.recipes.rollouts(values={"weight": "advantage"})
+    assert "rollout" in run("inspect store")

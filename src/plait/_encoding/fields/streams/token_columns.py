@@ -182,7 +182,7 @@ def _place(numbers: Array, value: Value, row: Array, marked: Array, labels: Arra
             cure += ". If they are shifted, so that the first is for the second token, put a 0 in front"
         raise Fault("unequal lists", value.column, problem, cure)
 
-    exact = _exact(numbers, value)
+    exact = exact_array(numbers, value.dtype)
     if exact is None:
         exact = _without_gaps(numbers, value, labels[places] if numbers.ndim else labels.any())
     row[places] = exact
