@@ -12,7 +12,8 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from steps.trees import SMOLLM, smollm
+from steps.trees import smollm
+from steps.ways import SMOLLM
 from timing import print_table, race
 from transformers import AutoModelForCausalLM
 from trl.trainer.async_grpo_trainer import TokenBudgetBatcher
@@ -23,22 +24,21 @@ from plait._core.trie import TokenTrie
 SPEC = plait.recipes.rollouts()
 
 
-def prepare_turns(path):
+def prepare_chats(path, turns):
     template = (files("trl") / "chat_templates/qwen3.jinja").read_text(encoding="utf-8")
-    spec = plait.recipes.chat(SMOLLM, chat_template=template, turns="split", max_length=32_768, keep=["task_id"])
+    spec = plait.recipes.chat(SMOLLM, chat_template=template, turns=turns, max_length=32_768, keep=["task_id"])
     return plait.prepare(plait.Source(path, drop=["reward"]), spec)
 
 
 def as_rollouts(data):
-    """Return each row in the form that TRL's batcher takes, and the record that it is from."""
-    rollouts, records = [], []
+    """Return each row in the form that TRL's batcher takes."""
+    rollouts = []
     for batch in plait.Loader(data, batch_size=1, shuffle=False, return_tensors="np"):
         mask = (batch["labels"][0] != -100).astype(np.int8)
         rollouts.append(
             {"input_ids": batch["input_ids"][0], "completion_mask": mask, "group_id": batch.info.raw["task_id"][0]}
         )
-        records.append(int(batch.info.records[0]))
-    return rollouts, records
+    return rollouts
 
 
 def count_distinct(rows):
@@ -97,18 +97,6 @@ def plans(rollouts, ranks, budget, rounds):
         yield name, len(costs[name]), f"{tokens:,}", f"{fewer:.2f}", f"{seconds[name]:.3f}", f"{faster:.1f}"
 
 
-def whole_trajectories(rollouts, records):
-    """Return each trajectory's last row, with labels where any of its rows has them. The template may make these differ."""
-    whole = {}
-    for record, rollout in reversed(list(zip(records, rollouts, strict=True))):
-        mask = whole.setdefault(record, rollout | {"completion_mask": rollout["completion_mask"].copy()})[
-            "completion_mask"
-        ]
-        places = np.flatnonzero(rollout["completion_mask"][: len(mask)])
-        mask[places] = 1
-    return list(whole.values())
-
-
 def update(model, rollouts, spec, **options):
     """Return the seconds from the rollouts to their gradient, the tokens computed, and that gradient."""
     model.zero_grad()
@@ -123,7 +111,7 @@ def update(model, rollouts, spec, **options):
     )
 
 
-def updates(rollouts, records, layers, budget):
+def updates(rollouts, trajectories, layers, budget):
     model = smollm(AutoModelForCausalLM, layers)
     sharing, apart = plait.compact(copy.deepcopy(model)), plait.compact(model, share=False)
     packed = {"spec": plait.recipes.rollouts(layout="packed"), "count": "padded", "max_tokens": budget}
@@ -131,7 +119,7 @@ def updates(rollouts, records, layers, budget):
         update(each, rollouts[:1], **packed)  # to warm up
     ways = {
         "A row for each turn, packed": update(apart, rollouts, **packed),
-        "A row for each trajectory, packed": update(apart, whole_trajectories(rollouts, records), **packed),
+        "A row for each trajectory, packed": update(apart, trajectories, **packed),
         "A row for each turn, by distinct tokens": update(sharing, rollouts, SPEC, max_tokens=budget),
     }
     (_, _, expected), _, (fastest, _, actual) = ways.values()
@@ -150,8 +138,8 @@ def main():
     parser.add_argument("--layers", type=int, default=3)
     args = parser.parse_args()
 
-    data = prepare_turns(args.data)
-    rollouts, records = as_rollouts(data)
+    data = prepare_chats(args.data, "split")
+    rollouts = as_rollouts(data)
     fewest = count_distinct([each["input_ids"] for each in rollouts])
     print(f"{len(rollouts):,} rows, {sum(len(each['input_ids']) for each in rollouts):,} tokens, {fewest:,} distinct\n")
     print_table(
@@ -160,11 +148,11 @@ def main():
     print()
     header = ["One update", "Steps", "Tokens on the slowest rank", "Times fewer", "Seconds", "Times faster"]
     print_table(header, plans(rollouts, args.ranks, args.budget, args.rounds))
-    if chosen := [place for place, each in enumerate(rollouts) if each["group_id"] in args.tasks]:
+    if args.tasks:
+        trajectories = as_rollouts(prepare_chats(args.data, "whole"))
+        chosen = [[row for row in rows if row["group_id"] in args.tasks] for rows in (rollouts, trajectories)]
         print()
-        ways = updates(
-            [rollouts[place] for place in chosen], [records[place] for place in chosen], args.layers, args.budget
-        )
+        ways = updates(*chosen, args.layers, args.budget)
         print_table(["Forward and backward", "Tokens computed", "Seconds", "Times as long"], ways)
 
 
