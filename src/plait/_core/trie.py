@@ -40,21 +40,21 @@ class TokenTrie:
             index = np.arange(lengths.sum())
             return cls(index, index, Ragged.from_lengths(index, lengths), np.zeros_like(lengths))
 
-        order = _sorted_order(rows.flat, starts, lengths)
-        given = ranges(starts[order], lengths[order])
-        ordered = Ragged.from_lengths(rows.flat[given], lengths[order])
-        shared = _shared_with_previous(ordered, sharing)
-        columns = ranges(0, ordered.lengths)
-        is_own = columns >= shared.repeat(ordered.lengths)
+        values = rows.flat
+        order = _sorted_order(values, starts, lengths)
+        starts, lengths = starts[order], lengths[order]
+        shared = _shared_with_previous(values, starts, lengths, sharing)
+        firsts = ranges(starts + shared, lengths - shared)
+        index = np.empty(len(values), np.int64)
+        index[firsts] = np.arange(len(firsts))
+        # Rows that share are long, so a copy for each row is far less work than arithmetic on all their tokens.
+        for row in np.flatnonzero(shared).tolist():
+            start, above, count = starts[row], starts[row - 1], shared[row]
+            index[start : start + count] = index[above : above + count]
 
-        # Down each column, a shared token takes the number of the last one above it that is its row's own.
-        by_column = columns.argsort(kind="stable")
-        last_own = np.maximum.accumulate(np.where(is_own[by_column], np.arange(len(given)), 0))
-        index = np.empty(len(given), np.int64)
-        index[given[by_column]] = (is_own.cumsum() - 1)[by_column[last_own]]
-
-        adds = np.flatnonzero(shared < ordered.lengths)
-        return cls(index, given[is_own], Ragged(index[given], ordered.offsets).take(adds), shared[adds])
+        adds = np.flatnonzero(shared < lengths)
+        paths = Ragged.from_lengths(index[ranges(starts[adds], lengths[adds])], lengths[adds])
+        return cls(index, firsts, paths, shared[adds])
 
     def __len__(self) -> int:
         return len(self.firsts)
@@ -71,11 +71,18 @@ def _sorted_order(values: Array, starts: Array, lengths: Array) -> Array:
     return np.array(sorted(range(len(rows)), key=rows.__getitem__, reverse=True))
 
 
-def _shared_with_previous(rows: Ragged, sharing: Sharing) -> Array:
-    overlaps = np.minimum(rows.lengths[1:], rows.lengths[:-1])
-    differs = rows.values[ranges(rows.starts[1:], overlaps)] != rows.values[ranges(rows.starts[:-1], overlaps)]
-    stops = np.where(differs, ranges(0, overlaps), overlaps.repeat(overlaps))
-    shared = Ragged.from_lengths(stops, overlaps).reduce(np.minimum)
+def _shared_with_previous(values: Array, starts: Array, lengths: Array, sharing: Sharing) -> Array:
+    """Return how many tokens each of the sorted rows shares with the row before it."""
+    may_share = values[starts[1:]] == values[starts[:-1]]
     if sharing == "rows":
-        shared[shared < np.maximum(rows.lengths[1:], rows.lengths[:-1])] = 0
-    return np.concatenate([[0], shared])
+        may_share &= lengths[1:] == lengths[:-1]
+    shared = np.zeros_like(lengths)
+    for row in (np.flatnonzero(may_share) + 1).tolist():
+        start, above, overlap = starts[row], starts[row - 1], min(lengths[row], lengths[row - 1])
+        differs = values[start : start + overlap] != values[above : above + overlap]
+        first = differs.argmax()
+        if not differs[first]:
+            shared[row] = overlap
+        elif sharing == "prefixes":
+            shared[row] = first
+    return shared
