@@ -3,7 +3,7 @@
 A call passes through these modules:
     forwards    The new `forward` of each head and backbone.
     router      Sends a backbone's call down its route, or else to `fallback`, which lets it through unchanged.
-    calls       Reads the call's arguments.
+    calls       Reads the call's arguments, from which `keywords` leaves out the tensors that the model ignores.
     settings    Notices when the model, or where it runs, has changed.
     routes      Then finds the exact route, on the small calls of `trial`. `flat_trial` finds how to run flat.
     flat        One route: the distinct tokens as one row. `attention` and `recurrent` run the layers that mix tokens.

@@ -53,7 +53,7 @@ class Router:
         """Return the backbone's output, or raise `Unsupported`, for which a head may have found a reason already."""
         self.scan = self.scan.updated(backbone.text_model)
         if self.scan.is_sharded:  # all ranks must make the trial together, whatever their own calls hold
-            self._routes(backbone, finder, arguments)
+            self._routes(backbone, finder, finder.keywords.without_unread(backbone, self.scan, arguments))
         arguments = without_full_mask(arguments, backbone.config)
         if reason := heads_reason or why_unsupported(arguments, backbone.config):
             raise Unsupported(reason)
@@ -61,6 +61,7 @@ class Router:
             raise Unsupported("torch.func hides the tokens")
         if self.scan.has_hooks():
             raise Unsupported("a hook inside the model may expect the batch's shape")
+        arguments = finder.keywords.without_unread(backbone, self.scan, arguments)
         call = read_call(arguments, backbone)
         routes = self._routes(backbone, finder, arguments)
         if routes.knows_packs_by_position:

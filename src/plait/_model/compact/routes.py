@@ -14,6 +14,7 @@ from plait._model.compact.bucketed import BucketedRoute, run_bucketed
 from plait._model.compact.calls import Backbone, Call, Unsupported, errors_as_unsupported
 from plait._model.compact.flat import FlatRoute
 from plait._model.compact.flat_trial import find_flat_route
+from plait._model.compact.keywords import KeywordFilter
 from plait._model.compact.settings import TrialSetting
 from plait._model.compact.trial import LEFT_PADDED, ONE_ROW, RouteTrial
 from plait._model.guard import unchecked
@@ -50,6 +51,7 @@ class RouteFinder:
 
     def __init__(self, *, in_encoder_decoder: bool = False) -> None:
         self.latest = Routes(why_not_bucketed="it is sharded, so one rank cannot try it out", was_tried=False)
+        self.keywords = KeywordFilter(in_encoder_decoder=in_encoder_decoder)
         self._in_encoder_decoder = in_encoder_decoder
         self._found: dict[TrialSetting, Routes] = {}
 
