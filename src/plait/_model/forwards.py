@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
@@ -127,5 +128,16 @@ class TokenPositions(NamedTuple):
         return values.flatten(0, 1).index_select(0, self.flat_index(values.shape[1]).to(values.device))
 
 
-WANTED_STATES: ContextVar[Mapping[Module, TokenPositions]] = ContextVar("plait_wanted_states", default={})  # noqa: B039
-"""A compacted backbone that is named here may return its last states at these positions alone, as [tokens, size]."""
+@dataclass
+class WantedStates:
+    """The only positions at which a caller needs a backbone's last states.
+
+    A compacted backbone may answer with the states of its distinct tokens, as [tokens, size]. It then sets `tokens` to
+    each position's index in those. A state for each position could be as large as the whole padded batch's.
+    """
+
+    positions: TokenPositions
+    tokens: Tensor | None = None
+
+
+WANTED_STATES: ContextVar[Mapping[Module, WantedStates]] = ContextVar("plait_wanted_states", default={})  # noqa: B039

@@ -34,7 +34,7 @@ from plait._model.anatomy import (
 )
 from plait._model.forwards import installed, intercepting, named_arguments, scoped
 from plait._model.pack_trial import NoOutputsByToken, PackTrial
-from plait._model.packs import is_pack
+from plait._model.packs import BOUNDS, FLASH_BOUNDS, is_pack
 from plait._model.padding import is_left_padded, pools_padding
 from plait._model.ranks import is_sharded
 
@@ -42,6 +42,7 @@ _SKIPS_CHECKS = ContextVar("plait_skips_checks", default=False)
 _TRIED: WeakKeyDictionary[Module, dict[Any, bool]] = WeakKeyDictionary()
 _REFUSAL_MARGIN = 2  # a run is stopped only for a difference of so many times the tolerance
 _TRIAL_PADDING = 7
+_PACK_KEYS = {"attention_mask", "position_ids", "use_cache", *BOUNDS, *FLASH_BOUNDS}
 _PACK_CURE = (
     "Use layout='padded', or give the model to plait.compact, which keeps a pack's sequences apart. "
     "plait.check_packing(model, spec) says whether another layout would do."
@@ -132,7 +133,7 @@ def _check_pack(module: Any, forward: Callable[..., Any], given: Mapping[str, An
         if longest > (getattr(module.config, "attention_chunk_size", None) or inf):
             raise Error(f"The pack's mask takes the place of {name}'s own, but lacks its chunks. {_PACK_CURE}")
     first_position = int(given["position_ids"].flatten()[0]) if "position_ids" in given else 0
-    keys = frozenset(given)
+    keys = frozenset(given) & _PACK_KEYS  # a key that only one rank has must not bring that rank a trial
     if given.get("use_cache"):  # the trial's pack says use_cache=False, which this call does not
         keys -= {"use_cache"}
     return _try_once(_try_pack, module, forward, LayoutSettings(first_position=first_position, packed=packed), keys)

@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 BOUNDS = ("cu_seq_lens_q", "seq_idx")
+FLASH_BOUNDS = {"cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"}
 
 
 def has_bounds(arguments: Mapping[str, Any]) -> bool:

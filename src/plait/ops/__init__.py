@@ -5,7 +5,7 @@ Before the model:
     _prefix       Putting vectors in front of each sequence.
 Running the model:
     _apply        In length buckets, which `_recomputing` can checkpoint.
-    _labels       For its labels' log-probabilities, from the few logits that `_logits` computes.
+    _labels       For a function of the logits at its labels. `_logits` computes those, and `_label_function` calls it.
     _choices      For constrained answers.
 After the model:
     _sequences    One vector or score for each sequence.
@@ -17,7 +17,7 @@ from plait._model.repeats import repeat_rows
 from plait.ops._apply import apply
 from plait.ops._choices import allowed_log_probs, answer_log_probs, choice_scores, prefix_allowed_tokens_fn
 from plait.ops._groups import gather_ranks, in_batch_targets, regroup
-from plait.ops._labels import label_log_probs
+from plait.ops._labels import at_labels, label_log_probs
 from plait.ops._prefix import prepend
 from plait.ops._sequences import pool, sequence_scores
 from plait.ops._spans import best_span, entities, word_tags
@@ -27,6 +27,7 @@ __all__ = [
     "allowed_log_probs",
     "answer_log_probs",
     "apply",
+    "at_labels",
     "best_span",
     "choice_scores",
     "entities",

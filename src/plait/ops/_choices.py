@@ -34,17 +34,19 @@ def answer_log_probs(logits: Tensor, choices: Choices) -> Tensor:
     return sum_into(by_position, torch.repeat_interleave(choices["sizes"]), len(choices["sizes"]))
 
 
-def target_log_probs(model: Callable[..., Any], inputs: Stream, choices: Choices, width: int) -> Tensor:
+def target_log_probs(
+    model: Callable[..., Any], inputs: Stream, choices: Choices, width: int, temperature: float
+) -> Tensor:
     """Return the right id's log-probability at each of the choices' positions, from the logits there alone."""
     position = torch.repeat_interleave(choices["allowed_sizes"])
 
-    def allowed(logits: Tensor, chunk: slice) -> Tensor:
-        own = position - (chunk.start or 0)
+    def allowed(logits: Tensor, chunk: slice) -> tuple[Tensor]:
+        own = position - chunk.start
         inside = (own >= 0) & (own < len(logits))
-        return logits[own[inside], choices["allowed"][inside]]
+        return (logits[own[inside], choices["allowed"][inside]],)
 
-    logits = reduce_logits(model, inputs, TokenPositions(choices["row"], choices["col"], width), allowed)["logits"]
-    return _of_targets(_normalised(logits, choices), choices)
+    [logits] = reduce_logits(model, inputs, TokenPositions(choices["row"], choices["col"], width), allowed)["logits"]
+    return _of_targets(_normalised(widened(logits) / temperature, choices), choices)
 
 
 def choice_scores(model: Callable[..., Any], stream: Stream, choices: Choices) -> Tensor:
@@ -81,7 +83,7 @@ def choice_scores(model: Callable[..., Any], stream: Stream, choices: Choices) -
         )
         if (encoded := output.get("encoder_last_hidden_state")) is not None:
             source = {"encoder_outputs": (encoded,), "attention_mask": stream["attention_mask"]}
-        for depth, logits in zip(depths, widened(output["logits"]).split(len(rows)), strict=True):
+        for depth, logits in zip(depths, widened(output["logits"][0]).split(len(rows)), strict=True):
             following = forks.pop(path[:depth])
             allowed = logits[:, [bisect_left(tokens, token) for token in following]]
             for token, step in zip(following, allowed.log_softmax(1).unbind(1), strict=True):
@@ -123,8 +125,8 @@ def _of_targets(log_probs: Tensor, choices: Choices) -> Tensor:
     return sum_into(log_probs.where(right, 0), position, len(choices["allowed_sizes"]))
 
 
-def _of_tokens(tokens: list[int], logits: Tensor, _chosen: slice) -> Tensor:
-    return logits[:, tokens]
+def _of_tokens(tokens: list[int], logits: Tensor, _chosen: slice) -> tuple[Tensor]:
+    return (logits[:, tokens],)
 
 
 def _answers(choices: Choices) -> list[TokenIds]:

@@ -1,9 +1,9 @@
-"""The log-probabilities of a stream's labels, without the logits of any other position."""
+"""Any function of the logits at a stream's labels, without the logits of any other position."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -15,25 +15,77 @@ from plait._model.anatomy import predicts_next, transformers_models, unwrapped
 from plait._model.forwards import TokenPositions
 from plait._model.padding import with_positions
 from plait.ops._choices import Choices, target_log_probs
+from plait.ops._label_function import LabelFunction
 from plait.ops._logits import reduce_logits
-from plait.ops._streams import Stream, is_packed, require_own_labels, widened
+from plait.ops._streams import Stream, is_packed, require_own_labels
+
+Result = TypeVar("Result", bound=Tensor | tuple[Tensor, ...])
 
 
-def label_log_probs(model: Callable[..., Any], stream: Stream, *, choices: Choices | None = None) -> Tensor:
+def at_labels(model: Callable[..., Any], stream: Stream, fn: Callable[..., Result], **values: Tensor) -> Result:
+    """Apply `fn` to the logits that predict each label, and return its results at the labels' places.
+
+        def surrogate(logits, labels, old, advantages):
+            log_probs = logits.log_softmax(1).gather(1, labels[:, None])[:, 0]
+            return (log_probs - old).exp() * advantages
+
+        gains = ops.at_labels(model, batch.main, surrogate, old=batch["old"], advantages=batch["advantages"])
+
+    The result is [rows, width, ...], or a tuple of such, and is 0 where the label is -100. A causal model's `labels`
+    are read from the position before, so a sequence's first gives 0. `shift_labels`, a decoder's labels and a masked
+    model's are read from their own position. The model's head runs only on those positions, a bounded number at a time.
+
+    Args:
+        model: A transformers model with a language-model head, also under PEFT, DDP or FSDP. Any other function that
+            gives logits works too, without the saving, and counts as causal unless it is a module around such a model.
+        stream: The model's inputs and labels, padded or packed.
+        fn: Called as `fn(logits, labels, **values)` on some n of the places, where n may be 0. The logits are
+            [n, vocabulary], in float32 at least. It returns a tensor [n, ...] or a tuple of them. The backward pass
+            may call it again, with torch's random state as it was, and it must then give the same.
+        values: Tensors [rows, width, ...] that line up with the labels. `fn` gets each at its places, as [n, ...].
+    """
+    if not callable(fn):
+        raise Error(f"fn must be a function of the logits and the labels, not {show(fn)}.")
+    labels, inputs, shift = _read_stream(model, stream)
+    scored = labels != IGNORED
+    if shift:
+        scored &= _continues(stream, labels)
+    row, col = scored.nonzero(as_tuple=True)
+    by_label = {name: _at_places(name, each, labels, row, col) for name, each in values.items()}
+    function = LabelFunction(fn, labels[row, col], by_label)
+    results = reduce_logits(model, inputs, TokenPositions(row, col - shift, labels.shape[1]), function)["logits"]
+    return function.as_returned([_placed(each, labels, row, col) for each in results])
+
+
+def label_log_probs(
+    model: Callable[..., Any], stream: Stream, *, choices: Choices | None = None, temperature: float = 1.0
+) -> Tensor:
     """Return at [r, c] the log-probability of the label at [r, c], or 0 where that is -100.
 
         loss = -ops.label_log_probs(model, batch.main).sum() / (batch["labels"] != -100).sum()
 
-    A causal model's `labels` are read from the position before, so a sequence's first gives 0. `shift_labels`, a
-    decoder's labels and a masked model's are read from their own position. The model's head runs only on those
-    positions, a bounded number at a time.
+    It is one use of `at_labels`, and takes the same models and streams.
 
     Args:
-        model: A transformers model with a language-model head, also under PEFT or DDP. Any other function that gives
-            logits works too, without the saving, and counts as causal unless it is a module around such a model.
-        stream: The model's inputs and labels, padded or packed.
         choices: `batch["choices"]`, to normalise over the allowed ids alone.
+        temperature: What the logits are divided by, as in sampling.
     """
+    if not temperature > 0:
+        raise Error(f"temperature must be above 0, not {show(temperature)}. For greedy samples, leave it at 1.")
+
+    def log_probs(logits: Tensor, labels: Tensor) -> Tensor:
+        is_plain = not isinstance(temperature, Tensor) and temperature == 1  # which saves a copy of the logits
+        return -cross_entropy(logits if is_plain else logits / temperature, labels, reduction="none")
+
+    if choices is None:
+        return at_labels(model, stream, log_probs)
+    labels, inputs, shift = _read_stream(model, stream)
+    values = target_log_probs(model, inputs, choices, labels.shape[1], temperature)
+    return _placed(values, labels, choices["row"], choices["col"] + shift)
+
+
+def _read_stream(model: Callable[..., Any], stream: Stream) -> tuple[Tensor, dict[str, Any], int]:
+    """Return the labels, the model's inputs, and how many columns before a label its logits lie."""
     key = "shift_labels" if "shift_labels" in stream else "labels"
     if not isinstance(stream.get(key), Tensor):
         raise Error(f"stream must have labels as a tensor, but its keys are {show(list(stream))}. Pass batch.main.")
@@ -49,22 +101,28 @@ def label_log_probs(model: Callable[..., Any], stream: Stream, *, choices: Choic
             "The labels are not the inputs' own tokens, so a function's logits may be a masked model's or a causal "
             "one's. Pass the model itself, or name labels that line up with the logits shift_labels."
         )
+    return labels, inputs, shift
 
-    if choices is None:
-        scored = labels != IGNORED
-        if shift:
-            scored &= _continues(stream, labels)
-        row, col = scored.nonzero(as_tuple=True)
-        targets = labels[row, col]
 
-        def log_probs(logits: Tensor, chunk: slice) -> Tensor:
-            return -cross_entropy(widened(logits), targets[chunk].to(logits.device), reduction="none")
+def _at_places(name: str, values: Any, labels: Tensor, row: Tensor, col: Tensor) -> Tensor:
+    if not isinstance(values, Tensor):
+        raise Error(
+            f"{name} must be a tensor that lines up with the labels, not a {type(values).__name__}. "
+            "Give fn a constant through a closure or functools.partial."
+        )
+    if values.shape[:2] != labels.shape:
+        raise Error(
+            f"{name} has shape {list(values.shape)}, but must start with the labels' shape, {list(labels.shape)}. "
+            "Put each value at its label's place, with no shift. One for each padded row can be given as "
+            "values[:, None].expand_as(labels)."
+        )
+    return values[row.to(values.device), col.to(values.device)]
 
-        values = reduce_logits(model, inputs, TokenPositions(row, col - shift, labels.shape[1]), log_probs)["logits"]
-    else:
-        row, col = choices["row"], choices["col"] + shift
-        values = target_log_probs(model, inputs, choices, labels.shape[1])
-    return values.new_zeros(labels.shape).index_put((row.to(values.device), col.to(values.device)), values)
+
+def _placed(values: Tensor, labels: Tensor, row: Tensor, col: Tensor) -> Tensor:
+    """Return zeros [rows, width, ...] with `values` [n, ...] at the places."""
+    zeros = values.new_zeros(*labels.shape, *values.shape[1:])
+    return zeros.index_put_((row.to(values.device), col.to(values.device)), values)
 
 
 def _inputs(head: Any, stream: Stream) -> dict[str, Any]:

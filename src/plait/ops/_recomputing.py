@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any, TypeVar
 
 import torch
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.nn.parallel import DistributedDataParallel
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, set_checkpoint_early_stop
 
 from plait._model.forwards import intercepting
 from plait._model.ranks import has_process_group
@@ -17,8 +17,11 @@ from plait._model.ranks import has_process_group
 Result = TypeVar("Result")
 
 
-def recomputed(fn: Callable[..., Result]) -> Callable[..., Result]:
-    """Wrap `fn` to keep no activations. The backward pass calls it again, with the same randomness and autocast."""
+def recomputed(fn: Callable[..., Result], *, to_its_end: bool = False) -> Callable[..., Result]:
+    """Wrap `fn` to keep no activations. The backward pass calls it again, with the same randomness and autocast.
+
+    That call stops once it has made what the backward pass needs, unless it must run `to_its_end`.
+    """
 
     def call(**arguments: Any) -> Result:
         def with_values(*values: Any) -> Result:
@@ -28,8 +31,9 @@ def recomputed(fn: Callable[..., Result]) -> Callable[..., Result]:
             return fn(**arguments)
         wrappers: set[DistributedDataParallel] = set()
         contexts = _collecting_ddp(wrappers), _BypassingDDP(wrappers)
-        # checkpoint finds the device, whose random state it must keep, only in positional arguments.
-        return checkpoint(with_values, *arguments.values(), use_reentrant=False, context_fn=lambda: contexts)
+        with set_checkpoint_early_stop(False) if to_its_end else nullcontext():
+            # checkpoint finds the device, whose random state it must keep, only in positional arguments.
+            return checkpoint(with_values, *arguments.values(), use_reentrant=False, context_fn=lambda: contexts)
 
     return call
 

@@ -14,14 +14,13 @@ import torch
 from torch import Tensor
 
 from plait._model.anatomy import has_flash_attention, parameters_of
-from plait._model.forwards import TokenPositions, plain_forward
-from plait._model.packs import BOUNDS, has_bounds
+from plait._model.forwards import WantedStates, plain_forward
+from plait._model.packs import BOUNDS, FLASH_BOUNDS, has_bounds
 from plait._model.trials import describe_error
 
 TOKEN_TYPES = ("token_type_ids", "mm_token_type_ids")
 BY_TOKEN = ("input_ids", "inputs_embeds", "position_ids", *TOKEN_TYPES)
 CACHES = ("cache", "cache_params", "past_key_values")
-FLASH_BOUNDS = {"cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"}
 _FROM_ENCODER = ("encoder_hidden_states", "encoder_attention_mask")
 # A backbone that is told of `logits_to_keep` may skip some columns. Its head picks them itself if it gets all.
 _FOR_THE_HEAD = ("labels", "shift_labels", "num_items_in_batch", "logits_to_keep")
@@ -97,7 +96,7 @@ class Call:
     bounds: Tensor | None
     encoder_inputs: Mapping[str, Tensor]
     options: Mapping[str, Any]
-    wanted: TokenPositions | None = None
+    wanted: WantedStates | None = None
 
     @property
     def tokens(self) -> Tensor:

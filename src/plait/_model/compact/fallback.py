@@ -14,9 +14,9 @@ import torch
 
 from plait._core.errors import Error
 from plait._model.anatomy import has_flash_attention
-from plait._model.compact.calls import FLASH_BOUNDS, Backbone, cache_in
+from plait._model.compact.calls import Backbone, cache_in
 from plait._model.compact.routes import Routes
-from plait._model.packs import has_bounds
+from plait._model.packs import FLASH_BOUNDS, has_bounds
 
 _PATIENCE = 5  # so many unchanged training calls in a row bring the warning
 

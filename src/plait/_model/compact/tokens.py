@@ -42,9 +42,24 @@ def distinct_tokens(cells: Ragged, by_token: Mapping[str, Tensor], sharing: Shar
     if sharing == "nothing" or "input_ids" not in by_token or not len(cells):
         return TokenTrie.of(cells, "nothing")
     inputs = [values.cpu().numpy().ravel()[cells.values] for values in by_token.values()]
-    digits = [values.astype(np.int64) - values.min() for values in (*features, *inputs)]
-    codes = np.ravel_multi_index(digits, [values.max() + 1 for values in digits])  # one number for all of a token
+    codes = _one_number_each([*features, *inputs])
     return TokenTrie.of(Ragged(codes, cells.offsets), sharing)
+
+
+def _one_number_each(columns: list[Array]) -> Array:
+    """Return a number for each entry, which is equal for two entries only if all the columns are."""
+    codes = np.zeros(len(columns[0]), np.int64)
+    for values in columns:
+        lowest, highest = int(values.min()), int(values.max())
+        if lowest == highest:
+            continue
+        span = highest - lowest + 1
+        if (int(codes.max()) + 1) * span >= 2**63:
+            raise Unsupported("its inputs are too large to compare")
+        codes *= span
+        codes += values.astype(np.int64, copy=False)
+        codes -= lowest
+    return codes
 
 
 def spread(output: Any, call: Call, token_of_cell: Array, count: int) -> Any:
@@ -70,14 +85,21 @@ def spread(output: Any, call: Call, token_of_cell: Array, count: int) -> Any:
             raise Unsupported(f"its {name} does not have one entry for each token")
         return spread_tensor("states" if "hidden_state" in name else name, values)
 
+    wanted = None if "pooler_output" in output else call.wanted
     for number, (name, values) in enumerate(list(output.items())):
-        if number == 0 and call.wanted is not None and "pooler_output" not in output:
-            output[name] = _at(values.squeeze(0), tokens[call.wanted.flat_index(call.shape[1]).to(tokens.device)])
+        if number == 0 and wanted is not None:
+            output[name] = _with_zeros(values.squeeze(0))
         elif name != "pooler_output":
             output[name] = map_leaves(partial(spread_leaf, name), values, from_model=True)
+    if wanted is not None:  # only now, since a call that is unsupported runs again unchanged
+        wanted.tokens = tokens[wanted.positions.flat_index(call.shape[1]).to(tokens.device)]
     return output
 
 
 def _at(values: Tensor, tokens: Tensor) -> Tensor:
-    """Return `values[tokens]`, with zeros for the index after the last."""
-    return torch.cat([values, values.new_zeros(1, *values.shape[1:])]).index_select(0, tokens.to(values.device))
+    return _with_zeros(values).index_select(0, tokens.to(values.device))
+
+
+def _with_zeros(values: Tensor) -> Tensor:
+    """Add a last row of zeros, for the cells that were not computed."""
+    return torch.cat([values, values.new_zeros(1, *values.shape[1:])])
