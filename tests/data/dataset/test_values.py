@@ -1,10 +1,12 @@
 """Values that are added to a prepared dataset reach the records and members that they were computed for."""
 
+import pickle
 import random
 
 import numpy as np
 import pytest
 from lengths import loader
+from support import BERT, GPT2, WORDS, write_jsonl
 
 import plait
 from plait import Group, Spec, Take, Tokens, Value
@@ -171,3 +173,72 @@ def test_the_value_that_members_are_sorted_by_is_not_replaced():
     assert_in_place(data.with_values({"teacher": outputs}, group="g"))
     with pytest.raises(plait.Error, match="sorted by 'score'"):
         data.with_values({"score": outputs}, group="g")
+
+
+def of_lengths(lengths, **layout):
+    rows = [{"a": [number + 1] * length} for number, length in enumerate(lengths)]
+    return plait.prepare(rows, Spec({"a": Tokens("a", max_length=8, **layout)}, main="a"))
+
+
+WIDTHS = [
+    ([3, 8, 5], {}, 3),  # one batch
+    ([3, 8, 5], {}, 1),
+    ([3, 8, 5], {"width": 8}, 2),
+    ([3, 7, 5], {"pad_to_multiple_of": 8, "padding_side": "left"}, 1),
+    ([8, 9, 10], {}, 2),  # all are cut
+    ([8, 8], {"layout": "packed"}, 1),
+]
+
+
+@pytest.mark.parametrize(("lengths", "layout", "size"), WIDTHS)
+def test_outputs_for_each_token_are_refused_and_vectors_of_the_same_size_are_not(lengths, layout, size):
+    data = of_lengths(lengths, **layout)
+
+    def add(fn):
+        return data.with_values({"t": pickle.loads(pickle.dumps(plait.collect(loader(data, batch_size=size), fn)))})
+
+    for change in (np.sqrt, lambda ids: ids[:, 1:], lambda ids: ids[..., None] * np.ones(3), np.ndarray.tolist):
+        with pytest.raises(plait.Error, match=r"an entry for each token.*per='label'"):
+            add(lambda batch: change(batch["input_ids"]))  # noqa: B023
+    for hidden in (7, 8):
+        view = add(lambda batch: batch["input_ids"].max(1)[:, None] * np.ones(hidden))  # noqa: B023
+        assert next(iter(loader(view.select([1]), batch_size=1)))["t"].tolist() == [[2] * hidden]
+
+
+def test_members_outputs_for_each_token_are_refused():
+    rows = [{"m": [{"ids": [1, 2]}, {"ids": [3, 4, 5][:length]}]} for length in (1, 3)]
+    data = plait.prepare(rows, Spec({"g": Group(Take("m"), {"text": Tokens("ids")})}))
+    with pytest.raises(plait.Error, match="an entry for each token"):
+        data.with_values({"t": collected(data, lambda batch: batch["g"]["text"]["input_ids"], group="g")}, group="g")
+
+
+def test_a_function_is_tried_again_only_for_with_values_and_one_that_then_fails_is_refused():
+    data, calls = of_lengths([3, 8]), []
+
+    def fn(batch):
+        calls.append(batch)
+        return batch["input_ids"] @ np.eye(8)
+
+    outputs = collected(data, fn)
+    assert len(calls) == 1
+    with pytest.raises(plait.Error, match=r"may be for each token.*list\(outputs\)"):
+        data.with_values({"t": outputs})
+    data.with_values({"t": list(outputs)})
+
+
+def test_a_teacher_may_read_a_table_from_its_file_and_a_student_from_a_prepared_corpus(tmp_path):
+    corpus = write_jsonl(tmp_path / "corpus.jsonl", [{"id": n, "text": word} for n, word in enumerate(WORDS)])
+    other = write_jsonl(tmp_path / "other.jsonl", [{"id": n, "text": word} for n, word in enumerate(WORDS[::-1])])
+    rows = [{"query": WORDS[n], "pos": [n], "neg": [n + 1, n + 2]} for n in range(4)]
+    teacher = plait.prepare(rows, plait.recipes.retrieval(GPT2, group_size=3), tables={"corpus": corpus})
+    scores = collected(teacher.select([2, 0]), lambda batch: batch["passages"]["role"], group="passages")
+
+    def student(table):
+        spec = plait.recipes.retrieval(BERT, group_size=3)
+        data = plait.prepare(rows, spec, tables={"corpus": plait.prepare(table, spec.only("passages.text"))})
+        return plait.load(data.path).with_values({"weight": [1] * 4}).select([2, 0])
+
+    for batch in loader(student(corpus).with_values({"teacher": scores}, group="passages"), batch_size=2):
+        np.testing.assert_array_equal(batch["passages"]["teacher"], batch["passages"]["role"])
+    with pytest.raises(plait.Error, match="collected from other records"):
+        student(other).with_values({"teacher": scores}, group="passages")

@@ -153,11 +153,11 @@ def test_one_changed_byte_is_found_by_load_and_mended_by_prepare(store):
 
 
 def test_a_newer_format_is_neither_read_nor_overwritten(store):
-    edit_manifest(store, version=2)
+    edit_manifest(store, version=3)
     before = contents(store)
-    with pytest.raises(plait.StoreError, match=r"format version 2.*Upgrade plait"):
+    with pytest.raises(plait.StoreError, match=r"format version 3.*Upgrade plait"):
         plait.load(store)
-    with pytest.raises(plait.StoreError, match="format version 2"):
+    with pytest.raises(plait.StoreError, match="format version 3"):
         plait.prepare(texts(3), text_spec(), out=store)
     assert contents(store) == before
 

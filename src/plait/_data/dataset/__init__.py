@@ -5,6 +5,9 @@ running, encoding       The parts of a build, on threads or on an executor. `tot
 dataset                 `Dataset`, `load` and `concat`
 record_set              The engine's side of a dataset. `stored`, `views` and `concatenation` implement it
 splitting, values       What `split` and `with_values` do
+provenance, members     Which records some outputs were collected from, and which members of a group
+label_values, spilling  What `with_values` does for each label, and how such values get into files
+saving, subsets, saved  `save` writes a view's own arrays as a store, and `load` opens that
 summary, migrations     What became of every record, and what stores of earlier revisions lack
 """
 

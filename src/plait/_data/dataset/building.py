@@ -109,6 +109,15 @@ class Build:
         return fingerprint(self.source.digest, self._table_digests)
 
     @property
+    def input_fingerprint(self) -> str:
+        """A hash of the input that is the same whether a table is given as its file, or was prepared from that."""
+        tables = {
+            name: fingerprint(table.digest, {}) if isinstance(table, Scan) else table.input_fingerprint
+            for name, table in self.tables.items()
+        }
+        return fingerprint(self.source.digest, tables)
+
+    @property
     def _table_digests(self) -> dict[str, str]:
         return {name: _digest(table) for name, table in self.tables.items()}
 
@@ -239,7 +248,7 @@ class Build:
         fingerprints = self._fingerprints | {"spec": spec_key}
         if "own_fields" in about:  # so that a loader's state fits no store with other lengths
             fingerprints["data"] = fingerprint(fingerprints["data"], about["own_fields"]["content"])
-        about = about | {"fingerprints": fingerprints}
+        about = about | {"fingerprints": fingerprints, "input": self.input_fingerprint}
         with progress("Writing the store"):
             staged.publish(self.key, about, arrays, {LISTING: listing})
         offer(staged.folder, about["holds"])

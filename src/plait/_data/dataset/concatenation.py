@@ -16,7 +16,7 @@ from plait._core.hashing import fingerprint
 from plait._core.notes import NoteCounts
 from plait._core.ragged import Array, offsets_of
 from plait._data.dataset.record_set import RecordSet
-from plait._data.dataset.stored import ROWS
+from plait._data.dataset.stored import ROWS, SAVED
 from plait._data.dataset.summary import Skipped, Summary, listing_of, renumbered
 from plait._data.store.joining import join
 from plait._data.store.manifest import Manifest
@@ -26,6 +26,7 @@ from plait._encoding.fields.groups.ids import RECORD_IDS
 from plait._encoding.spec.added import AddedValues
 from plait._encoding.spec.compiled import CompiledSpec
 from plait._encoding.spec.declaration import difference
+from plait._encoding.spec.label_values import LabelValues
 
 
 class Concatenation(RecordSet):
@@ -42,6 +43,10 @@ class Concatenation(RecordSet):
         self.count, self.source_count = len(self._stored), sum(piece.source_count for piece in pieces)
         self.usable = np.concatenate([first + piece.usable for first, piece in zip(self._firsts, pieces, strict=True)])
         self.added = {name: AddedValues.concatenate([each.added[name] for each in pieces]) for name in pieces[0].added}
+        self.per_label = {
+            name: LabelValues.concatenate([each.per_label[name] for each in pieces]) for name in pieces[0].per_label
+        }
+        self.input_fingerprint = fingerprint("concat", [piece.input_fingerprint for piece in pieces])
         self.date = next(filter(None, (piece.date for piece in pieces)), None)
 
     def __reduce__(self) -> tuple[object, ...]:
@@ -105,7 +110,8 @@ def _choices(records: RecordSet) -> list[object]:
 
 
 def _added_shapes(records: RecordSet) -> dict[str, tuple[int, ...]]:
-    return {str(name): added.values.shape[1:] for name, added in records.added.items()}
+    shapes = {str(name): added.values.shape[1:] for name, added in records.added.items()}
+    return shapes | {f"{name} for each label of {own.stream}": own.shape for name, own in records.per_label.items()}
 
 
 def _joined_arrays(stores: Sequence[Store], compiled: CompiledSpec) -> Arrays:
@@ -116,7 +122,7 @@ def _joined_arrays(stores: Sequence[Store], compiled: CompiledSpec) -> Arrays:
     for group in compiled.groups:
         pieces = list(map(group.candidates.completed, pieces))
     names = {name for name in pieces[0] if all(name in piece for piece in pieces)}
-    names = {name for name in names if name != ROWS and not name.startswith("/tables/")}
+    names = {name for name in names if name != ROWS and not name.startswith(("/tables/", SAVED))}
     of_tokens = (name for node in compiled.nodes for name in node.token_arrays)
     chained = names.intersection([KEPT_COLUMNS, RECORD_IDS.text, *of_tokens])
     # A user's field stores no array for what is empty in every record.

@@ -11,16 +11,20 @@ from typing import Any, Literal
 
 import numpy as np
 
-from plait._core.arguments import suggests_options
-from plait._core.errors import MissingAttribute, SpecError, show, suggest
+from plait._core.arguments import require_one_of, suggests_options
+from plait._core.errors import Error, MissingAttribute, SpecError, show, suggest
 from plait._core.ragged import Array, Ragged
 from plait._data.dataset import views
 from plait._data.dataset.concatenation import Concatenation
+from plait._data.dataset.label_values import read_per_label
 from plait._data.dataset.record_set import RecordSet, RowSource
+from plait._data.dataset.saved import Saved
+from plait._data.dataset.saving import save
 from plait._data.dataset.splitting import held_out
 from plait._data.dataset.stored import Stored
 from plait._data.dataset.summary import Summary
 from plait._data.dataset.values import read_added
+from plait._data.store.manifest import SAVED_VERSION
 from plait._data.store.store import open_store
 from plait._encoding.fields.groups.ids import RECORD_IDS, decode_ids
 from plait._encoding.spec import Batch, Spec
@@ -51,7 +55,7 @@ class Dataset:
         """The store's folder, which `load` opens. A view has none."""
         if self._records.folder is None:
             raise MissingAttribute(
-                "A view has no folder of its own. Load its stores, and make it again in the same way."
+                "A view has no folder of its own. Give it one with save(path), or load its stores and make it again."
             )
         return self._records.folder
 
@@ -120,19 +124,53 @@ class Dataset:
         return rest, held
 
     @suggests_options
-    def with_values(self, values: Mapping[str, Any], *, group: str | None = None) -> Dataset:
+    def with_values(
+        self,
+        values: Mapping[str, Any],
+        *,
+        group: str | None = None,
+        per: Literal["label"] | None = None,
+        stream: str | None = None,
+    ) -> Dataset:
         """Return a view whose batches also hold these numbers or vectors. They replace a `Value` of the same name.
 
             data = data.with_values({"reference": plait.collect(loader, log_probs, group="pair")}, group="pair")
 
         Each is what `collect` gives, or any list, array or tensor with an entry for each record. With `group`, an
         entry has a value for each member.
+
+        Args:
+            per: With "label", a record's entry is an array with a value for each of its labels, in order, and the
+                entries may come from an iterator. They are kept on disk. A batch has them as [rows, width, ...], at
+                the labels' places, and 0 elsewhere. bfloat16 becomes float32 there.
+            stream: The stream whose labels are meant, if several have labels and the values were not collected.
         """
-        return Dataset(views.WithValues(self._records, read_added(self._records, values, group)))
+        require_per(per, stream)
+        if not isinstance(values, Mapping) or not values or not all(isinstance(name, str) and name for name in values):
+            raise Error(
+                f"with_values takes a mapping of names to values, such as {{'weight': weights}}, not {show(values)}."
+            )
+        records = self._records
+        if per is None:
+            return Dataset(views.WithValues(records, read_added(records, values, group), {}))
+        return Dataset(views.WithValues(records, {}, read_per_label(records, values, group, stream)))
 
     def with_spec(self, spec: Spec) -> Dataset:
         """Return the same tokens under a spec that draws or lays them out otherwise. It must need no new tokens."""
         return Dataset(views.WithSpec(self._records, spec))
+
+    @suggests_options
+    def save(self, path: str | os.PathLike[str], *, overwrite: bool = False) -> Dataset:
+        """Write these records and their values as a store of their own, and return it as `load(path)` would.
+
+        It has the same batches and splits, and a loader's state resumes on it. It holds no other record's tokens.
+        The call is safe to kill, and to make from every rank at once.
+
+        Args:
+            path: A new or an empty folder, or one that holds this very dataset already.
+            overwrite: Replace another dataset that `save` wrote there, unless this one reads from it.
+        """
+        return Dataset(Saved(save(self._records, path, overwrite=overwrite), self.spec))
 
     def __repr__(self) -> str:
         folders = list(dict.fromkeys(str(store.folder) for store in self._records.stores))
@@ -141,6 +179,15 @@ class Dataset:
 
     def __reduce__(self) -> tuple[object, ...]:
         return Dataset, (self._records,)
+
+
+def require_per(per: object, stream: object) -> None:
+    """Check the arguments that `collect` and `with_values` share."""
+    require_one_of("per", per, (None, "label"))
+    if stream is not None and (per is None or not isinstance(stream, str)):
+        raise Error(
+            f"stream={show(stream)} must be a stream's name, and goes with per='label'. Mend it or leave it out."
+        )
 
 
 def require_dataset(data: object, argument: str = "data") -> Dataset:
@@ -153,7 +200,7 @@ def require_dataset(data: object, argument: str = "data") -> Dataset:
 
 @suggests_options
 def load(path: str | os.PathLike[str], *, verify: bool | None = None) -> Dataset:
-    """Open the store that `prepare` wrote to `path`. Missing and shortened files are always noticed.
+    """Open the store that `prepare` or `save` wrote to `path`. Missing and shortened files are always noticed.
 
     Args:
         verify: Whether to read every byte and check the checksums. By default that is done for a store of up to 1 GB.
@@ -161,7 +208,7 @@ def load(path: str | os.PathLike[str], *, verify: bool | None = None) -> Dataset
     store = open_store(Path(path).expanduser().absolute())
     if store.is_small if verify is None else verify:
         store.verify()
-    return Dataset(Stored(store))
+    return Dataset(Saved(store) if store.manifest.version == SAVED_VERSION else Stored(store))
 
 
 def concat(datasets: Iterable[Dataset]) -> Dataset:

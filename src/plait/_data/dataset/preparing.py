@@ -25,7 +25,7 @@ from plait._data.dataset.stored import LISTING, SPEC, Stored
 from plait._data.dataset.summary import Summary
 from plait._data.store.cache import SOURCE
 from plait._data.store.folder import StagedSnapshot, claim, is_tidy, locked, tidy
-from plait._data.store.manifest import Damaged, read_manifest
+from plait._data.store.manifest import SAVED_VERSION, Damaged, read_manifest
 from plait._data.store.store import Store, open_store
 from plait._encoding.spec import Spec
 from plait._encoding.spec.classes import as_before, with_classes
@@ -98,7 +98,7 @@ def prepare(
     classes = store.manifest.about.get("classes", {})
     compiled.found_classes.update(classes)
     final = with_classes(build.compiled, classes)
-    data = Dataset(Stored(store, spec if final is compiled else as_spec(final)))
+    data = Dataset(Stored(store, spec if final is compiled else as_spec(final), build.input_fingerprint))
     _warn_of_skips(data.summary, store)
     return data
 
@@ -167,6 +167,7 @@ def _build_once(build: Build, folder: Path, *, cached: bool) -> Store:
         with ExitStack() as stack:
             with progress(f"Waiting for another process that prepares {folder}"):
                 stack.enter_context(locked(folder, wait=-1))
+            _refuse_a_saved_dataset(folder)
             return _current(folder, build.key) or _build(build, folder, cached=cached)
     except OSError as error:
         if error.errno in NO_ROOM:
@@ -176,6 +177,16 @@ def _build_once(build: Build, folder: Path, *, cached: bool) -> Store:
         else:
             raise
         raise StoreError(f"Cannot write the store in {folder}: {os.strerror(error.errno).lower()}. {cure}.") from error
+
+
+def _refuse_a_saved_dataset(folder: Path) -> None:
+    """An outdated store is built again, but a saved dataset's values cannot be."""
+    with suppress(Damaged):
+        if (manifest := read_manifest(folder)) and manifest.version == SAVED_VERSION:
+            raise StoreError(
+                f"{folder} holds a saved dataset, which prepare will not replace. Open it with plait.load, or give "
+                "out another folder."
+            )
 
 
 def _build(build: Build, folder: Path, *, cached: bool) -> Store:

@@ -23,6 +23,7 @@ from plait._encoding.spec import Batch, Spec
 from plait._encoding.spec.added import Added
 from plait._encoding.spec.assembling import Assembler
 from plait._encoding.spec.compiled import CompiledSpec
+from plait._encoding.spec.label_values import PerLabel
 from plait._encoding.spec.rows import PlanRows, count_rows, distinct_keys, footprints
 
 
@@ -73,6 +74,8 @@ class RecordSet(RowSource):
         stores: Those that the arrays come from, in the order of their stored rows.
         source_count: The records of the files that `origins` counts through.
         added: Values that are in no stored array, by the records' numbers.
+        per_label: Such values with an entry for each label.
+        input_fingerprint: A hash of the records as their files have them, whatever spec or prepared table read them.
         folder: Where `load` finds just these records, which it cannot for a view.
         date: The day that a chat template printed, unless that was pinned.
     """
@@ -84,12 +87,18 @@ class RecordSet(RowSource):
     source_count: int
     usable: Array
     added: Added
+    per_label: PerLabel
+    input_fingerprint: str
     folder: Path | None = None
     date: str | None = None
 
     @abstractmethod
     def locate(self, numbers: Array) -> Array:
         """Return the records' stored rows."""
+
+    def split_keys(self, numbers: Array) -> Array:
+        """Return the numbers from which `split` draws: the stored rows or, once saved, those of the view."""
+        return self.locate(numbers)
 
     @abstractmethod
     def origins(self) -> Array:
@@ -141,7 +150,7 @@ class RecordSet(RowSource):
         return self.compiled.dataset_arrays(self.arrays, self.locate(self.usable))
 
     def assembler(self) -> Assembler:
-        return Assembler(self.compiled, self.batch_arrays, self.find, self.added)
+        return Assembler(self.compiled, self.batch_arrays, self.find, self.added, self.per_label)
 
     @property
     def named_datasets(self) -> dict[str, RecordSet]:

@@ -18,12 +18,13 @@ from plait._encoding.spec import Spec, saving
 from plait._encoding.spec.custom_probe import Probe, probe_layout
 
 SPEC, LISTING, ROWS = "spec", "skipped.jsonl", "/record.rows"
+SAVED = "/saved"  # starts the names of the arrays that only a saved view has
 
 
 class Stored(RecordSet):
     """A record's number is its stored row. It pickles by path."""
 
-    def __init__(self, store: Store, spec: Spec | None = None) -> None:
+    def __init__(self, store: Store, spec: Spec | None = None, input_fingerprint: str | None = None) -> None:
         about = store.manifest.about
         self.stores, self.arrays, self.folder = (store,), store.arrays, store.folder
         self.spec = spec or _stored_spec(store)
@@ -31,10 +32,12 @@ class Stored(RecordSet):
         self._summary = Summary(**about["summary"], _listing=store.mapped(LISTING), _all_notes=noted)
         self.usable = store.arrays[ROWS]
         self.count = self.source_count = len(self.usable) + self._summary.skipped
-        self.date, self.added = about.get("date"), {}
+        self.date, self.added, self.per_label = about.get("date"), {}, {}
+        # The stores of earlier releases name none.
+        self.input_fingerprint = input_fingerprint or about.get("input", about["fingerprints"]["data"])
 
     def __reduce__(self) -> tuple[object, ...]:
-        return _reopened, (self.stores[0], probe_layout(self.compiled, self.arrays))
+        return _reopened, (type(self), self.stores[0], probe_layout(self.compiled, self.arrays))
 
     def locate(self, numbers: Array) -> Array:
         return numbers
@@ -49,9 +52,9 @@ class Stored(RecordSet):
         return manifest_of(self.stores[0]).about["fingerprints"]
 
 
-def _reopened(store: Store, probe: Probe) -> Stored:
+def _reopened(kind: type[Stored], store: Store, probe: Probe) -> Stored:
     """Unpickling the `probe` has imported the classes of the user's fields, which the store's spec needs."""
-    records = Stored(store)
+    records = kind(store)
     if difference := probe.difference(probe_layout(records.compiled, records.arrays)):
         raise SpecError(f"{difference}.")
     return records

@@ -3,100 +3,36 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from plait._core.errors import Error, show, suggest
-from plait._core.hashing import array_fingerprint
-from plait._core.ragged import Array, Ragged, offsets_of, ranges
+from plait._core.ragged import Array, offsets_of
+from plait._data.dataset.members import by_sizes, candidate_counts, check_covered
+from plait._data.dataset.provenance import CandidateIdentity, collected_of, refuse_per_token, require_same_records
 from plait._data.dataset.record_set import RecordSet
 from plait._encoding.fields.groups.group import GroupNode
 from plait._encoding.fields.labels.value import ValueNode
 from plait._encoding.spec.added import Added, AddedName, AddedValues
 
-_COLLECTED = "_plait_collected"
-_COLLECT_ALL = (
-    "Collect them from a view that takes all members, as from with_spec() with pick='first' and a large count"
-)
-
-
-class _CandidateIdentity(NamedTuple):
-    """What tells one group's candidates from another's.
-
-    Attributes:
-        tokens: A fingerprint of all their tokens.
-        lists: The columns that they come from, in order.
-        sizes: A fingerprint of how many each record has in each of those.
-        is_adapted: Whether a recipe gave the columns those names, and not the file.
-    """
-
-    tokens: str
-    lists: list[str]
-    sizes: str
-    is_adapted: bool
-
-    def match(self, other: _CandidateIdentity) -> bool:
-        """Compare leniently: a teacher has other tokens than its student, and may know the lists by other names."""
-        has_same_lists = self.lists == other.lists or self.is_adapted != other.is_adapted
-        return (self.sizes == other.sizes and has_same_lists) or self.tokens == other.tokens
-
-
-class _Collected(NamedTuple):
-    """What some outputs were collected from. `drawn` says which of a group's `candidates` its values belong to."""
-
-    fingerprints: set[str]
-    candidates: _CandidateIdentity | None = None
-    drawn: Ragged | None = None
-
-
-def remember_source(outputs: list[Any], records: RecordSet, group: str | None, epoch: int, seed: int) -> None:
-    """Note on `collect`'s outputs where they came from, so that `with_values` puts none on another record or member."""
-    collected = _Collected(_fingerprints(records))
-    if node := next((each for each in records.compiled.groups if each.name == group), None):
-        collected = _Collected(collected.fingerprints, _candidates(records, node), _drawn(records, node, epoch, seed))
-    vars(outputs)[_COLLECTED] = collected
-
-
-def _candidates(records: RecordSet, group: GroupNode) -> _CandidateIdentity:
-    arrays, stored = records.arrays, records.locate(records.usable)
-    starts, counts = group.candidates.of_records(arrays, stored)
-    sizes = [group.candidates.of_role(arrays, stored, role)[1] for role in range(len(group.takes))]
-    filled = [role for role, own in enumerate(sizes) if own.any()]
-    return _CandidateIdentity(
-        tokens=array_fingerprint(records.usable, counts, group.member_keys(arrays, ranges(starts, counts))),
-        lists=[group.list_names[role] for role in filled],
-        sizes=array_fingerprint(records.usable, *(sizes[role] for role in filled)),
-        is_adapted=records.compiled.adapter is not None,
-    )
-
-
-def _fingerprints(records: RecordSet) -> set[str]:
-    """Return two hashes. Datasets have the same records if they agree in either: their input, or their tokens."""
-    return {records.fingerprints["data"], array_fingerprint(records.usable, records.content_keys(records.usable))}
-
 
 def read_added(records: RecordSet, given: Mapping[str, Any], group: str | None) -> Added:
-    if not isinstance(given, Mapping) or not given or not all(isinstance(name, str) and name for name in given):
-        raise Error(
-            f"with_values takes a mapping of names to values, such as {{'weight': weights}}, not {show(given)}."
-        )
     groups = {node.name: node for node in records.compiled.groups}
     if group is not None and group not in groups:
         raise Error(f"The spec has no group {show(group)}. {suggest(group, groups) if groups else 'Leave it out'}.")
     added = {}
     for name, values in given.items():
+        if (collected := collected_of(values)) and collected.labels:
+            raise Error(f"{name!r} was collected for each label. Pass per='label' here too.")
         if isinstance(values, str | tuple | Mapping) or _length(values) != records.count:
             found = f"{_length(values):,}" if isinstance(values, list) or hasattr(values, "ndim") else show(values)
             raise Error(
                 f"{name!r} must have an entry for each of the {records.count:,} records, skipped ones included, as "
                 f"collect gives. It has {found}."
             )
-        if hasattr(values, _COLLECTED) and getattr(values, _COLLECTED).fingerprints.isdisjoint(_fingerprints(records)):
-            raise Error(
-                f"{name!r} was collected from other records, or from these in another order. Collect it from these, "
-                "or pass list(outputs) if you know that they line up."
-            )
+        require_same_records(records, name, values, "list(outputs)")
+        refuse_per_token(name, values)
         read = (
             _of_records(records, name, values) if group is None else _of_members(records, groups[group], name, values)
         )
@@ -123,7 +59,7 @@ def check_added(records: RecordSet) -> None:
             raise Error(f"The batch holds {name!r} already, and only a Value can be replaced. Choose another name.")
         if group is not None:
             _check_order(compiled.group(group), name)
-            _check_covered(records, compiled.group(group), name, added)
+            check_covered(records, compiled.group(group), name, added.present, added.offsets)
 
 
 def _check_order(group: GroupNode, name: str) -> None:
@@ -135,23 +71,9 @@ def _check_order(group: GroupNode, name: str) -> None:
         )
 
 
-def _check_covered(records: RecordSet, group: GroupNode, name: str, added: AddedValues) -> None:
-    stored = records.locate(records.usable)
-    starts, _ = group.candidates.of_records(records.arrays, stored)
-    for role in range(len(group.takes)):
-        members = group.candidates.drawable(records.arrays, stored, role)
-        owners = records.usable.repeat(members.lengths)
-        present = added.present[added.rows_of(owners, members.values - starts.repeat(members.lengths))]
-        if not present.all():
-            raise Error(
-                f"{name!r} has no value for some members of {group.name!r} that an epoch may draw, first in record "
-                f"{owners[present.argmin()]}. {_COLLECT_ALL}."
-            )
-
-
 def _of_records(records: RecordSet, name: str, given: Any) -> AddedValues:
     if hasattr(given, "ndim"):
-        values = _as_array(name, given)[records.usable]
+        values = as_array(name, given)[records.usable]
     else:
         values = _joined(name, [entry[None] for entry in _entries(records, name, given)])
     return _placed(name, values, records.usable, np.arange(records.count + 1))
@@ -163,11 +85,11 @@ def _of_members(records: RecordSet, group: GroupNode, name: str, given: Any) -> 
         raise Error(f"{name!r} must have a list for each record, with a value for each member of {group.name!r}.")
     if hasattr(given, "ndim"):
         entries = list(map(_without_fill, entries))
-    counts, sizes = _candidate_counts(records, group), np.array(list(map(len, entries)))
-    collected: _Collected | None = getattr(given, _COLLECTED, None)
+    counts, sizes = candidate_counts(records, group), np.array(list(map(len, entries)))
+    collected = collected_of(given)
     if collected is None or collected.candidates is None or collected.drawn is None:
-        drawn = _by_sizes(records, group, name, sizes)
-    elif not collected.candidates.match(own := _candidates(records, group)):
+        drawn = by_sizes(records, group, name, sizes)
+    elif not collected.candidates.match(own := CandidateIdentity.of(records, group)):
         raise Error(
             f"{name!r} was collected from other members than those of {group.name!r}: from the lists "
             f"{show(collected.candidates.lists)}, where these come from {show(own.lists)}, or from lists of other "
@@ -179,50 +101,15 @@ def _of_members(records: RecordSet, group: GroupNode, name: str, given: Any) -> 
     return _placed(name, _joined(name, entries), offsets[records.usable].repeat(sizes) + drawn.values, offsets)
 
 
-def _by_sizes(records: RecordSet, group: GroupNode, name: str, sizes: Array) -> Ragged:
-    """Decide which candidates plain lists stand for: all of them in the file's order, or those of a fixed draw."""
-    counts, drawn = _candidate_counts(records, group)[records.usable], _drawn(records, group, 0, 0)
-    fits_file, fits_batch = np.array_equal(sizes, counts), np.array_equal(sizes, drawn.lengths)
-    if fits_file and not (fits_batch and (drawn.values != ranges(0, sizes)).any()):
-        return Ragged.from_lengths(ranges(0, sizes), sizes)
-    if fits_file:
-        raise Error(
-            f"{name!r} may be in the file's order or in a batch's, which differ for {group.name!r}. Pass what collect "
-            "returned as it is, or add the values to a view with neither a sort nor a random pick."
-        )
-    if fits_batch and not group.varies:
-        return drawn
-    wrong = int((sizes != counts).argmax())
-    raise Error(
-        f"{name!r} has {sizes[wrong]} values for record {records.usable[wrong]}, which has {counts[wrong]} members to "
-        f"draw from. {_COLLECT_ALL}."
-    )
-
-
-def _candidate_counts(records: RecordSet, group: GroupNode) -> Array:
-    """Count each record's candidates. A skipped record has none."""
-    counts = np.zeros(records.count, np.int64)
-    counts[records.usable] = group.candidates.of_records(records.arrays, records.locate(records.usable))[1]
-    return counts
-
-
-def _drawn(records: RecordSet, group: GroupNode, epoch: int, seed: int) -> Ragged:
-    """Return, for each usable record, the indices of the candidates that a batch gets."""
-    stored = records.locate(records.usable)
-    members, _ = group.candidates.draw(records.arrays, stored, epoch, seed)
-    starts, _ = group.candidates.of_records(records.arrays, stored)
-    return Ragged(members.values - starts.repeat(members.lengths), members.offsets)
-
-
 def _entries(records: RecordSet, name: str, given: Any) -> list[Array]:
     """Return the entries of the usable records, as arrays."""
-    given = _as_array(name, given) if hasattr(given, "ndim") else list(given)
+    given = as_array(name, given) if hasattr(given, "ndim") else list(given)
     if missing := [number for number in records.usable.tolist() if given[number] is None]:
         raise Error(f"{name!r} has None for record {missing[0]}, which was not skipped. Give it a value.")
-    return [_as_array(name, given[number]) for number in records.usable.tolist()]
+    return [as_array(name, given[number]) for number in records.usable.tolist()]
 
 
-def _as_array(name: str, values: Any) -> Array:
+def as_array(name: str, values: Any) -> Array:
     """Convert values. Arrays and tensors keep their type, but for bfloat16. Python's floats become float32."""
     if hasattr(values, "detach"):
         values = values.detach().cpu()
@@ -250,7 +137,10 @@ def _without_fill(row: Array) -> Array:
 def _joined(name: str, entries: Sequence[Array]) -> Array:
     entries = [entry for entry in entries if len(entry)] or entries[:1]
     if len(shapes := {entry.shape[1:] for entry in entries}) > 1:
-        raise Error(f"{name!r} must hold values of one shape, not {show(sorted(shapes))}. Reduce or pad them.")
+        raise Error(
+            f"{name!r} must hold values of one shape, not {show(sorted(shapes))}. Reduce or pad them, or pass "
+            "per='label' if they are for each label."
+        )
     floats = [entry.dtype for entry in entries if entry.dtype.kind == "f"]
     return np.concatenate(entries, dtype=np.result_type(*set(floats)) if floats else None)  # 1 beside 0.5 is no float64
 

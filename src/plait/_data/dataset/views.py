@@ -12,6 +12,7 @@ from plait._core.arrays import IS_CUT
 from plait._core.errors import Error, SpecError, show
 from plait._core.hashing import array_fingerprint, fingerprint
 from plait._core.ragged import Array
+from plait._data.dataset.label_values import check_per_label
 from plait._data.dataset.record_set import NoSuchRecord, RecordSet
 from plait._data.dataset.summary import Summary
 from plait._data.dataset.values import check_added
@@ -21,6 +22,7 @@ from plait._encoding.spec import Spec
 from plait._encoding.spec.added import Added
 from plait._encoding.spec.classes import classes_held, with_classes
 from plait._encoding.spec.declaration import difference
+from plait._encoding.spec.label_values import PerLabel
 from plait._encoding.spec.rows import PlanRows
 from plait._encoding.spec.spec import as_spec
 
@@ -33,12 +35,16 @@ class View(RecordSet):
         self.spec, self.date = inner.spec, inner.date
         self.stores, self.arrays, self.added = inner.stores, inner.arrays, inner.added
         self.count, self.source_count, self.usable = inner.count, inner.source_count, inner.usable
+        self.per_label, self.input_fingerprint = inner.per_label, inner.input_fingerprint
 
     def __reduce__(self) -> tuple[object, ...]:
         return type(self), (self._inner, *self._arguments)
 
     def locate(self, numbers: Array) -> Array:
         return self._inner.locate(numbers)
+
+    def split_keys(self, numbers: Array) -> Array:
+        return self._inner.split_keys(numbers)
 
     def origins(self) -> Array:
         return self._inner.origins()
@@ -57,6 +63,8 @@ class Selection(View):
         super().__init__(inner, chosen)
         self._chosen, self.count, self.usable = chosen, len(chosen), np.arange(len(chosen))
         self.added = {name: values.take(chosen) for name, values in inner.added.items()}
+        self.per_label = {name: values.take(chosen) for name, values in inner.per_label.items()}
+        self.input_fingerprint = fingerprint(inner.input_fingerprint, "select", array_fingerprint(chosen))
 
     def fingerprints_on(self, manifest_of: Callable[[Store], Manifest]) -> dict[str, str]:
         inner = self._inner.fingerprints_on(manifest_of)
@@ -64,6 +72,9 @@ class Selection(View):
 
     def locate(self, numbers: Array) -> Array:
         return self._inner.locate(self._chosen.take(numbers))
+
+    def split_keys(self, numbers: Array) -> Array:
+        return self._inner.split_keys(self._chosen.take(numbers))
 
     def origins(self) -> Array:
         return self._inner.origins()[self._chosen]
@@ -98,11 +109,13 @@ def select(inner: RecordSet, wanted: Any) -> Selection:
 class WithValues(View):
     """More values. A loader's state knows only their names, since computing them again may round otherwise."""
 
-    def __init__(self, inner: RecordSet, added: Added) -> None:
-        super().__init__(inner, added)
-        self.added = {**inner.added, **added}
-        self._names = sorted(map(str, added))
+    def __init__(self, inner: RecordSet, added: Added, per_label: PerLabel) -> None:
+        super().__init__(inner, added, per_label)
+        self.added = {name: each for name, each in {**inner.added, **added}.items() if name not in per_label}
+        self.per_label = {name: each for name, each in {**inner.per_label, **per_label}.items() if name not in added}
+        self._names = sorted(map(str, [*added, *per_label]))
         check_added(self)
+        check_per_label(self)
 
     def fingerprints_on(self, manifest_of: Callable[[Store], Manifest]) -> dict[str, str]:
         inner = self._inner.fingerprints_on(manifest_of)
@@ -121,6 +134,7 @@ class WithSpec(View):
             raise SpecError(f"The new spec needs new tokens: {found}. Prepare the source with it.")
         self.spec = spec if compiled is spec._compiled else as_spec(compiled)
         check_added(self)
+        check_per_label(self)
 
     def fingerprints_on(self, manifest_of: Callable[[Store], Manifest]) -> dict[str, str]:
         return self._inner.fingerprints_on(manifest_of) | {"spec": self.compiled.declaration.fingerprint()}

@@ -21,7 +21,7 @@ from plait._core.errors import StoreError, show
 from plait._data.store.files import Bytes, checksum_of, flush, npy, write
 from plait._data.store.joining import StreamedArray
 from plait._data.store.leases import READERS, without_readers
-from plait._data.store.manifest import MANIFEST, REVISION, SNAPSHOT, Damaged, Manifest, read_manifest
+from plait._data.store.manifest import MANIFEST, REVISION, SNAPSHOT, VERSION, Damaged, Manifest, read_manifest
 from plait._data.store.parts import remove_unfinished
 from plait._data.store.store import WORK
 
@@ -57,13 +57,14 @@ class StagedSnapshot:
         about: dict[str, Any],
         arrays: Mapping[str, StreamedArray],
         files: Mapping[str, Iterable[Bytes]],
+        version: int = VERSION,
     ) -> None:
         staged = (path for path in self.staging.rglob("*") if path.is_file())
         checksums = {path.relative_to(self.staging).as_posix(): checksum_of(path) for path in staged}
         names = {array: f"{number}.npy" for number, array in enumerate(arrays)}
         for name, blocks in {**files, **{names[array]: npy(arrays[array]) for array in arrays}}.items():
             checksums[name] = write(self.staging / name, blocks)
-        manifest = Manifest(key, about, names, dict(sorted(checksums.items())))
+        manifest = Manifest(key, about, names, dict(sorted(checksums.items())), version)
         switch = self.staging / "switch.json"
         for path in (self.staging / MANIFEST, switch):
             path.write_bytes(manifest.encode())
@@ -82,10 +83,10 @@ class StagedSnapshot:
         tidy(self.folder)
 
 
-def claim(folder: Path) -> None:
-    """Make sure that the folder exists, and holds a store or nothing else."""
+def claim(folder: Path, argument: str = "out") -> None:
+    """Make sure that the folder exists, and holds a store or nothing else. Errors name it as `argument`."""
     if folder.exists() and not folder.is_dir():
-        raise StoreError(f"out must be a folder, and {folder} is a file. Choose a new or an empty folder.")
+        raise StoreError(f"{argument} must be a folder, and {folder} is a file. Choose a new or an empty folder.")
     folder.mkdir(parents=True, exist_ok=True)
     # Listed before the manifest is read, since another process may publish one at any moment.
     others = sorted(entry.name for entry in folder.iterdir() if not _is_ours(entry.name))
@@ -93,7 +94,7 @@ def claim(folder: Path) -> None:
         if others and not read_manifest(folder):
             raise StoreError(
                 f"{folder} is not a store, and holds {show(others[0])}, which plait will not touch. "
-                "Give out a new or an empty folder."
+                f"Give {argument} a new or an empty folder."
             )
 
 
@@ -130,7 +131,8 @@ def snapshots(folder: Path) -> list[Path]:
 
 def _is_of_other_revision(snapshot: Path) -> bool:
     with suppress(StoreError, OSError):
-        return (manifest := read_manifest(snapshot)) is not None and manifest.revision != REVISION
+        manifest = read_manifest(snapshot)
+        return manifest is not None and manifest.revision != REVISION and manifest.version == VERSION
     return False
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from plait._core.arrays import Arrays, joined_blocks, require_one_row_shape
 from plait._core.chain import ChainedArray
-from plait._core.ragged import Array
+from plait._core.ragged import Array, offsets_of, ranges
 
 BLOCK_BYTES = 8 << 20
 
@@ -26,11 +26,31 @@ class StreamedArray(NamedTuple):
     def of(cls, array: Array | ChainedArray) -> StreamedArray:
         return cls(array.dtype, array.shape, array.pieces if isinstance(array, ChainedArray) else [array])
 
+    @classmethod
+    def gathered(cls, array: Array | ChainedArray, starts: Array, lengths: Array) -> StreamedArray:
+        """Stream these ranges of an array's rows, end to end."""
+        runs = in_blocks(lengths * row_bytes(array.dtype, array.shape[1:]))
+        blocks = (array[ranges(starts[run], lengths[run])] for run in runs)
+        return cls(array.dtype, (int(lengths.sum()), *array.shape[1:]), blocks)
+
     def bytes(self) -> Iterator[memoryview]:
-        step = max(1, BLOCK_BYTES // max(1, self.dtype.itemsize * math.prod(self.shape[1:])))
+        step = max(1, BLOCK_BYTES // max(1, row_bytes(self.dtype, self.shape[1:])))
         for block in self.blocks:
             for start in range(0, len(block), step):
                 yield np.ascontiguousarray(block[start : start + step], self.dtype).reshape(-1).view(np.uint8).data
+
+
+def row_bytes(dtype: np.dtype[Any], shape: tuple[int, ...]) -> int:
+    return dtype.itemsize * math.prod(shape)
+
+
+def in_blocks(sizes: Array, most: int = BLOCK_BYTES) -> Iterator[slice]:
+    """Divide some items into runs whose sizes add up to `most` or less. A larger item is a run by itself."""
+    bounds, start = offsets_of(sizes), 0
+    while start < len(sizes):
+        stop = max(start + 1, int(bounds.searchsorted(bounds[start] + most, "right")) - 1)
+        yield slice(start, stop)
+        start = stop
 
 
 def join(pieces: Sequence[Arrays], names: Iterable[str]) -> dict[str, StreamedArray]:

@@ -10,7 +10,7 @@ from __future__ import annotations
 import os
 import sys
 import weakref
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
@@ -20,23 +20,33 @@ if sys.platform != "win32":
 READERS = "readers.lock"
 
 
-def lease(snapshot: Path, holder: object) -> None:
-    """Keep the snapshot for as long as `holder` lives."""
+def lease(snapshot: Path, holder: object) -> Callable[[], object]:
+    """Keep the snapshot for as long as `holder` lives, or until the function that this returns is called."""
+    release: Callable[[], object] = _nothing
     if sys.platform != "win32":
         with suppress(OSError):
             descriptor = os.open(snapshot / READERS, os.O_RDONLY)
-            weakref.finalize(holder, os.close, descriptor)
+            release = weakref.finalize(holder, os.close, descriptor)
             fcntl.flock(descriptor, fcntl.LOCK_SH)
+    return release
+
+
+def _nothing() -> None:
+    pass
 
 
 @contextmanager
-def without_readers(snapshot: Path) -> Iterator[bool]:
-    """Yield whether nobody reads the snapshot. If so, nobody starts to until the block ends."""
+def without_readers(snapshot: Path, *, if_unknown: bool = True) -> Iterator[bool]:
+    """Yield whether nobody reads the snapshot. If so, nobody starts to until the block ends.
+
+    Where there are no leases, yield `if_unknown`.
+    """
     with ExitStack() as stack:
-        free = True
+        free = if_unknown
         if sys.platform != "win32":
             try:
                 fcntl.flock(stack.enter_context((snapshot / READERS).open("r+b")), fcntl.LOCK_EX | fcntl.LOCK_NB)
+                free = True
             except OSError as error:
-                free = not isinstance(error, BlockingIOError)
+                free = if_unknown and not isinstance(error, BlockingIOError)
         yield free

@@ -13,6 +13,7 @@ from plait._core.hashing import fingerprint
 from plait._data.store.files import Checksum
 
 FORMAT, VERSION = "plait store", 1
+SAVED_VERSION = 2  # of a store that `Dataset.save` wrote: an earlier release would open it without its values
 REVISION = 3
 """The revision of the rules by which records are encoded. A mended rule raises it.
 
@@ -36,6 +37,7 @@ class Manifest:
     about: dict[str, Any]  # the layer above keeps its counts and fingerprints here
     columns: dict[str, str]  # the file of each array
     files: dict[str, Checksum]  # by path within the snapshot
+    version: int = VERSION
 
     @property
     def snapshot(self) -> str:
@@ -48,7 +50,7 @@ class Manifest:
         return self.about.get("revision", 1)
 
     def encode(self) -> bytes:
-        content = {"format": FORMAT, "version": VERSION, **asdict(self)}
+        content = {"format": FORMAT, "version": self.version, **asdict(self)}
         return json.dumps({**content, "checksum": fingerprint(content)}, indent=1).encode() + b"\n"
 
 
@@ -65,15 +67,15 @@ def read_manifest(folder: Path) -> Manifest | None:
             raise damaged(folder, f"{MANIFEST} cannot be read")
         return None
     version = content.get("version")
-    if isinstance(version, int) and version > VERSION:
+    if isinstance(version, int) and version > SAVED_VERSION:
         raise StoreError(
-            f"The store in {folder} has format version {show(version)}, and this plait reads up to version {VERSION}. "
-            "Upgrade plait, or prepare the data again in another folder."
+            f"The store in {folder} has format version {show(version)}, and this plait reads up to version "
+            f"{SAVED_VERSION}. Upgrade plait, or prepare the data again in another folder."
         )
     if content.pop("checksum", None) != fingerprint(content):
         raise damaged(folder, f"{MANIFEST} was changed")
     files = {name: Checksum(*checksum) for name, checksum in content["files"].items()}
-    manifest = Manifest(content["key"], content["about"], content["columns"], files)
+    manifest = Manifest(content["key"], content["about"], content["columns"], files, content["version"])
     if not SNAPSHOT.fullmatch(manifest.snapshot) or any(".." in name or Path(name).anchor for name in files):
         raise damaged(folder, f"{MANIFEST} names a file outside the store")
     return manifest

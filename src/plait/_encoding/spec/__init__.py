@@ -3,6 +3,7 @@
 spec, declaration, compiled    `Spec`, the arguments that it was made with, and the nodes that it compiles to
 encoders                       Records in, arrays out. `unread` checks what no field read, `classes` finds classes
 rows, assembling, batch        Arrays in, a `Batch` out. `added` has the values that `with_values` adds to it
+label_values, label_stream     Those with an entry for each label, and the stream whose labels they follow
 rebuilding                     Knows a batch again after another library has copied it
 collating                      Both ways at once, in memory
 saving                         A spec as JSON

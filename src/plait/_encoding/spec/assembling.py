@@ -5,7 +5,7 @@ from __future__ import annotations
 import json
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cached_property, partial
 from itertools import pairwise
 from typing import Any
 
@@ -17,9 +17,11 @@ from plait._core.ragged import Array, Ragged
 from plait._core.randomness import Epoch, epochs_of_rows, hash_with
 from plait._encoding.fields.groups.candidates import DrawnMembers
 from plait._encoding.fields.node import BatchContext
-from plait._encoding.spec.added import Added, put
+from plait._encoding.spec.added import Added, AddedName, put
 from plait._encoding.spec.batch import Batch, Details, Info, new_batch, to_tensors
 from plait._encoding.spec.compiled import CompiledSpec
+from plait._encoding.spec.label_stream import LabelStream
+from plait._encoding.spec.label_values import PerLabel
 from plait._encoding.spec.rows import PlanRows
 
 _RECORDS_PER_DRAW = 2048
@@ -33,6 +35,7 @@ class Assembler:
     arrays: Arrays
     find: Callable[[Array], PlanRows]
     added: Added = field(default_factory=dict)
+    per_label: PerLabel = field(default_factory=dict)
 
     def batches(
         self, plan: Ragged, *, epoch: Epoch, seed: int, return_tensors: str, filler: bool = False
@@ -61,6 +64,8 @@ class Assembler:
         entries = compiled.arrange(out)
         if self.added:
             self._add_values(entries, rows, context)
+        if self.per_label:
+            self._add_label_values(entries, out, rows, context)
         if return_tensors == "pt":
             to_tensors(entries)
 
@@ -80,8 +85,26 @@ class Assembler:
                 drawn = context.members[group]
                 starts, _ = self.compiled.group(group).candidates.of_records(self.arrays, rows.stored)
                 indices = added.rows_of(rows.records.repeat(drawn.sizes), drawn.rows - starts.repeat(drawn.sizes))
-            owner = entries if group is None or self.compiled.outputs is not None else entries[group]
-            put(owner, name, added.values[indices], filler=context.filler)
+            put(self._owner(entries, group), name, added.values[indices], filler=context.filler)
+
+    def _add_label_values(
+        self, entries: dict[str, Any], out: dict[str, Any], rows: PlanRows, context: BatchContext
+    ) -> None:
+        """Put each of `per_label` at its stream's labels. `out` has those, even if the batch leaves them out."""
+        for key, values in self.per_label.items():
+            stream, fields = self._label_streams[key], out if key.group is None else out[key.group]
+            found = stream.sequences(self.arrays, rows, context.members)
+            is_label, counts = stream.places(fields[values.stream], len(found.rows))
+            sequences = values.offsets.take(found.records) + found.indices
+            self._owner(entries, key.group)[key.name] = values.lay_out(sequences, is_label, counts)
+
+    @cached_property
+    def _label_streams(self) -> dict[AddedName, LabelStream]:
+        return {key: LabelStream(self.compiled, key.group, values.stream) for key, values in self.per_label.items()}
+
+    def _owner(self, entries: dict[str, Any], group: str | None) -> dict[str, Any]:
+        """Return the dict that a group's values go into. A batch of chosen `outputs` has no groups."""
+        return entries if group is None or self.compiled.outputs is not None else entries[group]
 
 
 def _details(compiled: CompiledSpec, arrays: Arrays, stored: Array, members: Mapping[str, DrawnMembers]) -> Details:

@@ -2,12 +2,11 @@
 
 from __future__ import annotations
 
-import sys
 from collections.abc import Callable, Mapping
-from contextlib import closing, nullcontext
+from contextlib import closing
 from itertools import chain, pairwise, starmap
 from operator import itemgetter
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -15,17 +14,26 @@ from plait._core.arguments import suggests_options
 from plait._core.errors import Error, show, suggest
 from plait._core.ragged import offsets_of
 from plait._core.trees import map_leaves
-from plait._data.dataset.values import remember_source
-from plait._data.dataset.views import Spread
+from plait._data.dataset.dataset import require_per
+from plait._data.dataset.provenance import Collected, remember
 from plait._encoding.spec.batch import Batch
-from plait._loading.loader.dataset_source import DatasetSource
+from plait._loading.loader.collect_labels import LabelCollector
+from plait._loading.loader.label_outputs import LabelOutputs
 from plait._loading.loader.loader import Loader
 from plait._loading.loader.outputs import Outputs, concatenated, is_tensor
-from plait._loading.loader.world import process_group
+from plait._loading.loader.per_token import PerTokenCheck
+from plait._loading.loader.whole_epoch import WholeEpoch, without_gradients
 
 
 @suggests_options
-def collect(loader: Loader, fn: Callable[[Batch], Any], *, group: str | None = None) -> Outputs:
+def collect(
+    loader: Loader,
+    fn: Callable[[Batch], Any],
+    *,
+    group: str | None = None,
+    per: Literal["label"] | None = None,
+    stream: str | None = None,
+) -> Outputs | LabelOutputs:
     """Run `fn` over a loader, and return what it gives for each record in the source's order. A skipped one gets None.
 
         vectors = plait.collect(loader, lambda batch: embed(**batch.to(device))).stack()
@@ -39,39 +47,43 @@ def collect(loader: Loader, fn: Callable[[Batch], Any], *, group: str | None = N
 
     The whole current epoch is run, whatever the loader's position or `drop_last`, and the loader does not move.
     Under torch.distributed every rank must make the call, and every rank gets all the outputs.
+
+    Args:
+        per: With "label", `fn` returns [rows, width, ...] in the shape of the labels, as `ops.at_labels` does, and
+            each record gets the entries at its labels, in order. They are kept on disk, for `with_values`.
+        stream: The stream whose labels are meant, if several have labels.
     """
     if not isinstance(loader, Loader):
         raise Error(f"loader must be a plait.Loader, not {show(loader)}. Wrap a dataset in one.")
-    collector = Collector(loader, group)
-    with closing(loader._delivery.batches(collector.source.every_row(loader.epoch), loader.epoch)) as batches:
+    require_per(per, stream)
+    epoch = WholeEpoch(loader, group)
+    if per == "label":
+        labels = LabelCollector(epoch, stream)
+        with closing(epoch.batches()) as batches:
+            for batch in batches:
+                labels.add(batch, without_gradients(fn, batch))
+        return labels.finish()
+
+    collector, check = Collector(loader, group), PerTokenCheck(epoch, fn)
+    with closing(epoch.batches()) as batches:
         for batch in batches:
-            torch = sys.modules.get("torch")
-            with torch.no_grad() if torch else nullcontext():
-                collector.add(batch, fn(batch))  # fillers too, as fn may wait for the other ranks
-    return collector.finish()
+            widths = check.widths_of(batch)  # now, as `fn` may change the batch
+            output = without_gradients(fn, batch)  # fillers too, as fn may wait for the other ranks
+            collector.add(batch, output)
+            check.add(widths, output)
+    outputs = collector.finish()
+    check.finish()
+    remember(outputs, Collected.of(epoch.records, group, epoch.number, epoch.seed)._replace(is_per_token=check))
+    return outputs
 
 
 class Collector:
     """Keeps the outputs for a loader's batches, then sorts those of all ranks."""
 
     def __init__(self, loader: Loader, group: str | None = None) -> None:
-        if not isinstance(loader._source, DatasetSource):
-            raise Error("A mix repeats some records and leaves others out. Run each of its datasets by itself.")
-        self.source, options = loader._source, loader._source.options
-        self._records, self._group = self.source.rows, group
-        self._epoch, self._seed = loader.epoch, options.settings.seed
+        self._epoch = WholeEpoch(loader, group)
+        self._records, self._group = self._epoch.records, group
         self._results: list[tuple[list[tuple[int, int]], list[int] | None, Any]] = []
-        if isinstance(self._records, Spread) and group != (name := self._records.group.name):
-            raise Error(
-                f"Some records are over max_tokens, so their members are spread over batches. Return an entry for each "
-                f"member and pass group={name!r}, which puts them together again, or raise max_tokens."
-            )
-        self._ranks = process_group() if options.world_size > 1 else None
-        if options.world_size != (self._ranks.get_world_size() if self._ranks else 1):
-            raise Error(
-                f"The loader is one of {options.world_size} ranks, but torch.distributed is not running with that "
-                "many, so the others' outputs cannot be had. Start it first, or make a loader with world_size=1."
-            )
 
     def add(self, batch: Batch, output: Any) -> None:
         if not batch.info.filler:
@@ -83,11 +95,8 @@ class Collector:
     def finish(self) -> Outputs:
         """Return an output for each record."""
         if self._records.row_counts is None:
-            outputs = self.finish_by_row()
-        else:
-            outputs = Outputs(concatenated(own) if own else None for own in self._entries(as_slices=True))
-        remember_source(outputs, self._records, self._group, self._epoch, self._seed)
-        return outputs
+            return self.finish_by_row()
+        return Outputs(concatenated(own) if own else None for own in self._entries(as_slices=True))
 
     def finish_by_row(self) -> Outputs:
         """Return an output for each row, and None for each skipped record."""
@@ -95,10 +104,7 @@ class Collector:
 
     def _entries(self, *, as_slices: bool) -> list[list[Any]]:
         """Gather all ranks' results, and return the entries of each record's rows, in order."""
-        shares = [self._results]
-        if self._ranks:
-            shares *= self._ranks.get_world_size()
-            self._ranks.all_gather_object(shares, self._results)
+        shares = self._epoch.from_all_ranks(self._results)
         counts = np.bincount(self._records.row_records, minlength=self._records.count)
         entries: list[list[Any]] = [[None] * count for count in counts.tolist()]
         for rows, sizes, output in chain.from_iterable(shares):
@@ -126,6 +132,7 @@ def _checked(output: Any, count: int, group: str | None) -> Any:
             raise Error(f"fn must return a tensor, an array or a list with an entry for each {unit}, not {show(leaf)}.")
         if len(leaf) != count:
             cure = "If they are a group's members, name it with group=" if group is None else "Return one for each"
+            cure += ". For a pack's labels, pass per='label'" if len(leaf) == 1 else ""
             raise Error(f"fn must return an entry for each {unit}, here {count}, but it gave {len(leaf)}. {cure}.")
         # A copy, since a slice such as hidden[:, 0] would keep all that it was cut from alive.
         return leaf.detach().to("cpu", copy=True) if is_tensor(leaf) else leaf.copy()
