@@ -80,7 +80,7 @@ def test_each_record_has_the_outputs_at_its_labels_in_order():
 @pytest.mark.parametrize(
     ("recipe", "rows", "options", "group"),
     [
-        (recipes.chat, CHATS, {"split_turns": True}, None),
+        (recipes.chat, CHATS, {"turns": "split"}, None),
         (recipes.pretraining, [{"text": text} for text in TEXTS], {"max_length": 6}, None),
         (recipes.preference, [{"prompt": text, "chosen": text, "rejected": "No."} for text in TEXTS], {}, "pair"),
     ],
@@ -94,7 +94,7 @@ def test_recipes_with_several_rows_or_members(recipe, rows, options, group):
 
 def test_shifted_labels_share_their_values_with_unshifted_ones():
     plain_, shifted = (
-        plait.prepare(CHATS, Spec({"chat": plait.Chat(SMOL, shift=shift)}, main="chat")) for shift in (False, True)
+        plait.prepare(CHATS, Spec({"chat": plait.Chat("messages", SMOL, shift=shift)})) for shift in (False, True)
     )
     assert "shift_labels" in next(iter(loader(shifted, batch_size=1)))
     assert_in_place(loader(with_teacher(shifted, plain_), batch_size=2))
@@ -110,7 +110,8 @@ def test_an_encoder_decoder_keeps_its_first_label():
 
 def test_values_follow_views_mixes_fillers_and_workers():
     one, other = with_teacher(labelled(flat_spec())), with_teacher(labelled(flat_spec(), seed=1))
-    view = plait.concat([one.select([9, 1, 9, 4]), other]).split(0.2)[0].with_values({"weight": np.ones(11)})
+    view = plait.concat([one.select([9, 1, 9, 4]), other]).split(0.2)[0]
+    view = view.with_values({"weight": np.ones(len(view))})
     assert_in_place(loader(view, max_tokens=30))
     assert_in_place(loader(plait.mix({"one": one, "other": other}, temperature=2), batch_size=4))
     batches = [batch for each in on_ranks(one, 3, batch_size=1) for batch in each]
@@ -146,15 +147,15 @@ def test_one_of_several_streams_is_chosen_by_name():
         np.testing.assert_array_equal(batch["t"], batch["b"]["labels"].clip(0))
 
 
-def test_a_teachers_log_probabilities_are_the_same_from_the_store_as_from_the_model():
+def test_a_teachers_log_probabilities_are_the_same_from_the_store_as_from_the_model(tmp_path):
     torch = pytest.importorskip("torch")
-    from tiny import language_model
+    from tiny import language_data, language_model, language_spec
 
-    model, data = language_model().eval(), labelled(flat_spec())
+    model, data = language_model().eval(), language_data(tmp_path, 9)
     outputs = plait.collect(
         plait.Loader(data, batch_size=4), lambda b: plait.ops.label_log_probs(model, b.main), per="label"
     )
-    packed = data.with_values({"reference": outputs}, per="label").with_spec(flat_spec(layout="packed"))
+    packed = data.with_values({"reference": outputs}, per="label").with_spec(language_spec(layout="packed"))
     for batch in plait.Loader(packed, max_tokens=30):
         torch.testing.assert_close(batch["reference"], plait.ops.label_log_probs(model, batch.main).detach())
 
@@ -250,7 +251,7 @@ def test_labels_that_are_drawn_or_missing_have_no_values():
     ("name", "given", "per", "message"),
     [
         ("t", lambda outputs: outputs, None, "Pass per='label' here too"),
-        ("t", lambda outputs: outputs, "token", "per must be"),
+        ("t", lambda outputs: outputs, "token", "per cannot be"),
         ("labels", lambda outputs: outputs, "label", "holds 'labels' already"),
         ("position_ids", lambda outputs: outputs, "label", "a model would take it"),
         ("t", lambda outputs: outputs[1:], "label", "None for record 1"),

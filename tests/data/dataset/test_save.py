@@ -22,7 +22,7 @@ TEXTS = [" ".join(["owls hunt at night"] * (1 + n % 4) + [str(n)]) for n in rang
 
 
 def with_table(folder):
-    return stores.prepare_job(stores.retrieval_job(folder, queries=12), folder / "store")
+    return stores.prepare_job(stores.retrieval_job(folder / "job", queries=12), folder / "store")
 
 
 def with_own_fields(_):
@@ -40,7 +40,7 @@ def with_all_values(_):
 
 
 def with_tags(_):
-    fields = {"text": plait.Text(BERT, "{words}", slots={"words": plait.Slot(cut="window")}, max_length=8)}
+    fields = {"text": plait.Text("{words}", BERT, slots={"words": plait.Slot(cut="window")}, max_length=8)}
     rows = [{"words": text.split(), "tags": [len(word) for word in text.split()]} for text in TEXTS]
     return plait.prepare(rows, Spec(fields | {"labels": plait.Tags("tags", "text")}, main="text"))
 
