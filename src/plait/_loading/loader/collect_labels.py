@@ -17,9 +17,9 @@ from plait._data.store.spill import Spill
 from plait._encoding.spec.batch import Batch
 from plait._encoding.spec.label_stream import LabelStream
 from plait._encoding.spec.label_values import ABSENT, LabelValues
+from plait._loading.loader.exchange import exchange_spills
 from plait._loading.loader.label_outputs import LabelOutputs
 from plait._loading.loader.outputs import is_tensor
-from plait._loading.loader.sharing import share_spills
 from plait._loading.loader.whole_epoch import WholeEpoch
 
 
@@ -90,7 +90,7 @@ class LabelCollector:
         epoch = self._epoch
         shares = epoch.from_all_ranks(self._share)
         names = [[file.name for leaf in share.leaves.values() for file in leaf.files] for share in shares]
-        spills = share_spills(epoch, self._spill, names)
+        spills = exchange_spills(epoch, self._spill, names)
         worked = [(share, spill) for share, spill in zip(shares, spills, strict=True) if share.sequences]
         values = zip_leaves(lambda _, path: self._leaf(path, worked), [worked[0][0].structure])
         labels = CollectedLabels(values, epoch.group, self._labels.keys)

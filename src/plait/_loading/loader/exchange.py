@@ -13,7 +13,7 @@ from plait._data.store.spill import Spill
 from plait._loading.loader.whole_epoch import WholeEpoch
 
 
-def share_spills(epoch: WholeEpoch, own: Spill, names: Sequence[Sequence[str]]) -> list[Spill]:
+def exchange_spills(epoch: WholeEpoch, own: Spill, names: Sequence[Sequence[str]]) -> list[Spill]:
     """Return, for each rank, a spill with that rank's files, whose `names` are given. All ranks must call it together.
 
     A rank reads another's files where they are, if it can. Of the ranks that share a disk, the first gets a copy of
