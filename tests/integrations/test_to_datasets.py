@@ -64,3 +64,12 @@ def test_trls_trainer_has_plaits_loss_on_them(tmp_path):
     config = trl.SFTConfig(str(tmp_path), max_length=None, max_steps=1, bf16=False, save_strategy="no", **quiet)
     theirs = trl.SFTTrainer(model, config, train_dataset=to_datasets(data), processing_class=tokenizer(SMOL))
     assert theirs.train().training_loss == pytest.approx(ours, rel=1e-4)
+
+
+@pytest.mark.parametrize("shift", [False, True])
+def test_values_for_each_label_stand_at_their_labels(shift):
+    data = plait.prepare(CHATS, plait.Spec({"chat": plait.Chat("messages", SMOL, shift=shift, layout="packed")}))
+    key = "shift_labels" if shift else "labels"
+    outputs = plait.collect(loader(data, batch_size=2), lambda batch: batch[key], per="label")
+    for row in to_datasets(data.with_values({"teacher": outputs}, per="label")):
+        assert row["teacher"] == [max(label, 0) for label in row["labels"]]

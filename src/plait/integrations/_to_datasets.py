@@ -68,7 +68,8 @@ def _table(records: RecordSet, rows: Array, epochs: Array, seed: int) -> pa.Tabl
     plan = Ragged(rows, np.append(np.arange(0, len(rows), batch_size), len(rows)))
     batches = assembler.batches(plan, epoch=epochs, seed=seed, return_tensors="np")
     tags = [node.name for node in records.compiled.nodes if isinstance(node, TagsNode)]
-    return pa.concat_tables(pa.table(_columns(batch, [*stream.inputs, *stream.extras, *tags])) for batch in batches)
+    per_token = [*stream.inputs, *stream.extras, *tags, *(name for _, name in records.per_label)]
+    return pa.concat_tables(pa.table(_columns(batch, per_token)) for batch in batches)
 
 
 def _plainly_padded(records: RecordSet) -> tuple[Assembler, StreamNode]:
@@ -93,7 +94,7 @@ def _plainly_padded(records: RecordSet) -> tuple[Assembler, StreamNode]:
     stream.layout = LayoutSettings()
     compiled.nodes = [stream if node is own else node for node in compiled.nodes]
     compiled.main = own.name
-    return Assembler(compiled, records.batch_arrays, records.find, records.added), stream
+    return replace(records.assembler(), compiled=compiled), stream
 
 
 def _unshifted(key: str) -> str:

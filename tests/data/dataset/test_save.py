@@ -175,3 +175,12 @@ def test_a_saved_dataset_of_version_2_opens_whole(tmp_path):
     batches.load_state_dict(expected["state"])
     assert plain(list(batches)) == expected["batches"][1:]
     assert json.loads((data.select([0]).save(tmp_path / "again").path / "manifest.json").read_text())["version"] == 2
+
+
+@pytest.mark.parametrize("by", [None, False])
+def test_a_saved_view_has_the_views_splits(by, tmp_path):
+    view = plait.concat([labelled(flat_spec()), labelled(flat_spec(), seed=1)]).select([20, 3, 3, *range(23, 6, -1)])
+    saved = view.save(tmp_path)
+    for seed in range(3):
+        found, wanted = (each.split(0.3, seed=seed, by=by)[0].split(0.5, by=by)[1] for each in (saved, view))
+        assert found.origins.tolist() == wanted.origins.tolist()

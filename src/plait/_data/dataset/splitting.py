@@ -43,11 +43,11 @@ def _why_inseparable(records: RecordSet, by: str | Literal[False] | None) -> str
 
 def _keys(records: RecordSet, by: str | Literal[False] | None) -> Array:
     """Return keys that are equal for records that stay together. One without copies gets its key under by=False."""
-    stored = records.locate(records.usable)
+    own_keys = records.split_keys(records.usable)
     if by is False:
-        return stored
+        return own_keys
     if by is None:
-        return _first_copies(_contents(records, stored), stored)
+        return _first_copies(_contents(records, records.locate(records.usable)), own_keys)
     require_family_name([records], by, "by")
     return family_keys(records, by)
 
