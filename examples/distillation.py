@@ -22,13 +22,11 @@ def top_tokens(logits, labels):
 def with_teacher(teacher, data):
     """Run the teacher once. Its outputs belong to the labels, so they fit any later order and layout."""
     loader = plait.Loader(data, max_tokens=2048, shuffle=False)
-
-    def ask_teacher(batch):
-        ids, log_probs = ops.at_labels(teacher, batch.to(DEVICE).main, top_tokens)
-        return {"top_ids": ids, "top_log_probs": log_probs}
-
-    outputs = plait.collect(loader, ask_teacher, per="label")
-    return data.with_values({name: outputs[name] for name in ("top_ids", "top_log_probs")}, per="label")
+    outputs = plait.collect(
+        loader, lambda batch: ops.at_labels(teacher, batch.to(DEVICE).main, top_tokens), per="label"
+    )
+    ids, log_probs = outputs.unzip()
+    return data.with_values({"top_ids": ids, "top_log_probs": log_probs}, per="label")
 
 
 def divergence(logits, labels, top_ids, top_log_probs):

@@ -2,6 +2,7 @@ import copy
 import re
 import runpy
 import sys
+from argparse import Namespace
 from importlib.resources import files
 from pathlib import Path
 
@@ -9,8 +10,11 @@ import pytest
 
 torch = pytest.importorskip("torch")
 
+import transformers
 from support import tokenizer
 from tiny_models import tiny
+
+import plait
 
 EXAMPLES = Path(__file__).parents[1] / "examples"
 MODELS = {
@@ -30,7 +34,7 @@ def models(tmp_path_factory):
     folder = tmp_path_factory.mktemp("models")
     small = copy.deepcopy(tokenizer(str(files("plait") / "_sample" / "tokenizer")))
     small.add_special_tokens({"mask_token": "<mask>"})
-    for kind in ("bert", "gpt2", "t5"):
+    for kind in ("bert", "gpt2", "t5", "llama"):
         tiny(kind, len(small)).save_pretrained(folder / kind)
         small.save_pretrained(folder / kind)
     return folder
@@ -53,6 +57,41 @@ def test_an_example_learns_predicts_and_prints_its_control(example, models, monk
     (control,) = re.findall(CONTROL, printed, re.MULTILINE)
     right, wrong, difference, _ = map(float, control)
     assert difference == pytest.approx(right - wrong, abs=0.002)
+
+
+def run_example(name, monkeypatch, capsys, *flags):
+    """Return the figure before and after training, and the control's."""
+    monkeypatch.setattr(sys, "argv", [name, *map(str, flags)])
+    monkeypatch.syspath_prepend(EXAMPLES)
+    runpy.run_path(str(EXAMPLES / f"{name}.py"), run_name="__main__")
+    printed = capsys.readouterr().out
+    before, after = map(float, re.findall(r"^(?:before|after): \w+ (\S+)", printed, re.MULTILINE))
+    [(right, wrong, _, _)] = re.findall(CONTROL, printed, re.MULTILINE)
+    assert float(right) == after
+    return before, after, float(wrong)
+
+
+@pytest.mark.newest
+def test_a_student_comes_nearer_to_its_teacher_than_one_with_misaligned_values(models, monkeypatch, capsys):
+    flags = "--model", models / "llama", "--layers", 1, "--steps", 60, "--learning-rate", 0.01
+    before, after, control = run_example("distillation", monkeypatch, capsys, *flags)
+    assert after < min(before, control)
+
+
+@pytest.mark.newest
+def test_grpo_raises_a_reward_that_shuffled_rewards_do_not(models, monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    grpo = runpy.run_path(str(EXAMPLES / "grpo.py"))
+    grpo["train"].__globals__["reward"] = lambda number, reply: reply.count("e") / 8  # a random model cannot count
+    small = transformers.AutoTokenizer.from_pretrained(models / "llama", padding_side="left")
+    args = Namespace(steps=25, prompts=2, samples=8, learning_rate=0.02)
+    rewards = []
+    for shuffled in (False, True):
+        model = plait.compact(transformers.AutoModelForCausalLM.from_pretrained(models / "llama"))
+        grpo["train"](model, small, range(1, 9), args, shuffle_rewards=shuffled)
+        rewards.append(grpo["roll_out"](model, small, [20], 32)[1].mean())
+    assert rewards[0] > 1.5 * rewards[1]
+    assert [grpo["reward"](41, reply) for reply in ("After 41 is 42.", "42 or 43", "420")] == [1, 0, 0]
 
 
 @pytest.fixture

@@ -45,6 +45,7 @@ def test_an_evaluation_that_needs_all_logits_counts_padded_tokens(tmp_path):
         (tiny.language_model, {}, "not compacted"),
         (lambda: plait.compact(tiny.language_model(dropout=0.1)), {}, "dropout"),
         (lambda: plait.compact(tiny.language_model()), {"label_smoothing_factor": 0.1}, "needs logits for all"),
+        (lambda: plait.compact(tiny.language_model()), {"neftune_noise_alpha": 5}, "NEFTune"),
     ],
 )
 def test_a_run_that_would_compute_more_than_its_budget_is_refused(make_model, arguments, message, tmp_path):

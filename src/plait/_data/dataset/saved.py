@@ -13,7 +13,7 @@ from plait._data.store.joining import StreamedArray, in_blocks, row_bytes
 from plait._data.store.store import Store
 from plait._encoding.spec import Spec
 from plait._encoding.spec.added import AddedName, AddedValues
-from plait._encoding.spec.label_values import LabelValues, Piece
+from plait._encoding.spec.label_values import LabelValues, ValuePiece
 
 _ORIGINS, _SPLIT_KEYS = f"{SAVED}.origins", f"{SAVED}.split_keys"
 
@@ -31,7 +31,9 @@ class Saved(Stored):
             values, offsets = arrays[f"{path}.values"], arrays[f"{path}.offsets"]
             if entry["per"] == "label":
                 spans = arrays[f"{path}.spans"]
-                per_label[name] = LabelValues(entry["stream"], [Piece(values)], spans, offsets, entry["lacks_firsts"])
+                per_label[name] = LabelValues(
+                    entry["stream"], [ValuePiece(values)], spans, offsets, entry["lacks_firsts"]
+                )
             else:
                 added[name] = AddedValues(values, arrays[f"{path}.present"], offsets)
         self.added, self.per_label = added, per_label

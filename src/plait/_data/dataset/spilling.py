@@ -9,7 +9,7 @@ import numpy as np
 from plait._core.errors import Error, show
 from plait._core.ragged import Array, offsets_of
 from plait._data.store.spill import Spill
-from plait._encoding.spec.label_values import BFLOAT16, Piece, widened
+from plait._encoding.spec.label_values import BFLOAT16, ValuePiece, widened
 
 
 class SpilledFile(NamedTuple):
@@ -20,7 +20,7 @@ class SpilledFile(NamedTuple):
     shape: tuple[int, ...]
 
 
-class SpilledPiece(Piece):
+class SpilledPiece(ValuePiece):
     """It keeps its file for as long as it lives, and pickles by path."""
 
     def __init__(self, spill: Spill, file: SpilledFile) -> None:

@@ -167,7 +167,7 @@ class CompiledSpec:
     @property
     def _has_targets(self) -> bool:
         """Whether the batch is for learning. A single stream without labels can only be embedded."""
-        has_labels = any({"labels", "shift_labels"}.intersection(node.inputs) for node in self.streams.values())
+        has_labels = any(node.has_labels for node in self.streams.values())
         return has_labels or len(self.nodes) > min(len(self.streams), 1)
 
     def source_columns(self) -> Wanted:

@@ -21,7 +21,7 @@ from plait._encoding.spec.compiled import CompiledSpec
 from plait._encoding.spec.rows import PlanRows
 
 
-class Sequences(NamedTuple):
+class BatchSequences(NamedTuple):
     """The sequences that a batch has in one stream: each one's row in the stream, record, and index in that record."""
 
     rows: Array
@@ -51,9 +51,9 @@ class LabelStream:
             )
 
     def _choose(self, name: str | None) -> StreamNode:
-        labelled = [node for node in self._compiled.all_streams.values() if _has_labels(node)]
+        labelled = [node for node in self._compiled.all_streams.values() if node.has_labels]
         nodes = (self.group or self._compiled).nodes
-        own = {node.name: node for node in nodes if isinstance(node, StreamNode) and _has_labels(node)}
+        own = {node.name: node for node in nodes if isinstance(node, StreamNode) and node.has_labels}
         if not own:
             groups = [group.name for group in self._compiled.groups if any(node in labelled for node in group.nodes)]
             cure = "Use a spec for training whose stream has labels. Tags and fields of your own do not count"
@@ -78,13 +78,13 @@ class LabelStream:
         layout = self.node.layout.for_lengths(np.zeros(0, np.int64))
         return not (self._is_shifted or layout.follows_other_tokens)
 
-    def sequences(self, arrays: Arrays, rows: PlanRows, members: Mapping[str, DrawnMembers]) -> Sequences:
+    def sequences(self, arrays: Arrays, rows: PlanRows, members: Mapping[str, DrawnMembers]) -> BatchSequences:
         if self.group is None:
             windows = np.zeros_like(rows.records) if rows.windows is None or self._compiled.spread else rows.windows
-            return Sequences(rows.of(self.node, arrays), rows.records, windows)
+            return BatchSequences(rows.of(self.node, arrays), rows.records, windows)
         drawn = members[self.group.name]
         starts, _ = self.group.candidates.of_records(arrays, rows.stored)
-        return Sequences(drawn.rows, rows.records.repeat(drawn.sizes), drawn.rows - starts.repeat(drawn.sizes))
+        return BatchSequences(drawn.rows, rows.records.repeat(drawn.sizes), drawn.rows - starts.repeat(drawn.sizes))
 
     def places(self, stream: Mapping[str, Any], count: int) -> tuple[Array, Array]:
         """Return which places of the stream's dict are labels, and how many each of its `count` sequences has."""
@@ -122,7 +122,3 @@ class LabelStream:
 
     def _labels(self, stream: Mapping[str, Any]) -> Array:
         return stream["shift_labels" if self._is_shifted else "labels"]
-
-
-def _has_labels(node: StreamNode) -> bool:
-    return "labels" in node.inputs or "shift_labels" in node.inputs

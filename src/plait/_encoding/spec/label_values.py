@@ -16,7 +16,7 @@ BFLOAT16 = np.dtype("V2")  # NumPy has no such type, so its two bytes are kept a
 ABSENT = -1  # the count of a member that no batch had while the values were collected
 
 
-class Piece:
+class ValuePiece:
     """One mapped array of values. A subclass says how it is pickled."""
 
     def __init__(self, array: Array) -> None:
@@ -36,7 +36,7 @@ class LabelValues:
     """
 
     stream: str
-    pieces: Sequence[Piece]
+    pieces: Sequence[ValuePiece]
     spans: Array
     offsets: Array
     lacks_firsts: bool = False

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 import numpy as np
 
 from plait._core.padding import IGNORED
-from plait._core.ragged import Array, Ragged, count_in_ranges
+from plait._core.ragged import Array, Ragged
 from plait._encoding.fields.streams.stream import StreamNode
 from plait._encoding.spec.batch import Batch
 from plait._encoding.spec.collating import EncodedRecords
@@ -21,7 +21,7 @@ def count_targets(encoded: EncodedRecords, *, epoch: int, seed: int) -> int:
     A causal row's first token is no target, since nothing predicts it.
     """
     compiled = encoded.compiled
-    labelled = [node for node in compiled.all_streams.values() if not set(_LABELS).isdisjoint(node.inputs)]
+    labelled = [node for node in compiled.all_streams.values() if node.has_labels]
     labelled = [node for node in labelled if node.where.main] or labelled
     has_other_labels = compiled.has_custom_main or any(
         key in _LABELS for node in compiled.nodes if node not in labelled for key in node.keys
@@ -54,7 +54,9 @@ def _count_stored(encoded: EncodedRecords, node: StreamNode, rows: Array) -> int
     is_decoders = encoded.compiled.main is not None and not (node.where.main or node.where.in_group)
     if node.sharing != "rows" and "labels" in node.inputs and not is_decoders:
         starts, lengths = starts + 1, np.maximum(lengths - 1, 0)
-    return int(count_in_ranges(is_label, starts + node.shift, lengths).sum())
+    labels = np.flatnonzero(is_label(slice(None)))  # all of the arrays, which hold only these records
+    starts = starts + node.shift
+    return int((labels.searchsorted(starts + lengths) - labels.searchsorted(starts)).sum())
 
 
 def _count_laid_out(batch: Batch) -> int:

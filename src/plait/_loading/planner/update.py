@@ -17,7 +17,7 @@ from plait._loading.planner.order import length_order
 from plait._loading.planner.ranks import split_batches
 
 _KEY = np.uint64(0)  # nothing here is random
-_REACH = 32  # rows by which a cut may move to a cheaper place
+_REACH = 64  # rows by which a cut may move to a cheaper place
 
 
 class UpdatePlanner(ABC):

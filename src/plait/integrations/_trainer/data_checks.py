@@ -168,7 +168,8 @@ def _require_same_names(head_classes: Sequence[str], classes: Sequence[Any]) -> 
 def require_hidden_labels(head: Any, compiled: CompiledSpec) -> None:
     """Refuse labels that are tokens of the input, for a model that sees all of its input and would copy them."""
     node = compiled.streams.get(compiled.main or "")
-    labels_are_inputs = isinstance(node, RenderedNode) and "labels" in node.inputs and not node.varies
+    makes_labels = isinstance(node, RenderedNode) or bool(node and getattr(node.field, "supervise", None))
+    labels_are_inputs = node is not None and makes_labels and "labels" in node.inputs and not node.varies
     labels_are_replaced = compiled.outputs and compiled.outputs.get("labels") != ("labels",)
     if labels_are_inputs and not labels_are_replaced and (is_masked_lm(head) or head.config.is_encoder_decoder):
         recipe = "seq2seq" if head.config.is_encoder_decoder else "masked_lm"

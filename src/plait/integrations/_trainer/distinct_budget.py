@@ -23,8 +23,12 @@ def require_compact(model: Any, rows: RowSource, *, training: bool) -> None:
         raise Error(f"{_OPENING}, and all of that would be computed: {reason}")
 
 
-def all_logits_error() -> Error:
-    return Error(
-        f"{_OPENING}, and this loss needs logits for all of that. Pass a loss_fn that uses ops.label_log_probs or "
-        'ops.at_labels, or pass count="padded".'
-    )
+def refuse_ineffective(args: Any, *, needs_all_logits: bool) -> None:
+    """Refuse a way of training that computes every token, even in a model that could share them."""
+    if args.neftune_noise_alpha:
+        raise Error(f'{_OPENING}, and NEFTune gives each token its own noise. Leave it out, or pass count="padded".')
+    if needs_all_logits:
+        raise Error(
+            f"{_OPENING}, and this loss needs logits for all of that. Pass a loss_fn that uses ops.label_log_probs or "
+            'ops.at_labels, or pass count="padded".'
+        )

@@ -87,8 +87,8 @@ class Trainer(WeightedLoss):
             "drop_last": self.args.dataloader_drop_last,
             "shuffle": self.args.train_sampling_strategy != "sequential",
         }
-        if self._counts_distinct and self._needs_all_logits:
-            raise distinct_budget.all_logits_error()
+        if self._counts_distinct:
+            distinct_budget.refuse_ineffective(self.args, needs_all_logits=self._needs_all_logits)
         return self._make_loader(self.train_dataset, defaults | self._loader_options, training=True)
 
     def get_eval_dataloader(self, eval_dataset: Dataset | str | None = None) -> Loader:

@@ -54,11 +54,11 @@ class Labels(Feature):
         self._names, self._shift, self._learns_all, self._has_kinds = names, shift, learns_all, has_kinds
         self.inputs = ("shift_labels" if shift else "labels",)
 
-    def are_labels(self, arrays: Arrays, indices: Array) -> Array:
+    def are_labels(self, arrays: Arrays, indices: Array | slice) -> Array:
         """Say which of the stored tokens at these indices are targets."""
         if not self._has_kinds:
-            return np.ones(len(indices), np.bool_)
-        return ~self._are_ignored(arrays[self._names.kinds].take(indices))
+            return np.ones_like(arrays[self._names.ids][indices], np.bool_)
+        return ~self._are_ignored(arrays[self._names.kinds][indices])
 
     def lay_out(self, rows: StreamRows, batch: BatchContext, stream: dict[str, Any]) -> None:
         starts = rows.starts + self._shift

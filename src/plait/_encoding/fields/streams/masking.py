@@ -112,9 +112,9 @@ class Masker(Feature):
         random_keys[self._is_special.take(token_row.ids)] = 0
         return random_keys
 
-    def are_labels(self, arrays: Arrays, indices: Array) -> Array:
+    def are_labels(self, arrays: Arrays, indices: Array | slice) -> Array:
         """Say which of the stored tokens at these indices are chosen in epoch 0, under seed 0."""
-        random_keys = arrays[self._names.random_keys].take(indices)
+        random_keys = arrays[self._names.random_keys][indices]
         return (_draws(random_keys, epoch_salt(0, 0, "masking")) <= self._highest_draw) & (random_keys != 0)
 
     def lay_out(self, rows: StreamRows, batch: BatchContext, stream: dict[str, Any]) -> None:

@@ -233,7 +233,7 @@ class RenderedNode(StreamNode):
         is_encoder = len(self.tokenizer.special_tokens["single"].ids[-1]) > 0  # it ends each text with a special token
         return "rows" if is_encoder else "prefixes"
 
-    def label_finder(self, arrays: Arrays) -> Callable[[Array], Array] | None:
+    def label_finder(self, arrays: Arrays) -> Callable[[Array | slice], Array] | None:
         labels = next((feature for feature in self._features if isinstance(feature, Labels | Masker)), None)
         return partial(labels.are_labels, arrays) if labels else None
 

@@ -134,6 +134,10 @@ class StreamNode(Node):
         """The ids of the words that open every row, tokenized by themselves, with what the tokenizer puts in front."""
         return []
 
+    @property
+    def has_labels(self) -> bool:
+        return "labels" in self.inputs or "shift_labels" in self.inputs
+
     def slot_of(self, request: Request) -> str | None:
         """Return the column that another field's spans or words are in. None for a stream of ready tokens."""
         return request.slot
@@ -182,7 +186,7 @@ class StreamNode(Node):
         """Which tokens its likely model could compute once for several rows."""
         return "rows"
 
-    def label_finder(self, arrays: Arrays) -> Callable[[Array], Array] | None:
+    def label_finder(self, arrays: Arrays) -> Callable[[Array | slice], Array] | None:
         """Return a function that says which of some indices into the ids are labels. None if there are no labels."""
         return None
 

@@ -239,7 +239,7 @@ class TokensNode(StreamNode):
     def sharing(self) -> Sharing:
         return "prefixes" if self._aligned_labels or self.field.supervise else "rows"
 
-    def label_finder(self, arrays: Arrays) -> Callable[[Array], Array] | None:
+    def label_finder(self, arrays: Arrays) -> Callable[[Array | slice], Array] | None:
         if self._labels:
             return partial(self._labels.are_labels, arrays)
         name = self._aligned_labels
