@@ -205,3 +205,13 @@ class TestSaving:
         Trainer(language_model(), args, train_dataset=plait.mix(datasets)).train()
         for name, data in datasets.items():
             assert plait.Spec.from_pretrained(tmp_path / "checkpoint-1" / "specs" / name) == data.spec
+
+
+@pytest.mark.parametrize("per_label", [False, True])
+def test_a_value_at_the_labels_needs_a_loss_that_reads_it(per_label, tmp_path):
+    records = [{"prompt_ids": [1], "completion_ids": [2, 3], "gain": -1.0}] * 2
+    data = plait.prepare(records, plait.recipes.rollouts(values=[] if per_label else ["gain"], keep=["gain"]))
+    if per_label:
+        data = data.with_values({"gain": [[0.5, 0.5]] * 2}, per="label")
+    with pytest.raises(plait.Error, match="would pass over the batch's 'gain'"):
+        Trainer(language_model(), arguments(tmp_path, max_steps=1), train_dataset=data).train()

@@ -1,6 +1,7 @@
 """Updates from `micro_batches` under DDP, whose gradients each rank saves: FOLDER."""
 
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 import torch
@@ -14,6 +15,17 @@ dist.init_process_group("gloo")
 rank, spec = dist.get_rank(), plait.recipes.rollouts(values=["advantage"])
 model = torch.nn.parallel.DistributedDataParallel(plait.compact(build("llama")))
 found = {"gradients": {}}
+for step in range(3):
+    try:
+        plait.micro_batches(rollouts(10 * rank + step, 4), spec, max_tokens=99)
+    except plait.Error as error:
+        found["without own"] = str(error)
+    dist.barrier()
+with suppress(plait.Error):  # the first rank to come may still see only the other's earlier updates
+    plait.micro_batches([], spec, max_tokens=99)
+dist.barrier()
+if rank == 0:  # a call that one rank makes alone neither waits nor upsets the later ones
+    plait.micro_batches(rollouts(99, 4), spec, max_tokens=99)
 # The number of records, the budget, and how many are rank 0's own, or None if both ranks are given all.
 for case in [(20, 45, None), (20, 500, None), (1, 45, None), (20, 45, 17), (20, 45, 1), (20, 45, 0)]:
     count, budget, first = case

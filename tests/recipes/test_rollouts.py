@@ -233,3 +233,23 @@ def test_inference_gives_the_tokens_before_the_last_answer():
 def test_wrong_values_are_refused(values, message):
     with pytest.raises(plait.SpecError, match=message):
         recipes.rollouts(values=values)
+
+
+@pytest.mark.parametrize(
+    ("completions", "is_padded"),
+    [
+        ([[5, 2, 2, 2, 2, 2], [5, 6, 7, 8, 9, 2]], True),  # the stop token pads
+        ([[5, 2, 0, 0, 0, 0], [5, 6, 7, 2, 0, 0], [5, 6, 7, 8, 9, 9]], True),
+        ([[5, 7, 7, 7, 7, 7], [5, 7, 6, 7, 7, 7]], False),  # a model repeats an ordinary token
+        ([[5, 7, 7, 7, 7, 7], [5, 6, 8, 8, 9, 2]], False),
+        ([[5, 1, 0, 0], [5, 9, 1, 0]], False),
+        ([[5, 7, 7, 7, 7, 7], [6, 7, 7, 7, 7, 7]], False),
+    ],
+)
+def test_completions_that_generate_has_padded_need_their_mask(completions, is_padded):
+    spec, records = plait.recipes.rollouts(), [{"prompt_ids": [3], "completion_ids": ids} for ids in completions]
+    if is_padded:
+        with pytest.raises(plait.RecordError, match="seems to be padded"):
+            spec.collate(records, return_tensors="np")
+        records = [record | {"completion_mask": [1] * 6} for record in records]
+    assert spec.collate(records, return_tensors="np")["labels"][:, 1:].tolist() == completions

@@ -17,7 +17,7 @@ from plait._loading.planner.bundles import bundle
 from plait._report.wording import percent
 
 _WORTH_IT = 0.25  # of the tokens: a smaller saving does not repay the need for a model without dropout
-_FEWEST_FAMILIES = 16  # with fewer, keeping each together would leave little to shuffle
+_FEWEST_FAMILIES = 8  # with fewer, keeping each together would leave little to shuffle
 
 
 class Saving(NamedTuple):

@@ -106,6 +106,14 @@ def test_a_batch_is_the_one_that_collate_gives_and_no_file_is_written(tmp_path, 
     assert not list(tmp_path.iterdir())
 
 
+def test_a_source_mends_records_as_a_cure_says():
+    records = [{"prompt_ids": [1], "completion_ids": [2, 3], "sampling_mask": [[2], [3]]}]
+    with pytest.raises(plait.RecordError, match=r"Source\(drop="):
+        on_ranks(records, plait.recipes.rollouts(), 1, max_tokens=9)
+    [[batch]] = on_ranks(plait.Source(records, drop=["sampling_mask"]), plait.recipes.rollouts(), 1, max_tokens=9)
+    assert batch["labels"].tolist() == [[-100, 2, 3]]
+
+
 def test_no_records_give_no_batches():
     assert on_ranks([], language(), 2, max_tokens=9) == [[], []]
 
@@ -155,5 +163,6 @@ def test_two_ranks_under_ddp_get_that_gradient_with_all_records_or_with_their_ow
         for (count, *_), actual in found["gradients"].items():
             expected = gradient_row_by_row(build("llama"), rollouts(1, count))
             torch.testing.assert_close(actual, expected, rtol=1e-3, atol=2e-5)
+        assert "own=True" in found["without own"]
         assert "record 0" in found["error"]
         assert found["error"].startswith("Rank 1") == (rank == 0)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import datetime
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -22,7 +22,7 @@ from plait._encoding.spec.classes import classes_held, find_classes, with_classe
 from plait._encoding.spec.compiled import CompiledSpec
 from plait._encoding.spec.encoders import SAMPLE, Encoder, no_id, table_streams
 from plait._encoding.spec.rows import PlanRows, count_rows
-from plait._input.reading import read_records
+from plait._input.reading import Source, read_records
 from plait._input.records import Record, id_of
 
 
@@ -39,7 +39,7 @@ class EncodedRecords(NamedTuple):
 
 def collate(
     compiled: CompiledSpec,
-    records: Sequence[Record],
+    records: Iterable[Record] | Source,
     epoch: int | None,
     seed: int,
     tables: Mapping[str, Any],
@@ -51,10 +51,11 @@ def collate(
 
 
 def encode_in_memory(
-    compiled: CompiledSpec, records: Sequence[Record], epoch: int | None, tables: Mapping[str, Any]
+    compiled: CompiledSpec, given: Iterable[Record] | Source, epoch: int | None, tables: Mapping[str, Any]
 ) -> EncodedRecords:
     """Encode all the records, or raise the first one's fault. The epoch may be None only if nothing is drawn."""
     require_count("epoch", int(epoch) if isinstance(epoch, np.integer) else epoch, least=0, optional=True)
+    records = _listed(compiled, given)
     if epoch is None:
         _require_no_draws(compiled)
     compiled = _with_classes_of_batch(with_found_classes(compiled), records)
@@ -70,6 +71,15 @@ def encode_in_memory(
     sizes = count_rows(compiled.row_bounds, arrays, numbers)
     rows = PlanRows(numbers, numbers) if sizes is None else PlanRows(owners(sizes), owners(sizes), ranges(0, sizes))
     return EncodedRecords(compiled, arrays, rows)
+
+
+def _listed(compiled: CompiledSpec, given: Iterable[Record] | Source) -> Sequence[Record]:
+    if isinstance(given, Source):  # which the cures for a bad record name
+        return [record for _, record in read_records(given, compiled.source_columns())]
+    if isinstance(given, Mapping | str) or hasattr(given, "with_spec"):
+        cure = "Pass a list with a dict for each record. A prepared dataset gets its batches from plait.Loader"
+        raise SpecError(f"records cannot be {show(given)}. {cure}.")
+    return list(given)
 
 
 def _require_no_draws(compiled: CompiledSpec) -> None:

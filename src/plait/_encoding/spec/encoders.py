@@ -6,7 +6,7 @@ import datetime
 import json
 from collections.abc import Collection, Mapping, Sequence
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -59,6 +59,10 @@ class Encoder:
         compiled, state = self._compiled, self._state
         state.streams = {}
         items = adapted_items(compiled, records)
+        if compiled.adapter and not compiled.inference and (faults_among := compiled.adapter.built_in.faults_among):
+            sound = [{} if item in items.faults else record for item, record in enumerate(records)]
+            for item, fault in faults_among(cast("list[Record]", sound)).items():
+                items.fail(item, fault)
         fields = [node.encode(items, state) for node in compiled.nodes]
         arrays = {name: values for field in fields for name, values in field.arrays.items()}
         _require_equal_rows(compiled, arrays, items)

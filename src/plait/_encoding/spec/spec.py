@@ -20,6 +20,7 @@ from plait._encoding.spec.collating import collate
 from plait._encoding.spec.compiled import CompiledSpec
 from plait._encoding.spec.declaration import Declaration
 from plait._input.adapters import Adapter
+from plait._input.reading import Source
 
 
 @suggests_options
@@ -66,7 +67,7 @@ class Spec:
 
     def collate(
         self,
-        records: Iterable[Mapping[str, Any]],
+        records: Iterable[Mapping[str, Any]] | Source,
         *,
         epoch: int | None = None,
         seed: int = 0,
@@ -77,7 +78,7 @@ class Spec:
 
         A table is a mapping from ids to rows, or else any source, which is then read on each call.
         """
-        return collate(self._compiled, list(records), epoch, int(seed), tables or {}, return_tensors)
+        return collate(self._compiled, records, epoch, int(seed), tables or {}, return_tensors)
 
     def for_inference(self, *, max_new_tokens: int = 0) -> Spec:
         """Return a spec for the same prompts without their answers.

@@ -30,6 +30,7 @@ class BuiltIn(NamedTuple):
         layout: A file layout that it reads besides tables and JSON.
         named_columns: Gives more columns that it may read, from its options.
         named_are_common: Whether those count among `common_names` too.
+        faults_among: Finds the faults that show only beside other records, by the records' indices.
         split_by: One of its own columns. Records with the same text there stay on one side of a split.
     """
 
@@ -44,6 +45,7 @@ class BuiltIn(NamedTuple):
     named_columns: Callable[..., tuple[str, ...]] | None = None
     named_are_common: bool = False
     split_by: str | None = None
+    faults_among: Callable[[Sequence[Record]], dict[int, Fault]] | None = None
 
 
 def find(record: Record, aliases: Sequence[str]) -> tuple[str, Any]:

@@ -6,6 +6,7 @@ does. The adapter makes whole rows of both. It only marks padding, in `attention
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Sequence
 from functools import reduce
 
@@ -20,6 +21,8 @@ from plait._input.unread import Needed
 
 _ANSWER_MASKS = ("loss_mask", "completion_mask")
 _LOSS_MASKS = (*_ANSWER_MASKS, "tool_mask", "env_mask")  # the last two only take tools' results out of an answer
+_PADDING_MASKS = (*_ANSWER_MASKS, "attention_mask")
+_LONG_RUN = 4
 _COLUMNS = ("input_ids", "attention_mask", "prompt_ids", "prompt_mask", "completion_ids", *_LOSS_MASKS)
 
 
@@ -103,6 +106,39 @@ def _mask_of(record: Record, column: str, *lengths: int) -> Array:
     return mask
 
 
+def _unmasked_padding(records: Sequence[Record]) -> dict[int, Fault]:
+    """Find completions that `generate` has padded to one length, and that have no mask to say so."""
+    by_length: dict[int, dict[int, Array]] = defaultdict(dict)
+    for index, record in enumerate(records):
+        if record.get("completion_ids") is not None and all(record.get(name) is None for name in _PADDING_MASKS):
+            ids = as_ids(record["completion_ids"], "completion_ids")
+            by_length[len(ids)][index] = ids
+    faults = {}
+    cure = "End it at its stop token, or give a completion_mask, with 0 for padding and 1 for all that was generated"
+    for length, completions in by_length.items():
+        if length > _LONG_RUN and len(completions) > 1:
+            for index in np.array(list(completions))[_seem_padded(np.stack(list(completions.values())))].tolist():
+                problem = f"it seems to be padded with the id {completions[index][-1]}"
+                faults[index] = Fault("padding without a mask", "completion_ids", problem, cure)
+    return faults
+
+
+def _seem_padded(rows: Array) -> Array:
+    """Say which rows of one length end in padding. The id that pads is not known, and a model may repeat any id.
+
+    So a long run at a row's end counts only if its id ends another row too and is never followed by another id, and
+    if some row is without such a run, as the longest of a padded batch is.
+    """
+    last = rows[:, -1]
+    is_suspect = (rows[:, -_LONG_RUN:] == last[:, None]).all(axis=1) & (rows[:, 0] != last)
+    for token in np.unique(last[is_suspect]):
+        is_token = rows == token
+        is_followed = (is_token[:, :-1] & ~is_token[:, 1:]).any()
+        if is_followed or is_token[:, -1].sum() < 2 or is_token[:, -2:].all():
+            is_suspect[last == token] = False
+    return is_suspect
+
+
 ROLLOUTS = BuiltIn(
     adapt_rollout,
     _COLUMNS,
@@ -113,4 +149,5 @@ ROLLOUTS = BuiltIn(
     needed=Needed(always=frozenset({"pixel"}), in_training=frozenset({"mask", "labels"})),
     hints=dict.fromkeys(("reward", "rewards", "sampling_mask_counts"), "If the loss needs it, name it in values="),
     differs_in_inference=True,
+    faults_among=_unmasked_padding,
 )

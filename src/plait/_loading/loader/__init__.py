@@ -5,7 +5,7 @@ A `loader` keeps count of where it is, and asks a `PlanSource` (in `source`) for
 `background` if asked. `collect` runs a model over a `whole_epoch`, and returns `outputs`. `per_token` finds out
 whether those have an entry for each token. `collect_labels` puts values for each label into files instead, which
 `exchange` gets to every rank, and returns `label_outputs`. `micro_batches` plans one update in memory, with no
-loader.
+loader, and `same_records` checks that the ranks were given the same.
 """
 
 from plait._loading.loader import dataset_source, mix_source  # noqa: F401  # each registers itself with `plan_source`

@@ -81,7 +81,11 @@ class DatasetSource(PlanSource):
         return state["plan"] is None or state["plan"] == self.plans[0].fingerprint(state["epoch"])
 
     def _other_plan(self, state: Mapping[str, Any]) -> Error:
-        day = state.get("date")
+        day, together = state.get("date"), self.options.settings.together
+        if (None, together) in self.rows.added:
+            return Error(
+                f"The state is a place in another plan: the values {together!r} differ. Restore those. {AFRESH}"
+            )
         if day and day != self.rows.date:
             cause = f"the chat template printed the date {show(day)} then"
             cure = f"Prepare the data with date={show(day)} in its recipe or Chat."

@@ -10,6 +10,7 @@ import numpy as np
 
 from plait._core.arguments import require_count, require_one_of
 from plait._core.errors import Error, SpecError, show
+from plait._core.hashing import array_fingerprint
 from plait._core.ragged import Ragged
 from plait._encoding.spec import Batch, Spec
 from plait._encoding.spec.batch import as_tensors
@@ -17,13 +18,15 @@ from plait._encoding.spec.collating import encode_in_memory
 from plait._encoding.spec.rows import footprints
 from plait._encoding.spec.sharing import distinct_footprint, require_free_shapes
 from plait._encoding.spec.targets import count_targets
+from plait._input.reading import Source
+from plait._loading.loader.same_records import require_same_updates
 from plait._loading.loader.world import find_rank, process_group
 from plait._loading.planner import Settings, check_limits, count_steps
 from plait._loading.planner.update import DistinctPlanner, PaddedPlanner, UpdatePlanner
 
 
 def micro_batches(
-    records: Iterable[Mapping[str, Any]],
+    records: Iterable[Mapping[str, Any]] | Source,
     spec: Spec,
     *,
     max_tokens: int,
@@ -60,6 +63,7 @@ def micro_batches(
     require_count("max_tokens", max_tokens)
     require_one_of("count", count, ("distinct", "padded"))
     require_one_of("return_tensors", return_tensors, ("pt", "np"))
+    is_rank_given = rank is not None
     rank, world_size = _find_rank(rank, world_size, group, own=own)
     settings = Settings(max_tokens=max_tokens, count=count, seed=int(seed))
 
@@ -70,6 +74,8 @@ def micro_batches(
         batches, targets = _own_share(make_update, rank, world_size, group)
     else:
         update = make_update()
+        if world_size > 1 and not is_rank_given and (distributed := process_group()):
+            require_same_updates(distributed, group, update.digest)
         steps = count_steps(update.fewest_batches, world_size, drop_last=False)
         batches, targets = update.share(steps, rank, world_size), update.targets
     for batch in batches:
@@ -81,11 +87,14 @@ class _Update:
     """Some records, encoded and ready to be planned. Its batches hold NumPy arrays."""
 
     def __init__(
-        self, records: Iterable[Any], spec: Spec, settings: Settings, epoch: int | None, tables: Mapping[str, Any]
+        self,
+        records: Iterable[Any] | Source,
+        spec: Spec,
+        settings: Settings,
+        epoch: int | None,
+        tables: Mapping[str, Any],
     ) -> None:
-        if isinstance(records, Mapping):
-            raise SpecError(f"records must be a list with a dict for each record, not one of {show(list(records))}.")
-        self._encoded = encode_in_memory(spec._compiled, list(records), epoch, tables)
+        self._encoded = encode_in_memory(spec._compiled, records, epoch, tables)
         self._draws: dict[str, Any] = {"epoch": int(epoch or 0), "seed": settings.seed}
         self._planner = self._make_planner(settings) if len(self._encoded.rows) else None
         self.fewest_batches = self._planner.fewest_batches() if self._planner else 0
@@ -103,6 +112,13 @@ class _Update:
         distinct = distinct_footprint(compiled, arrays, rows, **self._draws)
         check_limits(distinct.as_packed(), rows.records, settings, "others")
         return DistinctPlanner(distinct, max_tokens)
+
+    @property
+    def digest(self) -> str:
+        """A hash of the tokens. It leaves out the values, which ranks may have rounded differently."""
+        compiled, arrays, rows = self._encoded
+        names = [name for node in compiled.all_streams.values() for name in (node.names.ids, node.names.offsets)]
+        return array_fingerprint(rows.records, *(arrays[name] for name in names))
 
     @property
     def targets(self) -> int:

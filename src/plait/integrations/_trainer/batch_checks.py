@@ -67,16 +67,30 @@ def _layout_of(stream: Mapping[str, Any]) -> tuple[Any, ...] | None:
 
 
 def require_all_read(
-    model: Any, batch: Batch, inputs: Mapping[str, Any], also_read: Collection[str], custom_fields: Collection[str]
+    model: Any,
+    batch: Batch,
+    inputs: Mapping[str, Any],
+    also_read: Collection[str],
+    custom_fields: Collection[str],
+    loss_values: Collection[str] = (),
 ) -> None:
-    """Refuse a second stream, a custom field's dict or a value such as `weight` that the model's loss would ignore."""
+    """Refuse a second stream, a custom field's dict or a value such as `weight` that the model's loss would ignore.
+
+    `loss_values` names the values that lie at the labels' places, which can only be meant for a loss.
+    """
     named = inspect.signature(model.forward).parameters
     read = {key for key in inputs if key in named or key in MODEL_INPUTS or not is_stock(model)}.union(also_read)
     for name, value in batch.items():
         if name in read:
             continue
         is_input = isinstance(value, dict) and (name in custom_fields or any(streams_in(value)))
-        if is_input or is_weight(name) or (seems_to_matter(name, frozenset()) and not name.endswith("_mask")):
+        if (
+            is_input
+            or name in loss_values
+            or "advantage" in name.lower()
+            or is_weight(name)
+            or (seems_to_matter(name, frozenset()) and not name.endswith("_mask"))
+        ):
             rename = " The model takes its targets as 'labels'." if name == "label" and "labels" not in batch else ""
             raise Error(
                 f"The model's own loss would pass over the batch's {name!r}.{rename} Pass a loss_fn that reads it, or "

@@ -14,6 +14,7 @@ from plait._data.dataset.record_set import RecordSet, RowSource
 from plait._encoding.fields.labels.classes import class_name
 from plait._encoding.fields.streams.chat import Chat
 from plait._encoding.fields.streams.rendered import RenderedNode
+from plait._encoding.fields.streams.tokens import TokensNode
 from plait._encoding.spec import Spec
 from plait._encoding.spec.classes import classes_held
 from plait._encoding.spec.compiled import CompiledSpec
@@ -165,10 +166,16 @@ def _require_same_names(head_classes: Sequence[str], classes: Sequence[Any]) -> 
         )
 
 
+def values_at_labels(records: RecordSet) -> list[str]:
+    """Name the values with an entry for each label: those added `per="label"`, and those of `Tokens(values=)`."""
+    declared = [node.extras for node in records.compiled.streams.values() if isinstance(node, TokensNode)]
+    return [*(name for _, name in records.per_label), *(name for names in declared for name in names)]
+
+
 def require_hidden_labels(head: Any, compiled: CompiledSpec) -> None:
     """Refuse labels that are tokens of the input, for a model that sees all of its input and would copy them."""
     node = compiled.streams.get(compiled.main or "")
-    makes_labels = isinstance(node, RenderedNode) or bool(node and getattr(node.field, "supervise", None))
+    makes_labels = isinstance(node, RenderedNode) or (isinstance(node, TokensNode) and bool(node.field.supervise))
     labels_are_inputs = node is not None and makes_labels and "labels" in node.inputs and not node.varies
     labels_are_replaced = compiled.outputs and compiled.outputs.get("labels") != ("labels",)
     if labels_are_inputs and not labels_are_replaced and (is_masked_lm(head) or head.config.is_encoder_decoder):

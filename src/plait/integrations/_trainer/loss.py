@@ -37,6 +37,7 @@ class WeightedLoss(ExactEpochs):
         self._batch_weight = 0  # that of the batch in hand
         self._division_is_checked = False
         self._custom_fields: set[str] = set()  # the names of the user's own fields, in all the data seen
+        self._loss_values: set[str] = set()  # and those of the values that lie at the labels' places
 
     def count_targets(self, batch: Batch) -> int:
         """Count what the batch's loss is a mean over: its top-level labels other than -100, or else its records."""
@@ -109,7 +110,7 @@ class WeightedLoss(ExactEpochs):
         if self._has_own_compute_loss or self._predicting or batch.info.filler:
             return
         head = self._bare_model
-        batch_checks.require_all_read(head, batch, inputs, self.label_names, self._custom_fields)
+        batch_checks.require_all_read(head, batch, inputs, self.label_names, self._custom_fields, self._loss_values)
         # The user's compute_loss_func or model may take any labels.
         if self.compute_loss_func is not None or unwrapped(head) is None or not is_stock(head):
             return

@@ -242,6 +242,7 @@ class Trainer(WeightedLoss):
                 data_checks.match_classes(
                     head.config, records.spec, is_trained_on=is_trained_on, has_default_loss=has_default_loss
                 )
+            self._loss_values.update(data_checks.values_at_labels(records))
             if records.spec in self._checked_specs:
                 continue
             data_checks.require_models_tokenizer(records.compiled, head, self.processing_class)

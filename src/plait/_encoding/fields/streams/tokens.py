@@ -204,7 +204,9 @@ class TokensNode(StreamNode):
                 items.fail(item, TooLong.of(field.column, limit))
             elif not may_cut:
                 problem = f"it has {length} tokens, and the limit is {limit}"
-                cure = "Raise max_length, or " + ("lower max_new_tokens" if self.is_prompt else "allow a cut")
+                cure = "Raise max_length, or " + (
+                    "lower max_new_tokens" if self.is_prompt else "allow a cut, as with cut='end'"
+                )
                 items.fail(item, Fault("too long", field.column, problem, cure))
         return replace(real, cut_starts=starts, cut_counts=counts)
 
