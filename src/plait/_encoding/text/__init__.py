@@ -22,5 +22,6 @@ of 9 tokens. A `slot` holds the options of one column.
 `words` leads from the tokens back to the text's characters and words.
 
 The other modules wrap the tokenizer. `tokenizer` makes a frozen copy of the user's, which `tokenizer_cache` keeps and
-`exporting` writes out. `backend` runs the copy, with the help of `offsets`, `split_points` and `fast`.
+`exporting` writes out. `backend` runs the copy, with the help of `offsets`, `split_points` and `fast`, which
+chooses between `fast_gigatoken` and `fast_tokie`.
 """

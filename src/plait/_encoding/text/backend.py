@@ -6,14 +6,15 @@ import json
 import re
 import threading
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice
 from typing import Any
 
 import numpy as np
 
 from plait._core.ragged import Array, Ragged
-from plait._encoding.text.offsets import ArrayOffsets, ByteLevelOffsets, EncodingOffsets, Offsets
+from plait._encoding.text.fast import FastEncoder
+from plait._encoding.text.offsets import ArrayOffsets, ByteLevelOffsets, EdgeOffsets, EncodingOffsets, Offsets
 from plait._encoding.text.split_points import LOOK_BACK, SplitPoints
 from plait._encoding.text.tokenizer import Tokenizer
 
@@ -42,6 +43,8 @@ class Backend:
         import tokenizers
 
         self._definition = tokenizer.definition
+        self._fast_encoder: FastEncoder | None = None
+        self._fast_lock = threading.Lock()
         self._plain: Any = tokenizers.Tokenizer.from_str(self._definition)
         # If the vocabulary skips some ids, the library would give the sentinel an id that is taken.
         fillers = [f"\ufdd3{n}\ufdd3" for n in range(tokenizer.traits.size - self._plain.get_vocab_size())]
@@ -54,12 +57,13 @@ class Backend:
         self.aliases = {name: chr(_FIRST_ALIAS + number) + name[1:] for number, name in enumerate(controls)}
 
     def encode(self, texts: list[str], *, fast: bool = False) -> Ragged:
+        if fast and texts:
+            rows, ids = self._fast.encode(texts)
+            rest = _other_rows(rows, len(texts))
+            return _merged(rows, ids, rest, self.encode([texts[row] for row in rest]))
         if max(map(len, texts), default=0) > _LONG_TEXT:
             short, long = _set_long_aside(texts)
-            ids = self.encode(short, fast=fast)
-            return _with_rows(ids, {index: self._encode_long(texts[index]) for index in long})
-        if fast and texts:
-            return self._fast.encode(texts)
+            return _with_rows(self.encode(short), {index: self._encode_long(texts[index]) for index in long})
         return Ragged.from_lists(
             encoding.ids
             for batch in _batches(texts)
@@ -87,6 +91,34 @@ class Backend:
         encodings = tokenizer.encode_batch(texts, add_special_tokens=False) if texts else []
         return Ragged.from_lists(encoding.ids for encoding in encodings), list(map(EncodingOffsets, encodings))
 
+    def encode_fast_with_offsets(self, texts: list[str], *, edges_only: bool) -> tuple[Ragged, list[Offsets]]:
+        """Give the results of `encode_with_offsets`, with the faster library wherever its ids tell the offsets.
+
+        Args:
+            edges_only: Little will be asked but where each text begins and ends, with or without a final `SENTINEL`.
+        """
+        counter = None if edges_only else self._byte_level
+        if not (edges_only or counter):
+            return self.encode_with_offsets(texts)
+        rows, ids = self._fast.encode(texts)
+        taken = [texts[row] for row in rows]
+        found = counter.offsets(taken, ids) if counter else list(map(self._edge_offsets, taken, ids))
+        by_row = {row: offsets or self._offsets_of(texts[row]) for row, offsets in zip(rows, found, strict=True)}
+        rest = _other_rows(rows, len(texts))
+        rest_ids, rest_offsets = self.encode_with_offsets([texts[row] for row in rest])
+        by_row.update(zip(rest, rest_offsets, strict=True))
+        return _merged(rows, ids, rest, rest_ids), [by_row[row] for row in range(len(texts))]
+
+    def warn_if_not_fast(self, *, words: bool) -> None:
+        """Say once if `fast` cannot serve a stream that needs the offsets within its texts, or their `words`."""
+        if not self._fast.is_in_use:  # it has said so itself
+            return
+        if words:
+            self._fast.warn_once("whole-word masks, word tags and offsets", "only `tokenizers` finds a token's word")
+        elif not self._byte_level:
+            reason = "this tokenizer's ids do not tell which characters each token holds"
+            self._fast.warn_once("texts whose tokens must be traced to their columns", reason)
+
     def count_tokens(self, text: str, start: int, stop: int, *, escaping: bool) -> Iterator[int]:
         """Count the tokens between two split points a section at a time, so that the caller can stop early."""
         tokenizer = self._escaping if escaping else self._plain
@@ -113,6 +145,16 @@ class Backend:
     @cached_property
     def split_points(self) -> SplitPoints:
         return SplitPoints(self._plain, self.config)
+
+    def _offsets_of(self, text: str) -> Offsets:
+        _, [offsets] = self.encode_with_offsets([text])
+        return offsets
+
+    def _edge_offsets(self, text: str, ids: Array) -> Offsets:
+        edges = {0: 0, len(text): len(ids)}
+        if text.endswith(SENTINEL) and ids[-1] == self.sentinel_id:
+            edges[len(text) - 1] = len(ids) - 1
+        return EdgeOffsets(edges, partial(self._offsets_of, text))
 
     def _encode_long(self, text: str) -> Array:
         sections = self._encode_sections(self._plain.encode_batch_fast, text, 0, len(text))
@@ -156,11 +198,12 @@ class Backend:
         vocabulary = self._plain.get_vocab(with_added_tokens=False)
         return ByteLevelOffsets(vocabulary, added, has_nfc=self.config["normalizer"] is not None)
 
-    @cached_property
-    def _fast(self) -> Any:
-        from plait._encoding.text.fast import FastEncoder
-
-        return FastEncoder(self._definition, self.encode)
+    @property
+    def _fast(self) -> FastEncoder:
+        with self._fast_lock:  # or each thread would build its own, and each of those would warn
+            if self._fast_encoder is None:
+                self._fast_encoder = FastEncoder(self._plain.to_str(), self.encode)
+            return self._fast_encoder
 
     @cached_property
     def _escaping(self) -> Any:
@@ -214,6 +257,17 @@ def _set_long_aside(texts: list[str]) -> tuple[list[str], list[int]]:
 def _with_rows(ids: Ragged, replacements: dict[int, Array]) -> Ragged:
     rows = [replacements.get(index, ids[index]) for index in range(len(ids))]
     return Ragged.from_lengths(np.concatenate(rows), list(map(len, rows)))
+
+
+def _other_rows(rows: list[int], count: int) -> list[int]:
+    return sorted(set(range(count)).difference(rows)) if len(rows) < count else []
+
+
+def _merged(rows: list[int], ids: Ragged, other_rows: list[int], other_ids: Ragged) -> Ragged:
+    """Join the ids of some rows and those of all others, in the order of the rows."""
+    if not (rows and other_rows):
+        return ids if rows else other_ids
+    return Ragged.concatenate([ids, other_ids]).take(np.argsort(rows + other_rows))
 
 
 def _batches(texts: list[str]) -> Iterator[list[str]]:

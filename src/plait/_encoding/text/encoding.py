@@ -67,7 +67,7 @@ def encode_texts(
     Args:
         reserved: For each row, how many tokens of the limit to leave free, such as for an answer that is generated.
         siblings: A number for each row. Rows with the same number have one prompt, which is cut alike in them all.
-        fast: Use tokie where it is exact.
+        fast: Use a faster library where it is exact.
     """
     backend = backend_of(options.tokenizer)
     offsets = options.with_kinds or reserved is not None or siblings is not None

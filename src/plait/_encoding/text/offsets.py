@@ -5,7 +5,8 @@ from __future__ import annotations
 import unicodedata
 from abc import ABC, abstractmethod
 from bisect import bisect_left, bisect_right
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from itertools import chain, pairwise
 from typing import Any
 
@@ -90,6 +91,38 @@ class ArrayOffsets(Offsets):
         if self._word_ids is None:
             raise NotImplementedError("The text was encoded without words=True.")
         return self._word_ids
+
+
+class EdgeOffsets(Offsets):
+    """Knows without any offsets where a text's tokens begin and end, which is all that windows and masks ask.
+
+    It holds if each token has at least one character. Any other question goes to the offsets that `find` returns.
+
+    Args:
+        edges: The number of tokens before some characters that no token reaches across: {0: 0, 10: 3} in the example.
+    """
+
+    def __init__(self, edges: Mapping[int, int], find: Callable[[], Offsets]) -> None:
+        self._edges, self._find = edges, find
+
+    @cached_property
+    def _all(self) -> Offsets:
+        return self._find()
+
+    def start_of(self, token: int) -> int:
+        return self._all.start_of(token)
+
+    def first_ending_after(self, character: int) -> int:
+        return self._edges[character] if character in self._edges else self._all.first_ending_after(character)
+
+    def first_starting_from(self, character: int) -> int:
+        return self._edges[character] if character in self._edges else self._all.first_starting_from(character)
+
+    def as_arrays(self) -> tuple[Array, Array]:
+        return self._all.as_arrays()
+
+    def word_ids(self) -> Array:
+        return self._all.word_ids()
 
 
 class ByteLevelOffsets:

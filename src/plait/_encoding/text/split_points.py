@@ -30,16 +30,28 @@ _LOCAL_NORMALIZERS = {
 }  # fmt: skip
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD, _UPPER, _LOWER = r"[^\r\n\p{L}\p{N}]?", r"[\p{Lu}\p{Lt}\p{Lm}\p{Lo}\p{M}]", r"[\p{Ll}\p{Lm}\p{Lo}\p{M}]"
-# The pre-tokenizers of Llama 3, Qwen, gpt-oss and Mistral's Tekken. No match runs from a letter or a digit into a
-# separator.
+_WORDS = rf"{_CONTRACTION}|{_LEAD}\p{{L}}+"
+_CASED_WORDS = f"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*"
+_CASED_CONTRACTIONS = f"{_LEAD}{_UPPER}*{_LOWER}+{_CONTRACTION}?|{_LEAD}{_UPPER}+{_LOWER}*{_CONTRACTION}?"
+
+
+def _word_pattern(words: str, digits: str, slash: str) -> str:
+    return rf"{words}|\p{{N}}{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n{slash}]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+
+
+FAMILY_PATTERNS = {
+    "Llama 3": _word_pattern(_WORDS, "{1,3}", ""),
+    "Qwen": _word_pattern(_WORDS, "", ""),
+    "gpt-oss": _word_pattern(_CASED_CONTRACTIONS, "{1,3}", "/"),
+    "Tekken": _word_pattern(_CASED_WORDS, "", "/"),
+}
+"""The patterns by which some families of models split a text into words. Tekken is Mistral's."""
+
+# No match of these runs from a letter or a digit into a separator.
 _WORD_PATTERNS = {
-    rf"{words}|\p{{N}}{digits}| ?[^\s\p{{L}}\p{{N}}]+[\r\n{slash}]*|\s*[\r\n]+|\s+(?!\S)|\s+"
-    for words, slash in [
-        (rf"{_CONTRACTION}|{_LEAD}\p{{L}}+", ""),
-        (f"{_LEAD}{_UPPER}*{_LOWER}+|{_LEAD}{_UPPER}+{_LOWER}*", "/"),
-        (f"{_LEAD}{_UPPER}*{_LOWER}+{_CONTRACTION}?|{_LEAD}{_UPPER}+{_LOWER}*{_CONTRACTION}?", "/"),
-    ]
-    for digits in ("", "{1,3}")
+    *FAMILY_PATTERNS.values(),
+    _word_pattern(_CASED_CONTRACTIONS, "", "/"),
+    _word_pattern(_CASED_WORDS, "{1,3}", "/"),
 }
 
 

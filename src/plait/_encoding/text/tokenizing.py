@@ -12,7 +12,7 @@ from dataclasses import dataclass, field, replace
 
 from plait._core.errors import Fault
 from plait._core.ragged import Array
-from plait._encoding.text.backend import Backend
+from plait._encoding.text.backend import SENTINEL, Backend
 from plait._encoding.text.escaping import inescapable_fault, intended_controls, with_aliases
 from plait._encoding.text.offsets import Offsets
 from plait._encoding.text.rendered import CharRange, RenderedText, Span
@@ -96,6 +96,8 @@ def tokenize(
         words: Find each token's word, along with the offsets.
     """
     texts = [Tokenized(each, each, offsets and (tokenize_all or not each.is_only_columns)) for each in rendered_texts]
+    if fast and any(text.needs_offsets and (words or not _needs_only_edges(text.rendered)) for text in texts):
+        backend.warn_if_not_fast(words=words)
     if limit is not None:
         for text in texts:
             if sum(map(len, text.rendered.segments)) > 4 * limit:  # likely to be cut
@@ -122,7 +124,10 @@ def _encode(texts: list[Tokenized], backend: Backend, fast: bool, words: bool) -
         segments = [segment for text in texts for segment in with_aliases(text.rendered, backend)]
     else:
         segments = [segment for text in texts for segment in text.rendered.segments]
-    if texts[0].needs_offsets:
+    if texts[0].needs_offsets and fast and not (words or texts[0].is_escaped):
+        edges_only = all(_needs_only_edges(text.rendered) for text in texts)
+        ids, offsets = backend.encode_fast_with_offsets(segments, edges_only=edges_only)
+    elif texts[0].needs_offsets:
         ids, offsets = backend.encode_with_offsets(segments, escaping=texts[0].is_escaped, words=words)
     else:
         ids, offsets = backend.encode(segments, fast=fast), []
@@ -136,6 +141,16 @@ def _encode(texts: list[Tokenized], backend: Backend, fast: bool, words: bool) -
         controls.append(sum(controls_by_segment[start:stop]))
         start = stop
     return controls
+
+
+def _needs_only_edges(rendered: RenderedText) -> bool:
+    """Return whether each segment is one column's text, which is no answer, and at most an end token."""
+    if len(rendered.spans) != len(rendered.segments) or rendered.turns or rendered.prompt_end is not None:
+        return False
+    return all(
+        span.start == 0 and rendered.segments[span.segment][span.end :] in ("", SENTINEL) and not span.slot.supervise
+        for span in rendered.spans
+    )
 
 
 def _finish(text: Tokenized, controls: int, backend: Backend, limit: int | None) -> bool:
