@@ -53,7 +53,7 @@ def prepare(
     rename: RenameFlag = None,
     drop: DropFlag = None,
     on_error: Annotated[str, typer.Option(metavar="raise|skip", help="Stop at a bad record, or skip it.")] = "raise",
-    fast: Annotated[bool, typer.Option("--fast", help="Use tokie wherever it gives the same ids.")] = False,
+    fast: Annotated[bool, typer.Option("--fast", help="Tokenize faster, with the same ids.")] = False,
     workers: Annotated[int | None, typer.Option(metavar="N", help="Run on this many processes.")] = None,
     scheduler: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run on this Dask cluster.")] = None,
 ) -> None:

@@ -59,7 +59,7 @@ def test_every_executor_gives_the_same_bytes_and_the_same_errors(tmp_path, execu
 
 
 def test_fast_gives_the_same_bytes(tmp_path):
-    pytest.importorskip("tokie")
+    pytest.importorskip("gigatoken")
     spec = plait.recipes.text(tokenizer(GPT2))
     for fast in (False, True):
         plait.prepare(texts(500), spec, out=tmp_path / str(fast), fast=fast)

@@ -63,7 +63,7 @@ def prepare(
             with `spec.only("group.stream")` serves too, and so does its folder.
         on_error: "skip" counts and lists bad records in `Dataset.summary`, where "raise" stops at the first.
         executor: Runs the parts elsewhere, on workers that share `out` with this process. The store is the same.
-        fast: Tokenize with tokie wherever it gives the same ids. Needs the extra `fast`.
+        fast: Tokenize with a faster library wherever it gives the same ids. Needs the extra `fast`.
         part_records: The most records in a part, the unit of work. A text that recurs in a part is stored once.
     """
     if isinstance(source, Dataset):

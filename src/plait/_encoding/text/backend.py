@@ -6,17 +6,19 @@ import json
 import re
 import threading
 from collections.abc import Iterator
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import islice
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from plait._core.ragged import Array, Ragged
-from plait._encoding.text.fast import FastEncoder
 from plait._encoding.text.offsets import ArrayOffsets, ByteLevelOffsets, EdgeOffsets, EncodingOffsets, Offsets
 from plait._encoding.text.split_points import LOOK_BACK, SplitPoints
 from plait._encoding.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from plait._encoding.text.fast import FastEncoder
 
 SENTINEL = "\ufdd0"
 """Stands in a text where ready ids will be inserted. Unicode reserves this code point for a program's inner use."""
@@ -82,7 +84,7 @@ class Backend:
             for index in long:
                 long_ids[index], offsets[index] = self._encode_long_with_offsets(tokenizer, texts[index])
             return _with_rows(ids, long_ids), offsets
-        if len(texts) >= _FEWEST_FOR_BYTE_LEVEL and not (escaping or words) and self._byte_level:
+        if len(texts) >= _FEWEST_FOR_BYTE_LEVEL and not (escaping or words) and self._spells_bytes:
             ids = self.encode(texts)
             return ids, [
                 counted or EncodingOffsets(tokenizer.encode(text, add_special_tokens=False))
@@ -97,12 +99,11 @@ class Backend:
         Args:
             edges_only: Little will be asked but where each text begins and ends, with or without a final `SENTINEL`.
         """
-        counter = None if edges_only else self._byte_level
-        if not (edges_only or counter):
+        if not (edges_only or self._fast.spells_bytes):
             return self.encode_with_offsets(texts)
         rows, ids = self._fast.encode(texts)
         taken = [texts[row] for row in rows]
-        found = counter.offsets(taken, ids) if counter else list(map(self._edge_offsets, taken, ids))
+        found = self._edge_offsets(taken, ids) if edges_only else self._byte_level.offsets(taken, ids)
         by_row = {row: offsets or self._offsets_of(texts[row]) for row, offsets in zip(rows, found, strict=True)}
         rest = _other_rows(rows, len(texts))
         rest_ids, rest_offsets = self.encode_with_offsets([texts[row] for row in rest])
@@ -115,7 +116,7 @@ class Backend:
             return
         if words:
             self._fast.warn_once("whole-word masks, word tags and offsets", "only `tokenizers` finds a token's word")
-        elif not self._byte_level:
+        elif not self._fast.spells_bytes:
             reason = "this tokenizer's ids do not tell which characters each token holds"
             self._fast.warn_once("texts whose tokens must be traced to their columns", reason)
 
@@ -150,11 +151,12 @@ class Backend:
         _, [offsets] = self.encode_with_offsets([text])
         return offsets
 
-    def _edge_offsets(self, text: str, ids: Array) -> Offsets:
-        edges = {0: 0, len(text): len(ids)}
-        if text.endswith(SENTINEL) and ids[-1] == self.sentinel_id:
-            edges[len(text) - 1] = len(ids) - 1
-        return EdgeOffsets(edges, partial(self._offsets_of, text))
+    def _edge_offsets(self, texts: list[str], ids: Ragged) -> list[Offsets | None]:
+        find = self._offsets_of
+        return [
+            EdgeOffsets(text, len(own), find, ends_with_own_token=text[-1:] == SENTINEL and own[-1] == self.sentinel_id)
+            for text, own in zip(texts, ids, strict=True)
+        ]
 
     def _encode_long(self, text: str) -> Array:
         sections = self._encode_sections(self._plain.encode_batch_fast, text, 0, len(text))
@@ -191,15 +193,19 @@ class Backend:
             yield from zip(encodings[1::2], map(len, encodings[::2]), origins, strict=True)
 
     @cached_property
-    def _byte_level(self) -> ByteLevelOffsets | None:
-        if not ByteLevelOffsets.supports(self.config):
-            return None
+    def _spells_bytes(self) -> bool:
+        return ByteLevelOffsets.supports(self.config)
+
+    @cached_property
+    def _byte_level(self) -> ByteLevelOffsets:
         added = {token.content: id for id, token in self._plain.get_added_tokens_decoder().items()}
         vocabulary = self._plain.get_vocab(with_added_tokens=False)
         return ByteLevelOffsets(vocabulary, added, has_nfc=self.config["normalizer"] is not None)
 
     @property
     def _fast(self) -> FastEncoder:
+        from plait._encoding.text.fast import FastEncoder
+
         with self._fast_lock:  # or each thread would build its own, and each of those would warn
             if self._fast_encoder is None:
                 self._fast_encoder = FastEncoder(self._plain.to_str(), self.encode)

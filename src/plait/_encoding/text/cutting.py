@@ -5,7 +5,6 @@ Only the tokens of slots are deleted, and the earlier exchanges of a chat. The r
 
 from __future__ import annotations
 
-import copy
 from collections.abc import Sequence
 from itertools import groupby
 from typing import NamedTuple
@@ -131,7 +130,7 @@ def split_into_windows(row: TokenRow, excess: int, learns_all: bool, may_cut: bo
 
 
 def _window(row: TokenRow, deletions: list[Edit], owned: tuple[int, int]) -> TokenRow:
-    window = copy.copy(row)  # a shallow copy, so all windows share the row's arrays
+    window = row.copy()
     window.edits = [*row.edits, *(edit for edit in deletions if edit.start < edit.stop)]
     window.owned = owned
     return window

@@ -21,6 +21,7 @@ from plait._encoding.text.fast_tokie import Tokie
 
 _CHECK_ONE_IN = 256  # texts
 _CHECKED_CHARACTERS = 2000  # of one text
+_MANY_CHARACTERS = 500_000  # in one call: enough that a user would wonder why they are slow
 _PROBES = [
     "Owls hunt at night.",
     " I'm sure they'LL say it's 1,234,567.890 (or 42%)...  isn't it?\n\nYes --\r\n  no \n",
@@ -57,13 +58,24 @@ class FastEncoder:
     def is_in_use(self) -> bool:
         return self._library is not None
 
+    @property
+    def spells_bytes(self) -> bool:
+        """Whether its ids spell each text that it takes byte for byte, so that offsets can be counted from them."""
+        return isinstance(self._library, Gigatoken)
+
     def encode(self, texts: list[str]) -> tuple[list[int], Ragged]:
         """Return the indices of the texts that it could encode, in order, and their ids."""
         if texts:
             sample = texts[len(texts[0]) % min(len(texts), _CHECK_ONE_IN) :: _CHECK_ONE_IN]
             self._check([text[:_CHECKED_CHARACTERS] for text in sample])
-        library = self._library
-        return library.encode(texts) if library else ([], Ragged.from_lists([]))
+        if not (library := self._library):
+            return [], Ragged.from_lists([])
+        rows, ids = library.encode(texts)
+        characters = sum(map(len, texts))
+        if characters > _MANY_CHARACTERS and sum(len(texts[row]) for row in rows) < characters // 10:
+            reason = f"{library.name} is not known to be exact on their characters or their added tokens"
+            self.warn_once("most texts in a part of the input", reason)
+        return rows, ids
 
     def warn_once(self, what: str, reason: str) -> None:
         """Say that `fast` is off for something, unless that has been said."""

@@ -61,9 +61,9 @@ class Gigatoken:
         lacking = sorted(alphabet.difference(model["vocab"]))
         vocabulary = model["vocab"] | {byte: id for id, byte in enumerate(lacking, self._first_made_up)}
 
-        pre_tokenizer = config["pre_tokenizer"]
+        last_step = pre_tokenizers_of(config)[-1]
+        pre_tokenizer = last_step if last_step["use_regex"] else config["pre_tokenizer"]
         if self._splits_digits:  # gigatoken lacks this step, but an added token splits a text in the same way
-            pre_tokenizer = pre_tokenizers_of(config)[-1]
             tokens = {digit: vocabulary[digit] for digit in string.digits} | tokens
         self._definition = json.dumps(
             {
@@ -161,8 +161,8 @@ def _doubtful_tokens(added: list[dict[str, Any]]) -> set[str]:
     doubtful = set()
     for token in added:
         text = token["content"]
-        if token["lstrip"] or token["rstrip"] or token["single_word"]:
-            doubtful.add(text)
-        elif token["normalized"] and (text.startswith(found_first) or not initials.isdisjoint(text[1:])):
+        has_option = token["lstrip"] or token["rstrip"] or token["single_word"]
+        may_overlap = text.startswith(found_first) or not initials.isdisjoint(text[1:])
+        if has_option or (token["normalized"] and may_overlap):
             doubtful.add(text)
     return doubtful

@@ -99,15 +99,19 @@ class EdgeOffsets(Offsets):
     It holds if each token has at least one character. Any other question goes to the offsets that `find` returns.
 
     Args:
-        edges: The number of tokens before some characters that no token reaches across: {0: 0, 10: 3} in the example.
+        tokens: The text's number of tokens.
+        ends_with_own_token: Whether the text's last character is a token by itself, so that an edge lies before it too.
     """
 
-    def __init__(self, edges: Mapping[int, int], find: Callable[[], Offsets]) -> None:
-        self._edges, self._find = edges, find
+    def __init__(self, text: str, tokens: int, find: Callable[[str], Offsets], *, ends_with_own_token: bool) -> None:
+        self._text, self._find = text, find
+        self._edges = {0: 0, len(text): tokens}  # for each edge, the number of tokens before it
+        if ends_with_own_token:
+            self._edges[len(text) - 1] = tokens - 1
 
     @cached_property
     def _all(self) -> Offsets:
-        return self._find()
+        return self._find(self._text)
 
     def start_of(self, token: int) -> int:
         return self._all.start_of(token)

@@ -111,6 +111,13 @@ class TokenRow:
         """Return the length after the edits so far."""
         return self.moved(len(self.ids)) if self.edits else len(self.ids)
 
+    def copy(self) -> TokenRow:
+        """Return a row that shares this row's arrays and lists. It is several times quicker than `copy.copy`."""
+        twin = object.__new__(TokenRow)
+        for name in self.__slots__:
+            setattr(twin, name, getattr(self, name))
+        return twin
+
     def touching(self, segment: int, start: int, end: int) -> tuple[int, int]:
         """Return the range of the positions whose tokens hold any of these characters."""
         first, stop = self.tokenized.touching(segment, start, end)
@@ -147,7 +154,7 @@ class TokenRow:
             elif (begun := bisect_right(turn_starts, span.start)) and span.end <= rendered.turns[begun - 1][1]:
                 continue  # it lies in a supervised turn, which is handled below
             elif span.start < span.end or not self.tokenized.offsets:
-                kinds[slice(*self.touching(span.segment, span.start, span.end))] = Kind.CONTENT
+                kinds[slice(*self.touching(span.segment, span.start, span.end))] = Kind.CONTENT.value
         for span in answers:
             # An empty answer still has something to learn if an end token follows it.
             has_tokens = span.start < span.end or rendered.segments[span.segment].startswith(SENTINEL, span.end)
@@ -157,9 +164,9 @@ class TokenRow:
                 first, stop = self.touching(span.segment, span.start, span.end)
             if stop < len(kinds) and backend.is_control[self.ids[stop]]:  # the answer's end token
                 stop += 1
-            kinds[first:stop] = Kind.SUPERVISED
+            kinds[first:stop] = Kind.SUPERVISED.value
         for start, end in rendered.turns:
-            kinds[slice(*self._generated_tokens(backend, 0, start, end))] = Kind.SUPERVISED
+            kinds[slice(*self._generated_tokens(backend, 0, start, end))] = Kind.SUPERVISED.value
 
     def _generated_tokens(self, backend: Backend, segment: int, start: int, end: int) -> tuple[int, int]:
         """Return the range of an answer's tokens, from where its prompt would end in inference.
@@ -190,12 +197,9 @@ class TokenRow:
 
     def edited_kinds(self) -> Array:
         kinds = np.zeros(len(self.ids), np.uint8) if self.kinds is None else self.kinds
-        inserted = []
-        for edit in self.edits:
-            # `find_kinds` supervises a sentinel right after an answer. If that stands for one id, it is the end token.
-            ends_answer = len(edit.ids) == 1 and edit.kind == Kind.TEMPLATE and kinds[edit.start] == Kind.SUPERVISED
-            inserted.append(np.full(len(edit.ids), Kind.SUPERVISED if ends_answer else edit.kind, np.uint8))
-        return self._apply_edits(kinds, inserted) if inserted else kinds
+        if not self.edits:
+            return kinds
+        return self._apply_edits(kinds, [_kinds_of_insert(edit, kinds) for edit in self.edits])
 
     def edited_types(self) -> Array:
         """Return the row's `token_type_ids`."""
@@ -224,6 +228,13 @@ class TokenRow:
             arrays += [values[cursor : edit.start], new]
             cursor = edit.stop
         return np.concatenate([*arrays, values[cursor:]])
+
+
+def _kinds_of_insert(edit: Edit, kinds: Array) -> Array:
+    # `find_kinds` supervises a sentinel right after an answer. If that stands for one id, it is the end token.
+    ends_answer = len(edit.ids) == 1 and edit.kind == Kind.TEMPLATE and kinds.item(edit.start) == Kind.SUPERVISED
+    # NumPy is several times slower on a member of an enum than on a plain number.
+    return np.full(len(edit.ids), int(Kind.SUPERVISED if ends_answer else edit.kind), np.uint8)
 
 
 @lru_cache(maxsize=1024)

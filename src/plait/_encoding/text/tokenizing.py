@@ -10,6 +10,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
+import numpy as np
+
 from plait._core.errors import Fault
 from plait._core.ragged import Array
 from plait._encoding.text.backend import SENTINEL, Backend
@@ -161,7 +163,7 @@ def _finish(text: Tokenized, controls: int, backend: Backend, limit: int | None)
             return True
         text.is_escaped = text.needs_offsets = True
         return False
-    if controls and sum((ids == backend.sentinel_id).sum() for ids in text.ids) != len(text.rendered.inserts):
+    if controls and _count_sentinels(text, backend) != len(text.rendered.inserts):
         text.fault = Fault("bad text", None, "its text holds the noncharacter U+FDD0", "Remove it")
         return True
     if limit is None:
@@ -177,6 +179,10 @@ def _finish(text: Tokenized, controls: int, backend: Backend, limit: int | None)
     if text.omissions:
         _count_omitted_tokens(text, backend, limit)
     return True
+
+
+def _count_sentinels(text: Tokenized, backend: Backend) -> int:
+    return sum(int(np.count_nonzero(ids == backend.sentinel_id)) for ids in text.ids)
 
 
 def _may_exceed(text: Tokenized, limit: int) -> bool:
