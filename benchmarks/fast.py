@@ -2,12 +2,14 @@
 
     python benchmarks/fast.py --documents bbc_news.jsonl --column article --chats tau_airline.jsonl kto.json
 
-Each way reads each file once, since a second round would find all its words in the tokenizers' caches. What a process
-pays only once, such as loading the tokenizer, is timed apart on one made-up record. The stores must be equal.
+The figures are medians. Rounds after the first find the file's words in both libraries' caches, which `--rounds 1`
+avoids. What a process pays only once, such as loading a library, is timed apart on one made-up record. The stores must
+be equal.
 """
 
 import argparse
 import json
+import statistics
 import tempfile
 import time
 from pathlib import Path
@@ -91,10 +93,15 @@ def contents(folder):
     return {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
-def compare(name, spec, path, one_record, folder):
+def compare(name, spec, path, one_record, folder, rounds):
     start = {fast: cpu_seconds(one_record, spec, folder / f"start {fast}", fast) for fast in (False, True)}
-    seconds = {fast: cpu_seconds(path, spec, folder / str(fast), fast) for fast in (False, True)}
-    assert contents(folder / "True") == contents(folder / "False"), f"{name}: the stores differ"
+    runs = {False: [], True: []}
+    for number in range(rounds):
+        stores = {fast: folder / f"{number} {fast}" for fast in runs}
+        for fast, store in stores.items():
+            runs[fast].append(cpu_seconds(path, spec, store, fast))
+        assert contents(stores[True]) == contents(stores[False]), f"{name}: the stores differ"
+    seconds = {fast: statistics.median(runs[fast]) for fast in runs}
     megabytes, speed = path.stat().st_size / 1e6, seconds[False] / seconds[True]
     times = [f"{seconds[False]:.2f}", f"{seconds[True]:.2f}"]
     return name, f"{megabytes:.1f}", *times, f"{speed:.1f}x", f"{start[False]:.2f}", f"{start[True]:.2f}"
@@ -105,13 +112,14 @@ def main():
     parser.add_argument("--documents", type=Path, nargs="+", help="JSON Lines, or .txt with a document a line")
     parser.add_argument("--column", default="text", help="the documents' column in JSON Lines")
     parser.add_argument("--chats", type=Path, nargs="+", help="JSON or JSON Lines with `messages` or `conversations`")
+    parser.add_argument("--rounds", type=int, default=3)
     args = parser.parse_args()
     if not (args.documents or args.chats):
         parser.error("give --documents, --chats or both")
 
     header = ["Data", "MB", "CPU seconds", "With fast=True", "Speed", "Start, once a process", "More with fast=True"]
     with tempfile.TemporaryDirectory() as scratch:
-        rows = (compare(*case, Path(tempfile.mkdtemp(dir=scratch))) for case in cases(args, Path(scratch)))
+        rows = (compare(*case, Path(tempfile.mkdtemp(dir=scratch)), args.rounds) for case in cases(args, Path(scratch)))
         print_table(header, rows)
 
 
