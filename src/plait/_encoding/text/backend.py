@@ -8,14 +8,17 @@ import threading
 from collections.abc import Iterator
 from functools import cached_property
 from itertools import islice
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from plait._core.ragged import Array, Ragged
-from plait._encoding.text.offsets import ArrayOffsets, ByteLevelOffsets, EncodingOffsets, Offsets
+from plait._encoding.text.offsets import ArrayOffsets, ByteLevelOffsets, EdgeOffsets, EncodingOffsets, Offsets
 from plait._encoding.text.split_points import LOOK_BACK, SplitPoints
 from plait._encoding.text.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from plait._encoding.text.fast import FastEncoder
 
 SENTINEL = "\ufdd0"
 """Stands in a text where ready ids will be inserted. Unicode reserves this code point for a program's inner use."""
@@ -42,6 +45,8 @@ class Backend:
         import tokenizers
 
         self._definition = tokenizer.definition
+        self._fast_encoder: FastEncoder | None = None
+        self._fast_lock = threading.Lock()
         self._plain: Any = tokenizers.Tokenizer.from_str(self._definition)
         # If the vocabulary skips some ids, the library would give the sentinel an id that is taken.
         fillers = [f"\ufdd3{n}\ufdd3" for n in range(tokenizer.traits.size - self._plain.get_vocab_size())]
@@ -54,12 +59,13 @@ class Backend:
         self.aliases = {name: chr(_FIRST_ALIAS + number) + name[1:] for number, name in enumerate(controls)}
 
     def encode(self, texts: list[str], *, fast: bool = False) -> Ragged:
+        if fast and texts:
+            rows, ids = self._fast.encode(texts)
+            rest = _other_rows(rows, len(texts))
+            return _merged(rows, ids, rest, self.encode([texts[row] for row in rest]))
         if max(map(len, texts), default=0) > _LONG_TEXT:
             short, long = _set_long_aside(texts)
-            ids = self.encode(short, fast=fast)
-            return _with_rows(ids, {index: self._encode_long(texts[index]) for index in long})
-        if fast and texts:
-            return self._fast.encode(texts)
+            return _with_rows(self.encode(short), {index: self._encode_long(texts[index]) for index in long})
         return Ragged.from_lists(
             encoding.ids
             for batch in _batches(texts)
@@ -78,7 +84,7 @@ class Backend:
             for index in long:
                 long_ids[index], offsets[index] = self._encode_long_with_offsets(tokenizer, texts[index])
             return _with_rows(ids, long_ids), offsets
-        if len(texts) >= _FEWEST_FOR_BYTE_LEVEL and not (escaping or words) and self._byte_level:
+        if len(texts) >= _FEWEST_FOR_BYTE_LEVEL and not (escaping or words) and self._spells_bytes:
             ids = self.encode(texts)
             return ids, [
                 counted or EncodingOffsets(tokenizer.encode(text, add_special_tokens=False))
@@ -86,6 +92,33 @@ class Backend:
             ]
         encodings = tokenizer.encode_batch(texts, add_special_tokens=False) if texts else []
         return Ragged.from_lists(encoding.ids for encoding in encodings), list(map(EncodingOffsets, encodings))
+
+    def encode_fast_with_offsets(self, texts: list[str], *, edges_only: bool) -> tuple[Ragged, list[Offsets]]:
+        """Give the results of `encode_with_offsets`, with the faster library wherever its ids tell the offsets.
+
+        Args:
+            edges_only: Little will be asked but where each text begins and ends, with or without a final `SENTINEL`.
+        """
+        if not (edges_only or self._fast.spells_bytes):
+            return self.encode_with_offsets(texts)
+        rows, ids = self._fast.encode(texts)
+        taken = [texts[row] for row in rows]
+        found = self._edge_offsets(taken, ids) if edges_only else self._byte_level.offsets(taken, ids)
+        by_row = {row: offsets or self._offsets_of(texts[row]) for row, offsets in zip(rows, found, strict=True)}
+        rest = _other_rows(rows, len(texts))
+        rest_ids, rest_offsets = self.encode_with_offsets([texts[row] for row in rest])
+        by_row.update(zip(rest, rest_offsets, strict=True))
+        return _merged(rows, ids, rest, rest_ids), [by_row[row] for row in range(len(texts))]
+
+    def warn_if_not_fast(self, *, words: bool) -> None:
+        """Say once if `fast` cannot serve a stream that needs the offsets within its texts, or their `words`."""
+        if not self._fast.is_in_use:  # it has said so itself
+            return
+        if words:
+            self._fast.warn_once("whole-word masks, word tags and offsets", "only `tokenizers` finds a token's word")
+        elif not self._fast.spells_bytes:
+            reason = "this tokenizer's ids do not tell which characters each token holds"
+            self._fast.warn_once("texts whose tokens must be traced to their columns", reason)
 
     def count_tokens(self, text: str, start: int, stop: int, *, escaping: bool) -> Iterator[int]:
         """Count the tokens between two split points a section at a time, so that the caller can stop early."""
@@ -113,6 +146,17 @@ class Backend:
     @cached_property
     def split_points(self) -> SplitPoints:
         return SplitPoints(self._plain, self.config)
+
+    def _offsets_of(self, text: str) -> Offsets:
+        _, [offsets] = self.encode_with_offsets([text])
+        return offsets
+
+    def _edge_offsets(self, texts: list[str], ids: Ragged) -> list[Offsets | None]:
+        find = self._offsets_of
+        return [
+            EdgeOffsets(text, len(own), find, ends_with_own_token=text[-1:] == SENTINEL and own[-1] == self.sentinel_id)
+            for text, own in zip(texts, ids, strict=True)
+        ]
 
     def _encode_long(self, text: str) -> Array:
         sections = self._encode_sections(self._plain.encode_batch_fast, text, 0, len(text))
@@ -149,18 +193,23 @@ class Backend:
             yield from zip(encodings[1::2], map(len, encodings[::2]), origins, strict=True)
 
     @cached_property
-    def _byte_level(self) -> ByteLevelOffsets | None:
-        if not ByteLevelOffsets.supports(self.config):
-            return None
+    def _spells_bytes(self) -> bool:
+        return ByteLevelOffsets.supports(self.config)
+
+    @cached_property
+    def _byte_level(self) -> ByteLevelOffsets:
         added = {token.content: id for id, token in self._plain.get_added_tokens_decoder().items()}
         vocabulary = self._plain.get_vocab(with_added_tokens=False)
         return ByteLevelOffsets(vocabulary, added, has_nfc=self.config["normalizer"] is not None)
 
-    @cached_property
-    def _fast(self) -> Any:
+    @property
+    def _fast(self) -> FastEncoder:
         from plait._encoding.text.fast import FastEncoder
 
-        return FastEncoder(self._definition, self.encode)
+        with self._fast_lock:  # or each thread would build its own, and each of those would warn
+            if self._fast_encoder is None:
+                self._fast_encoder = FastEncoder(self._plain.to_str(), self.encode)
+            return self._fast_encoder
 
     @cached_property
     def _escaping(self) -> Any:
@@ -214,6 +263,17 @@ def _set_long_aside(texts: list[str]) -> tuple[list[str], list[int]]:
 def _with_rows(ids: Ragged, replacements: dict[int, Array]) -> Ragged:
     rows = [replacements.get(index, ids[index]) for index in range(len(ids))]
     return Ragged.from_lengths(np.concatenate(rows), list(map(len, rows)))
+
+
+def _other_rows(rows: list[int], count: int) -> list[int]:
+    return sorted(set(range(count)).difference(rows)) if len(rows) < count else []
+
+
+def _merged(rows: list[int], ids: Ragged, other_rows: list[int], other_ids: Ragged) -> Ragged:
+    """Join the ids of some rows and those of all others, in the order of the rows."""
+    if not (rows and other_rows):
+        return ids if rows else other_ids
+    return Ragged.concatenate([ids, other_ids]).take(np.argsort(rows + other_rows))
 
 
 def _batches(texts: list[str]) -> Iterator[list[str]]:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import unicodedata
 from abc import ABC, abstractmethod
 from bisect import bisect_left, bisect_right
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from itertools import chain, pairwise
 from typing import Any
 
@@ -90,6 +91,42 @@ class ArrayOffsets(Offsets):
         if self._word_ids is None:
             raise NotImplementedError("The text was encoded without words=True.")
         return self._word_ids
+
+
+class EdgeOffsets(Offsets):
+    """Knows without any offsets where a text's tokens begin and end, which is all that windows and masks ask.
+
+    It holds if each token has at least one character. Any other question goes to the offsets that `find` returns.
+
+    Args:
+        tokens: The text's number of tokens.
+        ends_with_own_token: Whether the text's last character is a token by itself, so that an edge lies before it too.
+    """
+
+    def __init__(self, text: str, tokens: int, find: Callable[[str], Offsets], *, ends_with_own_token: bool) -> None:
+        self._text, self._find = text, find
+        self._edges = {0: 0, len(text): tokens}  # for each edge, the number of tokens before it
+        if ends_with_own_token:
+            self._edges[len(text) - 1] = tokens - 1
+
+    @cached_property
+    def _all(self) -> Offsets:
+        return self._find(self._text)
+
+    def start_of(self, token: int) -> int:
+        return self._all.start_of(token)
+
+    def first_ending_after(self, character: int) -> int:
+        return self._edges[character] if character in self._edges else self._all.first_ending_after(character)
+
+    def first_starting_from(self, character: int) -> int:
+        return self._edges[character] if character in self._edges else self._all.first_starting_from(character)
+
+    def as_arrays(self) -> tuple[Array, Array]:
+        return self._all.as_arrays()
+
+    def word_ids(self) -> Array:
+        return self._all.word_ids()
 
 
 class ByteLevelOffsets:
