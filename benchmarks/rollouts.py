@@ -134,8 +134,8 @@ def main():
     parser.add_argument("--budget", type=int, default=32_768)
     parser.add_argument("--ranks", type=int, default=8)
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--tasks", type=int, nargs="*", default=[0, 1], help="those of the update that is run")
-    parser.add_argument("--layers", type=int, default=3)
+    parser.add_argument("--tasks", type=int, nargs="*", default=[15, 16, 36], help="those of the update that is run")
+    parser.add_argument("--layers", type=int, default=4)
     args = parser.parse_args()
 
     data = prepare_chats(args.data, "split")

@@ -18,7 +18,7 @@ from plait._data.dataset import views
 from plait._data.dataset.concatenation import Concatenation
 from plait._data.dataset.label_values import read_per_label
 from plait._data.dataset.record_set import RecordSet, RowSource
-from plait._data.dataset.saved import Saved
+from plait._data.dataset.saved import SavedView
 from plait._data.dataset.saving import save
 from plait._data.dataset.splitting import held_out
 from plait._data.dataset.stored import Stored
@@ -170,7 +170,7 @@ class Dataset:
             path: A new or an empty folder, or one that holds this very dataset already.
             overwrite: Replace another dataset that `save` wrote there, unless this one reads from it.
         """
-        return Dataset(Saved(save(self._records, path, overwrite=overwrite), self.spec))
+        return Dataset(SavedView(save(self._records, path, overwrite=overwrite), self.spec))
 
     def __repr__(self) -> str:
         folders = list(dict.fromkeys(str(store.folder) for store in self._records.stores))
@@ -208,7 +208,7 @@ def load(path: str | os.PathLike[str], *, verify: bool | None = None) -> Dataset
     store = open_store(Path(path).expanduser().absolute())
     if store.is_small if verify is None else verify:
         store.verify()
-    return Dataset(Saved(store) if store.manifest.version == SAVED_VERSION else Stored(store))
+    return Dataset(SavedView(store) if store.manifest.version == SAVED_VERSION else Stored(store))
 
 
 def concat(datasets: Iterable[Dataset]) -> Dataset:

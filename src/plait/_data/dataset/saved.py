@@ -18,7 +18,7 @@ from plait._encoding.spec.label_values import LabelValues, ValuePiece
 _ORIGINS, _SPLIT_KEYS = f"{SAVED}.origins", f"{SAVED}.split_keys"
 
 
-class Saved(Stored):
+class SavedView(Stored):
     """It answers as the view did that it was written from."""
 
     def __init__(self, store: Store, spec: Spec | None = None) -> None:
@@ -46,7 +46,7 @@ class Saved(Stored):
 
 
 def about_view(records: RecordSet) -> dict[str, Any]:
-    """Return what `Saved` reads from the manifest."""
+    """Return what `SavedView` reads from the manifest."""
     values: list[dict[str, Any]] = [name._asdict() | {"per": None} for name in records.added]
     for name, own in records.per_label.items():
         values.append(name._asdict() | {"per": "label", "stream": own.stream, "lacks_firsts": own.lacks_firsts})
@@ -54,7 +54,7 @@ def about_view(records: RecordSet) -> dict[str, Any]:
 
 
 def arrays_of_view(records: RecordSet) -> dict[str, StreamedArray]:
-    """Return the arrays that `Saved` reads."""
+    """Return the arrays that `SavedView` reads."""
     arrays = {_ORIGINS: records.origins(), _SPLIT_KEYS: records.split_keys(np.arange(records.count))}
     for number, added in enumerate(records.added.values()):
         path = _path(number)

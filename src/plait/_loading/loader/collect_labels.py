@@ -32,7 +32,7 @@ class _Written(NamedTuple):
     nan_records: list[Array]
 
 
-class _Share(NamedTuple):
+class _RankWork(NamedTuple):
     """One rank's work. `structure` is that of `fn`'s output, with each leaf's path in its place."""
 
     structure: Any
@@ -48,7 +48,7 @@ class LabelCollector:
         self._stream = LabelStream(epoch.records.compiled, epoch.group, stream)
         self._labels = DatasetLabels.of(epoch.records, self._stream)
         self._spill, self._writers = Spill.create(), dict[str, ValueWriter]()
-        self._share = _Share(None, [], {})
+        self._share = _RankWork(None, [], {})
 
     def add(self, batch: Batch, output: Any) -> None:
         if batch.info.filler:
@@ -97,7 +97,7 @@ class LabelCollector:
         collected = Collected.of(self._records, epoch.group, epoch.number, epoch.seed)._replace(labels=labels)
         return LabelOutputs(collected, self._records.usable, self._records.count)
 
-    def _leaf(self, path: str, shares: Sequence[tuple[_Share, Spill]]) -> Leaf:
+    def _leaf(self, path: str, shares: Sequence[tuple[_RankWork, Spill]]) -> Leaf:
         spans = np.tile(np.array([0, 0, ABSENT]), (len(self._labels.keys), 1))
         pieces: list[SpilledPiece] = []
         nan_records: list[int] = []

@@ -142,7 +142,7 @@ class _Update:
         return list(self._encoded.assembler().batches(plan, return_tensors="np", filler=filler, **self._draws))
 
 
-class _Report(NamedTuple):
+class _RankSummary(NamedTuple):
     """What a rank tells the others of its own records."""
 
     fewest_batches: int = 0
@@ -160,11 +160,11 @@ def _own_share(make_update: Callable[[], _Update], rank: int, world_size: int, g
 
     try:
         update = make_update()
-        report = _Report(update.fewest_batches, update.targets)
+        report = _RankSummary(update.fewest_batches, update.targets)
     except Exception as error:
-        gathered(_Report(error=str(error)))  # or the other ranks would wait for ever
+        gathered(_RankSummary(error=str(error)))  # or the other ranks would wait for ever
         raise
-    reports: list[_Report] = gathered(report)
+    reports: list[_RankSummary] = gathered(report)
     for number, each in enumerate(reports):
         if each.error is not None:
             raise Error(f"Rank {number} could not batch its records: {each.error}")

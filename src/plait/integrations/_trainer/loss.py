@@ -13,7 +13,7 @@ from torch import Tensor
 from plait._core.errors import Error, show
 from plait._core.padding import IGNORED
 from plait._encoding.spec.batch import Batch
-from plait._model.anatomy import is_stock, predicts_next, unwrapped
+from plait._model.anatomy import is_masked_lm, is_stock, predicts_next, unwrapped
 from plait.integrations._trainer import batch_checks, default_loss, hooks
 from plait.integrations._trainer.data_checks import is_classifier
 from plait.integrations._trainer.epochs import ExactEpochs
@@ -152,6 +152,18 @@ class WeightedLoss(ExactEpochs):
     @property
     def _has_own_compute_loss(self) -> bool:
         return type(self).compute_loss is not WeightedLoss.compute_loss
+
+    @property
+    def _has_vocabulary_head(self) -> bool:
+        head = unwrapped(self._bare_model)
+        return head is not None and (head.can_generate() or is_masked_lm(head))
+
+    @property
+    def _needs_all_logits(self) -> bool:
+        """Whether the default loss makes logits for every cell of a batch, and not for its labels alone."""
+        if self._loss_fn or self._has_own_compute_loss or not self._has_vocabulary_head:
+            return False
+        return bool(self.compute_loss_func or self.label_smoother or not self._has_plain_loss)
 
     @property
     def _is_sharded(self) -> bool:

@@ -8,7 +8,6 @@ from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote
 
 import torch
 import transformers
@@ -19,12 +18,13 @@ from plait._data.dataset import Dataset, require_dataset
 from plait._data.dataset.families import family_names
 from plait._data.dataset.record_set import RowSource
 from plait._data.mix import Mix
-from plait._encoding.spec import Spec, saving
+from plait._encoding.spec import Spec
 from plait._encoding.spec.batch import Batch
 from plait._loading.loader import Loader
-from plait._model.anatomy import is_masked_lm, is_stock, unwrapped
+from plait._model.anatomy import is_stock, unwrapped
 from plait.integrations._trainer import arguments, data_checks, default_loss, distinct_budget, evaluation, hooks
 from plait.integrations._trainer.loss import WeightedLoss
+from plait.integrations._trainer.specs import save_specs
 
 
 class Trainer(WeightedLoss):
@@ -116,7 +116,7 @@ class Trainer(WeightedLoss):
         """Save the model with the training set's spec."""
         super().save_model(output_dir, _internal_call=True)  # first, as a spec adds a tokenizer only if there is none
         if self.args.should_save and (trained := _rows_of(self.train_dataset)) is not None:
-            _save_specs(trained, Path(output_dir or self.args.output_dir))
+            save_specs(trained, Path(output_dir or self.args.output_dir))
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 
@@ -212,18 +212,6 @@ class Trainer(WeightedLoss):
     def _counts_distinct(self) -> bool:
         return self._loader_options.get("count") == "distinct"
 
-    @property
-    def _has_vocabulary_head(self) -> bool:
-        head = unwrapped(self._bare_model)
-        return head is not None and (head.can_generate() or is_masked_lm(head))
-
-    @property
-    def _needs_all_logits(self) -> bool:
-        """Whether the default loss makes logits for every cell of a batch, and not for its labels alone."""
-        if self._loss_fn or self._has_own_compute_loss or not self._has_vocabulary_head:
-            return False
-        return bool(self.compute_loss_func or self.label_smoother or not self._has_plain_loss)
-
     def _check_data(self, data: Any, *, is_trained_on: bool) -> None:
         """Refuse data that was prepared for another model. The loader refuses anything that is not prepared at all."""
         if isinstance(data, Mix) and not is_trained_on:
@@ -314,18 +302,3 @@ class Trainer(WeightedLoss):
 def _rows_of(data: object) -> RowSource | None:
     """Return the engine's side of prepared data, or None for anything else that a user may pass."""
     return data._records if isinstance(data, Dataset | Mix) else None
-
-
-def _save_specs(rows: RowSource, directory: Path) -> None:
-    """Save the spec beside the model. Where a mix's specs differ, save each under `specs/<its dataset's name>`."""
-    specs = {name: records.spec for name, records in rows.named_datasets.items()}
-    first = next(iter(specs.values()))
-    if all(spec == first for spec in specs.values()):
-        first.save_pretrained(directory)
-        return
-    for name, spec in specs.items():
-        spec.save_pretrained(directory / "specs" / quote(name, safe=""))
-    compiled = [spec._compiled for spec in specs.values()]
-    streams = [node for each in compiled for node in (*each.all_streams.values(), *each.text_streams)]
-    if len({node.tokenizer.traits.digest if node.tokenizer else None for node in streams}) == 1:
-        saving.add_tokenizer(first._compiled.declaration._asdict(), directory)
