@@ -106,6 +106,9 @@ HOLDERS = {
 
 @pytest.mark.parametrize("holder", HOLDERS)
 def test_a_value_counts_however_the_code_reaches_it(run, holder):
+    if holder == "tensor":
+        pytest.importorskip("torch")
+
     def prepared(value):
         own = f"import collections, types\n{HOLDERS[holder].replace('VALUE', value)}\noffset = get\n"
         return run("class Base(", f"{own}class Base(")
