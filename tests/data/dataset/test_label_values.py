@@ -147,6 +147,7 @@ def test_one_of_several_streams_is_chosen_by_name():
         np.testing.assert_array_equal(batch["t"], batch["b"]["labels"].clip(0))
 
 
+@pytest.mark.newest  # packs need transformers 5
 def test_a_teachers_log_probabilities_are_the_same_from_the_store_as_from_the_model(tmp_path):
     torch = pytest.importorskip("torch")
     from tiny import language_data, language_model, language_spec
