@@ -74,3 +74,9 @@ def test_a_store_from_when_size_and_classes_had_no_effect_gives_what_it_gave(tmp
     (stored,) = plait.Loader(data, batch_size=2, shuffle=False, return_tensors="np")
     for batch in (stored, data.spec.collate(records, return_tensors="np")):
         assert plain([batch["w"], batch["tag"], batch["kind"]]) == [[[0.5, 1], [2, 0]], *[[[1, 7], [0, 0]]] * 2]
+
+
+def test_a_saved_spec_of_version_2_keeps_its_vectors():
+    spec = plait.Spec.from_pretrained(FIXTURES / "version_2" / "spec")
+    batch = spec.collate([{"input_ids": [5, 6], "box": [[0, 1], [2, 3]]}], return_tensors="np")
+    assert plain(batch["box"]) == [[[0, 1], [2, 3]]]
