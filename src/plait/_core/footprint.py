@@ -52,7 +52,7 @@ class DistinctFootprint:
     alone: Array
     leads: Sequence[Sequences]
 
-    def take(self, rows: Array) -> DistinctFootprint:
+    def take(self, rows: Array | slice) -> DistinctFootprint:
         return DistinctFootprint(self.alone[rows], [lead.take(rows) for lead in self.leads])
 
     def sorted_within(self, runs: Array) -> tuple[Array, Array]:

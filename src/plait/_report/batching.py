@@ -81,8 +81,7 @@ def _packable(compiled: CompiledSpec) -> Mapping[str, StreamNode]:
     """Return the streams that could be packed. A user's own field lays itself out, so it is never among them."""
     if compiled.inference:  # generation needs a row for each prompt
         return {}
-    has_target = any("labels" in node.inputs and not node.where.main for node in compiled.streams.values())
-    if compiled.main and has_target:  # an encoder-decoder's cross-attention would mix the records of a pack
+    if compiled.is_for_encoder_decoder:  # its cross-attention would mix the records of a pack
         return {}
     return compiled.all_streams
 

@@ -157,8 +157,13 @@ class CompiledSpec:
         """The columns that may not stay unread: an answer that is judged bad must not be learnt."""
         if self._has_chats:
             return conversations.NEEDED
+        return Needed(in_training=JUDGMENTS) if self.is_for_encoder_decoder else None
+
+    @property
+    def is_for_encoder_decoder(self) -> bool:
+        """Whether a stream beside the main one has labels, as a decoder's target has."""
         has_target = any("labels" in node.inputs and not node.where.main for node in self.streams.values())
-        return Needed(in_training=JUDGMENTS) if has_target and self.main else None
+        return has_target and bool(self.main)
 
     @property
     def _has_chats(self) -> bool:

@@ -12,7 +12,7 @@ from plait._core.errors import Error, show
 from plait._data.dataset.dataset import Dataset
 from plait._data.dataset.record_set import RecordSet
 from plait._data.dataset.views import Spread
-from plait._loading.loader.plans import Plans, counted_footprints
+from plait._loading.loader.plans import Plans
 from plait._loading.loader.source import LoaderOptions, PlanSource, plan_source
 from plait._loading.loader.state import (
     AFRESH,
@@ -99,5 +99,9 @@ def _within_budget(records: RecordSet, settings: Settings) -> RecordSet:
     """Give each member of a record that is over the budget a row of its own, if the spec allows that."""
     if records.compiled.spread is None or settings.max_tokens is None:
         return records
-    is_over = record_costs(counted_footprints(records, settings, epoch=0)) > settings.max_tokens
+    if settings.count == "distinct":
+        costs = records.distinct_footprint(slice(None), epoch=0, seed=0).alone
+    else:
+        costs = record_costs(records.footprints(slice(None), epoch=0, seed=0))
+    is_over = costs > settings.max_tokens
     return Spread(records, is_over) if is_over.any() else records

@@ -80,7 +80,7 @@ class MixPlans(Plans):
         visits = visits[moments]
         rounds, rows = np.divmod(visits, self._mixture.row_count)
         rows -= self.first_row
-        footprint = self.records.distinct_footprint(rows, epoch=rounds, seed=settings.seed)
+        footprint = self._distinct_footprint(rows, rounds)
         records = rounds * self.records.count + self.records.row_records[rows]
         families = None if self._families is None else rounds * self._mixture.row_count + self._families[rows]
         bundles = bundle(footprint, records, families, settings.max_tokens or 0)

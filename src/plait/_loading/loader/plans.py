@@ -6,21 +6,16 @@ from dataclasses import replace
 from functools import cached_property
 
 from plait._core.errors import SpecError
+from plait._core.footprint import DistinctFootprint
 from plait._core.hashing import array_fingerprint
 from plait._core.ragged import Array, Ragged
+from plait._core.randomness import Epoch
 from plait._data.dataset import RecordSet
 from plait._data.dataset.families import families_of_rows
 from plait._encoding.spec.sharing import require_free_shapes
 from plait._loading.planner import Footprints, Settings, check_limits, shared_keys
 from plait._loading.planner.bundles import Bundles, bundle
 from plait._loading.planner.planner import plan_epoch
-
-
-def counted_footprints(records: RecordSet, settings: Settings, *, epoch: int | None) -> Footprints:
-    """Return the footprints of all rows as the budget counts them, in that epoch or, with none, the most in any."""
-    if settings.count == "distinct":
-        return records.distinct_footprint(slice(None), epoch=epoch, seed=settings.seed).as_packed()
-    return records.footprints(slice(None), epoch=epoch, seed=settings.seed)
 
 
 class Plans:
@@ -84,9 +79,19 @@ class Plans:
     def _bundles(self, epoch: int) -> Bundles:
         records, settings = self.records, self.settings
         if self._latest_bundles is None or records.compiled.varies:
-            footprint = records.distinct_footprint(slice(None), epoch=epoch, seed=settings.seed)
+            footprint = self._distinct_footprint(slice(None), epoch)
             self._latest_bundles = bundle(footprint, records.row_records, self._families, settings.max_tokens or 0)
         return self._latest_bundles
+
+    def _distinct_footprint(self, rows: Array | slice, epoch: Epoch | None) -> DistinctFootprint:
+        """Finding it reads the members' tokens, so that is done once unless epochs differ."""
+        if self.records.compiled.varies:
+            return self.records.distinct_footprint(rows, epoch=epoch, seed=self.settings.seed)
+        return self._fixed_distinct.take(rows)
+
+    @cached_property
+    def _fixed_distinct(self) -> DistinctFootprint:
+        return self.records.distinct_footprint(slice(None), epoch=0, seed=self.settings.seed)
 
     @cached_property
     def _families(self) -> Array | None:
@@ -106,10 +111,12 @@ class Plans:
             return
         if settings.count == "distinct":
             require_free_shapes(self.records.compiled)
+            self._check_limits(self._distinct_footprint(slice(None), None).as_packed())
+            return
         varies = self.records.compiled.varies
-        worst = counted_footprints(self.records, settings, epoch=None if varies else 0)
+        worst = self._footprints(None if varies else 0)
         self._check_limits(worst)
-        if settings.needs_lengths and settings.count == "padded" and not varies:
+        if settings.needs_lengths and not varies:
             self._fixed = worst
 
     def _check_limits(self, worst: Footprints) -> None:

@@ -22,7 +22,7 @@ _NO_WORD = re.compile(r"\d+[-.]\d+")  # in CoNLL-U, the id of a multiword token 
 _SAMPLE_SENTENCES = 200
 
 
-class _Line(NamedTuple):
+class _WordLine(NamedTuple):
     number: int
     text: str
     cells: list[str]
@@ -84,11 +84,11 @@ def _layout(file: File, request: ReadRequest) -> _Layout:
     return _Layout(names, None, is_numbered=False)
 
 
-def _blocks(lines: Iterable[tuple[int, str]]) -> Iterator[Iterator[_Line]]:
+def _blocks(lines: Iterable[tuple[int, str]]) -> Iterator[Iterator[_WordLine]]:
     """Yield the runs of lines that blank lines separate."""
     for is_filled, run in groupby(lines, lambda line: _is_in_sentence(line[1])):
         if is_filled:
-            yield (_Line(number, text, _cells(text)) for number, text in run)
+            yield (_WordLine(number, text, _cells(text)) for number, text in run)
 
 
 def _is_in_sentence(line: str) -> bool:
@@ -100,7 +100,7 @@ def _cells(line: str) -> list[str]:
     return line.split("\t") if "\t" in line else [cell for cell in line.split(" ") if cell]
 
 
-def _counts_words(lines: Sequence[_Line]) -> bool:
+def _counts_words(lines: Sequence[_WordLine]) -> bool:
     """Tell whether the lines' first cells count up from 0 or from 1."""
     ids = [line.cells[0] for line in lines if not _NO_WORD.fullmatch(line.cells[0])]
     return bool(ids) and any(ids == [str(first + index) for index in range(len(ids))] for first in (0, 1))
@@ -118,10 +118,10 @@ def _entries(file: File, text: IO[str], layout: _Layout) -> Iterator[Entry]:
                 yield file.line(lines[0].number), _record(lines, layout)
 
 
-def _sentences(block: Iterable[_Line], layout: _Layout) -> Iterator[list[_Line]]:
+def _sentences(block: Iterable[_WordLine], layout: _Layout) -> Iterator[list[_WordLine]]:
     """Yield a block's lines without comments: as one sentence, or as several if a column of ids says so."""
     id_indices = [index for index, name in enumerate(layout.names) if is_sentence_id(name)]
-    sentence: list[_Line] = []
+    sentence: list[_WordLine] = []
     current: list[str] = []
     for line in block:
         is_comment = line.text.startswith("#") and (layout.is_numbered or _COMMENT.match(line.text))
@@ -137,7 +137,7 @@ def _sentences(block: Iterable[_Line], layout: _Layout) -> Iterator[list[_Line]]
         yield sentence
 
 
-def _record(lines: list[_Line], layout: _Layout) -> str | Fault:
+def _record(lines: list[_WordLine], layout: _Layout) -> str | Fault:
     """Return a sentence as the JSON text of a record, with a list for each column."""
     if layout.is_conll_u and not _counts_words(lines):
         problem = f"the words' ids must count from 1, but are {show([line.cells[0] for line in lines])}"
