@@ -12,8 +12,11 @@ from typing import TYPE_CHECKING, Any
 from plait import adapters, recipes
 from plait._core.errors import Error, RecordError, SpecError, StoreError
 from plait._core.ragged import Ragged
-from plait._data.dataset import Dataset, Summary, concat, load, prepare
+from plait._data.dataset import Dataset, Summary, concat
+from plait._data.load import load
 from plait._data.mix import Mix, mix
+from plait._data.prepare import prepare
+from plait._data.streaming import StreamingDataset
 from plait._encoding.fields import Answer, Chat, Field, Group, Masking, Positions, Tags, Take, Text, Tokens, Value
 from plait._encoding.layouts import Packed
 from plait._encoding.spec import Batch, Spec
@@ -55,6 +58,7 @@ __all__ = [
     "Spec",
     "SpecError",
     "StoreError",
+    "StreamingDataset",
     "Summary",
     "Tags",
     "Take",

@@ -19,7 +19,7 @@ import typer
 from plait._cli.recipe_flags import is_json_list, own_flags, spec_from_flags, spelling_of, split_list
 from plait._core.arguments import require_count
 from plait._core.errors import Error, SpecError, show
-from plait._data import dataset
+from plait._data.prepare import prepare as prepare_dataset
 from plait._encoding.spec import Spec
 from plait._input.reading import Source, display_name
 from plait._report import make_report
@@ -62,7 +62,7 @@ def prepare(
     settings: dict[str, Any] = {"out": out, "tables": _tables(table, encoding), "on_error": on_error, "fast": fast}
     chosen = _spec(context, recipe, tokenizer, spec)
     with _executor(workers, scheduler) as executor:
-        data = dataset.prepare(source, chosen, executor=executor, **settings)
+        data = prepare_dataset(source, chosen, executor=executor, **settings)
     typer.echo(f"{data.summary}\nStored in {data.path}")
 
 

@@ -9,7 +9,7 @@ import typer
 
 from plait import _sample, recipes
 from plait._core.folders import scratch_folder
-from plait._data.dataset import prepare
+from plait._data.prepare import prepare
 from plait._loading.loader import Loader
 from plait._report import print_batch
 

@@ -1,1 +1,1 @@
-"""Encoded records on disk, and views of them."""
+"""Encoded records on disk or as they are read, and views and mixes of them. `prepare` and `load` are the ways in."""

@@ -12,8 +12,10 @@ from typing import Any
 
 from plait._core.arguments import require_count
 from plait._core.errors import SpecError, show
-from plait._data.dataset import Dataset, RowSource, load, prepare
+from plait._data.dataset import Dataset, RowSource
+from plait._data.load import load
 from plait._data.mix import Mix, Mixture
+from plait._data.prepare import prepare
 from plait._encoding.spec import Batch, Spec
 from plait._input.reading import SourceLike, display_name
 from plait._report.contents import Contents, MixContents

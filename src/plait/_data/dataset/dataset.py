@@ -1,4 +1,4 @@
-"""A prepared dataset, `load` and `concat`."""
+"""A prepared dataset, and `concat`."""
 
 from __future__ import annotations
 
@@ -198,13 +198,7 @@ def require_dataset(data: object, argument: str = "data") -> Dataset:
     raise SpecError(f"{argument} must be a prepared dataset, not {show(data)}. Pass it through plait.prepare first.")
 
 
-@suggests_options
-def load(path: str | os.PathLike[str], *, verify: bool | None = None) -> Dataset:
-    """Open the store that `prepare` or `save` wrote to `path`. Missing and shortened files are always noticed.
-
-    Args:
-        verify: Whether to read every byte and check the checksums. By default that is done for a store of up to 1 GB.
-    """
+def load_store(path: str | os.PathLike[str], *, verify: bool | None = None) -> Dataset:
     store = open_store(Path(path).expanduser().absolute())
     if store.is_small if verify is None else verify:
         store.verify()

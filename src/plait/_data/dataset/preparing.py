@@ -1,4 +1,4 @@
-"""`prepare`: find the store for this input and this spec, or build it, once."""
+"""Find the store for this input and this spec, or build it, once."""
 
 from __future__ import annotations
 
@@ -11,14 +11,12 @@ from concurrent.futures import Executor
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Literal
 from urllib.parse import urlsplit
 
-from plait._core.arguments import require_count, require_one_of, suggests_options
-from plait._core.errors import RecordError, SpecError, StoreError, show, visible
+from plait._core.errors import RecordError, StoreError, visible
 from plait._core.folders import NO_ROOM, cache_folder
 from plait._data.dataset.building import Build
-from plait._data.dataset.dataset import Dataset, load
+from plait._data.dataset.dataset import Dataset, load_store
 from plait._data.dataset.record_set import RecordSet
 from plait._data.dataset.running import progress
 from plait._data.dataset.stored import LISTING, SPEC, Stored
@@ -33,47 +31,19 @@ from plait._encoding.spec.spec import as_spec
 from plait._input.reading import Scan, Source, SourceLike, scan
 
 
-@suggests_options
-def prepare(
+def prepare_store(
     source: SourceLike,
     spec: Spec,
     *,
-    out: str | os.PathLike[str] | None = None,
-    tables: Mapping[str, SourceLike | Dataset] | None = None,
-    on_error: Literal["raise", "skip"] = "raise",
-    executor: Executor | None = None,
-    fast: bool = False,
-    part_records: int = 32_768,
+    out: str | os.PathLike[str] | None,
+    tables: Mapping[str, SourceLike | Dataset],
+    skip: bool,
+    executor: Executor | None,
+    fast: bool,
+    part_records: int,
 ) -> Dataset:
-    """Tokenize `source` once into a memory-mapped store, or open the store that the same content gave before.
-
-        data = prepare("train.jsonl", recipes.retrieval("intfloat/e5-small-v2"), tables={"corpus": "passages.jsonl"})
-
-    Tokens that an earlier store holds are taken from there: all of them if the spec differs only in what it draws
-    or lays out, and a table's whatever the source.
-
-    It is safe to kill, and to call from every rank at once: one builds, and the others wait for it.
-
-    Args:
-        source: A file, a glob, a folder, a URL, a `Source`, a `datasets.Dataset` or a list of dicts.
-        spec: What a batch holds.
-        out: The store's folder; by default one in the cache. An outdated store there is rebuilt, and a folder that
-            holds anything else is refused.
-        tables: The sources, by name, in which records look up their members by id. A dataset that was prepared
-            with `spec.only("group.stream")` serves too, and so does its folder.
-        on_error: "skip" counts and lists bad records in `Dataset.summary`, where "raise" stops at the first.
-        executor: Runs the parts elsewhere, on workers that share `out` with this process. The store is the same.
-        fast: Tokenize with a faster library wherever it gives the same ids. Needs the extra `fast`.
-        part_records: The most records in a part, the unit of work. A text that recurs in a part is stored once.
-    """
-    if isinstance(source, Dataset):
-        raise SpecError("The source is prepared already. To give it another spec, call its with_spec().")
-    _check(spec, out, tables, executor)
-    require_one_of("on_error", on_error, ("raise", "skip"))
-    require_count("part_records", part_records)
-    tables = dict(sorted((tables or {}).items()))
+    """Do what `prepare` does without `streaming`. It has checked the arguments."""
     compiled = spec._compiled
-    compiled.check_tables(tables)
     name = _name(source)
     with ExitStack() as stack:
         with progress(f"Reading {name}"):
@@ -83,11 +53,10 @@ def prepare(
                 if isinstance(given, Dataset):
                     rows[table] = given._records
                 elif store_folder := _as_store(given):
-                    rows[table] = load(store_folder)._records
+                    rows[table] = load_store(store_folder)._records
                 else:
                     rows[table] = stack.enter_context(scan(given, compiled.table_columns(), part_records=part_records))
-        skip, today = on_error == "skip", datetime.date.today()
-        build = Build(compiled, name, records, rows, skip, part_records, executor, fast, today)
+        build = Build(compiled, name, records, rows, skip, part_records, executor, fast, datetime.date.today())
         build = _with_earlier_class_numbers(build, out)
         folder = _folder(build, out)
         store = _current(folder, build.key) or _build_once(build, folder, cached=out is None)
@@ -101,19 +70,6 @@ def prepare(
     data = Dataset(Stored(store, spec if final is compiled else as_spec(final), build.input_fingerprint))
     _warn_of_skips(data.summary, store)
     return data
-
-
-def _check(spec: object, out: object, tables: object, executor: object) -> None:
-    if not isinstance(spec, Spec):
-        raise SpecError(f"spec must be a plait.Spec, not {show(spec)}. Call a recipe, as in recipes.text(tokenizer).")
-    if not isinstance(out, str | os.PathLike | None) or "://" in str(out):
-        raise StoreError(f"out must be a folder on this machine or a mounted one, not {show(out)}: stores are mapped.")
-    if not isinstance(tables, Mapping | None):
-        raise SpecError(f"tables must map names to sources, as in {{'corpus': 'corpus.jsonl'}}, not {show(tables)}.")
-    if executor is not None and not isinstance(executor, Executor):
-        raise SpecError(
-            f"executor must be a concurrent.futures.Executor, not {show(executor)}. Dask's is client.get_executor()."
-        )
 
 
 def _as_store(table: object) -> Path | None:
@@ -208,5 +164,5 @@ def _warn_of_skips(summary: Summary, store: Store) -> None:
         listing = visible(str(store.snapshot / LISTING))
         warnings.warn(
             f"Skipped {counts}. summary.skipped_records() lists them, as does {listing}.",
-            stacklevel=4,
+            stacklevel=5,
         )

@@ -1,0 +1,9 @@
+"""Data that is read as it goes.
+
+dataset    `StreamingDataset`, which users hold
+shards     What a loader needs of it: shards, their sections, and each slice's arrays
+"""
+
+from plait._data.streaming.dataset import StreamingDataset
+
+__all__ = ["StreamingDataset"]
