@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -23,10 +23,10 @@ from plait._data.store.manifest import Manifest
 from plait._data.store.parts import write_part
 from plait._data.store.store import Store
 from plait._encoding.fields.groups.ids import RECORD_IDS
-from plait._encoding.spec.added import AddedValues
+from plait._encoding.spec.added import Added, AddedValues
 from plait._encoding.spec.compiled import CompiledSpec
 from plait._encoding.spec.declaration import difference
-from plait._encoding.spec.label_values import LabelValues
+from plait._encoding.spec.label_values import LabelValues, PerLabel
 
 
 class Concatenation(RecordSet):
@@ -82,36 +82,47 @@ class Concatenation(RecordSet):
 
 def why_unlike(pieces: Mapping[str, RecordSet]) -> str | None:
     """Say what keeps these datasets from being joined, and the cure. Return None if nothing does."""
-    (first_name, first), *others = pieces.items()
-    for name, piece in others:
-        which = f"Datasets {first_name} and {name}"
-        one, other = first.compiled.declaration, piece.compiled.declaration
-        if found := difference(one.all_options(), other.all_options()):
-            has_same_tokens = not difference(one.stored_options(), other.stored_options())
-            cure = "Give them one with with_spec()" if has_same_tokens else "Prepare them with one"
-            return f"{which} have unlike specs: {found}. {cure}"
-        if _added_shapes(first) != _added_shapes(piece):
-            shapes = f"{show(_added_shapes(first))} and {show(_added_shapes(piece))}"
-            return f"{which} have unlike added values: {shapes}. Add the same to each"
-        if _own_code(piece) != _own_code(first):
-            return f"{which} were prepared when a field of your own had different code. Prepare the older one again"
-        if _choices(piece) != _choices(first):
-            return f"{which} were prepared by releases whose choices have other tokens. Prepare them again"
+    (first_name, first), *others = (
+        (name, Makeup.of(piece.compiled, piece.stores[0].manifest, piece.added, piece.per_label))
+        for name, piece in pieces.items()
+    )
+    for name, other in others:
+        if found := first.why_unlike(other, "Give them one with with_spec()"):
+            return f"Datasets {first_name} and {name} {found}"
     return None
 
 
-def _own_code(records: RecordSet) -> object:
-    return records.stores[0].manifest.about.get("own_fields", {}).get("code")
+class Makeup(NamedTuple):
+    """What datasets must have in common to be joined."""
+
+    compiled: CompiledSpec
+    own_code: object
+    added_shapes: dict[str, tuple[int, ...]]
+
+    @classmethod
+    def of(cls, compiled: CompiledSpec, manifest: Manifest, added: Added, per_label: PerLabel) -> Makeup:
+        shapes = {str(name): own.values.shape[1:] for name, own in added.items()}
+        shapes |= {f"{name} for each label of {own.stream}": own.shape for name, own in per_label.items()}
+        return cls(compiled, manifest.about.get("own_fields", {}).get("code"), shapes)
+
+    def why_unlike(self, other: Makeup, cure_for_same_tokens: str) -> str | None:
+        """End the sentence "The two ...", and add the cure. Return None if they can be joined."""
+        one, another = self.compiled.declaration, other.compiled.declaration
+        if found := difference(one.all_options(), another.all_options()):
+            has_same_tokens = not difference(one.stored_options(), another.stored_options())
+            return f"have unlike specs: {found}. {cure_for_same_tokens if has_same_tokens else 'Prepare them with one'}"
+        if self.added_shapes != other.added_shapes:
+            shapes = f"{show(self.added_shapes)} and {show(other.added_shapes)}"
+            return f"have unlike added values: {shapes}. Add the same to each"
+        if self.own_code != other.own_code:
+            return "were prepared when a field of your own had different code. Prepare the older one again"
+        if _choices(self.compiled) != _choices(other.compiled):
+            return "were prepared by releases whose choices have other tokens. Prepare them again"
+        return None
 
 
-def _choices(records: RecordSet) -> list[object]:
-    streams = records.compiled.all_streams.values()
-    return [(node.choices.tokens, node.is_prompt) for node in streams if node.choices]
-
-
-def _added_shapes(records: RecordSet) -> dict[str, tuple[int, ...]]:
-    shapes = {str(name): added.values.shape[1:] for name, added in records.added.items()}
-    return shapes | {f"{name} for each label of {own.stream}": own.shape for name, own in records.per_label.items()}
+def _choices(compiled: CompiledSpec) -> list[object]:
+    return [(node.choices.tokens, node.is_prompt) for node in compiled.all_streams.values() if node.choices]
 
 
 def _joined_arrays(stores: Sequence[Store], compiled: CompiledSpec) -> Arrays:

@@ -2,22 +2,41 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
 
 import numpy as np
 
 from plait._core.arrays import Arrays
-from plait._core.ragged import Array, offsets_of, ranges, starts_and_lengths
+from plait._core.ragged import Array, offsets_of, ranges
 from plait._data.dataset.stored import ROWS
 from plait._data.store.joining import StreamedArray
+from plait._data.store.paged import PagedArray
 from plait._encoding.fields.groups.group import GroupNode
 from plait._encoding.fields.node import Node
 from plait._encoding.fields.streams.stream import StreamNode
 from plait._encoding.spec.compiled import CompiledSpec
 
 
+class RowRanges(NamedTuple):
+    """Some ranges of a stored array's rows, which are not read yet."""
+
+    starts: Array
+    lengths: Array
+
+
 def arrays_of(compiled: CompiledSpec, arrays: Arrays, stored: Array) -> dict[str, StreamedArray]:
     """Return the arrays for the records in these stored rows, in that order. Tokens are read as they are written."""
+    return {
+        name: StreamedArray.gathered(arrays[name], *own) if isinstance(own, RowRanges) else StreamedArray.of(own)
+        for name, own in find_subset(compiled, arrays, stored).items()
+    }
+
+
+def find_subset(
+    compiled: CompiledSpec, arrays: Mapping[str, Array | PagedArray], stored: Array
+) -> dict[str, Array | RowRanges]:
+    """Return these records' `.offsets` and `.ref` arrays, numbered afresh, and their rows in all other arrays."""
     subset = _Subset(arrays)
     subset.take([name for name in subset.under("/record") if name != ROWS], stored)
     for node in compiled.nodes:
@@ -28,9 +47,9 @@ def arrays_of(compiled: CompiledSpec, arrays: Arrays, stored: Array) -> dict[str
 class _Subset:
     """Follows the `.offsets` and `.ref` arrays from some records to all that is theirs, and numbers it afresh."""
 
-    def __init__(self, arrays: Arrays) -> None:
+    def __init__(self, arrays: Mapping[str, Array | PagedArray]) -> None:
         self._arrays = arrays
-        self.taken: dict[str, StreamedArray] = {}
+        self.taken: dict[str, Array | RowRanges] = {}
 
     def under(self, path: str) -> list[str]:
         """List the arrays of a path that are not yet taken."""
@@ -48,7 +67,7 @@ class _Subset:
         if isinstance(node, StreamNode):
             tokens = self._take_bounds(node.names.offsets, rows)
             for name in set(self.under(node.path)).intersection(node.token_arrays):
-                self.taken[name] = StreamedArray.gathered(self._arrays[name], *tokens)
+                self.taken[name] = tokens
             if context := node.context:
                 self.take([f"{context.path}.ratio", f"{context.path}.at"], rows)  # the others are by context
                 contexts = self._follow_refs(context.path, rows)
@@ -71,23 +90,24 @@ class _Subset:
         for name in names:
             bounds = f"{name}.offsets"
             if name.endswith(".offsets"):
-                self._take_bounds(name, rows)
+                if name.removesuffix(".offsets") not in self._arrays:  # or else it is taken with its list
+                    self._take_bounds(name, rows)
             elif bounds in self._arrays:
-                lists = starts_and_lengths(self._arrays[bounds], rows)
-                self.taken[name] = StreamedArray.gathered(self._arrays[name], *lists)
+                self.taken[name] = self._take_bounds(bounds, rows)
             else:
-                self.taken[name] = StreamedArray.gathered(self._arrays[name], rows, np.broadcast_to(1, len(rows)))
+                self.taken[name] = RowRanges(rows, np.broadcast_to(1, len(rows)))
 
-    def _take_bounds(self, name: str, rows: Array) -> tuple[Array, Array]:
+    def _take_bounds(self, name: str, rows: Array) -> RowRanges:
         """Take an `.offsets` array, and return the starts and lengths that the rows had in it."""
-        starts, lengths = starts_and_lengths(self._arrays[name], rows)
-        self.taken[name] = StreamedArray.of(offsets_of(lengths))
-        return starts, lengths
+        bounds = self._arrays[name].take(np.stack([rows, rows + 1], axis=1).ravel())  # in one read
+        starts, lengths = bounds[::2], bounds[1::2] - bounds[::2]
+        self.taken[name] = offsets_of(lengths)
+        return RowRanges(starts, lengths)
 
     def _follow_refs(self, path: str, rows: Array) -> Array:
         """Take a path's `.ref` array if it has one, and return the stored rows that it leads to, each once."""
         if (name := f"{path}.ref") not in self._arrays:
             return rows
         used, refs = np.unique(self._arrays[name].take(rows), return_inverse=True)
-        self.taken[name] = StreamedArray.of(refs.astype(np.int32))
+        self.taken[name] = refs.astype(np.int32)
         return used.astype(np.int64)

@@ -18,10 +18,12 @@ from pathlib import Path
 from typing import Any
 
 from plait._core.errors import StoreError, show
-from plait._data.store.files import Bytes, checksum_of, flush, npy, write
+from plait._data.store.files import Bytes, checksum_of, flush, npy
 from plait._data.store.joining import StreamedArray
 from plait._data.store.leases import READERS, without_readers
 from plait._data.store.manifest import MANIFEST, REVISION, SNAPSHOT, VERSION, Damaged, Manifest, read_manifest
+from plait._data.store.paged import form_of
+from plait._data.store.pages import write_with_pages
 from plait._data.store.parts import remove_unfinished
 from plait._data.store.store import WORK
 
@@ -62,9 +64,9 @@ class StagedSnapshot:
         staged = (path for path in self.staging.rglob("*") if path.is_file())
         checksums = {path.relative_to(self.staging).as_posix(): checksum_of(path) for path in staged}
         names = {array: f"{number}.npy" for number, array in enumerate(arrays)}
-        for name, blocks in {**files, **{names[array]: npy(arrays[array]) for array in arrays}}.items():
-            checksums[name] = write(self.staging / name, blocks)
-        manifest = Manifest(key, about, names, dict(sorted(checksums.items())), version)
+        checksums |= write_with_pages(self.staging, {**files, **{names[array]: npy(arrays[array]) for array in arrays}})
+        forms = {name: form_of(array.dtype, array.shape) for name, array in arrays.items()}
+        manifest = Manifest(key, about, names, dict(sorted(checksums.items())), version, forms)
         switch = self.staging / "switch.json"
         for path in (self.staging / MANIFEST, switch):
             path.write_bytes(manifest.encode())

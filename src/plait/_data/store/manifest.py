@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import json
 import re
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
@@ -21,13 +21,14 @@ It is part of a store's key, so `prepare` then builds afresh, and leaves the ear
 """
 MANIFEST = "manifest.json"
 SNAPSHOT = re.compile(r"data-[0-9a-f]{32}")
+_LEADS_OUTSIDE = re.compile(r"\.\.|^[/\\]|:")
 
 
 class Damaged(StoreError):
     """A store that `prepare` mends by building it again."""
 
 
-def damaged(folder: Path, problem: str) -> Damaged:
+def damaged(folder: Path | str, problem: str) -> Damaged:
     return Damaged(f"The store in {folder} is damaged: {problem}. Copy it again, or delete it and prepare it again.")
 
 
@@ -38,6 +39,7 @@ class Manifest:
     columns: dict[str, str]  # the file of each array
     files: dict[str, Checksum]  # by path within the snapshot
     version: int = VERSION
+    forms: dict[str, str] = field(default_factory=dict)  # each array's type and shape, which earlier stores lack
 
     @property
     def snapshot(self) -> str:
@@ -57,16 +59,23 @@ class Manifest:
 def read_manifest(folder: Path) -> Manifest | None:
     """Return the folder's manifest, or None if it has none of plait's."""
     try:
-        content = json.loads((folder / MANIFEST).read_bytes())
+        manifest = parse_manifest((folder / MANIFEST).read_bytes(), folder)
     except (FileNotFoundError, NotADirectoryError):
         return None
+    if manifest is None and any(SNAPSHOT.fullmatch(entry.name) for entry in folder.iterdir()):
+        raise damaged(folder, f"{MANIFEST} cannot be read")
+    return manifest
+
+
+def parse_manifest(data: bytes, folder: Path | str) -> Manifest | None:
+    """Return the manifest that these bytes hold, or None if they hold none of plait's. Errors name the `folder`."""
+    try:
+        content = json.loads(data)
     except ValueError:
-        content = None
-    if not isinstance(content, dict) or content.get("format") != FORMAT:
-        if any(SNAPSHOT.fullmatch(entry.name) for entry in folder.iterdir()):
-            raise damaged(folder, f"{MANIFEST} cannot be read")
         return None
-    version = content.get("version")
+    if not isinstance(content, dict) or content.get("format") != FORMAT:
+        return None
+    version: Any = content.get("version")
     if isinstance(version, int) and version > SAVED_VERSION:
         raise StoreError(
             f"The store in {folder} has format version {show(version)}, and this plait reads up to version "
@@ -75,7 +84,7 @@ def read_manifest(folder: Path) -> Manifest | None:
     if content.pop("checksum", None) != fingerprint(content):
         raise damaged(folder, f"{MANIFEST} was changed")
     files = {name: Checksum(*checksum) for name, checksum in content["files"].items()}
-    manifest = Manifest(content["key"], content["about"], content["columns"], files, content["version"])
-    if not SNAPSHOT.fullmatch(manifest.snapshot) or any(".." in name or Path(name).anchor for name in files):
+    manifest = Manifest(content["key"], content["about"], content["columns"], files, version, content.get("forms", {}))
+    if not SNAPSHOT.fullmatch(manifest.snapshot) or any(map(_LEADS_OUTSIDE.search, files)):
         raise damaged(folder, f"{MANIFEST} names a file outside the store")
     return manifest

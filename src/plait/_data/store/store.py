@@ -71,14 +71,14 @@ def open_store(folder: Path) -> Store:
         except Damaged:
             if read_manifest(folder) == manifest:  # or else a rebuild came between the manifest and the lease
                 raise
-    raise StoreError(f"There is no store in {folder}: {_why_none(folder)}.")
+    raise StoreError(f"There is no store in {folder}: {why_no_store(folder)}.")
 
 
 def _snapshot_in(folder: Path, manifest: Manifest) -> Path:
     return folder if folder.name == manifest.snapshot else folder / manifest.snapshot
 
 
-def _why_none(folder: Path) -> str:
+def why_no_store(folder: Path) -> str:
     if (folder / WORK).exists():
         return "it is being prepared, or that was stopped. Run prepare again, which goes on from where it was"
     if folder.is_dir():
@@ -92,8 +92,12 @@ def _why_none(folder: Path) -> str:
 def _reopen(folder: Path, manifest: Manifest) -> Store:
     """Open the snapshot that was pickled, even if a newer one has replaced it, and never any other."""
     if not _snapshot_in(folder, manifest).is_dir():
-        raise StoreError(
-            f"The store that this dataset read from {folder} was rebuilt, moved or deleted since. "
-            "Load it again, and make a new loader."
-        )
+        raise replaced(folder)
     return Store(folder, manifest)
+
+
+def replaced(folder: Path | str) -> StoreError:
+    return StoreError(
+        f"The store that this dataset read from {folder} was rebuilt, moved or deleted since. "
+        "Load it again, and make a new loader."
+    )

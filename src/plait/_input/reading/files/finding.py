@@ -55,7 +55,7 @@ def _matches(given: object, request: ReadRequest) -> tuple[Location, list[Locati
     if kind == "directory":
         root, matches = location, visible_children(location)
     elif kind is None and is_pattern:
-        root, pattern = _split_pattern(location)
+        root, pattern = split_pattern(location)
         matches = list(matching(root, pattern)) if root.kind() == "directory" else []
         if not matches:
             raise Error(f"No file matches {location.name}. Check the pattern and the working folder.")
@@ -71,7 +71,7 @@ def _matches(given: object, request: ReadRequest) -> tuple[Location, list[Locati
     return root, files
 
 
-def _split_pattern(location: Location) -> tuple[Location, list[str]]:
+def split_pattern(location: Location) -> tuple[Location, list[str]]:
     """Return the folder above a glob's first wildcard, and the glob's segments from there on."""
     pattern: list[str] = []
     while glob.has_magic(location.name):
