@@ -5,14 +5,59 @@ from __future__ import annotations
 import os
 from collections.abc import Mapping
 from concurrent.futures import Executor
-from typing import Literal
+from typing import Literal, overload
 
 from plait._core.arguments import require_count, require_one_of, suggests_options
 from plait._core.errors import SpecError, StoreError, show
 from plait._data.dataset import Dataset, prepare_store
 from plait._data.streaming import StreamingDataset
+from plait._data.streaming.files import FileShards
 from plait._encoding.spec import Spec
 from plait._input.reading import SourceLike
+
+
+@overload
+def prepare(
+    source: SourceLike,
+    spec: Spec,
+    *,
+    out: str | os.PathLike[str] | None = None,
+    tables: Mapping[str, SourceLike | Dataset] | None = None,
+    on_error: Literal["raise", "skip"] = "raise",
+    executor: Executor | None = None,
+    fast: bool = False,
+    part_records: int = 32_768,
+    streaming: Literal[False] = False,
+) -> Dataset: ...
+
+
+@overload
+def prepare(
+    source: SourceLike,
+    spec: Spec,
+    *,
+    tables: Mapping[str, SourceLike | Dataset] | None = None,
+    on_error: Literal["raise", "skip"] = "raise",
+    fast: bool = False,
+    streaming: Literal[True],
+    slice_bytes: int | None = None,
+) -> StreamingDataset: ...
+
+
+@overload
+def prepare(
+    source: SourceLike,
+    spec: Spec,
+    *,
+    out: str | os.PathLike[str] | None = None,
+    tables: Mapping[str, SourceLike | Dataset] | None = None,
+    on_error: Literal["raise", "skip"] = "raise",
+    executor: Executor | None = None,
+    fast: bool = False,
+    part_records: int = 32_768,
+    streaming: bool,
+    slice_bytes: int | None = None,
+) -> Dataset | StreamingDataset: ...
 
 
 @suggests_options
@@ -26,7 +71,9 @@ def prepare(
     executor: Executor | None = None,
     fast: bool = False,
     part_records: int = 32_768,
-) -> Dataset:
+    streaming: bool = False,
+    slice_bytes: int | None = None,
+) -> Dataset | StreamingDataset:
     """Tokenize `source` once into a memory-mapped store, or open the store that the same content gave before.
 
         data = prepare("train.jsonl", recipes.retrieval("intfloat/e5-small-v2"), tables={"corpus": "passages.jsonl"})
@@ -47,6 +94,8 @@ def prepare(
         executor: Runs the parts elsewhere, on workers that share `out` with this process. The store is the same.
         fast: Tokenize with a faster library wherever it gives the same ids. Needs the extra `fast`.
         part_records: The most records in a part, the unit of work. A text that recurs in a part is stored once.
+        streaming: Store nothing, and return at once. A `Loader` then reads and tokenizes the files as it goes.
+        slice_bytes: With `streaming`, about how much input is read and tokenized at a time. By default 256 KB.
     """
     if isinstance(source, Dataset | StreamingDataset):
         raise SpecError("The source is prepared already. To give it another spec, call its with_spec().")
@@ -56,6 +105,8 @@ def prepare(
     tables = dict(sorted((tables or {}).items()))
     spec._compiled.check_tables(tables)
     skip = on_error == "skip"
+    if streaming:
+        return StreamingDataset(FileShards(source, spec, skip=skip, fast=fast, slice_bytes=slice_bytes or 1 << 18))
     return prepare_store(
         source, spec, out=out, tables=tables, skip=skip, executor=executor, fast=fast, part_records=part_records
     )

@@ -1,19 +1,20 @@
-"""A worker's job: from one slice of the input to one part on disk."""
+"""From one slice of the input to its arrays, and a worker's job, which writes those as one part on disk."""
 
 from __future__ import annotations
 
 import datetime
 from collections import Counter
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from plait._core.arrays import concatenate
-from plait._core.errors import SourceFault, StoreError
+from plait._core.errors import Origin, RecordError, SourceFault, StoreError
 from plait._core.hashing import fingerprint
 from plait._core.notes import NoteCounts
+from plait._core.ragged import Array
 from plait._data.dataset.stored import read_spec
 from plait._data.dataset.summary import Skipped, listing_of
 from plait._data.store.joining import StreamedArray
@@ -22,9 +23,63 @@ from plait._encoding.fields.groups.table import StoredTable
 from plait._encoding.spec.compiled import CompiledSpec
 from plait._encoding.spec.custom_probe import Probe, probe_encoding
 from plait._encoding.spec.encoders import Encoder, TableEncoder
-from plait._input.reading import Slice
+from plait._input.reading import Chunk, Slice
 
 SKIPPED = "/skipped"  # a part's own listing, whose numbers count from the part's first record
+
+
+class BadRecord(NamedTuple):
+    """A record that is skipped. Its `error` does not yet say where it is."""
+
+    number: int
+    origin: Origin
+    reason: str
+    error: RecordError
+
+    def skipped(self, origin: Origin) -> Skipped:
+        error = RecordError(str(origin), self.error.field, self.error.problem, self.error.cure)
+        return Skipped(self.number, error.where, error.field, self.reason, str(error))
+
+
+class EncodedChunks(NamedTuple):
+    """The arrays of a slice's records, and what became of those. `start` says where the first one is."""
+
+    arrays: dict[str, Array]
+    records: int
+    start: str | None
+    bad: list[BadRecord]
+    notes: NoteCounts
+
+
+def encode_chunks(
+    encoder: Encoder | TableEncoder,
+    chunks: Iterable[Chunk],
+    *,
+    skip: bool,
+    locate: Callable[[Origin], Origin] | None = None,
+    advance: Callable[[int], None] = lambda size: None,
+) -> EncodedChunks:
+    """Encode a slice's chunks with a new encoder. `locate` completes the origin of a record that stops the run."""
+    arrays, bad, counts = [], list[BadRecord](), NoteCounts()
+    records, start = 0, None
+    for chunk in chunks:
+        encoded = encoder.encode(chunk.records)
+        for index, fault in encoded.faults.items():
+            origin = chunk.origins[index]
+            if isinstance(fault, SourceFault) or not (skip or fault.expected):
+                raise fault.at(locate(origin) if locate else origin)
+            error = fault.at("", search=not bad)  # once a slice, for a misspelt column
+            bad.append(BadRecord(records + index, origin, fault.reason, error))
+        for index, note in chunk.notes:
+            counts.add(note, 1, [index] if chunk.records else [], records)
+        for note, indices in encoded.notes.items():
+            counts.add(note, len(indices), indices, records)
+        if chunk.records:
+            start = start or str(chunk.origins[0])
+        arrays.append(encoded.arrays)
+        records += len(chunk.records)
+        advance(chunk.size)
+    return EncodedChunks(concatenate(arrays or [encoder.encode([]).arrays]), records, start, bad, counts)
 
 
 class JoinedTable(NamedTuple):
@@ -84,29 +139,10 @@ class Job:
         return self.skip and part.about["start"] == str(first_chunk.origins[0])
 
     def _encode(self, slice_: Slice, path: Path, advance: Callable[[int], None]) -> PartFile:
-        encoder = self._encoder()
-        chunks, skipped, counts = [], list[Skipped](), NoteCounts()
-        records, start = 0, None
-        for chunk in slice_.chunks():
-            encoded = encoder.encode(chunk.records)
-            for index, fault in encoded.faults.items():
-                if isinstance(fault, SourceFault) or not (self.skip or fault.expected):
-                    raise fault.at(chunk.origins[index])
-                error = fault.at(chunk.origins[index], search=not skipped)  # once a part, for a misspelt column
-                skipped.append(Skipped(records + index, error.where, fault.field, fault.reason, str(error)))
-            for index, note in chunk.notes:
-                counts.add(note, 1, [index] if chunk.records else [], records)
-            for note, indices in encoded.notes.items():
-                counts.add(note, len(indices), indices, records)
-            if chunk.records:
-                start = start or str(chunk.origins[0])
-            chunks.append(encoded.arrays)
-            records += len(chunk.records)
-            advance(chunk.size)
-        arrays = concatenate(chunks or [encoder.encode([]).arrays])
-        arrays[SKIPPED] = listing_of(skipped)
-        reasons = Counter(record.reason for record in skipped)
-        about = {"records": records, "start": start, "reasons": reasons, "noted": list(counts)}
+        encoded = encode_chunks(self._encoder(), slice_.chunks(), skip=self.skip, advance=advance)
+        arrays = encoded.arrays | {SKIPPED: listing_of(record.skipped(record.origin) for record in encoded.bad)}
+        reasons = Counter(record.reason for record in encoded.bad)
+        about = {"records": encoded.records, "start": encoded.start, "reasons": reasons, "noted": list(encoded.notes)}
         return write_part(path, {name: StreamedArray.of(array) for name, array in arrays.items()}, about)
 
     def _encoder(self) -> Encoder | TableEncoder:

@@ -12,7 +12,8 @@ import xxhash
 from plait._core.errors import Fault, Origin, show
 from plait._core.notes import Note
 from plait._input.limits import MAX_NESTING, is_too_large, nest_too_deeply, too_deep, too_large
-from plait._input.reading.slices import CHUNK_BYTES, CHUNK_RECORDS, Chunk, Piece, RecordOrFault, runs
+from plait._input.reading.slices import CHUNK_RECORDS, Chunk, Piece, RecordOrFault, runs
+from plait._input.reading.source import ReadRequest
 
 Entry: TypeAlias = tuple[Origin, str | Fault | Note]
 """A record's JSON text or its fault, or a note on what stood between two records, with its origin."""
@@ -37,9 +38,9 @@ def within_nesting(records: list[RecordOrFault]) -> list[RecordOrFault]:
     return records
 
 
-def carry(entries: Iterable[Entry], most_records: int) -> Iterator[Piece]:
+def carry(entries: Iterable[Entry], request: ReadRequest) -> Iterator[Piece]:
     """Group entries into pieces that hold them as JSON text, which is several times smaller than the objects."""
-    for run in runs(entries, _measure, min(most_records, CHUNK_RECORDS), CHUNK_BYTES):
+    for run in runs(entries, _measure, min(request.most_records, CHUNK_RECORDS), request.most_bytes):
         if len(run) == 1 and isinstance(run[0][1], str) and is_too_large(run[0][1]):
             run = [(run[0][0], too_large())]
         data = "\0".join([describe(entry) for entry in run]).encode(errors="surrogatepass")

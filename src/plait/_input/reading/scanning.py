@@ -4,9 +4,8 @@ from __future__ import annotations
 
 import os
 import pickle
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import closing, contextmanager
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from itertools import chain, islice
@@ -24,16 +23,13 @@ from plait._input.reading.files.names import FORMATS
 from plait._input.reading.files.opening import File
 from plait._input.reading.formats import file_pieces
 from plait._input.reading.formats.arrow import class_lists
-from plait._input.reading.formats.objects import features_of, given_records, is_dataset, mapped, serialized
-from plait._input.reading.json_text import Entry, NotARecord, carry, describe
-from plait._input.reading.reshaping.renaming import NameCheck, Renaming
-from plait._input.reading.reshaping.sentences import SAMPLE_ROWS, by_sentence, has_word_rows
-from plait._input.reading.reshaping.squad import by_question, questions
-from plait._input.reading.slices import Piece, RecordOrFault, Slice, slices_of
+from plait._input.reading.formats.objects import features_of, given_records, is_dataset
+from plait._input.reading.json_text import Entry, carry, describe
+from plait._input.reading.reshaping.steps import Reshaping, is_word_table
+from plait._input.reading.slices import Piece, Slice, records_in, slices_of
 from plait._input.reading.source import ReadRequest, Source, SourceLike, Wanted
 
 _PART_RECORDS = 32_768
-_NOWHERE = Origin(None, "note", 0)
 
 
 @dataclass(frozen=True)
@@ -73,21 +69,23 @@ def read_records(source: SourceLike, wanted: Wanted) -> Iterator[tuple[Origin, d
     """Yield the records that `scan` would give, one by one. Raise RecordError at the first that cannot be read."""
     with scratch_folder() as scratch:
         for reading in _readings(source, wanted, _PART_RECORDS, scratch):
-            for origin, record in _records(reading.pieces()):
+            for origin, record in records_in(reading.pieces()):
                 if isinstance(record, Fault):
                     raise record.at(origin)
                 if not isinstance(record, Note):
                     yield origin, record
 
 
-def _readings(given: Any, wanted: Wanted, most_records: int, scratch: Path) -> Iterator[_Reading]:
-    """Yield a reading for each of a list of sources, or for the one source."""
+def sources_in(given: Any) -> list[Source]:
+    """Return each of a list of sources, or the one source."""
     is_several = isinstance(given, list | tuple) and any(isinstance(each, Source) or is_dataset(each) for each in given)
-    for number, each in enumerate(given if is_several else [given]):
+    return [each if isinstance(each, Source) else Source(each) for each in (given if is_several else [given])]
+
+
+def _readings(given: Any, wanted: Wanted, most_records: int, scratch: Path) -> Iterator[_Reading]:
+    for number, source in enumerate(sources_in(given)):
         (own_scratch := scratch / str(number)).mkdir()
-        yield _Reading(
-            ReadRequest(each if isinstance(each, Source) else Source(each), wanted, most_records), own_scratch
-        )
+        yield _Reading(ReadRequest(source, wanted, most_records), own_scratch)
 
 
 def _one_after_another(scans: list[Scan], part_records: int) -> Scan:
@@ -106,39 +104,26 @@ def _one_after_another(scans: list[Scan], part_records: int) -> Scan:
 class _Reading:
     """One pass over a source.
 
-    A record goes through `map`, loses SQuAD's nesting, is renamed, and joins its sentence, in this order. Plain files
-    are hashed as bytes, and the workers do all the rest. Python objects, `map` and rows of single words need this
-    process to see every record, so their records are written to a temporary file, the spool.
+    Plain files are hashed as bytes, and the workers do all the rest. Python objects, `map` and rows of single words
+    need this process to see every record, so their records are written to a temporary file, the spool.
     """
 
     def __init__(self, request: ReadRequest, scratch: Path) -> None:
         self._request = request
         self._scratch = scratch
-        self._map = request.source.map
-        self._renaming = Renaming.of(request.source)
-        self._is_squad = request.by_spec.layout == "squad"
-        self._dropped = 0
-        paths, self._objects = _paths_or_objects(request.source.path)
+        self._reshaping = Reshaping(request)
+        paths, self._objects = paths_or_objects(request.source.path)
         self._files = find_files(paths, request, scratch)
-        self._needs_spool = (
-            self._objects is not None or self._map is not None or any(map(self._has_word_rows, self._files))
-        )
+        is_plain = self._objects is None and request.source.map is None
+        self._needs_spool = not is_plain or any(is_word_table(file, request) for file in self._files)
 
     def scan(self) -> Scan:
         return self._spool(self._scratch / "spool") if self._needs_spool else self._hash_files()
 
     def pieces(self) -> Iterator[Piece]:
         if self._needs_spool:
-            return carry(self._entries(), self._request.most_records)
+            return carry(self._entries(), self._request)
         return self._reshaped_pieces(self._file_pieces)
-
-    def _has_word_rows(self, file: File) -> bool:
-        """Tell whether the file has a word in each row. Its sentences could cross the ends of pieces."""
-        if self._request.by_spec.layout != "conll" or FORMATS.get(file.suffix) == "conll":
-            return False
-        with closing(file_pieces(file, 0, self._request)) as pieces:
-            renamed = map(self._renaming.piece, pieces) if self._renaming else pieces
-            return has_word_rows(list(islice(_records(renamed), SAMPLE_ROWS)), self._request.by_spec)
 
     def _hash_files(self) -> Scan:
         source = self._request.source
@@ -155,8 +140,8 @@ class _Reading:
         partitions = [list(file.partition) for file in self._files]
         if any(partitions):
             digest = fingerprint(digest, partitions)
-        if self._renaming:
-            digest = self._renaming.digest(digest)
+        if self._reshaping.renaming:
+            digest = self._reshaping.renaming.digest(digest)
         pieces = partial(self._reshaped_pieces, partial(_unchanged_pieces, seen, self._request))
         return Scan(digest, sum(size for _, size, _ in seen), 0, self._class_lists, pieces, self._request.most_records)
 
@@ -165,11 +150,13 @@ class _Reading:
         state = xxhash.xxh3_128()
         size = 0
         with path.open("wb") as spool:
-            for piece in carry((_hashed(entry, state) for entry in self._entries()), self._request.most_records):
+            for piece in carry((_hashed(entry, state) for entry in self._entries()), self._request):
                 pickle.dump(piece, spool)
                 size += piece.size
         pieces = partial(_spooled, path)
-        return Scan(state.hexdigest(), size, self._dropped, self._class_lists, pieces, self._request.most_records)
+        return Scan(
+            state.hexdigest(), size, self._reshaping.dropped, self._class_lists, pieces, self._request.most_records
+        )
 
     def _class_lists(self) -> Iterator[list[str]]:
         if is_dataset(self._objects):
@@ -186,59 +173,22 @@ class _Reading:
 
     def _reshaped_pieces(self, read: Callable[[], Iterator[Piece]]) -> Iterator[Piece]:
         """Wrap the pieces of plain files, so that the workers unnest and rename their records."""
-
-        def pieces() -> Iterator[Piece]:
-            return map(by_question, read()) if self._is_squad else read()
-
-        if self._renaming is None:
-            return pieces()
-        check = NameCheck(self._renaming)
-        for _, record in _records(pieces()):  # as a rule, the first record has all the names
-            check.see(record)
-            if check.is_done:
-                break
-        check.finish()
-        return map(self._renaming.piece, pieces())
-
-    def _reshaped_records(self) -> Iterator[tuple[Origin, RecordOrFault | Note]]:
-        """Map, unnest and rename each record in this process."""
-        renaming = self._renaming or Renaming({}, ())
-        check = NameCheck(renaming)
-        for origin, record in self._mapped_records():
-            if isinstance(record, Note) or not (self._is_squad or self._renaming):
-                yield origin, record
-                continue
-            unnested = questions(origin, record) if self._is_squad else [(origin, record)]
-            for where, each in unnested:
-                check.see(each)
-                yield where, renaming.record(each)
-        check.finish()
+        reshaping = Reshaping(self._request)
+        if reshaping.renaming:
+            for _, record in records_in(map(reshaping.unnested, read())):  # as a rule, the first has all the names
+                reshaping.name_check.see(record)
+                if reshaping.name_check.is_done:
+                    break
+            reshaping.name_check.finish()
+        return map(reshaping.piece, read())
 
     def _entries(self) -> Iterator[Entry]:
-        """Yield each finished record as JSON text."""
-        from_arrow = is_dataset(self._objects) or any(FORMATS.get(file.suffix) == "parquet" for file in self._files)
-        records = self._reshaped_records()
-        if self._request.by_spec.layout == "conll":
-            records = by_sentence(records, self._request.by_spec)
-        for origin, record in records:
-            if isinstance(record, Note):
-                yield origin, record
-            else:
-                yield origin, serialized(record, self._request.by_spec, from_arrow=from_arrow)
-
-    def _mapped_records(self) -> Iterator[tuple[Origin, RecordOrFault | Note]]:
-        objects = self._objects
-        records = _records(self._file_pieces()) if objects is None else given_records(objects, self._request)
-        for origin, record in records:
-            if self._map is None or not isinstance(record, dict | NotARecord):
-                yield origin, record
-                continue
-            dropped = True
-            for output in mapped(self._map, origin, record.value if isinstance(record, NotARecord) else record):
-                dropped = False
-                yield output
-            if dropped:
-                self._dropped += 1
+        """Reshape each record in this process, and yield it as JSON text."""
+        objects, request = self._objects, self._request
+        records = records_in(self._file_pieces()) if objects is None else given_records(objects, request)
+        from_arrow = is_dataset(objects) or any(FORMATS.get(file.suffix) == "parquet" for file in self._files)
+        yield from self._reshaping.entries(records, from_arrow=from_arrow, join_words=request.by_spec.layout == "conll")
+        self._reshaping.name_check.finish()
 
 
 def _hashed(entry: Entry, state: xxhash.xxh3_128) -> Entry:
@@ -246,7 +196,7 @@ def _hashed(entry: Entry, state: xxhash.xxh3_128) -> Entry:
     return entry
 
 
-def _paths_or_objects(given: Any) -> tuple[Iterable[Any], Iterable[Any] | None]:
+def paths_or_objects(given: Any) -> tuple[Iterable[Any], Iterable[Any] | None]:
     """Return the source's paths and None, or else no paths and its records."""
     if isinstance(given, str | os.PathLike):
         return [given], None
@@ -271,16 +221,3 @@ def _spooled(path: Path) -> Iterator[Piece]:
     with path.open("rb") as spool:
         while spool.peek(1):
             yield pickle.load(spool)  # written a moment ago by this process, in a folder of its own
-
-
-def _records(pieces: Iterable[Piece]) -> Iterator[tuple[Origin, RecordOrFault | Note]]:
-    """Read the pieces here, and yield each record followed by its notes."""
-    for piece in pieces:
-        for chunk in piece.read():
-            notes = defaultdict(list)
-            for index, note in chunk.notes:
-                notes[index].append((_NOWHERE, note))
-            for index, entry in enumerate(zip(chunk.origins, chunk.records, strict=True)):
-                yield entry
-                yield from notes.pop(index, ())
-            yield from chain.from_iterable(notes.values())

@@ -5,9 +5,10 @@ A piece is not parsed yet, and a chunk is. What the worker writes for its slice 
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import accumulate
+from itertools import accumulate, chain
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from plait._core.errors import Fault, Origin
@@ -19,7 +20,10 @@ CHUNK_BYTES = 4 << 20
 SLICE_BYTES = 128 << 20
 
 RecordOrFault: TypeAlias = dict[str, Any] | Fault
+Located: TypeAlias = tuple[Origin, RecordOrFault | Note]
 T = TypeVar("T")
+
+_NOWHERE = Origin(None, "note", 0)
 
 
 @dataclass(frozen=True)
@@ -88,6 +92,19 @@ def slices_of(pieces: Iterable[Piece], most_records: int) -> Iterator[Slice]:
         return piece.records, 2 * piece.weight if piece.carried else piece.weight
 
     return map(Slice, runs(pieces, measure, most_records, SLICE_BYTES))
+
+
+def records_in(pieces: Iterable[Piece]) -> Iterator[Located]:
+    """Read the pieces here, and yield each record followed by its notes."""
+    for piece in pieces:
+        for chunk in piece.read():
+            notes = defaultdict(list)
+            for index, note in chunk.notes:
+                notes[index].append((_NOWHERE, note))
+            for index, entry in enumerate(zip(chunk.origins, chunk.records, strict=True)):
+                yield entry
+                yield from notes.pop(index, ())
+            yield from chain.from_iterable(notes.values())
 
 
 def runs(

@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import Any, Literal, TypeAlias
 
 from plait._core.errors import SpecError, show
+from plait._input.reading.slices import CHUNK_BYTES
 
 FileLayout = Literal["lines", "conll", "squad"]
 
@@ -114,11 +115,13 @@ class ReadRequest:
     Attributes:
         by_spec: The wanted columns under the spec's names, which they have after `rename`.
         most_records: The most records in one slice.
+        most_bytes: The most bytes in one piece, unless it is a single record.
     """
 
     source: Source
     by_spec: Wanted
     most_records: int
+    most_bytes: int = CHUNK_BYTES
 
     @property
     def wanted(self) -> Wanted | None:

@@ -36,6 +36,9 @@ class RangedFile(File):
     def open(self) -> IO[bytes]:
         return io.BufferedReader(_RangeStream(self), _BUFFER_BYTES)
 
+    def open_unbuffered(self) -> _RangeStream:
+        return _RangeStream(self)
+
     def _download(self, start: int, stop: int) -> bytes:
         data: bytes = self.system.cat_file(self.path, start, stop)
         if len(data) != stop - start:

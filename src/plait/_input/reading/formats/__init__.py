@@ -34,7 +34,7 @@ _OPENS_JSON = re.compile(r'(\[\s*)?\{\s*"')
 
 def file_pieces(file: File, size: int, request: ReadRequest) -> Generator[Piece, None, None]:
     """Read a file into pieces, whose sizes add up to `size`."""
-    reader = _reader(file, request)
+    reader = reader_of(file, request)
     with file.open() as stored:
         previous = None  # held back, since the last piece takes all that is left of `size`
         done = 0
@@ -42,13 +42,18 @@ def file_pieces(file: File, size: int, request: ReadRequest) -> Generator[Piece,
             if previous:
                 yield previous
                 done += previous.size
-            if file.partition:
-                read = partial(_with_partition, piece.read, file.partition)
-                piece = piece._replace(read=read, digest=fingerprint(piece.digest, file.partition))
+            piece = in_partition(piece, file)
             own_size = stored.tell() - done if file.compression else piece.size
             previous = piece._replace(size=max(0, min(own_size, size - done)))
         if previous:
             yield previous._replace(size=size - done)
+
+
+def in_partition(piece: Piece, file: File) -> Piece:
+    if not file.partition:
+        return piece
+    read = partial(_with_partition, piece.read, file.partition)
+    return piece._replace(read=read, digest=fingerprint(piece.digest, file.partition))
 
 
 def _with_partition(read: Callable[[], Iterable[Chunk]], partition: Partition) -> Iterator[Chunk]:
@@ -60,7 +65,7 @@ def _with_partition(read: Callable[[], Iterable[Chunk]], partition: Partition) -
         yield chunk
 
 
-def _reader(file: File, request: ReadRequest) -> Reader:
+def reader_of(file: File, request: ReadRequest) -> Reader:
     """Choose a reader by the file's ending, the layout that the spec reads, and the file's start."""
     kind = FORMATS.get(file.suffix)
     if file.suffix in _BINARY_SUFFIXES:

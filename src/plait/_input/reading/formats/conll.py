@@ -40,7 +40,7 @@ class _Layout(NamedTuple):
 
 def pieces(file: File, stored: IO[bytes], request: ReadRequest) -> Iterator[Piece]:
     with file.as_text(stored, request.source.encoding) as text:
-        yield from carry(_entries(file, text, _layout(file, request)), request.most_records)
+        yield from carry(_entries(file, text, _layout(file, request)), request)
 
 
 def is_table(head: str, wanted: Wanted) -> bool:

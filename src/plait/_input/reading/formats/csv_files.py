@@ -34,7 +34,7 @@ def pieces(file: File, stored: IO[bytes], request: ReadRequest) -> Iterator[Piec
     if quoted is None:
         quoted = (file.suffix == "csv" and header.delimiter != "\t") or _is_quoted(file, header, encoding)
     with file.as_text(stored, encoding, newline="") as text:
-        yield from carry(_entries(file, _body(file, text, header), header, quoted=quoted), request.most_records)
+        yield from carry(_entries(file, _body(file, text, header), header, quoted=quoted), request)
 
 
 def _body(file: File, text: IO[str], header: Header) -> Iterator[str]:

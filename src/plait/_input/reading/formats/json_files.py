@@ -15,7 +15,7 @@ from plait._core.errors import Fault, Origin, RecordError, show
 from plait._input.limits import MAX_RECORD_BYTES, is_too_large, too_deep, too_large
 from plait._input.reading.files.opening import HEAD_CHARACTERS, File, is_utf8, wrong_encoding
 from plait._input.reading.json_text import Entry, carry, invalid_json, parse_all, raw_decode
-from plait._input.reading.slices import CHUNK_BYTES, CHUNK_RECORDS, Chunk, Piece, runs
+from plait._input.reading.slices import CHUNK_RECORDS, Chunk, Piece, runs
 from plait._input.reading.source import ReadRequest
 
 # Files that were joined keep their byte-order marks, and DOS ends a file with ^Z.
@@ -58,12 +58,12 @@ def _runs_of_lines(file: File, read: Callable[[int], bytes], request: ReadReques
     start = 0
     number = 1
     most_lines = min(request.most_records, CHUNK_RECORDS)
-    for lines in runs(_lines(file, read), lambda line: (1, len(line)), most_lines, CHUNK_BYTES):
+    for lines in runs(_lines(file, read), lambda line: (1, len(line)), most_lines, request.most_bytes):
         data = b"".join(lines)
         if records := sum(1 for line in lines if line.lstrip(_BLANK)):
             digest = _digest(data, number)
             if carried:
-                parse = partial(_parse, file.name, number, data)
+                parse = partial(parse_lines, file.name, number, data)
             else:
                 parse = partial(_read_range, file, number, start, len(data), digest)
             yield Piece(parse, digest, records, len(data), len(data), carried)
@@ -97,10 +97,10 @@ def _read_range(file: File, first_line: int, start: int, size: int, digest: str)
         data = stored.read(size)
     if _digest(data, first_line) != digest:
         raise file.changed()
-    return _parse(file.name, first_line, data)
+    return parse_lines(file.name, first_line, data)
 
 
-def _parse(name: str, first_line: int, data: bytes) -> list[Chunk]:
+def parse_lines(name: str, first_line: int, data: bytes) -> list[Chunk]:
     lines = [line.lstrip(_BLANK).rstrip() for line in data.splitlines()]
     origins = [Origin(name, "line", number) for number, line in enumerate(lines, first_line) if line]
     return [Chunk(parse_all([_decode(line) for line in lines if line]), origins)]
@@ -116,7 +116,7 @@ def _decode(line: bytes) -> str | Fault:
 def value_pieces(file: File, stored: IO[bytes], request: ReadRequest) -> Iterator[Piece]:
     """Read an array of records, or objects that follow one another."""
     with file.as_text(stored, request.source.encoding) as text:
-        yield from carry(_entries(_Cursor(file, text)), request.most_records)
+        yield from carry(_entries(_Cursor(file, text)), request)
 
 
 def _entries(cursor: _Cursor) -> Iterator[Entry]:

@@ -1,1 +1,1 @@
-"""What happens to a record after it is read and has gone through `map`: `squad`, then `renaming`, then `sentences`."""
+"""What happens to a record after it is read. `steps` runs `map`, then `squad`, `renaming` and `sentences`."""
