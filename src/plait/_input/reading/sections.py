@@ -7,7 +7,7 @@ content and on the request, and may not change in a later release.
 from __future__ import annotations
 
 import re
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from dataclasses import dataclass, replace
 from functools import partial
@@ -23,7 +23,10 @@ from plait._input.reading.reshaping.steps import Reshaping, is_word_table
 from plait._input.reading.slices import Chunk, Piece, Slice, records_in
 from plait._input.reading.source import ReadRequest
 
-_LINE_PARSERS = {json_files.line_pieces: json_files.parse_lines, text_files.pieces: text_files.parse_lines}
+_LINE_PARSERS: dict[Reader, Callable[[str, int, bytes], list[Chunk]]] = {
+    json_files.line_pieces: json_files.parse_lines,
+    text_files.pieces: text_files.parse_lines,
+}
 _LINE_IN_UNIT = re.compile(r"(?<=^line )\d+")  # as in "line 3, question"
 
 
