@@ -16,6 +16,7 @@ SETUPS = {
     "causal": ("gpt2", GPT2, {"decoder": "causal"}),
     "causal, padded left": ("gpt2", GPT2, {"decoder": "causal", "padding_side": "left"}),
     "causal, packed": ("gpt2", GPT2, {"decoder": "causal", "layout": "packed"}),
+    "causal, packed in rows": ("gpt2", GPT2, {"decoder": "causal", "layout": plait.Packed(rows=2), "width": 32}),
     "t5": ("t5", T5, {"decoder": "none"}),
     "bart, fed its source": ("bart", BART, {"decoder": "prev_output"}),
 }

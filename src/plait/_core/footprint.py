@@ -21,8 +21,9 @@ class Footprint:
         rows: The number of sequences. It is 1, except for a group's members or a context's chunks.
         longest, tokens: The length of the longest of those sequences, and their total length.
         multiple: The batch's width is rounded up to a multiple of this.
-        width: A fixed width. A packed stream then holds at most so many tokens.
+        width: A fixed width. A packed stream then holds at most so many tokens in each of its `packed_rows`.
         max_rows: The most sequences that a packed stream holds.
+        packed_rows: The rows of a packed stream in a batch. They are filled in order, as `row_starts` does.
     """
 
     rows: Array
@@ -32,6 +33,7 @@ class Footprint:
     multiple: int | None = None
     width: int | None = None
     max_rows: int | None = None
+    packed_rows: int = 1
 
     def take(self, records: Array | slice) -> Footprint:
         longest = self.longest[records]

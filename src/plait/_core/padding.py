@@ -63,3 +63,15 @@ def _masks_by_length(width: int, left: bool, dtype: Any) -> SlidingWindows:
     step = np.zeros(2 * width, dtype)
     step[slice(width, None) if left else slice(width)] = 1
     return SlidingWindows(step, width, backwards=not left)
+
+
+def row_starts(offsets: Array, firsts: Array, width: int, rows: int) -> Array:
+    """Fill so many rows with whole sequences, in their order, from each of `firsts` on.
+
+    The result is [rows + 1, len(firsts)]: each row's first sequence, and last the first sequence that is left over.
+    The lengths [3, 2, 4, 1, 3] in 2 rows of width 5 give [0, 2, 4] from the first.
+    """
+    starts = [firsts]
+    for _ in range(rows):
+        starts.append(offsets.searchsorted(offsets[starts[-1]] + width, "right") - 1)
+    return np.array(starts)

@@ -98,7 +98,8 @@ def check_packing(
         if not problem:
             message = f"{name} packs safely: its outputs are within {difference:.0e} of those of each sequence alone."
             return PackingCheck(True, difference, {}, message)
-        for layout, position in _candidates(config, _mask_dtype(model), first):
+        for candidate, position in _candidates(config, _mask_dtype(model), first):
+            layout = replace(candidate, rows=packed.rows)
             is_new = (layout, position) != (packed, first)
             if is_new and not _compare(trial, config, layout, position, node.limit, tolerance).problem:
                 options["layout"] = replace(layout, max_rows=(node.layout.packed or Packed()).max_rows)
@@ -198,8 +199,8 @@ def _cure(options: Mapping[str, Any]) -> str:
     layout = options["layout"]
     if not isinstance(layout, Packed):
         return f"No mask or first position cures that. {_PAD}"
-    window = f", window={layout.window}" if layout.window else ""
-    dtype = f", mask_dtype={layout.mask_dtype!r}" if layout.mask_dtype != "float32" else ""
-    words = f"layout=plait.Packed(mask={layout.mask!r}{window}{dtype})" if layout.mask else "layout='packed'"
+    defaults = vars(Packed())
+    given = ", ".join(f"{name}={value!r}" for name, value in vars(layout).items() if value != defaults[name])
+    words = f"layout=plait.Packed({given})" if given else "layout='packed'"
     position = f" and first_position={options['first_position']}" if "first_position" in options else ""
     return f"It matches with {words}{position}."

@@ -8,6 +8,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
+from dataclasses import replace
 from functools import partial
 from math import inf
 from typing import Any, Literal, cast
@@ -132,6 +133,8 @@ def _check_pack(module: Any, forward: Callable[..., Any], given: Mapping[str, An
             )
         if longest > (getattr(module.config, "attention_chunk_size", None) or inf):
             raise Error(f"The pack's mask takes the place of {name}'s own, but lacks its chunks. {_PACK_CURE}")
+    if "cu_seq_lens_q" in given and len(given.get("position_ids", ())) > 1:  # some kernels take only one packed row
+        packed = replace(packed, rows=2)
     first_position = int(given["position_ids"].flatten()[0]) if "position_ids" in given else 0
     keys = frozenset(given) & _PACK_KEYS  # a key that only one rank has must not bring that rank a trial
     if given.get("use_cache"):  # the trial's pack says use_cache=False, which this call does not
@@ -147,7 +150,7 @@ def _layout_with(mask: Any, reach: int | None) -> Packed | None:
     dtype = str(getattr(full, "dtype", "")).removeprefix("torch.")
     if not isinstance(full, Tensor) or full.ndim != 4 or dtype not in ("float32", "float16", "bfloat16"):
         return None
-    sees_ahead = bool((full[0, 0].diagonal(1) == 0).any())
+    sees_ahead = bool((full[:, 0].diagonal(1, 1, 2) == 0).any())
     return Packed(
         mask="full" if sees_ahead else "causal",
         window=reach if isinstance(mask, Mapping) else None,

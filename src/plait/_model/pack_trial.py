@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import replace
 from functools import partial
 from math import inf
 from typing import Any, NamedTuple
@@ -69,11 +70,17 @@ class PackTrial:
             margin: How many times the measured tolerance still matches.
             tolerance: The difference that still matches, in place of the measured one.
         """
-        structure = layout.for_lengths(np.array(self.lengths)).structure()
+        lengths, tokens = self.lengths, self._joined
+        if layout.packed and (layout.packed.rows or 1) > 1:
+            # They go into the last of two rows. The first has other tokens and other bounds, which must not matter.
+            layout = replace(layout, width=sum(lengths), packed=replace(layout.packed, rows=2))
+            lengths = lengths[::-1] + lengths
+            tokens = {key: np.concatenate([row[:, ::-1], row]) for key, row in tokens.items()}
+        structure = layout.for_lengths(np.array(lengths)).structure()
         if keys is not None:
-            structure.setdefault("attention_mask", np.ones_like(self._joined["input_ids"]))
+            structure.setdefault("attention_mask", np.ones_like(tokens["input_ids"]))
             structure = {key: value for key, value in structure.items() if key in keys}
-        pack = self._joined | structure
+        pack = tokens | structure
         try:
             differences = self.alone.compare(partial(self._run_pack, pack))
         except Exception as error:  # models refuse a pack or a mask in many ways, and each is an answer
@@ -109,11 +116,11 @@ class PackTrial:
         return _numbered(self._run(pack).split(self.lengths)[watched])
 
     def _run(self, inputs: Mapping[str, Any]) -> Tensor:
-        """Return the first output that has a vector for each token, as [tokens, size]."""
+        """Return the first output that has a vector for each token, as [tokens, size] of the last row."""
         output = self._forward(**as_tensors(new_batch(copy.deepcopy(inputs))).to(self._device))
         for values in top_level_tensors(output):
             if values.ndim == 3 and values.shape[:2] == inputs["input_ids"].shape:
-                return values[0]
+                return values[-1]
         raise NoOutputsByToken(
             "The model gives no logits or hidden states for each token, so a pack would be one record to it. "
             "Check the model under its head, such as model.base_model, and pool with plait.ops.pool."

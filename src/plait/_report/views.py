@@ -76,8 +76,9 @@ def streams_of(scope: Scope) -> Iterator[StreamLines]:
 
 def batch_shape(lengths: Array, layout: LayoutSettings) -> list[int]:
     """Return the shape of the ids of a batch whose sequences have these lengths."""
-    row_lengths = lengths.sum(keepdims=True) if layout.packed else lengths
-    return [len(row_lengths), layout.width or padded_width(row_lengths, layout.multiple)]
+    if layout.packed:
+        return [layout.packed.rows or 1, layout.width or padded_width(lengths.sum(keepdims=True), layout.multiple)]
+    return [len(lengths), layout.width or padded_width(lengths, layout.multiple)]
 
 
 def _stream_view(stream: StreamLines, most_rows: int | None) -> StreamView:

@@ -73,7 +73,7 @@ def apply(
         raise Error(f"per_row and the stream both hold {show(shared)}. Give per_row's another name.")
     if is_packed(stream):
         if max_tokens or unique:
-            raise Error("max_tokens and unique choose among rows, and a packed stream has one. Use layout='padded'.")
+            raise Error("max_tokens and unique choose among sequences, which a pack has joined. Use layout='padded'.")
         return fn(**stream, **per_row) if stream["position_ids"].numel() else _apply_to_empty_pack(fn, stream, per_row)
 
     mask = _padding_mask(stream)

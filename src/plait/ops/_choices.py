@@ -147,7 +147,7 @@ def _prompts(stream: Stream, choices: Choices, side: str) -> tuple[Tensor, Tenso
     first = starts_of(choices["sizes"])
     row, last = choices["row"][first], choices["col"][first]
     if is_packed(stream):
-        start = stream["cu_seq_lens_q"].long()[stream["seq_idx"][0, last].long()]
+        start = (stream["seq_idx"][row] == stream["seq_idx"][row, last][:, None]).long().argmax(1)
     else:
         start = stream[f"{side}attention_mask"].long().argmax(1)[row]
     lengths = last - start + 1

@@ -41,7 +41,7 @@ HELP = {
     "template_kwargs": "Variables for the chat template.",
     "date": 'The day for a chat template that prints today\'s, such as "2026-01-31".',
     "allow_dropped": 'What the chat template may leave out: "reasoning", "system", "text" or "schema".',
-    "layout": '"padded", or "packed" to put several records in one row.',
+    "layout": '"padded", or "packed" to put several records in one row. `Packed(rows=8)` gives eight such rows.',
     "padding_side": 'Pad on the "left" or on the "right".',
     "pad_to_multiple_of": "Round the batch's width up to a multiple of this.",
     "width": "Give every batch this width.",

@@ -84,5 +84,7 @@ class LayoutSettings:
         return PaddedLayout(lengths, self.left, self.multiple, self.width, self.first_position)
 
     def footprint(self, rows: Array, longest: Array, tokens: Array) -> Footprint:
-        max_rows = self.packed.max_rows if self.packed else None
-        return Footprint(rows, longest, tokens, self.packed is not None, self.multiple, self.width, max_rows)
+        if self.packed is None:
+            return Footprint(rows, longest, tokens, False, self.multiple, self.width)
+        max_rows, packed_rows = self.packed.max_rows, self.packed.rows or 1
+        return Footprint(rows, longest, tokens, True, self.multiple, self.width, max_rows, packed_rows)

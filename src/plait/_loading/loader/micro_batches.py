@@ -22,7 +22,8 @@ from plait._input.reading import Source
 from plait._loading.loader.same_records import require_same_updates
 from plait._loading.loader.world import find_rank, process_group
 from plait._loading.planner import Settings, check_limits, count_steps
-from plait._loading.planner.update import DistinctPlanner, PaddedPlanner, UpdatePlanner
+from plait._loading.planner.cost import in_several_rows
+from plait._loading.planner.update import DistinctPlanner, PackedRowsPlanner, PaddedPlanner, UpdatePlanner
 
 
 def micro_batches(
@@ -107,7 +108,7 @@ class _Update:
         if settings.count == "padded":
             padded = footprints(compiled, arrays, rows, **self._draws)
             check_limits(padded, rows.records, settings, "others")
-            return PaddedPlanner(padded, max_tokens)
+            return (PackedRowsPlanner if in_several_rows(padded) else PaddedPlanner)(padded, max_tokens)
         require_free_shapes(compiled)
         distinct = distinct_footprint(compiled, arrays, rows, **self._draws)
         check_limits(distinct.as_packed(), rows.records, settings, "others")

@@ -8,6 +8,7 @@ from dataclasses import replace
 import numpy as np
 
 from plait._core.footprint import Footprint
+from plait._core.padding import row_starts
 from plait._core.ragged import Array, Ragged, offsets_of, owners
 
 Footprints = Mapping[str, Footprint]
@@ -30,14 +31,15 @@ def select(footprints: Footprints, records: Array) -> Footprints:
 
 def padded_widths(stream: Footprint, lengths: Array) -> Array:
     if stream.width is not None:
-        return np.full(len(lengths), stream.width, np.int64)
+        return np.full(len(lengths), stream.width * stream.packed_rows, np.int64)
     lengths = lengths.astype(np.int64, copy=False)
     return -(-lengths // stream.multiple) * stream.multiple if stream.multiple else lengths
 
 
 def caps(stream: Footprint) -> dict[str, tuple[Array, int]]:
     """Return, for each option that bounds a packed batch, what each row counts for and the bound."""
-    options = {"width": (stream.tokens, stream.width), "max_rows": (stream.rows, stream.max_rows)}
+    cells = stream.width and stream.width * stream.packed_rows
+    options = {"width": (stream.tokens, cells), "max_rows": (stream.rows, stream.max_rows)}
     return {name: (sizes, most) for name, (sizes, most) in options.items() if stream.packed and most is not None}
 
 
@@ -69,7 +71,16 @@ def count_fitting(footprints: Footprints, batches: Ragged, max_tokens: int) -> A
     for stream in footprints.values():
         for sizes, most in caps(stream).values():
             fits &= running_sum(sizes) <= most
-    return np.add.reduceat(fits, starts, dtype=np.int64)
+    counts = np.add.reduceat(fits, starts, dtype=np.int64)
+    for stream in in_several_rows(footprints):
+        left_over = row_starts(offsets_of(stream.tokens[records]), starts, stream.width or 0, stream.packed_rows)[-1]
+        counts = np.minimum(counts, left_over - starts)
+    return counts
+
+
+def in_several_rows(footprints: Footprints) -> list[Footprint]:
+    """List the streams that are packed into several rows. Whether a batch fits those depends on its order."""
+    return [stream for stream in footprints.values() if stream.packed_rows > 1]
 
 
 def least_costs(footprints: Footprints) -> Array:

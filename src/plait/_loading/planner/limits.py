@@ -7,6 +7,7 @@ from typing import Literal
 import numpy as np
 
 from plait._core.errors import SpecError
+from plait._core.footprint import Footprint
 from plait._core.ragged import Array
 from plait._loading.planner.cost import Footprints, caps, record_costs
 from plait._loading.planner.planner import Settings
@@ -21,6 +22,9 @@ def check_limits(footprints: Footprints, numbers: Array, settings: Settings, com
     batch_size, max_tokens = settings.batch_size, settings.max_tokens
     for name, stream in footprints.items():
         for option, (sizes, most) in caps(stream).items():
+            if option == "width" and stream.packed_rows > 1:
+                _check_rows(name, stream, numbers, batch_size, company)
+                continue
             bound = f"{option}={most} of the packed stream {name!r}"
             _check_alone(sizes, most, numbers, _UNITS[option], bound, option)
             if batch_size and (largest := _largest_sum(sizes, batch_size, company)) > most:
@@ -29,9 +33,27 @@ def check_limits(footprints: Footprints, numbers: Array, settings: Settings, com
                     f"Pass max_tokens instead, which fills each batch to the bound, or raise {option} to {largest}."
                 )
     if max_tokens is not None:
+        for name, stream in footprints.items():
+            if stream.packed_rows > 1 and (cells := stream.packed_rows * (stream.width or 0)) > max_tokens:
+                raise SpecError(
+                    f"The packed stream {name!r} has {stream.packed_rows} rows of width={stream.width} in every batch, "
+                    f"which is over max_tokens={max_tokens}. Raise max_tokens to {cells}, or pack fewer rows."
+                )
         bound = f"max_tokens={max_tokens}"
         unit = "distinct tokens" if settings.count == "distinct" else "tokens, padding included"
         _check_alone(record_costs(footprints), max_tokens, numbers, unit, bound, "max_tokens")
+
+
+def _check_rows(name: str, stream: Footprint, numbers: Array, batch_size: int | None, company: Company) -> None:
+    """Check a stream that is packed into several rows. The planner keeps a record's sequences in one of them."""
+    width = stream.width or 0
+    _check_alone(stream.tokens, width, numbers, "tokens", f"width={width} of the packed stream {name!r}", "width")
+    sure_to_fit = stream.packed_rows * (width // max(int(stream.tokens.max()), 1))
+    if batch_size and batch_size > sure_to_fit and _largest_sum(stream.tokens, batch_size, company) > width:
+        raise SpecError(
+            f"With batch_size={batch_size}, a batch may not fit the {stream.packed_rows} rows of width={width} of the "
+            f"packed stream {name!r}. Pass max_tokens={stream.packed_rows * width} instead, which fills the rows."
+        )
 
 
 def _check_alone(sizes: Array, most: int, numbers: Array, unit: str, bound: str, option: str) -> None:

@@ -7,11 +7,14 @@ random ones do.
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import numpy as np
 
-from plait._core.orders import sorting_order
+from plait._core.footprint import Footprint
+from plait._core.orders import random_order, sorting_order
 from plait._core.ragged import Array, Ragged, offsets_of, owners, ranges
-from plait._loading.planner.cost import Footprints, caps, least_costs
+from plait._loading.planner.cost import Footprints, caps, in_several_rows, least_costs
 
 _WAVE_SHARE = 3  # a wave takes a third of what is left, and so has twice as much again to choose from
 _TRADES = 3
@@ -37,6 +40,19 @@ def pack(footprints: Footprints, max_tokens: int) -> Ragged:
         batch_of[placed] = wave.batch_of[placed] + opened
         free, opened = wave.free, opened + wave.count
     return Ragged.from_lengths(sorting_order(batch_of), np.bincount(batch_of))
+
+
+def pack_in_rows(footprints: Footprints, key: np.uint64) -> Ragged:
+    """Fill single rows of the fullest stream that has several, and make batches of those. Other bounds may not hold."""
+
+    def batches_needed(stream: Footprint) -> float:
+        return int(stream.tokens.sum(dtype=np.int64)) / ((stream.width or 1) * stream.packed_rows)
+
+    stream = max(in_several_rows(footprints), key=batches_needed)
+    rows = pack({"": replace(stream, max_rows=None, packed_rows=1)}, stream.width or 0)
+    # They come with the longest records first. The last has what was left, and goes to the batch that is short anyway.
+    rows = rows.take(np.append(random_order(len(rows) - 1, key), len(rows) - 1))
+    return Ragged(rows.values, np.append(rows.starts[:: stream.packed_rows], len(rows.values)))
 
 
 def _bounds(footprints: Footprints, max_tokens: int) -> tuple[Array, Array]:

@@ -10,11 +10,11 @@ import numpy as np
 from plait._core.orders import jittered, random_order, sorting_order, strides
 from plait._core.ragged import Array, Ragged, ranges
 from plait._core.randomness import salt
-from plait._loading.planner.cost import Footprints, batch_costs, count_fitting, select
+from plait._loading.planner.cost import Footprints, batch_costs, count_fitting, in_several_rows, select
 from plait._loading.planner.cut import cut
 from plait._loading.planner.distinct import separate
 from plait._loading.planner.order import length_order
-from plait._loading.planner.pack import can_pack, pack
+from plait._loading.planner.pack import can_pack, pack, pack_in_rows
 
 POOL = 2**18  # records that are grouped together: more would save little padding, and would not fit the CPU's cache
 _RUN = 16  # so many neighbouring rows go to one pool, because their lengths share a cache line
@@ -89,17 +89,21 @@ def batches_within_budget(
     max_tokens = settings.max_tokens or 0
     while len(pool):
         own = select(footprints, pool)
-        if settings.group_by_length and can_pack(own):
+        by_rows = settings.group_by_length and bool(in_several_rows(own))
+        if by_rows:
+            batches = pack_in_rows(own, settings.key(epoch, "rows"))
+        elif settings.group_by_length and can_pack(own):
             batches = pack(own, max_tokens)
         else:
             order = _by_length(pool, own, settings, epoch, copies) if settings.group_by_length else np.arange(len(pool))
             batches = Ragged(order, cut(select(own, order), max_tokens, settings.key(epoch, "lanes")))
         batches = Ragged(pool[batches.values], batches.offsets)
-        if shared is None:
+        if shared is not None:
+            batches = separate(batches, shared)
+        elif not by_rows:
             yield batches
             return
-        # Records that changed places may have put a batch over the budget. What does not fit goes round again.
-        batches = separate(batches, shared)
+        # Another stream, or records that changed places, may put a batch over a bound. The excess goes round again.
         kept = count_fitting(footprints, batches, max_tokens)
         yield Ragged.from_lengths(batches.values[ranges(batches.starts, kept)], kept)
         pool = batches.values[ranges(batches.starts + kept, batches.lengths - kept)]

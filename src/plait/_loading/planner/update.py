@@ -14,6 +14,7 @@ from plait._loading.planner.bundles import SortedRows
 from plait._loading.planner.cost import Footprints, batch_costs, record_costs, select
 from plait._loading.planner.cut import cut
 from plait._loading.planner.order import length_order
+from plait._loading.planner.planner import Settings, plan_epoch
 from plait._loading.planner.ranks import split_batches
 
 _KEY = np.uint64(0)  # nothing here is random
@@ -47,6 +48,9 @@ class UpdatePlanner(ABC):
         tightest = budgets.start + bisect_left(budgets, True, key=lambda most: len(self._cut(most)) - 1 <= count)
         bounds = self._improved(np.append(0, split_batches(self._cut(tightest), count)))
         batches = Ragged(self._order, bounds).take((-self._costs(bounds)).argsort(kind="stable"))
+        return self._arranged(batches)
+
+    def _arranged(self, batches: Ragged) -> Ragged:
         return Ragged(np.concatenate(list(map(np.sort, batches))), batches.offsets)
 
 
@@ -62,6 +66,24 @@ class PaddedPlanner(UpdatePlanner):
 
     def _costs(self, bounds: Array) -> Array:
         return batch_costs(self._footprints, Ragged(np.arange(len(self._order)), bounds))
+
+
+class PackedRowsPlanner(UpdatePlanner):
+    """Fills the batches of a stream that is packed into several rows. They all cost the same, so fewest is best."""
+
+    def __init__(self, footprints: Footprints, max_tokens: int) -> None:
+        alone, settings = record_costs(footprints), Settings(max_tokens=max_tokens, group_by_length=True, shuffle=False)
+        self._batches = plan_epoch(len(alone), footprints, settings, 0)
+        super().__init__(self._batches.values, alone, max_tokens)
+
+    def _cut(self, most: int) -> Array:
+        return self._batches.offsets
+
+    def _costs(self, bounds: Array) -> Array:
+        return np.zeros(len(bounds) - 1)
+
+    def _arranged(self, batches: Ragged) -> Ragged:
+        return batches  # in another order they might not fit
 
 
 class DistinctPlanner(UpdatePlanner):

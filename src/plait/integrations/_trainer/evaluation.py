@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
-from itertools import pairwise
 from typing import Any
 
+import numpy as np
 import torch
 from accelerate.utils import gather_object
 from torch import Tensor
@@ -13,6 +13,7 @@ from transformers.trainer_utils import EvalPrediction, denumpify_detensorize
 
 from plait._core.errors import Error
 from plait._core.padding import IGNORED
+from plait._core.ragged import Ragged
 from plait._core.trees import map_leaves
 from plait._encoding.spec.batch import Batch
 from plait._loading.loader import Loader, Outputs
@@ -78,13 +79,14 @@ class Evaluation:
 
 
 def _by_record(leaf: Any, batch: Batch) -> Any:
-    """Turn a tensor into an array. If it has an entry for each token of a packed row, split it into its records."""
+    """Turn a tensor into an array. If it has an entry for each token of a pack, split it into its records."""
     if not isinstance(leaf, Tensor):
         return leaf
     array = (leaf.float() if leaf.dtype == torch.bfloat16 else leaf).detach().cpu().numpy()
     if "cu_seq_lens_q" in batch and array.shape[:2] == tuple(batch["input_ids"].shape):
-        bounds = batch["cu_seq_lens_q"][: len(batch.info.records) + 1].tolist()
-        return [array[0, start:stop] for start, stop in pairwise(bounds)]
+        numbers = batch["seq_idx"].cpu().numpy()
+        lengths = np.bincount(numbers[numbers >= 0], minlength=len(batch.info.records))
+        return list(Ragged.from_lengths(array[numbers >= 0], lengths))
     return array
 
 

@@ -14,7 +14,7 @@ from plait._core.arguments import require_count, require_one_of
 from plait._core.arrays import Arrays, ragged_in
 from plait._core.errors import SpecError
 from plait._core.footprint import Footprint
-from plait._core.padding import IGNORED
+from plait._core.padding import IGNORED, padded_width
 from plait._core.ragged import Array, Ragged, starts_and_lengths
 from plait._core.randomness import Epoch
 from plait._core.trie import Sharing
@@ -64,6 +64,8 @@ class Stream(BuiltInField):
         require_one_of("too_long", self.too_long, ("cut", "skip"))
         if not isinstance(self.layout, Packed):
             require_one_of("layout", self.layout, ("padded", "packed"))
+        elif self.layout.rows and not (self.width or self.max_length):
+            raise SpecError(f"Packed(rows={self.layout.rows}) needs the rows' width. Pass width= or max_length=.")
         if self.width and self.width % (self.pad_to_multiple_of or 1):
             raise SpecError(f"width={self.width} is no multiple of pad_to_multiple_of={self.pad_to_multiple_of}.")
         if self.width and (self.max_length or 0) > self.width:
@@ -89,7 +91,10 @@ def layout_settings_of(field: Stream, default_side: str = "right", default_first
     left = (field.padding_side or default_side) == "left"
     first_position = default_first_position if field.first_position is None else field.first_position
     if isinstance(packed, Packed):
-        return LayoutSettings(left, field.pad_to_multiple_of, field.width, first_position, packed)
+        width = field.width
+        if packed.rows and not width:
+            width = padded_width(np.array([field.max_length]), field.pad_to_multiple_of)
+        return LayoutSettings(left, field.pad_to_multiple_of, width, first_position, packed)
     has_positions = left if field.position_ids is None else field.position_ids
     return LayoutSettings(left, field.pad_to_multiple_of, field.width, first_position if has_positions else None)
 
