@@ -96,6 +96,11 @@ def test_a_saved_view_gives_the_views_batches(name, tmp_path):
     assert found | {"source": None} == wanted | {"source": None}
 
 
+def test_bad_records_at_the_end_are_saved_with_a_field_of_ones_own(tmp_path):
+    data = plait.prepare([{"n": 1}, {"n": 2}, {}, {}], Spec({"n": Jittered("n")}), on_error="skip", part_records=2)
+    assert_same(data.save(tmp_path), data)
+
+
 def test_a_state_resumes_on_the_copy_which_needs_no_cache(tmp_path, monkeypatch):
     monkeypatch.setenv("PLAIT_CACHE", str(tmp_path / "cache"))
     view = with_teacher(labelled(flat_spec())).split(0.3)[0]

@@ -12,6 +12,7 @@ from plait._core.ragged import Array, offsets_of, ranges
 from plait._data.dataset.stored import ROWS
 from plait._data.store.joining import StreamedArray
 from plait._data.store.paged import PagedArray
+from plait._encoding.fields.custom import CustomNode
 from plait._encoding.fields.groups.group import GroupNode
 from plait._encoding.fields.node import Node
 from plait._encoding.fields.streams.stream import StreamNode
@@ -64,6 +65,8 @@ class _Subset:
             self.take([name for name in self.under(f"{node.path}.rows") if name != node.row_bounds], rows)
             rows = ranges(*self._take_bounds(node.row_bounds, rows))
         rows = self._follow_refs(node.path, rows)
+        if isinstance(node, CustomNode):  # a bad item has no row, and its ref may point past the last
+            rows = rows[rows < len(self._arrays[node.key_array])]
         if isinstance(node, StreamNode):
             tokens = self._take_bounds(node.names.offsets, rows)
             for name in set(self.under(node.path)).intersection(node.token_arrays):

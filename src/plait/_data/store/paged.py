@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import io
 import math
-from functools import cached_property
+from functools import lru_cache
 from itertools import pairwise
 from typing import Any
 
@@ -30,7 +30,7 @@ class PageReader:
     """Reads a store's files for one task, and keeps the checksums that it has fetched until that is done."""
 
     def __init__(self, store: RangedStore, *, verify: bool) -> None:
-        self.store, self._verify = store, verify
+        self.store, self._verify, self.bytes_read = store, verify, 0
         self._gap = _REMOTE_GAP if store.folder.system else _LOCAL_GAP
         self._sums: dict[int, bytes] = {}
 
@@ -49,6 +49,7 @@ class PageReader:
         for request in self._requests(runs):
             start = request[0][0] * PAGE_BYTES
             data = self.store.read_range(name, start, request[-1][1] * PAGE_BYTES)
+            self.bytes_read += len(data)
             own = [data[first * PAGE_BYTES - start : end * PAGE_BYTES - start] for first, end in request]
             if self._verify and not self._is_sound(name, data, request, own):
                 raise self.store.damaged(name, "does not match its checksum")
@@ -93,6 +94,12 @@ def form_of(dtype: np.dtype[Any], shape: tuple[int, ...]) -> str:
     return " ".join([dtype.str, *map(str, shape)])
 
 
+@lru_cache(256)
+def _parsed(form: str) -> tuple[np.dtype[Any], tuple[int, ...]]:
+    dtype, *shape = form.split()
+    return np.dtype(dtype), tuple(map(int, shape))
+
+
 class PagedArray:
     """A stored array, of which only the rows that are asked for are read."""
 
@@ -102,14 +109,13 @@ class PagedArray:
     def __len__(self) -> int:
         return self.form[1][0]
 
-    @cached_property
+    @property
     def form(self) -> tuple[np.dtype[Any], tuple[int, ...]]:
         """Its type and its shape."""
         forms = self._reader.store.forms
         if self._name not in forms:
             forms[self._name] = self._read_header()
-        dtype, *shape = forms[self._name].split()
-        return np.dtype(dtype), tuple(map(int, shape))
+        return _parsed(forms[self._name])
 
     def between(self, start: int, stop: int) -> Array:
         self._require(0 <= start <= stop <= len(self))
@@ -160,7 +166,7 @@ class PagedArray:
         bounds = zip(places.tolist(), (places + lengths).tolist(), strict=True)
         return np.concatenate([values[start:end] for start, end in bounds]).view(dtype)
 
-    @cached_property
+    @property
     def _row_bytes(self) -> int:
         return row_bytes(self.form[0], self.form[1][1:])
 

@@ -11,7 +11,9 @@ from plait._data.store.pages import first_pages
 from plait._data.store.store import replaced, why_no_store
 from plait._input.reading.files.locations import Location
 from plait._input.reading.files.ranges import RangedFile
-from plait._input.reading.files.remote import is_http, with_retries
+from plait._input.reading.files.remote import NoSuchFile, is_http, with_retries
+
+_MISSING = (NoSuchFile, FileNotFoundError, NotADirectoryError)
 
 
 class RangedStore:
@@ -35,6 +37,8 @@ class RangedStore:
         else:
             read_manifest(Path(folder.path))  # it tells a damaged manifest from another program's
             why = why_no_store(Path(folder.path))
+            if any(Path(folder.path).glob(f"*/{MANIFEST}")):
+                why = f"it has no {MANIFEST} of plait's. For the stores inside it, give {folder.name}/*"
         raise StoreError(f"There is no store in {folder.name}: {why}.")
 
     @classmethod
@@ -63,7 +67,7 @@ class RangedStore:
     def _explained(self, name: str, error: RecordError | OSError) -> StoreError:
         """Return the error for a read that failed."""
         place, size = _inside(self.snapshot, name), self.manifest.files[name].size
-        if _is_missing(error):
+        if isinstance(error, _MISSING):
             current = _manifest_in(self.folder)
             is_current = current and current.key == self.manifest.key
             return self.damaged(name, "is missing") if is_current else replaced(self.folder.name)
@@ -93,17 +97,11 @@ def _manifest_in(folder: Location) -> Manifest | None:
         else:
             with open(place.path, "rb", buffering=0) as file:  # noqa: PTH123
                 data = file.read()
+    except _MISSING:
+        return None
     except (RecordError, OSError) as error:
-        if _is_missing(error):
-            return None
         raise _unreadable(folder, MANIFEST, error) from None
     return parse_manifest(data, folder.name)
-
-
-def _is_missing(error: RecordError | OSError) -> bool:
-    if isinstance(error, RecordError):
-        return error.problem.startswith("there is no file")
-    return isinstance(error, FileNotFoundError | NotADirectoryError)
 
 
 def _unreadable(folder: Location, name: str, error: RecordError | OSError) -> StoreError:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import datetime
+import warnings
 from collections.abc import Generator, Sequence
 from functools import lru_cache, partial
 from pathlib import Path
@@ -31,6 +32,11 @@ from plait._encoding.spec import Spec
 
 _MOST_LEASES = 64  # each takes a file descriptor
 _MANIFESTS_KEPT = 256
+_WASTEFUL = 32  # times a slice's size, or times 1 MB
+_SCATTERED = (
+    "Streaming these stores downloads far more than it uses, since their records refer to rows all over a large "
+    "table. Copy them to a local disk, or prepare the records with their members' texts in place of a table."
+)
 
 
 def stream_stores(paths: object, *, verify: bool, slice_bytes: int) -> StreamingDataset:
@@ -76,6 +82,9 @@ class StoreShards(Shards):
             name: stored[name].gather(*own) if isinstance(own, RowRanges) else own
             for name, own in find_subset(self.compiled, stored, np.arange(start, stop)).items()
         }
+        size = max(sum(array.nbytes for array in arrays.values()), 1 << 20)
+        if store.folder.system and reader.bytes_read > _WASTEFUL * size:
+            warnings.warn(_SCATTERED, stacklevel=1)
         added, per_label = saved.read_values(manifest, stored, start, stop)
         is_first = start == 0  # a store does not say where its notes and dropped records were, so they all come here
         return EncodedSlice(

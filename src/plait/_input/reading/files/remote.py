@@ -21,6 +21,10 @@ _REASONS = {status.value: status.phrase for status in HTTPStatus}
 _CREDENTIALS = re.compile(r"(?<=://)(?:[^/?#:@\[]*:(?!\d+/)[^@]*@)?(?:[^/?#]*@)?")  # a password may hold "/" or "@"
 
 
+class NoSuchFile(RecordError):
+    """The other machine has answered that nothing is at this address."""
+
+
 def display_name(url: str) -> str:
     """Return a name fit for messages and stores. A URL loses its password, and its query, which may be a signature."""
     if "://" not in url:
@@ -114,7 +118,7 @@ def _is_transient(error: Exception) -> bool:
 
 def _failure(name: str, error: Exception) -> RecordError:
     if isinstance(error, FileNotFoundError):
-        return RecordError(name, None, "there is no file or folder at this address", "Check the address")
+        return NoSuchFile(name, None, "there is no file or folder at this address", "Check the address")
     status = _status(error)
     cause = f"HTTP {status} {_REASONS.get(status, '')}".strip() if status else type(error).__name__
     if _is_transient(error):
