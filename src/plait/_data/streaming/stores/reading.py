@@ -30,7 +30,7 @@ from plait._data.streaming.stores.listing import ListedStore, list_stores
 from plait._data.streaming.stores.skipped import count_reasons, skipped_between
 from plait._encoding.spec import Spec
 
-_MOST_LEASES = 64  # each takes a file descriptor
+_MOST_LEASES = 8  # each takes a file descriptor, and a mix may have many datasets
 _MANIFESTS_KEPT = 256
 _WASTEFUL = 32  # times a slice's size, or times 1 MB
 _SCATTERED = (
