@@ -57,7 +57,7 @@ class Deduplicator:
         self.faults |= {len(self) + number: fault for number, fault in faults.items()}
         self.keys, self.cut = np.concatenate([self.keys, keys]), np.concatenate([self.cut, cut])
 
-    def windows_of(self, refs: Array, new_sizes: Sequence[int]) -> Ragged:
+    def windows_of(self, refs: Array, new_sizes: Array | Sequence[int]) -> Ragged:
         """Return the stored windows of each of `refs`. `new_sizes` says how many windows each new row has."""
         self._window_bounds = np.append(self._window_bounds, self._window_bounds[-1] + offsets_of(new_sizes)[1:])
         starts, sizes = starts_and_lengths(self._window_bounds, refs)

@@ -33,6 +33,8 @@ from plait._encoding.text.slot import Chunks
 from plait._encoding.text.token_row import TokenRow
 from plait._encoding.text.tokenizer import Tokenizer
 
+_Counts = Array | Sequence[int]
+
 
 class RenderedNode(StreamNode):
     """A stream of text. Its `renderer` makes the texts, and its features add what it has besides the ids."""
@@ -153,10 +155,11 @@ class RenderedNode(StreamNode):
             token_rows = [new.token_rows[ref - stored_before] for ref in new.refs.tolist()]
             state.streams[self.path] = as_encoded_stream(token_rows, self.shift)
 
-        encoded = self._with_refs(arrays, new, seen, unrendered.sizes)
+        windows = [len(windows_of(token_row)) for token_row in new.token_rows] if self.renderer.has_windows else []
+        encoded = self._with_refs(arrays, new, seen, windows, unrendered.sizes)
         new.report(seen, rows)
         if self.where.main and not self.where.inference and (self.renderer.masking or self._learns_windows):
-            _skip_blank_documents(items, list(self.renderer.slots))
+            skip_blank_documents(items, {name: items.column(name) for name in self.renderer.slots})
         return encoded
 
     def _room_for_answers(self, golds: list[int]) -> list[int] | None:
@@ -183,7 +186,7 @@ class RenderedNode(StreamNode):
             windows = all_windows(token_rows)
         arrays = token_arrays(windows, names, self.tokenizer.dtype)
         if self._has_kinds:
-            kinds_of = _kinds_with_repeats if self._learns_windows else TokenRow.edited_kinds
+            kinds_of = kinds_with_repeats if self._learns_windows else TokenRow.edited_kinds
             arrays[names.kinds] = joined(windows, kinds_of, np.uint8)
         for feature in self._features:
             arrays |= feature.encode(token_rows)
@@ -195,15 +198,14 @@ class RenderedNode(StreamNode):
         return arrays
 
     def _with_refs(
-        self, arrays: dict[str, Array], new: NewRows, seen: Deduplicator, row_counts: Sequence[int] | None
+        self, arrays: dict[str, Array], new: NewRows, seen: Deduplicator, windows: _Counts, row_counts: _Counts | None
     ) -> FieldArrays:
         """Remember the new rows, and add the arrays that lead from each item to its stored rows.
 
-        `row_counts` says how many rows each item has, if a chat is split into its turns.
+        `windows` counts those of each new row. `row_counts` counts each item's rows, if a chat is split into its turns.
         """
         names, has_windows = self.names, self.renderer.has_windows
         new_keys = ContentKeys(arrays[names.key], ragged_in(arrays, names.cuts).lengths > 0)
-        windows = [len(windows_of(token_row)) for token_row in new.token_rows] if has_windows else []
         seen.extend(*(new_keys.folded(offsets_of(windows)) if has_windows else new_keys), new.faults, new.notes)
         keys = ContentKeys(seen.keys[new.refs], seen.cut[new.refs])
         if has_windows:
@@ -276,7 +278,7 @@ def _layout_settings(field: RenderedStream, renderer: Renderer) -> LayoutSetting
     return layout_settings_of(field, "right" if field.shift else traits.padding_side, traits.first_position)
 
 
-def _kinds_with_repeats(window: TokenRow) -> Array:
+def kinds_with_repeats(window: TokenRow) -> Array:
     """Mark the tokens that another window learns, so that each is learnt once."""
     kinds = window.edited_kinds()
     for positions in window.not_owned():
@@ -284,10 +286,10 @@ def _kinds_with_repeats(window: TokenRow) -> Array:
     return kinds
 
 
-def _skip_blank_documents(items: Items, columns: list[str]) -> None:
-    for item, texts in enumerate(zip(*map(items.column, columns), strict=True)):
+def skip_blank_documents(items: Items, columns: dict[str, list[Any]]) -> None:
+    for item, texts in enumerate(zip(*columns.values(), strict=True)):
         if all(isinstance(text, str) and (not text or text.isspace()) for text in texts):
-            items.fail(item, Blank("blank", columns[0], "it has nothing to learn", "Leave it out"))
+            items.fail(item, Blank("blank", next(iter(columns)), "it has nothing to learn", "Leave it out"))
 
 
 def _check_options(field: RenderedStream, where: Placement, *, has_labels: bool) -> None:

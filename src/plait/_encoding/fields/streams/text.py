@@ -22,6 +22,7 @@ from plait._encoding.fields.node import (
     requests_of,
 )
 from plait._encoding.fields.reading import read_texts
+from plait._encoding.fields.streams.documents import DocumentNode, window_shape
 from plait._encoding.fields.streams.languages import Languages
 from plait._encoding.fields.streams.masking import Masking
 from plait._encoding.fields.streams.rendered import RenderedNode
@@ -95,7 +96,10 @@ class Text(RenderedStream):
 
 @compile_field.register
 def _compile(field: Text, where: Placement) -> RenderedNode:
-    return RenderedNode(field, where, TextRenderer(field, where))
+    renderer = TextRenderer(field, where)
+    if shape := window_shape(renderer.template, renderer, where, (limit_of(field) or 0) + field.shift):
+        return DocumentNode(field, where, renderer, shape, renderer.render)
+    return RenderedNode(field, where, renderer)
 
 
 @requests_of.register
@@ -205,7 +209,7 @@ class TextRenderer(Renderer):
             own = {name: column[item] for name, column in values.items()}
             if self.may_be_empty and not any(own[name] for name in texts):
                 return RenderedText([""], [], NO_SPECIAL_TOKENS)
-            rendered = self._render(own)
+            rendered = self.render(own)
             if languages and languages[item]:
                 rendered.special_tokens = self._languages.special_tokens_with(languages[item], rendered.special_tokens)
             if words:
@@ -216,7 +220,7 @@ class TextRenderer(Renderer):
         answers = texts[self.allowed_answers.column] if self.allowed_answers else ()
         return Unrendered(identities_of(inputs, len(items)), render, answers)
 
-    def _render(self, values: dict[str, Any]) -> RenderedText:
+    def render(self, values: dict[str, Any]) -> RenderedText:
         is_untitled = bool(self._title_columns) and not any(values[name].strip() for name in self._title_columns)
         if self._hides_a_prefix and not is_untitled:
             problem = "it has a title, which would stand before the words that open the template"

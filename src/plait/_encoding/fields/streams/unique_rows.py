@@ -38,7 +38,7 @@ class NewRows:
     @classmethod
     def render(cls, unrendered: Unrendered, seen: Deduplicator, *, merge: bool) -> NewRows:
         """Render the rows that are new. Without `merge`, all count as new."""
-        identities = list(map(_digest, unrendered.identities))
+        identities = list(map(digest_of_text, unrendered.identities))
         new = cls(*seen.assign(identities if merge else None, len(identities)))
         for number, row in enumerate(new.firsts):
             try:
@@ -90,11 +90,11 @@ def identities_of(columns: list[list[str]], count: int) -> list[str]:
 
 def short_identity(identity: str) -> str:
     """Hash an identity that many rows will share. One that is not valid Unicode stays, and is refused later."""
-    digest = _digest(identity)
+    digest = digest_of_text(identity)
     return identity if digest is None else digest.hex()
 
 
-def _digest(text: str) -> bytes | None:
+def digest_of_text(text: str) -> bytes | None:
     """Hash a text, so that a part does not hold on to its texts. Return None if it is not valid Unicode."""
     try:
         return xxhash.xxh3_128_digest(text.encode())
