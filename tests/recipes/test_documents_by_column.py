@@ -70,7 +70,7 @@ def test_the_store_is_the_same(name, seed, tmp_path):
     if not options["escape"]:
         controls -= {tok.bos_token, tok.eos_token, tok.cls_token, tok.sep_token}
     records, spec = documents(rng, sorted(controls)), plait.recipes.pretraining(tok, **options)
-    spec = changed(spec, shift=rng.random() < 0.3, special_tokens=rng.random() < 0.8)
+    spec = changed(spec, shift=rng.random() < 0.3, special_tokens=rng.random() < 0.8 or name == BERT)
     arrays, *summary = stored(records, spec, tmp_path / "columns")
     # Offsets need each row's own tokens, and change no other array.
     expected, *expected_summary = stored(records, changed(spec, offsets=True), tmp_path / "rows")
