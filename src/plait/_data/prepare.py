@@ -11,9 +11,9 @@ from plait._core.arguments import require_count, require_one_of, suggests_option
 from plait._core.errors import SpecError, StoreError, show
 from plait._data.dataset import Dataset, prepare_store
 from plait._data.streaming import StreamingDataset
-from plait._data.streaming.files import FileShards
+from plait._data.streaming.files import SLICE_BYTES, prepare_files
 from plait._encoding.spec import Spec
-from plait._input.reading import SourceLike
+from plait._input.reading import PART_RECORDS, SourceLike
 
 
 @overload
@@ -26,7 +26,7 @@ def prepare(
     on_error: Literal["raise", "skip"] = "raise",
     executor: Executor | None = None,
     fast: bool = False,
-    part_records: int = 32_768,
+    part_records: int = PART_RECORDS,
     streaming: Literal[False] = False,
 ) -> Dataset: ...
 
@@ -54,7 +54,7 @@ def prepare(
     on_error: Literal["raise", "skip"] = "raise",
     executor: Executor | None = None,
     fast: bool = False,
-    part_records: int = 32_768,
+    part_records: int = PART_RECORDS,
     streaming: bool,
     slice_bytes: int | None = None,
 ) -> Dataset | StreamingDataset: ...
@@ -70,7 +70,7 @@ def prepare(
     on_error: Literal["raise", "skip"] = "raise",
     executor: Executor | None = None,
     fast: bool = False,
-    part_records: int = 32_768,
+    part_records: int = PART_RECORDS,
     streaming: bool = False,
     slice_bytes: int | None = None,
 ) -> Dataset | StreamingDataset:
@@ -102,11 +102,13 @@ def prepare(
     _check(spec, out, tables, executor)
     require_one_of("on_error", on_error, ("raise", "skip"))
     require_count("part_records", part_records)
+    _check_streaming(streaming, slice_bytes, out, executor, part_records)
     tables = dict(sorted((tables or {}).items()))
     spec._compiled.check_tables(tables)
     skip = on_error == "skip"
     if streaming:
-        return StreamingDataset(FileShards(source, spec, skip=skip, fast=fast, slice_bytes=slice_bytes or 1 << 18))
+        size = slice_bytes or SLICE_BYTES
+        return StreamingDataset(prepare_files(source, spec, tables=tables, skip=skip, fast=fast, slice_bytes=size))
     return prepare_store(
         source, spec, out=out, tables=tables, skip=skip, executor=executor, fast=fast, part_records=part_records
     )
@@ -123,3 +125,22 @@ def _check(spec: object, out: object, tables: object, executor: object) -> None:
         raise SpecError(
             f"executor must be a concurrent.futures.Executor, not {show(executor)}. Dask's is client.get_executor()."
         )
+
+
+def _check_streaming(
+    streaming: bool, slice_bytes: int | None, out: object, executor: object, part_records: int
+) -> None:
+    require_one_of("streaming", streaming, (False, True))
+    require_count("slice_bytes", slice_bytes, optional=True)
+    if not streaming:
+        if slice_bytes is not None:
+            raise SpecError("slice_bytes is for streaming=True. A store's unit of work is set by part_records.")
+    elif out is not None:
+        raise SpecError(
+            "streaming=True stores nothing, so it takes no out. To stream from a store, prepare that without "
+            "streaming=True, and call load(out, streaming=True)."
+        )
+    elif executor is not None:
+        raise SpecError("streaming=True takes no executor, since the Loader tokenizes. Give that num_workers.")
+    elif part_records != PART_RECORDS:
+        raise SpecError("streaming=True writes no parts, so it takes no part_records. Its unit is set by slice_bytes.")

@@ -1,6 +1,7 @@
 """From a source and a spec to a stored dataset, from a folder back to that dataset, and views of it.
 
 preparing, building     Find the store for an input, or build it. `tables` does so for its tables
+table_store             A store of one table alone, for a streaming dataset
 running, encoding       The parts of a build, on threads or on an executor. `totals` adds them up
 dataset                 `Dataset` and `concat`
 record_set              The engine's side of a dataset. `stored`, `views` and `concatenation` implement it

@@ -135,20 +135,8 @@ class Build:
 
     def _encode(self, staged: StagedSnapshot, compiled: CompiledSpec, classes: FoundClasses) -> None:
         """Encode the tables and the records, and publish the store. `compiled` has the `classes` that were found."""
-        spec_key, saved_spec = compiled.declaration.fingerprint(), staged.staging / SPEC
-        key = fingerprint(VERSION, REVISION, self._date, spec_key, *self._custom_digests)
-        job = Job(
-            key=key,
-            parts=staged.parts,
-            compiled=compiled,
-            saved_spec=saved_spec,
-            spec_fingerprint=spec_key,
-            skip=self.skip,
-            fast=self.fast,
-            today=self.today,
-            probe_records=self._probe_records,
-            probe=self._probe,
-        )
+        key = fingerprint(VERSION, REVISION, self._date, compiled.declaration.fingerprint(), *self._custom_digests)
+        job = self._job(staged, compiled, key)
         joined = {name: self._table(job, name, staged) for name in self.tables}
         job = replace(job, key=fingerprint(key, self._table_digests, self.part_records), tables=joined)
         parts, noted = self._parts(job, self.source, self.name)
@@ -176,6 +164,20 @@ class Build:
         for table in reusable:
             arrays |= tables.arrays_to_keep(table.key, table.rows)
         self._publish(staged, about, arrays, totals.joined_listing(rows, parts))
+
+    def _job(self, staged: StagedSnapshot, compiled: CompiledSpec, key: str) -> Job:
+        return Job(
+            key=key,
+            parts=staged.parts,
+            compiled=compiled,
+            saved_spec=staged.staging / SPEC,
+            spec_fingerprint=compiled.declaration.fingerprint(),
+            skip=self.skip,
+            fast=self.fast,
+            today=self.today,
+            probe_records=self._probe_records,
+            probe=self._probe,
+        )
 
     def _own_fields(self, parts: Sequence[PartFile]) -> dict[str, Any]:
         """Hash the code of the user's fields, and the content that it stored, which the input alone does not decide."""

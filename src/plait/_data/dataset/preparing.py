@@ -13,7 +13,7 @@ from dataclasses import replace
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from plait._core.errors import RecordError, StoreError, visible
+from plait._core.errors import RecordError, StoreError, show, visible
 from plait._core.folders import NO_ROOM, cache_folder
 from plait._data.dataset.building import Build
 from plait._data.dataset.dataset import Dataset, load_store
@@ -21,14 +21,16 @@ from plait._data.dataset.record_set import RecordSet
 from plait._data.dataset.running import progress
 from plait._data.dataset.stored import LISTING, SPEC, Stored
 from plait._data.dataset.summary import Summary
+from plait._data.dataset.table_store import TableBuild, TableStore
 from plait._data.store.cache import SOURCE
 from plait._data.store.folder import StagedSnapshot, claim, is_tidy, locked, tidy
 from plait._data.store.manifest import SAVED_VERSION, Damaged, read_manifest
 from plait._data.store.store import Store, open_store
 from plait._encoding.spec import Spec
 from plait._encoding.spec.classes import as_before, with_classes
+from plait._encoding.spec.compiled import CompiledSpec
 from plait._encoding.spec.spec import as_spec
-from plait._input.reading import Scan, Source, SourceLike, scan
+from plait._input.reading import PART_RECORDS, Scan, Source, SourceLike, scan
 
 
 def prepare_store(
@@ -48,14 +50,7 @@ def prepare_store(
     with ExitStack() as stack:
         with progress(f"Reading {name}"):
             records = stack.enter_context(scan(source, compiled.source_columns(), part_records=part_records))
-            rows: dict[str, Scan | RecordSet] = {}
-            for table, given in tables.items():
-                if isinstance(given, Dataset):
-                    rows[table] = given._records
-                elif store_folder := _as_store(given):
-                    rows[table] = load_store(store_folder)._records
-                else:
-                    rows[table] = stack.enter_context(scan(given, compiled.table_columns(), part_records=part_records))
+            rows = {table: _table_input(given, compiled, part_records, stack) for table, given in tables.items()}
         build = Build(compiled, name, records, rows, skip, part_records, executor, fast, datetime.date.today())
         build = _with_earlier_class_numbers(build, out)
         folder = _folder(build, out)
@@ -70,6 +65,33 @@ def prepare_store(
     data = Dataset(Stored(store, spec if final is compiled else as_spec(final), build.input_fingerprint))
     _warn_of_skips(data.summary, store)
     return data
+
+
+def prepare_table(
+    compiled: CompiledSpec, name: str, given: SourceLike | Dataset, *, skip: bool, fast: bool
+) -> TableStore:
+    """Find the cache's store of this table alone, or build it."""
+    with ExitStack() as stack:
+        with progress(f"Reading the table {show(name)}"):
+            rows = {name: _table_input(given, compiled, PART_RECORDS, stack)}
+        label = f"the table {show(name)}"
+        build = TableBuild(compiled, label, Scan.empty(), rows, skip, PART_RECORDS, None, fast, datetime.date.today())
+        folder = _folder(build, None)
+        store = _current(folder, build.key) or _build_once(build, folder, cached=True)
+    if skipped := store.manifest.about["skipped_in_tables"]:
+        listing = visible(str(store.snapshot / LISTING))
+        warnings.warn(f"Skipped {skipped:,} rows of {label}. {listing} lists them.", stacklevel=5)
+    return TableStore(store)
+
+
+def _table_input(
+    given: SourceLike | Dataset, compiled: CompiledSpec, part_records: int, stack: ExitStack
+) -> Scan | RecordSet:
+    if isinstance(given, Dataset):
+        return given._records
+    if folder := _as_store(given):
+        return load_store(folder)._records
+    return stack.enter_context(scan(given, compiled.table_columns(), part_records=part_records))
 
 
 def _as_store(table: object) -> Path | None:

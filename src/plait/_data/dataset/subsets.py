@@ -45,6 +45,18 @@ def find_subset(
     return dict(sorted(subset.taken.items()))
 
 
+def table_rows_of(group: GroupNode, table: Arrays, rows: Mapping[str, Array]) -> dict[str, Array]:
+    """Copy some stored rows of a table. `rows` has them by the path of the group's ids, and of each of its streams."""
+    subset, ids = _Subset(table), f"{group.path}.id"
+    subset.take(subset.under(ids), rows[ids])
+    for node in group.nodes:
+        if node.path in rows:
+            subset.take_field(node, rows[node.path])
+    return {
+        name: table[name][ranges(*own)] if isinstance(own, RowRanges) else own for name, own in subset.taken.items()
+    }
+
+
 class _Subset:
     """Follows the `.offsets` and `.ref` arrays from some records to all that is theirs, and numbers it afresh."""
 

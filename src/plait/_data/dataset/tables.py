@@ -34,8 +34,12 @@ def is_of_the_table_alone(array: str) -> bool:
     return array == SKIPPED or array.startswith("/table.")
 
 
+def kept_prefix(key: str) -> str:
+    return f"/tables/{key}"
+
+
 def arrays_to_keep(key: str, rows: PartFile) -> dict[str, StreamedArray]:
-    return {f"/tables/{key}{name}": StreamedArray.of(rows[name]) for name in rows if is_of_the_table_alone(name)}
+    return {kept_prefix(key) + name: StreamedArray.of(rows[name]) for name in rows if is_of_the_table_alone(name)}
 
 
 def entry_to_keep(rows: PartFile) -> dict[str, Any]:
@@ -46,7 +50,7 @@ def kept_rows(store: Store, key: str) -> TableRows:
     """Take a table's rows back out of a store that kept them."""
     entry = store.manifest.about["tables"][key]
     arrays = {
-        name: StreamedArray.of(store.arrays[f"/tables/{key}{name}" if is_of_the_table_alone(name) else name][:length])
+        name: StreamedArray.of(store.arrays[kept_prefix(key) + name if is_of_the_table_alone(name) else name][:length])
         for name, length in entry["lengths"].items()
     }
     return TableRows(arrays, entry["notes"])

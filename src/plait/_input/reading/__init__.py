@@ -9,12 +9,25 @@
     json_text   Parses records, and carries them to the workers as JSON text.
     slices      Groups the pieces into slices, one for each part of a store.
 
+For streaming, `listing` finds the files without reading them, and `sections` reads a part of one.
+
 The *driver* is the process that calls `prepare`. It finds where records start, and the workers parse them.
 """
 
 from plait._input.reading.files.remote import display_name
-from plait._input.reading.scanning import Scan, read_records, scan
+from plait._input.reading.scanning import PART_RECORDS, Scan, read_records, scan
 from plait._input.reading.slices import Chunk, Slice
 from plait._input.reading.source import Source, SourceLike, Wanted
 
-__all__ = ["Chunk", "Scan", "Slice", "Source", "SourceLike", "Wanted", "display_name", "read_records", "scan"]
+__all__ = [
+    "PART_RECORDS",
+    "Chunk",
+    "Scan",
+    "Slice",
+    "Source",
+    "SourceLike",
+    "Wanted",
+    "display_name",
+    "read_records",
+    "scan",
+]

@@ -29,7 +29,7 @@ from plait._input.reading.reshaping.steps import Reshaping, is_word_table
 from plait._input.reading.slices import Piece, Slice, records_in, slices_of
 from plait._input.reading.source import ReadRequest, Source, SourceLike, Wanted
 
-_PART_RECORDS = 32_768
+PART_RECORDS = 32_768
 
 
 @dataclass(frozen=True)
@@ -52,13 +52,17 @@ class Scan:
     pieces: Callable[[], Iterator[Piece]]
     part_records: int
 
+    @classmethod
+    def empty(cls) -> Scan:
+        return cls("", 0, 0, lambda: iter(()), lambda: iter(()), PART_RECORDS)
+
     def slices(self) -> Iterator[Slice]:
         """Cut the source into slices, lazily. Every call gives the same slices."""
         return slices_of(self.pieces(), self.part_records)
 
 
 @contextmanager
-def scan(source: SourceLike, wanted: Wanted, *, part_records: int = _PART_RECORDS) -> Iterator[Scan]:
+def scan(source: SourceLike, wanted: Wanted, *, part_records: int = PART_RECORDS) -> Iterator[Scan]:
     """Hash a source. The scan can be read until the `with` block ends and its temporary files are deleted."""
     with scratch_folder() as scratch:
         scans = [reading.scan() for reading in _readings(source, wanted, part_records, scratch)]
@@ -68,7 +72,7 @@ def scan(source: SourceLike, wanted: Wanted, *, part_records: int = _PART_RECORD
 def read_records(source: SourceLike, wanted: Wanted) -> Iterator[tuple[Origin, dict[str, Any]]]:
     """Yield the records that `scan` would give, one by one. Raise RecordError at the first that cannot be read."""
     with scratch_folder() as scratch:
-        for reading in _readings(source, wanted, _PART_RECORDS, scratch):
+        for reading in _readings(source, wanted, PART_RECORDS, scratch):
             for origin, record in records_in(reading.pieces()):
                 if isinstance(record, Fault):
                     raise record.at(origin)
@@ -115,7 +119,8 @@ class _Reading:
         paths, self._objects = paths_or_objects(request.source.path)
         self._files = find_files(paths, request, scratch)
         is_plain = self._objects is None and request.source.map is None
-        self._needs_spool = not is_plain or any(is_word_table(file, request) for file in self._files)
+        word_tables = (is_word_table(file, file_pieces(file, 0, request), request) for file in self._files)
+        self._needs_spool = not is_plain or any(word_tables)
 
     def scan(self) -> Scan:
         return self._spool(self._scratch / "spool") if self._needs_spool else self._hash_files()
@@ -153,10 +158,8 @@ class _Reading:
             for piece in carry((_hashed(entry, state) for entry in self._entries()), self._request):
                 pickle.dump(piece, spool)
                 size += piece.size
-        pieces = partial(_spooled, path)
-        return Scan(
-            state.hexdigest(), size, self._reshaping.dropped, self._class_lists, pieces, self._request.most_records
-        )
+        pieces, dropped = partial(_spooled, path), self._reshaping.dropped
+        return Scan(state.hexdigest(), size, dropped, self._class_lists, pieces, self._request.most_records)
 
     def _class_lists(self) -> Iterator[list[str]]:
         if is_dataset(self._objects):

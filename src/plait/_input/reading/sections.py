@@ -6,28 +6,34 @@ content and on the request, and may not change in a later release.
 
 from __future__ import annotations
 
+import codecs
 import re
 from collections.abc import Callable, Generator, Iterator
-from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
+from math import ceil
 from typing import NamedTuple
 
-from plait._core.errors import Origin
+from plait._core.errors import Origin, RecordError
+from plait._input.reading.files.finding import is_listing, may_be_listing
 from plait._input.reading.files.lines import lines_before, whole_lines
+from plait._input.reading.files.locations import Location
+from plait._input.reading.files.names import FORMATS
 from plait._input.reading.files.opening import is_utf8
 from plait._input.reading.files.ranges import RangedFile
 from plait._input.reading.formats import Reader, in_partition, json_files, reader_of, text_files
 from plait._input.reading.json_text import carry
 from plait._input.reading.reshaping.steps import Reshaping, is_word_table
-from plait._input.reading.slices import Chunk, Piece, Slice, records_in
-from plait._input.reading.source import ReadRequest
+from plait._input.reading.slices import Chunk, Piece, Slice, records_in, runs
+from plait._input.reading.source import ReadRequest, Source, Wanted
 
 _LINE_PARSERS: dict[Reader, Callable[[str, int, bytes], list[Chunk]]] = {
     json_files.line_pieces: json_files.parse_lines,
     text_files.pieces: text_files.parse_lines,
 }
 _LINE_IN_UNIT = re.compile(r"(?<=^line )\d+")  # as in "line 3, question"
+_MOST_RECORDS = 4096  # in a slice that is no range of bytes
+_LIKELY_COMPRESSION, _SLICES_OF_UNKNOWN_SIZE = 3, 64
 
 
 class LineOffset(NamedTuple):
@@ -50,7 +56,7 @@ class FileSlice:
 
     Attributes:
         offset: None if the pieces' origins count from the start of the file.
-        dropped: What `map` dropped, if the records are reshaped already, and else None.
+        dropped: If the records are reshaped already, how many `map` dropped. Else None.
     """
 
     pieces: list[Piece]
@@ -72,45 +78,101 @@ class FileSlice:
 
 
 class Division(NamedTuple):
-    """How a file divides: into how many sections at best, and about how many slices in all."""
+    """How many sections suit a file, and about how many slices it has in all."""
 
     sections: int
     slices: int
+
+
+def read_request(source: Source, wanted: Wanted, slice_bytes: int) -> ReadRequest:
+    return ReadRequest(source, wanted, _MOST_RECORDS, slice_bytes)
 
 
 class Access(NamedTuple):
     """How one file is read, as its start shows."""
 
     reader: Reader
-    is_word_table: bool
+    is_word_table: bool = False
 
     @classmethod
     def of(cls, file: RangedFile, request: ReadRequest) -> Access:
-        return cls(reader_of(file, request), is_word_table(file, request))
+        if may_be_listing(file.name) and is_listing(Location(file.name, file.path, file.system), file, request.source):
+            problem = "this is a list of other files, but the first file with its ending holds records"
+            raise RecordError(file.name, None, problem, "Pass it as a Source of its own, or leave it out")
+        access = cls(reader_of(file, request))
+        return cls(access.reader, is_word_table(file, access.pieces(file, request), request))
+
+    def estimator(self, file: RangedFile, request: ReadRequest) -> Callable[[RangedFile], Division]:
+        """Return a function that guesses from its size how a file of this one's kind divides."""
+        slices_per_byte = (_LIKELY_COMPRESSION if file.compression else 1) / request.most_bytes
+        sections_per_byte = slices_per_byte if self._has_line_ranges(file, request) else 0
+        if _is_parquet(file) and file.is_seekable and not file.compression:
+            from plait._input.reading.formats import parquet_sections  # pyarrow takes long to import
+
+            groups, slices = parquet_sections.groups_and_pieces(file, request)
+            slices_per_byte = slices / file.size
+            sections_per_byte = 0 if self.is_word_table else min(groups, slices) / file.size
+
+        def division(other: RangedFile) -> Division:
+            slices = _whole(other.size * slices_per_byte) if other.has_size else _SLICES_OF_UNKNOWN_SIZE
+            return Division(_whole(other.size * sections_per_byte), slices)
+
+        return division
 
     def slices(
         self, file: RangedFile, request: ReadRequest, section: int, sections: int
     ) -> Generator[FileSlice, None, None]:
         """Yield a section's slices. A file that cannot be entered in the middle has them all in section 0."""
-        if self.has_line_ranges(file, request):
+        if self._has_line_ranges(file, request):
             yield from self._line_slices(file, request, section, sections)
+        elif self.is_word_table:
+            yield from self._sentence_slices(file, request) if section == 0 else ()
+        elif _is_parquet(file):
+            pieces = self.pieces(file, request, section, sections)
+            for run in runs(pieces, lambda piece: (piece.records, piece.weight), _MOST_RECORDS, request.most_bytes):
+                yield FileSlice(run, from_arrow=True)
         elif section == 0:
-            with closing(self._pieces(file, request)) as pieces:
-                yield from (FileSlice([piece]) for piece in pieces)
+            yield from (FileSlice([piece]) for piece in self.pieces(file, request))
 
-    def has_line_ranges(self, file: RangedFile, request: ReadRequest) -> bool:
-        is_plain = is_utf8(request.source.encoding) and not file.compression
-        return self.reader in _LINE_PARSERS and is_plain and not self.is_word_table
+    def pieces(
+        self, file: RangedFile, request: ReadRequest, section: int = 0, sections: int = 1
+    ) -> Generator[Piece, None, None]:
+        """Yield the records as the file has them, with origins that count from its start. Only Parquet has sections."""
+        if _is_parquet(file):
+            from plait._input.reading.formats import parquet_sections  # pyarrow takes long to import
+
+            yield from (in_partition(each, file) for each in parquet_sections.pieces(file, request, section, sections))
+            return
+        with file.open() as stored:
+            yield from (in_partition(piece, file) for piece in self.reader(file, stored, request))
+
+    def _has_line_ranges(self, file: RangedFile, request: ReadRequest) -> bool:
+        is_plain = is_utf8(request.source.encoding) and not file.compression and not file.is_in_archive
+        return self.reader in _LINE_PARSERS and is_plain and file.has_size and not self.is_word_table
 
     def _line_slices(self, file: RangedFile, request: ReadRequest, section: int, sections: int) -> Iterator[FileSlice]:
         start, stop = file.size * section // sections, file.size * (section + 1) // sections
-        count = max(1, -((start - stop) // request.most_bytes))
+        count = max(1, ceil((stop - start) / request.most_bytes))
         bounds = (start + (stop - start) * number // count for number in range(count + 1))
         for position, data in whole_lines(file, bounds):
-            piece = Piece(partial(_LINE_PARSERS[self.reader], file.name, 1, data), "", 0, len(data), 0, True)
+            lines = data if position else data.removeprefix(codecs.BOM_UTF8)
+            piece = Piece(partial(_LINE_PARSERS[self.reader], file.name, 1, lines), "", 0, len(lines), 0, True)
             yield FileSlice([in_partition(piece, file)], LineOffset(file, position) if position else None)
 
-    def _pieces(self, file: RangedFile, request: ReadRequest) -> Generator[Piece, None, None]:
-        with file.open() as stored:
-            for piece in self.reader(replace(file, shared=False), stored, request):
-                yield in_partition(piece, file)
+    def _sentence_slices(self, file: RangedFile, request: ReadRequest) -> Iterator[FileSlice]:
+        """Reshape the rows here, since only that shows where a sentence ends, and so where a slice may."""
+        reshaping, counted = Reshaping(request), 0
+        rows = records_in(self.pieces(file, request))
+        for piece in carry(reshaping.entries(rows, from_arrow=_is_parquet(file), join_words=True), request):
+            yield FileSlice([piece], dropped=reshaping.dropped - counted)
+            counted = reshaping.dropped
+        if reshaping.dropped > counted:
+            yield FileSlice([], dropped=reshaping.dropped - counted)
+
+
+def _whole(count: float) -> int:
+    return max(1, ceil(round(count, 6)))  # 7.000000001 is 7
+
+
+def _is_parquet(file: RangedFile) -> bool:
+    return FORMATS.get(file.suffix) == "parquet"

@@ -5,9 +5,10 @@ from __future__ import annotations
 import glob
 import os
 import posixpath
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import replace
+from functools import cache, partial
 from itertools import count
 from pathlib import Path
 
@@ -16,7 +17,7 @@ from plait._core.strings import common_start
 from plait._input.reading.files import remote
 from plait._input.reading.files.choosing import chosen_files
 from plait._input.reading.files.locations import Location, locate, matching, protocols_of, visible_children
-from plait._input.reading.files.names import FORMATS, partition_of, suffix_of
+from plait._input.reading.files.names import FORMATS, Partition, partition_of, suffix_of
 from plait._input.reading.files.opening import File
 from plait._input.reading.source import PathLike, ReadRequest, Source
 
@@ -27,20 +28,31 @@ _COPIED_PROTOCOLS = {"http", "https", "memory", "tar", "zip"}
 def find_files(paths: Iterable[PathLike], request: ReadRequest, scratch: Path) -> list[File]:
     """Return the files that the paths mean. Those that only this process can reach are copied into `scratch`."""
     copies = (scratch / str(number) for number in count())
-    found: list[tuple[Location, File]] = []
-    roots = []
-    for path in paths:
-        root, locations = _matches(path, request)
+    file_at = cache(partial(_file, copies=copies))
+
+    def listed(location: Location) -> list[Location]:
+        return listed_in(location, file_at(location), request.source) if may_be_listing(location.name) else []
+
+    found = find_locations(paths, request, listed)
+    return [replace(file_at(location), partition=partition) for location, partition in found]
+
+
+def find_locations(
+    paths: Iterable[PathLike],
+    request: ReadRequest,
+    listed: Callable[[Location], list[Location]],
+    for_each: Callable[..., Iterable[tuple[Location, list[Location]]]] = map,
+) -> list[tuple[Location, Partition]]:
+    """Return where the files are, each with its partition. `listed` gives the files that a file lists, if it does."""
+    found: list[Location] = []
+    roots = set()
+    for root, locations in for_each(partial(_matches, request=request), paths):
         for location in locations:
-            file = _file(location, copies)
-            if listed := _listed(location, file, request.source):
-                found += [(each, _file(each, copies)) for each in listed]
-                roots += [each.parent().path for each in listed]
-            else:
-                found.append((location, file))
-                roots.append(root.path)
-    shared = common_start([f"{root.rstrip('/')}/" for root in set(roots)]).rpartition("/")[0]
-    return [replace(file, partition=partition_of(location.path, shared)) for location, file in found]
+            others = listed(location)
+            found += others or [location]
+            roots.update([each.parent().path for each in others] or [root.path])
+    shared = common_start([f"{root.rstrip('/')}/" for root in roots]).rpartition("/")[0]
+    return [(location, partition_of(location.path, shared)) for location in found]
 
 
 def _matches(given: object, request: ReadRequest) -> tuple[Location, list[Location]]:
@@ -102,9 +114,13 @@ def _file(location: Location, copies: Iterator[Path]) -> File:
     return File(location.name, copy, shared=False)
 
 
-def _listed(location: Location, file: File, source: Source) -> list[Location]:
+def may_be_listing(name: str) -> bool:
+    return suffix_of(name) in ("txt", "list", "lst", "")
+
+
+def listed_in(location: Location, file: File, source: Source) -> list[Location]:
     """Return the files that a text file lists, one on each line. Any other file gives an empty list."""
-    if file.suffix not in ("txt", "list", "lst", "") or not _is_listing(location, file, source):
+    if not is_listing(location, file, source):
         return []
     listed = []
     with file.open() as stored, file.as_text(stored, source.encoding) as lines:
@@ -118,7 +134,7 @@ def _listed(location: Location, file: File, source: Source) -> list[Location]:
     return listed
 
 
-def _is_listing(location: Location, file: File, source: Source) -> bool:
+def is_listing(location: Location, file: File, source: Source) -> bool:
     """Tell whether the file's first line is the name of a data file."""
     first = next(iter(file.head(source.encoding).lstrip().splitlines()), "").strip()
     if "\t" in first or suffix_of(first) not in FORMATS:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import errno
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -16,15 +16,18 @@ from plait._input.reading.files.remote import display_name, is_http, with_retrie
 _HIDDEN = re.compile(r"\.|~\$|(_temporary|_spark_metadata|lost\+found)$")
 _STORE_DATA = re.compile(r"data-[0-9a-f]{32}")
 _DEEPEST = 20
+_VERSION_KEYS = ("ETag", "generation", "etag", "mtime")
 
 
 class Location(NamedTuple):
-    """A file or a folder, which need not exist."""
+    """A file or a folder, which need not exist. It has a `size` and a `version` if a remote listing gave them."""
 
     name: str  # for messages
     path: str
     system: Any = None  # an fsspec file system, or None for the local one
     is_folder: bool = False
+    size: int | None = None
+    version: str = ""
 
     @property
     def base(self) -> str:
@@ -55,7 +58,7 @@ class Location(NamedTuple):
         found = with_retries(self.name, self._remote_listing) if self.system else self._local_listing()
         if "manifest.json" in found and any(map(_STORE_DATA.fullmatch, found)):
             return []
-        return [self.child(base, is_folder=is_folder) for base, is_folder in found.items()]
+        return list(found.values())
 
     @property
     def _remote_path(self) -> str:
@@ -71,21 +74,22 @@ class Location(NamedTuple):
             return "directory" if self.system.isdir(self._remote_path) else "file"
         return kind
 
-    def _remote_listing(self) -> dict[str, bool]:
-        """Map each entry's name to whether it is a folder."""
+    def _remote_listing(self) -> dict[str, Location]:
         found = {}
         for entry in self.system.ls(self._remote_path, detail=True):
             path = entry["name"].rstrip("/")
             is_itself = path == self.path.rstrip("/") or (is_http(path) and "?" in path)  # as a "sort by name" link
             if not is_itself:
                 is_link = entry["type"] == "link" or entry.get("islink")
-                found[path.rpartition("/")[2]] = self.system.isdir(path) if is_link else entry["type"] == "directory"
+                is_folder = self.system.isdir(path) if is_link else entry["type"] == "directory"
+                child = self.child(base := path.rpartition("/")[2], is_folder=is_folder)
+                found[base] = child if is_link else child._replace(size=entry.get("size"), version=version_in(entry))
         return found
 
-    def _local_listing(self) -> dict[str, bool]:
+    def _local_listing(self) -> dict[str, Location]:
         try:
             with os.scandir(self.path) as entries:
-                return {entry.name: entry.is_dir() for entry in entries}
+                return {entry.name: self.child(entry.name, is_folder=entry.is_dir()) for entry in entries}
         except OSError as error:
             cure = "Remove the link that leads to itself" if error.errno == errno.ELOOP else "Check who may read it"
             raise Error(f"The folder {self.name or '.'} cannot be listed: {error.strerror}. {cure}.") from error
@@ -116,6 +120,11 @@ def locate(url: str) -> Location:
 
 def protocols_of(system: Any) -> set[str]:
     return {system.protocol} if isinstance(system.protocol, str) else set(system.protocol)
+
+
+def version_in(details: Mapping[str, Any]) -> str:
+    """Return what changes with a file's content among fsspec's details of it, or "" if its file system has nothing."""
+    return next((str(details[key]).strip('"') for key in _VERSION_KEYS if details.get(key)), "")
 
 
 def visible_children(folder: Location) -> list[Location]:

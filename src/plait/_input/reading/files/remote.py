@@ -48,7 +48,7 @@ def with_retries(name: str, action: Callable[[], T]) -> T:
         try:
             return action()
         except Exception as error:
-            if getattr(error, "errno", None) in NO_ROOM:
+            if isinstance(error, RecordError) or getattr(error, "errno", None) in NO_ROOM:
                 raise
             pause = next(pauses, None) if _is_transient(error) else None
             failure = _failure(name, error)

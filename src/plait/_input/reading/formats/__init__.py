@@ -3,6 +3,7 @@
 json_files   JSON Lines, and JSON arrays.
 csv_files    CSV and TSV. `csv_headers` finds their delimiter and their header.
 parquet      Parquet. `arrow` handles the types that it shares with `datasets`.
+             `parquet_sections` reads it for streaming.
 conll        A word and its tags on each line. `conll_columns` tells which cell is which.
 text_files   A document on each line.
 objects      Lists, datasets and the results of `map`, which are no files.

@@ -88,7 +88,7 @@ class _RowGroup:
             alone = (self.chunk(first_row + row, batch.slice(row, 1), names) for row in range(batch.num_rows))
             return list(chain.from_iterable(alone))
         unread = dict.fromkeys(names)  # so that an error can suggest the nearest real column
-        with _explained(self.file):
+        with explained(self.file):
             read = batch.select([name for name in batch.schema.names if name not in self.watched])
             rows = read.to_pylist() if read.num_columns else [{} for _ in range(batch.num_rows)]
             for name in self.watched:
@@ -105,8 +105,8 @@ class _RowGroup:
 
     def read(self, digest: str) -> Iterator[Chunk]:
         """Read the group in a worker. Refuse it if it differs from what the driver hashed."""
-        with self.file.open() as stream, _explained(self.file):
-            parquet = _open(stream)
+        with self.file.open() as stream, explained(self.file):
+            parquet = open_parquet(stream)
             if self.index >= parquet.num_row_groups or self.digest(stream, parquet) != digest:
                 raise self.file.changed()
             for row, batch in self.batches(parquet):
@@ -114,38 +114,11 @@ class _RowGroup:
 
 
 def pieces(file: File, stored: IO[bytes], request: ReadRequest) -> Iterator[Piece]:
-    with file.as_bytes(stored) as stream, _explained(file):
+    with file.as_bytes(stored) as stream, explained(file):
         size = stream.seek(0, os.SEEK_END)
-        parquet = _open(stream)
+        parquet = open_parquet(stream)
         names = parquet.schema_arrow.names
-        labels = label_names(_features(parquet.schema_arrow), request)
-        wanted = [name for name in names if request.wants(name) or name in labels]
-        watched = [name for name in names if name not in wanted and request.watches(name)]
-        columns = [*wanted, *watched] or names[:1]
-        for_map = request.wanted is None
-        with_types = [name for name in wanted if for_map or name not in request.in_source.as_given]
-        first_row = 0
-        for index in range(parquet.num_row_groups):
-            rows = parquet.metadata.row_group(index).num_rows
-            if not rows:
-                continue
-            weight, batch_rows = _decoded_size(
-                stream, parquet.metadata, index, _stored_columns(parquet, index, columns)
-            )
-            group = _RowGroup(
-                file,
-                index,
-                first_row,
-                columns,
-                labels,
-                min(batch_rows, request.most_records),
-                request.most_records,
-                watched,
-                with_types,
-                request.in_source.as_text,
-                request.by_spec.has_chats,
-                for_map,
-            )
+        for group, rows, weight in row_groups(file, stream, parquet, request, range(parquet.num_row_groups)):
             digest = group.digest(stream, parquet)
             share = size / parquet.metadata.num_rows
             if file.sliceable and rows <= request.most_records and weight <= SLICE_BYTES:
@@ -155,20 +128,55 @@ def pieces(file: File, stored: IO[bytes], request: ReadRequest) -> Iterator[Piec
                     read = partial(group.chunk, row, batch, names)
                     count = batch.num_rows
                     yield Piece(read, fingerprint(digest, row, count), count, batch.nbytes, int(count * share), True)
-            first_row += rows
+
+
+def row_groups(
+    file: File, stream: IO[bytes], parquet: Any, request: ReadRequest, indices: range
+) -> Iterator[tuple[_RowGroup, int, int]]:
+    """Yield each of these row groups that has rows, with their number and their likely bytes once decoded."""
+    names, metadata = parquet.schema_arrow.names, parquet.metadata
+    labels = label_names(features_of_schema(parquet.schema_arrow), request)
+    wanted = [name for name in names if request.wants(name) or name in labels]
+    watched = [name for name in names if name not in wanted and request.watches(name)]
+    columns = [*wanted, *watched] or names[:1]
+    for_map = request.wanted is None
+    with_types = [name for name in wanted if for_map or name not in request.in_source.as_given]
+    first_row = sum(metadata.row_group(index).num_rows for index in range(indices.start))
+    for index in indices:
+        rows = metadata.row_group(index).num_rows
+        if not rows:
+            continue
+        weight, batch_rows = _decoded_size(stream, metadata, index, _stored_columns(parquet, index, columns))
+        group = _RowGroup(
+            file,
+            index,
+            first_row,
+            columns,
+            labels,
+            min(batch_rows, request.most_records),
+            request.most_records,
+            watched,
+            with_types,
+            request.in_source.as_text,
+            request.by_spec.has_chats,
+            for_map,
+        )
+        yield group, rows, weight
+        first_row += rows
 
 
 def features_in(file: File) -> dict[str, Any]:
     """Return the features that `datasets` saved in the file, if that library wrote it."""
-    with file.open() as stored, file.as_bytes(stored) as stream, _explained(file):
-        return _features(_open(stream).schema_arrow)
+    with file.open() as stored, file.as_bytes(stored) as stream, explained(file):
+        return features_of_schema(open_parquet(stream).schema_arrow)
 
 
-def _open(stream: IO[bytes]) -> Any:
-    return pq.ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False)  # or pyarrow would hold a whole row group
+def open_parquet(stream: IO[bytes], metadata: Any = None) -> Any:
+    # With its defaults, pyarrow would hold a whole row group.
+    return pq.ParquetFile(stream, metadata=metadata, buffer_size=1 << 20, pre_buffer=False)
 
 
-def _features(schema: Any) -> dict[str, Any]:
+def features_of_schema(schema: Any) -> dict[str, Any]:
     try:
         return dict(json.loads(schema.metadata[b"huggingface"])["info"]["features"])
     except (TypeError, LookupError, ValueError):
@@ -184,7 +192,7 @@ def _stored_columns(parquet: Any, index: int, names: list[str]) -> list[Any]:
 
 
 @contextmanager
-def _explained(file: File) -> Iterator[None]:
+def explained(file: File) -> Iterator[None]:
     """Turn pyarrow's errors into a RecordError that names the file."""
     try:
         yield

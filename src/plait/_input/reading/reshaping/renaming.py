@@ -85,12 +85,18 @@ class NameCheck:
             if len(self._columns) < _MOST_COLUMNS:
                 self._columns |= dict.fromkeys(record)
 
-    def finish(self) -> None:
+    def finish(self, *, is_sample: bool = False) -> None:
         """Refuse a name that no record had. A source without a single column gets another error later."""
         if self._unseen and self._columns:
             name, option = next(iter(self._unseen.items()))
             form = "It takes {new name: old path}" if option == "rename" else "It takes whole columns"
-            raise Error(f"{option}= names {show(name)}, which no record has. {form}. {suggest(name, self._columns)}.")
+            cure = f"{form}. {suggest(name, self._columns)}"
+            if is_sample:
+                raise Error(
+                    f"{option}= names {show(name)}, which none of the first records has. {cure}. "
+                    "If only later records have it, do this in map=."
+                )
+            raise Error(f"{option}= names {show(name)}, which no record has. {cure}.")
 
 
 def _has(record: Mapping[str, Any], path: str) -> bool:

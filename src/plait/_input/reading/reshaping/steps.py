@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator
 from contextlib import closing
 from itertools import islice
 
 from plait._core.notes import Note
 from plait._input.reading.files.names import FORMATS
 from plait._input.reading.files.opening import File
-from plait._input.reading.formats import file_pieces
 from plait._input.reading.formats.objects import mapped, serialized
 from plait._input.reading.json_text import Entry, NotARecord
 from plait._input.reading.reshaping.renaming import NameCheck, Renaming
@@ -78,10 +77,10 @@ class Reshaping:
                 self.dropped += 1
 
 
-def is_word_table(file: File, request: ReadRequest) -> bool:
-    """Tell whether the file gives a word in each row. Its sentences could cross the ends of pieces."""
+def is_word_table(file: File, pieces: Generator[Piece, None, None], request: ReadRequest) -> bool:
+    """Tell whether the file's `pieces` give a word in each row. Its sentences could cross the ends of pieces."""
     if request.by_spec.layout != "conll" or (FORMATS.get(file.suffix) == "conll" and request.source.map is None):
         return False
-    with closing(file_pieces(file, 0, request)) as pieces:
+    with closing(pieces):
         records = Reshaping(request).records(records_in(pieces))
         return has_word_rows(list(islice(records, SAMPLE_ROWS)), request.by_spec)
