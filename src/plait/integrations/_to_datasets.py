@@ -26,6 +26,7 @@ from plait._encoding.layouts import LayoutSettings
 from plait._encoding.spec.assembling import Assembler
 from plait._encoding.spec.batch import Batch
 from plait._loading.loader import Loader
+from plait._loading.loader.loader import whole_source
 
 _TOKENS_AT_ONCE = 2**22  # with their padding
 
@@ -42,8 +43,8 @@ def to_datasets(data: Dataset | Mix, *, epoch: int = 0, seed: int = 0) -> datase
     require_count("seed", seed, least=0)
     # A dataset's rows come in its own order, and a mix's in a loader's.
     loader = Loader(data, batch_size=1, shuffle=isinstance(data, Mix), seed=seed, world_size=1)
-    source = loader._source
-    numbers, rows, epochs = source.rows.origins_of(source.steps(epoch, source.start).batches.values, epoch)
+    source = whole_source(loader, "to_datasets")
+    numbers, rows, epochs = source.rows.origins_of(source.steps(epoch, source.start(epoch)).batches.values, epoch)
     tables = [
         _table(records, rows[numbers == number], epochs[numbers == number], seed)
         for number, records in enumerate(source.rows.named_datasets.values())

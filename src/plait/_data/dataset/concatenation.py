@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -13,12 +12,11 @@ from plait._core.chain import ChainedArray
 from plait._core.errors import SpecError, show
 from plait._core.folders import scratch_folder
 from plait._core.hashing import fingerprint
-from plait._core.notes import NoteCounts
 from plait._core.ragged import Array, offsets_of
 from plait._data.dataset.record_set import RecordSet
 from plait._data.dataset.stored import ROWS, SAVED
-from plait._data.dataset.summary import Skipped, Summary, listing_of, renumbered
-from plait._data.store.joining import join
+from plait._data.dataset.summary import Summary, added_up
+from plait._data.store.joining import StreamedArray, join
 from plait._data.store.manifest import Manifest
 from plait._data.store.parts import write_part
 from plait._data.store.store import Store
@@ -64,28 +62,21 @@ class Concatenation(RecordSet):
         return np.concatenate([first + piece.origins() for first, piece in zip(firsts, self._pieces, strict=False)])
 
     def summary(self) -> Summary:
-        summaries, notes = [piece.summary() for piece in self._pieces], NoteCounts()
-        skipped: list[Skipped] = []
-        for first, summary in zip(self._firsts, summaries, strict=True):
-            skipped += renumbered(summary.skipped_records(), first)
-            for note, total, records in summary._all_notes:
-                notes.add(note, total, records, first)
-        counts = {
-            name: sum(getattr(each, name) for each in summaries) for name in ("kept", "cut", "skipped", "dropped")
-        }
-        reasons = sum((Counter(summary.reasons) for summary in summaries), Counter[str]())
-        skipped.sort(key=lambda record: record.number is None)  # the rows of tables come last
-        return Summary(
-            **counts, reasons=dict(reasons.most_common()), _listing=listing_of(skipped), _all_notes=list(notes)
-        )
+        return added_up([piece.summary() for piece in self._pieces], self._firsts)
 
 
 def why_unlike(pieces: Mapping[str, RecordSet]) -> str | None:
     """Say what keeps these datasets from being joined, and the cure. Return None if nothing does."""
-    (first_name, first), *others = (
-        (name, Makeup.of(piece.compiled, piece.stores[0].manifest, piece.added, piece.per_label))
-        for name, piece in pieces.items()
+    return why_unlike_makeups(
+        {
+            name: Makeup.of(piece.compiled, piece.stores[0].manifest, piece.added, piece.per_label)
+            for name, piece in pieces.items()
+        }
     )
+
+
+def why_unlike_makeups(makeups: Mapping[str, Makeup]) -> str | None:
+    (first_name, first), *others = makeups.items()
     for name, other in others:
         if found := first.why_unlike(other, "Give them one with with_spec()"):
             return f"Datasets {first_name} and {name} {found}"
@@ -93,7 +84,7 @@ def why_unlike(pieces: Mapping[str, RecordSet]) -> str | None:
 
 
 class Makeup(NamedTuple):
-    """What datasets must have in common to be joined."""
+    """What datasets must have in common to be joined. Only a store has `own_code`, the hash of the user's fields."""
 
     compiled: CompiledSpec
     own_code: object
@@ -114,7 +105,7 @@ class Makeup(NamedTuple):
         if self.added_shapes != other.added_shapes:
             shapes = f"{show(self.added_shapes)} and {show(other.added_shapes)}"
             return f"have unlike added values: {shapes}. Add the same to each"
-        if self.own_code != other.own_code:
+        if self.own_code and other.own_code and self.own_code != other.own_code:
             return "were prepared when a field of your own had different code. Prepare the older one again"
         if _choices(self.compiled) != _choices(other.compiled):
             return "were prepared by releases whose choices have other tokens. Prepare them again"
@@ -129,7 +120,13 @@ def _joined_arrays(stores: Sequence[Store], compiled: CompiledSpec) -> Arrays:
     """Join the stores' arrays. Tokens stay where they are, and the arrays that index them go to a mapped file."""
     if len(stores) == 1:
         return stores[0].arrays
-    pieces: list[Arrays] = [store.arrays for store in stores]
+    index, chains = join_pieces([store.arrays for store in stores], compiled)
+    with scratch_folder() as folder:
+        return {**write_part(folder / "index", index), **chains}  # maps outlive the file
+
+
+def join_pieces(pieces: Sequence[Arrays], compiled: CompiledSpec) -> tuple[dict[str, StreamedArray], dict[str, Any]]:
+    """Return the arrays that index the tokens, joined, and those of the tokens, chained without a copy."""
     for group in compiled.groups:
         pieces = list(map(group.candidates.completed, pieces))
     names = {name for name in pieces[0] if all(name in piece for piece in pieces)}
@@ -144,8 +141,7 @@ def _joined_arrays(stores: Sequence[Store], compiled: CompiledSpec) -> Arrays:
         arrays = [piece[name] for piece in pieces if name in piece]
         require_one_row_shape(name, [array.shape for array in arrays])
         chains[name] = ChainedArray(arrays)
-    with scratch_folder() as folder:
-        return {**write_part(folder / "index", join(pieces, names - chained)), **chains}  # maps outlive the file
+    return join(pieces, names - chained), chains
 
 
 def _stored_rows(piece: RecordSet, stores: Sequence[Store]) -> Array:

@@ -17,7 +17,7 @@ from plait._core.ragged import Array, Ragged
 from plait._data.dataset import views
 from plait._data.dataset.concatenation import Concatenation
 from plait._data.dataset.label_values import read_per_label
-from plait._data.dataset.record_set import RecordSet, RowSource
+from plait._data.dataset.record_set import NamedDatasets, RecordSet, RowSource
 from plait._data.dataset.saved import SavedView
 from plait._data.dataset.saving import save
 from plait._data.dataset.splitting import held_out
@@ -193,8 +193,11 @@ def require_per(per: object, stream: object) -> None:
 def require_dataset(data: object, argument: str = "data") -> Dataset:
     if isinstance(data, Dataset):
         return data
-    if isinstance(getattr(data, "_records", None), RowSource):
+    records = getattr(data, "_records", None)
+    if isinstance(records, RowSource):
         raise SpecError(f"{argument} must be one dataset, not a mix. Use each of the mix's datasets.")
+    if isinstance(records, NamedDatasets):
+        raise SpecError(f"{argument} must have all its records at hand. Prepare or load it without streaming=True.")
     raise SpecError(f"{argument} must be a prepared dataset, not {show(data)}. Pass it through plait.prepare first.")
 
 

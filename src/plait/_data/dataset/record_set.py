@@ -32,19 +32,25 @@ class NoSuchRecord(Error, IndexError):
     pass
 
 
-class RowSource(ABC):
-    """Numbered rows of which batches can be made: those of one dataset, or of a mix.
+class NamedDatasets(ABC):
+    """The engine's side of all that a loader takes: a dataset or a mix, whole or streaming.
 
     Attributes:
+        names: Those of a mix's datasets. A single dataset has the name "".
         separate: Whether each batch must come from one of its datasets.
     """
 
+    names: Sequence[str] = ("",)
     separate = False
 
     @property
     @abstractmethod
     def named_datasets(self) -> dict[str, RecordSet]:
-        """A mix's datasets by their names, or a single dataset under the name ""."""
+        """The records of each dataset or, if it streams, the first few."""
+
+
+class RowSource(NamedDatasets):
+    """Numbered rows of which batches can be made: those of one dataset, or of a mix."""
 
     @abstractmethod
     def batches(

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from plait._core.notes import CountedNote
+from plait._core.notes import CountedNote, NoteCounts
 from plait._core.ragged import Array
 
 
@@ -59,6 +59,19 @@ class Summary:
         if self.reasons:
             text += f" ({', '.join(f'{reason}: {count:,}' for reason, count in self.reasons.items())})"
         return text + (f"; map dropped {self.dropped:,} more" if self.dropped else "")
+
+
+def added_up(summaries: Sequence[Summary], first_records: Sequence[int]) -> Summary:
+    """Join the summaries of several datasets, whose records count on from these numbers."""
+    skipped, notes = list[Skipped](), NoteCounts()
+    for first, summary in zip(first_records, summaries, strict=True):
+        skipped += renumbered(summary.skipped_records(), first)
+        for note, total, records in summary._all_notes:
+            notes.add(note, total, records, first)
+    counts = {name: sum(getattr(each, name) for each in summaries) for name in ("kept", "cut", "skipped", "dropped")}
+    reasons = sum((Counter(summary.reasons) for summary in summaries), Counter[str]())
+    skipped.sort(key=lambda record: record.number is None)  # the rows of tables come last
+    return Summary(**counts, reasons=dict(reasons.most_common()), _listing=listing_of(skipped), _all_notes=list(notes))
 
 
 def renumbered(records: Iterable[Skipped], records_before: int) -> Iterator[Skipped]:

@@ -4,17 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from itertools import combinations
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 
 from plait._core.arguments import require_count, require_one_of, suggests_options
 from plait._core.errors import SpecError, show
 from plait._data.dataset import Dataset, RecordSet, require_dataset
-from plait._data.dataset.concatenation import why_unlike
+from plait._data.dataset.concatenation import why_unlike, why_unlike_makeups
+from plait._data.streaming.dataset import NoLength, StreamingDataset
+from plait._data.streaming.mixture import StreamingMixture
+from plait._encoding.spec import Spec
 from plait._data.mix.cycle import count_tokens
 from plait._data.mix.mixture import Mixture
-from plait._data.mix.quotas import Quotas, apportion, read_weights, tempered
+from plait._data.mix.quotas import Quotas, apportion, is_by_step, read_schedule, read_weights, tempered
 from plait._encoding.fields.labels.classes import class_name
 from plait._encoding.spec.classes import classes_held
 
@@ -46,11 +49,34 @@ class Mix:
         return f"<plait.Mix of {show(self._records.names)}, {size}, in {batches} batches>"
 
 
+class StreamingMix(Mix):
+    """A mix of streaming datasets."""
+
+    _records: StreamingMixture  # type: ignore[assignment]
+
+    def __init__(self, mixture: StreamingMixture) -> None:
+        self._records = mixture
+
+    @property
+    def datasets(self) -> dict[str, Any]:
+        return dict(zip(self._records.names, map(StreamingDataset, self._records.datasets), strict=True))
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __len__(self) -> int:
+        raise NoLength("A mix of streaming datasets does not know how many records it has. Count the steps instead.")
+
+    def __repr__(self) -> str:
+        batches = "separate" if self.separate else "shared"
+        return f"<plait.Mix of {show(self._records.names)}, streaming, in {batches} batches>"
+
+
 @suggests_options
 def mix(
-    datasets: Mapping[str, Dataset],
+    datasets: Mapping[str, Dataset] | Mapping[str, StreamingDataset],
     *,
-    weights: Mapping[str, float] | Sequence[Mapping[str, float]] | None = None,
+    weights: Mapping[str, float] | Sequence[Mapping[str, float]] | Mapping[int, Mapping[str, float]] | None = None,
     temperature: float | None = None,
     by: Literal["records", "tokens"] = "records",
     size: int | None = None,
@@ -64,24 +90,28 @@ def mix(
 
     Args:
         weights: Each dataset's share of an epoch. A list has a mapping for each epoch, and its last holds from then on.
+            For streaming datasets they may also change at a step, as in `{0: first, 20_000: later}`.
         temperature: In place of weights, each dataset's size to the power of 1 / temperature.
         by: What weights and sizes count. Tokens are those of all streams, without padding.
-        size: An epoch's length, by default the datasets' total.
+        size: An epoch's length, by default the datasets' total. Streaming datasets with weights have none, so their
+            epoch lasts until each has been through once.
         separate: Whether each batch comes from one dataset. By default it does only if their specs are unlike.
     """
-    named = _read_datasets(datasets)
+    if not isinstance(datasets, Mapping) or not datasets or not all(isinstance(name, str) for name in datasets):
+        raise SpecError(f"mix takes prepared datasets by name, as in mix({{'a': a, 'b': b}}), not {show(datasets)}.")
     require_one_of("by", by, ("records", "tokens"))
     require_one_of("separate", separate, (None, True, False))
     require_count("size", size, optional=True)
     if weights is not None and temperature is not None:
         raise SpecError("weights and temperature both set the proportions. Leave one out.")
+    if any(isinstance(data, StreamingDataset) for data in datasets.values()):
+        return _streaming_mix(datasets, weights, temperature, by, size, separate)
+    if is_by_step(weights):
+        raise SpecError("Weights change at a step only for streaming datasets. Give a list, with those of each epoch.")
+
+    named = {name: require_dataset(data, f"The mix's {show(name)}")._records for name, data in datasets.items()}
     unlike = None if separate else why_unlike({show(name): records for name, records in named.items()})
-    if unlike and separate is not None:
-        raise SpecError(f"{unlike}, or leave separate out: they cannot share a batch.")
-
-    if unlike:  # which `separate=True` would have ruled out
-        _require_like_classes(named)
-
+    separate = _are_separate({name: records.spec for name, records in named.items()}, separate, unlike)
     sizes = [_size(name, records, by) for name, records in named.items()]
     if weights is None and temperature is None and size is None:
         quotas = Quotas("records", [[len(records.row_records) for records in named.values()]])
@@ -92,13 +122,34 @@ def mix(
             epochs = [sizes if temperature is None else tempered(sizes, temperature)]
         quotas = Quotas(by, [apportion(each, size or sum(sizes)) for each in epochs])
         _require_shares(list(named), epochs, quotas)
-    return Mix(Mixture(named, by, quotas, bool(separate or unlike)))
+    return Mix(Mixture(named, by, quotas, separate))
 
 
-def _read_datasets(datasets: Mapping[str, Dataset]) -> dict[str, RecordSet]:
-    if not isinstance(datasets, Mapping) or not datasets or not all(isinstance(name, str) for name in datasets):
-        raise SpecError(f"mix takes prepared datasets by name, as in mix({{'a': a, 'b': b}}), not {show(datasets)}.")
-    return {name: require_dataset(data, f"The mix's {show(name)}")._records for name, data in datasets.items()}
+def _streaming_mix(
+    datasets: Mapping[str, Any], weights: Any, temperature: object, by: str, size: int | None, separate: bool | None
+) -> Mix:
+    if whole := [name for name, data in datasets.items() if not isinstance(data, StreamingDataset)]:
+        raise SpecError(
+            f"Either all datasets of a mix stream or none does, and {show(whole)} do not. Open a prepared one with "
+            "load(data.path, streaming=True), and a view after save(path)."
+        )
+    if temperature is not None or (size and weights is None):
+        given = "temperature" if temperature is not None else "size without weights"
+        raise SpecError(f"{given} needs the datasets' sizes, which streaming ones do not know. Give weights.")
+    named = {name: data._shards for name, data in datasets.items()}
+    unlike = None if separate else why_unlike_makeups({show(name): shards.makeup for name, shards in named.items()})
+    separate = _are_separate({name: shards.spec for name, shards in named.items()}, separate, unlike)
+    schedule = None if weights is None else read_schedule(weights, list(named))
+    return StreamingMix(StreamingMixture(named, weights=schedule, by=by, size=size, separate=separate))
+
+
+def _are_separate(specs: Mapping[str, Spec], separate: bool | None, unlike: str | None) -> bool:
+    """Decide whether the datasets get separate batches. `unlike` is what keeps them from sharing one, if anything."""
+    if unlike and separate is not None:
+        raise SpecError(f"{unlike}, or leave separate out: they cannot share a batch.")
+    if unlike:  # which `separate=True` would have ruled out
+        _require_like_classes(specs)
+    return bool(separate or unlike)
 
 
 def _size(name: str, records: RecordSet, by: str) -> int:
@@ -109,9 +160,9 @@ def _size(name: str, records: RecordSet, by: str) -> int:
     return size
 
 
-def _require_like_classes(datasets: Mapping[str, RecordSet]) -> None:
+def _require_like_classes(specs: Mapping[str, Spec]) -> None:
     """Refuse a class with two numbers. One list of classes may go on where another ends."""
-    held = {name: classes_held(records.spec.fields) for name, records in datasets.items()}
+    held = {name: classes_held(spec.fields) for name, spec in specs.items()}
     for one, other in combinations(held, 2):
         for field in sorted(held[one].keys() & held[other].keys()):
             first, second = held[one][field][0], held[other][field][0]

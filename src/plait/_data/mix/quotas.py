@@ -9,6 +9,8 @@ from fractions import Fraction
 from numbers import Real
 from typing import Any
 
+from plait._core.arguments import require_count
+from plait._data.streaming.mixture import Weights
 from plait._core.errors import SpecError, show, suggest
 
 
@@ -60,6 +62,23 @@ def read_weights(weights: Any, names: Sequence[str]) -> list[list[float]]:
         if not any(each.values()):
             raise SpecError("All weights of an epoch are 0. Give at least one dataset more.")
     return [[float(each[name]) for name in names] for each in epochs]
+
+
+def is_by_step(weights: object) -> bool:
+    return isinstance(weights, Mapping) and any(isinstance(each, Mapping) for each in weights.values())
+
+
+def read_schedule(weights: Any, names: Sequence[str]) -> Weights:
+    """Check the weights of a streaming mix, which may also map steps to the weights that hold from there on."""
+    if not is_by_step(weights):
+        epochs = read_weights(weights, names)
+        return Weights("epoch", list(range(len(epochs))), epochs)
+    for step in weights:
+        require_count("A step in weights", step, least=0)
+    if 0 not in weights:
+        raise SpecError(f"weights change at the steps {show(sorted(weights))}. Give those for step 0 too.")
+    steps = sorted(weights)
+    return Weights("step", [int(step) for step in steps], read_weights([weights[step] for step in steps], names))
 
 
 def require_names(argument: str, given: Mapping[str, Any], names: Sequence[str]) -> None:

@@ -6,6 +6,7 @@ from typing import NoReturn
 
 from plait._core.errors import Error, MissingAttribute, show
 from plait._data.dataset import Dataset
+from plait._data.streaming.mixture import StreamingMixture
 from plait._data.streaming.shards import Shards
 from plait._encoding.spec import Spec
 
@@ -29,7 +30,7 @@ class StreamingDataset:
     __iter__ = None
 
     def __init__(self, shards: Shards) -> None:
-        self._shards = shards
+        self._shards, self._records = shards, StreamingMixture({"": shards}, is_mix=False)
 
     @property
     def spec(self) -> Spec:
@@ -56,5 +57,4 @@ class StreamingDataset:
         raise MissingAttribute(f"A streaming dataset has no {name}, which needs all its data. {cure}.")
 
     def __repr__(self) -> str:
-        first, *others = self.shards
-        return f"<plait.StreamingDataset of {first}{f' and {len(others):,} more' if others else ''}>"
+        return f"<plait.StreamingDataset of {self._shards.name}>"

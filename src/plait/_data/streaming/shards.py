@@ -17,6 +17,7 @@ from plait._core.arrays import Arrays
 from plait._core.errors import Origin
 from plait._core.notes import CountedNote
 from plait._core.ragged import Array
+from plait._data.dataset.concatenation import Makeup
 from plait._data.dataset.summary import Skipped
 from plait._encoding.spec import Spec
 from plait._encoding.spec.added import Added
@@ -80,6 +81,15 @@ class Shards(ABC):
     shards: Sequence[Shard]
     options: Mapping[str, Any]
     needs_workers: bool
+
+    @property
+    def makeup(self) -> Makeup:
+        return Makeup(self.compiled, None, {})
+
+    @property
+    def name(self) -> str:
+        others = len(self.shards) - 1
+        return self.shards[0].name + (f" and {others:,} more" if others else "")
 
     @abstractmethod
     def read(self, shard: int, section: int, sections: int) -> Generator[Any, None, None]:

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from plait._core.errors import Error, MissingAttribute
+from plait._core.errors import Error, MissingAttribute, Origin
 from plait._core.ragged import Array, Ragged
 from plait._encoding.fields.groups.ids import decode_ids
 from plait._encoding.layouts.packed import BFLOAT16
@@ -43,6 +43,7 @@ class Info:
 
     datasets: list[str] | None = None
     targets: int | None = None
+    _origins: Callable[[], list[Origin]] | None = None
     _windows: Array | None = None
 
     def __init__(self, records: Array, filler: bool, details: Callable[[], Details], windows: Array | None = None):
@@ -52,6 +53,13 @@ class Info:
     def windows(self) -> Array:
         """Each row's number within its record, from 0. A record has several rows if it has windows or split turns."""
         return np.zeros_like(self.records) if self._windows is None else self._windows.copy()
+
+    @property
+    def origins(self) -> list[Origin]:
+        """For data that streams, each row's `file` and the `number` of its line or row there. A filler has none."""
+        if self._origins is None:
+            raise MissingAttribute("Only a batch of streaming data has origins. Look up info.records in data.origins.")
+        return self._origins()
 
     @property
     def members(self) -> dict[str, Array]:
@@ -75,7 +83,7 @@ class Info:
         return self._find_details()
 
     def __getstate__(self) -> dict[str, Any]:
-        names = ("records", "filler", "datasets", "targets", "_details", "_windows")
+        names = ("records", "filler", "datasets", "targets", "_details", "_windows", "_origins")
         return {name: getattr(self, name) for name in names}
 
     def __repr__(self) -> str:

@@ -10,6 +10,7 @@ import threading
 import traceback
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from multiprocessing.connection import Connection
 from multiprocessing.process import BaseProcess
 from queue import Empty, Queue
@@ -57,14 +58,52 @@ def prefetched(items: Iterable[T], depth: int) -> Generator[T, None, None]:
 def in_workers(
     build: Callable[[Ragged], Iterable[T]], batches: Ragged, count: int, start_method: str | None
 ) -> Iterator[Iterator[T]]:
-    """Give what `build(batches)` yields, from processes that take the batches in turn.
+    """Give what `build(batches)` yields, from processes that take the batches in turn."""
+    count = min(count, len(batches))
+    with _workers(build, count, start_method) as workers:
+        for number, (pipe, worker) in enumerate(workers):
+            with _watching(worker):
+                pipe.send(batches.take(np.arange(number, len(batches), count)))
+        yield (_receive(*workers[turn % count]) for turn in range(len(batches)))
+
+
+@contextmanager
+def called_in_workers(
+    function: Callable[[Any], T], count: int, start_method: str | None
+) -> Iterator[Callable[[Any], T]]:
+    """Give a stand-in for `function` that runs it in an idle process. `count` threads may call it at once."""
+    idle: Queue[tuple[Connection, BaseProcess]] = Queue()
+
+    def call(argument: Any) -> T:
+        pipe, worker = idle.get()
+        try:
+            with _watching(worker):
+                pipe.send(argument)
+            return _receive(pipe, worker)
+        finally:
+            idle.put((pipe, worker))
+
+    with _workers(partial(_yield_result, function), count, start_method) as workers:
+        for each in workers:
+            idle.put(each)
+        yield call
+
+
+def _yield_result(function: Callable[[Any], T], argument: Any) -> Iterator[T]:
+    yield function(argument)
+
+
+@contextmanager
+def _workers(
+    task: Callable[[Any], Iterable[Any]], count: int, start_method: str | None
+) -> Iterator[list[tuple[Connection, BaseProcess]]]:
+    """Start processes that answer each message with all that `task(message)` yields.
 
     Each has a pipe of its own, which holds it back when it is ahead, and whose end shows at once that it has died.
     """
     context: Any = multiprocessing.get_context(start_method)
-    count = min(count, len(batches))
     # A spawned worker unpickles this itself, so that an error in doing so comes back like any other.
-    task = build if context.get_start_method() == "fork" else pickle.dumps(build)
+    given = task if context.get_start_method() == "fork" else pickle.dumps(task)
     pipes: list[Connection] = []
     workers: list[BaseProcess] = []
     try:
@@ -72,13 +111,10 @@ def in_workers(
             ours, theirs = context.Pipe()
             pipes.append(ours)
             with theirs:
-                worker = context.Process(target=_work, args=(task, theirs, pipes), name="plait-worker", daemon=True)
+                worker = context.Process(target=_work, args=(given, theirs, pipes), name="plait-worker", daemon=True)
                 worker.start()
             workers.append(worker)
-        for number, (pipe, worker) in enumerate(zip(pipes, workers, strict=True)):
-            with _watching(worker):
-                pipe.send(batches.take(np.arange(number, len(batches), count)))
-        yield (_receive(pipes[turn % count], workers[turn % count]) for turn in range(len(batches)))
+        yield list(zip(pipes, workers, strict=True))
     finally:
         for worker in workers:
             worker.kill()  # it only reads, and may have inherited a handler that ignores gentler signals
@@ -87,20 +123,21 @@ def in_workers(
             pipe.close()
 
 
-def _work(task: Callable[[Ragged], Iterable[T]] | bytes, pipe: Connection, parents_pipes: Sequence[Connection]) -> None:
+def _work(task: Callable[[Any], Iterable[Any]] | bytes, pipe: Connection, parents_pipes: Sequence[Connection]) -> None:
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # a trainer's handler, inherited by fork, would keep it alive at exit
     for other in parents_pipes:  # while a copy is open here, the parent's death would go unnoticed
         other.close()
     with suppress(EOFError, ConnectionError):
-        batches = pipe.recv()
-        try:
-            build = pickle.loads(task) if isinstance(task, bytes) else task
-            for item in build(batches):
-                pipe.send(item)
-        except Exception as error:
-            error.add_note(f"In a loader's worker:\n{traceback.format_exc()}")
-            pipe.send(error)
+        while True:
+            message = pipe.recv()
+            try:
+                run = task = pickle.loads(task) if isinstance(task, bytes) else task
+                for item in run(message):
+                    pipe.send(item)
+            except Exception as error:
+                error.add_note(f"In a loader's worker:\n{traceback.format_exc()}")
+                pipe.send(error)
 
 
 def _receive(pipe: Connection, worker: BaseProcess) -> Any:

@@ -13,7 +13,7 @@ from plait._data.dataset.dataset import Dataset
 from plait._data.dataset.record_set import RecordSet
 from plait._data.dataset.views import Spread
 from plait._loading.loader.plans import Plans
-from plait._loading.loader.source import LoaderOptions, PlanSource, plan_source
+from plait._loading.loader.source import LoaderOptions, plan_source
 from plait._loading.loader.state import (
     AFRESH,
     STATE_VERSION,
@@ -23,18 +23,18 @@ from plait._loading.loader.state import (
     refuse_changes,
     require_keys,
     require_position,
-    require_version,
     require_within_epoch,
     saved_settings,
     way_to_the_earlier_store,
 )
+from plait._loading.loader.whole_source import WholeSource
 from plait._loading.planner.cost import record_costs
 from plait._loading.planner.planner import Settings
 from plait._loading.planner.ranks import Position, Steps, deal
 
 
 @plan_source.register(Dataset)
-class DatasetSource(PlanSource):
+class DatasetSource(WholeSource):
     rows: RecordSet
 
     def __init__(self, data: Dataset, options: LoaderOptions) -> None:
@@ -47,7 +47,7 @@ class DatasetSource(PlanSource):
         """Return this rank's share of the whole epoch, with nothing dropped."""
         plan = self.plans[0].without_dropping(epoch)
         share = deal(plan, 0, self.options.rank, self.options.world_size, drop_last=False)
-        return Steps.of([share], self.start, np.arange(len(share.delivered)), [0])
+        return Steps.of([share], self.start(epoch), np.arange(len(share.delivered)), [0])
 
     def save(self, epoch: int, position: Position) -> dict[str, Any]:
         [plans], [delivered] = self.plans, position
@@ -58,9 +58,8 @@ class DatasetSource(PlanSource):
             state["date"] = self.rows.date
         return state
 
-    def restore(self, state: Mapping[str, Any]) -> tuple[int, Position]:
+    def _restore(self, state: Mapping[str, Any]) -> tuple[int, Position]:
         [plans] = self.plans
-        require_version(state)
         if "mix" in state:
             refuse_changes(["a mix (now one dataset)"])
         require_keys(state, ["epoch", "delivered", "data", "spec"])

@@ -9,14 +9,16 @@ from typing import Any, Literal
 
 from plait._core.arguments import require_count, require_one_of, suggests_options
 from plait._core.errors import Error, SpecError, show
-from plait._data.dataset import Dataset
+from plait._data.dataset import Dataset, Summary
 from plait._data.mix import Mix
+from plait._data.streaming import StreamingDataset
 from plait._encoding.spec.batch import Batch
-from plait._loading.loader.delivery import Delivery
-from plait._loading.loader.source import LoaderOptions, plan_source
+from plait._loading.loader.delivery import DeliveryOptions
+from plait._loading.loader.source import LoaderOptions, Pass, plan_source
 from plait._loading.loader.state import as_saved
-from plait._loading.loader.world import find_rank
-from plait._loading.planner import Position, Settings, Steps
+from plait._loading.loader.whole_source import WholeSource
+from plait._loading.loader.world import find_rank, process_group, rank_in_group
+from plait._loading.planner import Settings
 
 
 @suggests_options
@@ -42,24 +44,24 @@ class Loader:
         distinct: Keep records out of one batch if they share a query or a positive, or the fields named here.
         largest_first: Open each epoch with its largest batch, so that running out of memory happens at once.
         rank, world_size: By default from torch.distributed, or else from the variables RANK and WORLD_SIZE.
+        group: In their place, the process group of the ranks that share the data.
         return_tensors: "pt" for torch tensors or "np" for NumPy arrays.
         prefetch: Batches that a thread keeps ready.
-        num_workers: Processes that build the batches, started by multiprocessing's `start_method`.
+        num_workers: Processes that build the batches or, from streaming files, tokenize. `start_method` starts them.
         pin_memory: Put tensors in page-locked memory, if there is a GPU to copy them to.
     """
 
     batch_sampler = None  # Lightning asks for it wherever it finds a `sampler`
 
     _epoch: int
-    _restored: Position  # what a loaded state had delivered of this epoch: `set_epoch` goes back to there
-    _start: Position  # where the current pass began
-    _steps: Steps | None  # those of the current pass, of which `_taken` were delivered
+    _restored: object  # what a loaded state had delivered of this epoch: `set_epoch` goes back to there
+    _start: object  # where the current pass began
+    _pass: Pass[object] | None  # the current one, which has delivered `_taken` batches
     _taken: int
-    _current_pass: object
 
     def __init__(
         self,
-        data: Dataset | Mix,
+        data: Dataset | StreamingDataset | Mix,
         *,
         batch_size: int | Mapping[str, int] | None = None,
         max_tokens: int | Mapping[str, int] | None = None,
@@ -73,6 +75,7 @@ class Loader:
         largest_first: bool = False,
         rank: int | None = None,
         world_size: int | None = None,
+        group: Any = None,
         return_tensors: Literal["pt", "np"] = "pt",
         prefetch: int = 0,
         num_workers: int = 0,
@@ -103,18 +106,24 @@ class Loader:
             together=together,
         )
         sizes = {"batch_size": batch_size} if max_tokens is None else {"max_tokens": max_tokens}
-        options = LoaderOptions(settings, sizes, _field_names(distinct), *find_rank(rank, world_size))
+        if group is not None and not process_group():
+            raise SpecError(f"group must be a process group of torch.distributed, which is not running: {show(group)}.")
+        rank, world_size = find_rank(rank, world_size) if group is None else rank_in_group(rank, world_size, group)
+        delivery = DeliveryOptions(return_tensors, prefetch, num_workers, start_method, pin_memory)
+        options = LoaderOptions(settings, sizes, _field_names(distinct), rank, world_size, group, delivery)
         self._source = plan_source(data, options)
-        self._delivery = Delivery(
-            self._source.rows, seed, return_tensors, prefetch, num_workers, start_method, pin_memory
-        )
         self._lengths_given: set[int] = set()
-        self._move_to(0, self._source.start)
+        self._move_to(0, self._source.start(0))
 
     @property
     def epoch(self) -> int:
         """The epoch that is under way, or that the next pass will be, from 0."""
         return self._epoch
+
+    @property
+    def summary(self) -> Summary:
+        """What became of the records of all its datasets. If they stream, it counts those that were read so far."""
+        return self._source.summary(self._position)
 
     @property
     def sampler(self) -> Loader:
@@ -126,16 +135,26 @@ class Loader:
         require_count("epoch", epoch, least=0)
         if epoch == self._epoch + 1:
             self._refuse_a_stale_length()
-        self._move_to(epoch, self._restored if epoch == self._epoch else self._source.start)
+        if epoch == self._epoch:
+            self._move_to(epoch, self._restored)
+        else:
+            self._start_epoch(epoch)
 
     def state_dict(self) -> dict[str, Any]:
         """Return a small JSON object that counts the batches delivered. At one step, all ranks have the same."""
         return self._source.save(self._epoch, self._position)
 
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Make the next pass the rest of the saved epoch, on any number of ranks and workers."""
+    def load_state_dict(self, state_dict: Mapping[str, Any], *, changed: bool = False) -> None:
+        """Make the next pass the rest of the saved epoch, on any number of ranks and workers.
+
+        Args:
+            changed: Let a run that streams go on under another budget, other weights, or other datasets or shards.
+        """
         with as_saved():
-            self._move_to(*self._source.restore(state_dict))
+            self._move_to(*self._source.restore(state_dict, changed=changed))
+
+    def __bool__(self) -> bool:
+        return True  # or Python would ask for its length, which a streaming loader lacks
 
     def __len__(self) -> int:
         """Count the steps in the whole of the current epoch, which is the same on all ranks."""
@@ -148,20 +167,20 @@ class Loader:
 
         A look at one batch, as with `next(iter(loader))`, uses none up.
         """
-        if self._steps is not None and self._taken == len(self._steps):
-            self._move_to(self._epoch + 1, self._source.start)  # trainers stop at len(), and never see the pass end
+        if self._pass is not None and self._pass.steps_left == 0:
+            self._start_epoch(self._epoch + 1)  # trainers stop at len(), and never see the pass end
         elif self._source.options.settings.shuffle and self._taken > 1:
             self._begin_pass(self._position)
         else:
             self._begin_pass(self._start)
-        this_pass, steps = self._current_pass, self._source.steps(self._epoch, self._start)
-        with closing(self._delivery.batches(steps, self._epoch)) as batches:
-            for taken, batch in enumerate(batches, 1):
-                if self._current_pass is this_pass:
-                    self._steps, self._taken = steps, taken
+        this_pass = self._pass = self._source.begin_pass(self._epoch, self._start)
+        with closing(this_pass.batches()) as batches:
+            for batch in batches:
+                if self._pass is this_pass:  # an older pass may go on, but no longer moves the loader
+                    self._taken += 1
                 yield batch
-        if self._current_pass is this_pass:
-            self._move_to(self._epoch + 1, self._source.start)
+        if self._pass is this_pass:
+            self._start_epoch(self._epoch + 1)
 
     def __repr__(self) -> str:
         options = self._source.options
@@ -172,20 +191,22 @@ class Loader:
         )
 
     @property
-    def _position(self) -> Position:
-        return self._start if self._steps is None else self._steps.position_after(self._taken)
+    def _position(self) -> object:
+        return self._start if self._pass is None else self._pass.position
 
-    def _move_to(self, epoch: int, position: Position) -> None:
+    def _start_epoch(self, epoch: int) -> None:
+        self._move_to(epoch, self._source.start(epoch, self._position))
+
+    def _move_to(self, epoch: int, position: object) -> None:
         self._epoch, self._restored = epoch, position
         self._begin_pass(position)
 
-    def _begin_pass(self, start: Position) -> None:
-        self._start, self._steps, self._taken = start, None, 0
-        self._current_pass = object()  # an older pass may go on, but no longer moves the loader
+    def _begin_pass(self, start: object) -> None:
+        self._start, self._pass, self._taken = start, None, 0
 
     def _refuse_a_stale_length(self) -> None:
         """Refuse to leave an epoch that was stopped at the `len` of a shorter one, as Lightning does by default."""
-        left = 0 if self._steps is None else len(self._steps) - self._taken
+        left = self._pass.steps_left if self._pass and self._taken else 0
         if not left:
             return
         length = self._source.count_steps(self._epoch)
@@ -197,6 +218,13 @@ class Loader:
                 "reload_dataloaders_every_n_epochs=1, and have train_dataloader make a loader and call its "
                 "set_epoch(self.current_epoch). To end epochs early on purpose, make a new loader for each."
             )
+
+
+def whole_source(loader: Loader, user: str) -> WholeSource:
+    """Return a loader's source, for a `user` such as "collect", which needs all the records at hand."""
+    if not isinstance(loader._source, WholeSource):
+        raise Error(f"{user} needs all the records at hand. Prepare or load the data without streaming=True.")
+    return loader._source
 
 
 def _check_counting(count: str, together: str | None, max_tokens: object, distinct: object) -> None:

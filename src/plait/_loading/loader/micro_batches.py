@@ -20,7 +20,7 @@ from plait._encoding.spec.sharing import distinct_footprint, require_free_shapes
 from plait._encoding.spec.targets import count_targets
 from plait._input.reading import Source
 from plait._loading.loader.same_records import require_same_updates
-from plait._loading.loader.world import find_rank, process_group
+from plait._loading.loader.world import find_rank, process_group, rank_in_group
 from plait._loading.planner import Settings, check_limits, count_steps
 from plait._loading.planner.cost import in_several_rows
 from plait._loading.planner.update import DistinctPlanner, PackedRowsPlanner, PaddedPlanner, UpdatePlanner
@@ -181,15 +181,8 @@ def _own_share(make_update: Callable[[], _Update], rank: int, world_size: int, g
 
 
 def _find_rank(rank: int | None, world_size: int | None, group: Any, *, own: bool) -> tuple[int, int]:
-    distributed = process_group()
-    if distributed and (group is not None or (own and world_size != 1)):
-        in_group = distributed.get_rank(group), distributed.get_world_size(group)
-        if rank not in (None, in_group[0]) or world_size not in (None, in_group[1]) or in_group[0] < 0:
-            raise SpecError(
-                f"This process is rank {in_group[0]} of {in_group[1]} in the process group, not rank {rank} of "
-                f"{world_size}. Leave those two out, and pass the ranks that share the update as group=."
-            )
-        return in_group
+    if process_group() and (group is not None or (own and world_size != 1)):
+        return rank_in_group(rank, world_size, group)
     rank, world_size = find_rank(rank, world_size)
     if own and world_size > 1:
         raise SpecError(

@@ -6,15 +6,14 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
-from plait._core.arguments import require_count
 from plait._core.errors import Error, SpecError, show
 from plait._core.hashing import fingerprint
 from plait._data.mix.mix import Mix
 from plait._data.mix.mixture import Mixture
-from plait._data.mix.quotas import require_names
 from plait._encoding.spec.batch import Batch
+from plait._loading.loader.mix_options import distinct_fields, sizes_of
 from plait._loading.loader.mix_plans import MixPlans
-from plait._loading.loader.source import LoaderOptions, PlanSource, plan_source
+from plait._loading.loader.source import LoaderOptions, plan_source
 from plait._loading.loader.state import (
     STATE_VERSION,
     changed_settings,
@@ -22,11 +21,11 @@ from plait._loading.loader.state import (
     refuse_changes,
     require_keys,
     require_position,
-    require_version,
     require_within_epoch,
     saved_settings,
     way_to_the_earlier_store,
 )
+from plait._loading.loader.whole_source import WholeSource
 from plait._loading.planner.ranks import Position, count_steps
 
 # Where each dataset's rows of an epoch start follows from the earlier epochs' amounts, as the mix now has them.
@@ -38,15 +37,16 @@ _AFRESH = (
 
 
 @plan_source.register(Mix)
-class MixSource(PlanSource):
+class MixSource(WholeSource):
     """It has one plan for all its datasets or, in separate batches, one for each."""
 
     rows: Mixture
 
     def __init__(self, data: Mix, options: LoaderOptions) -> None:
         mixture, plans = data._records, []
-        for shared, distinct in zip(mixture.sharing, _distinct_fields(mixture, options.distinct), strict=True):
-            sizes = _sizes_of(mixture.names[shared.datasets.start], mixture, options.sizes)
+        specs = [shared.records.compiled for shared in mixture.sharing]
+        for shared, distinct in zip(mixture.sharing, distinct_fields(specs, options.distinct), strict=True):
+            sizes = sizes_of(mixture.names[shared.datasets.start], mixture, options.sizes)
             plans.append(MixPlans(mixture, shared, replace(options.settings, **sizes), distinct))
         super().__init__(mixture, plans, options)
         if mixture.separate and options.settings.drop_last:
@@ -65,7 +65,7 @@ class MixSource(PlanSource):
                 "Give it smaller batches, or more weight."
             )
 
-    def row_of_filler(self, filler: Batch) -> int:
+    def _row_of_filler(self, filler: Batch) -> int:
         [name] = set(filler.info.datasets or ())
         return int(self.rows.first_rows[self.rows.names.index(name)])
 
@@ -79,8 +79,7 @@ class MixSource(PlanSource):
             "settings": list(map(saved_settings, self.plans)),
         }
 
-    def restore(self, state: Mapping[str, Any]) -> tuple[int, Position]:
-        require_version(state)
+    def _restore(self, state: Mapping[str, Any]) -> tuple[int, Position]:
         if "mix" not in state:
             refuse_changes(["one dataset (now a mix)"], _AFRESH)
         require_keys(state, ("epoch", "delivered", "plan", "settings"))
@@ -103,27 +102,6 @@ class MixSource(PlanSource):
 
     def _fingerprint(self, epoch: int) -> str:
         return fingerprint([plans.fingerprint(epoch) for plans in self.plans])
-
-
-def _sizes_of(dataset: str, mixture: Mixture, sizes: Mapping[str, Any]) -> dict[str, Any]:
-    """Return one dataset's batch_size or max_tokens, which the user may have given by name."""
-    [(argument, size)] = sizes.items()
-    if isinstance(size, Mapping):
-        if not mixture.separate:
-            raise SpecError(f"{argument} by name needs batches of one dataset each. Pass separate=True to the mix.")
-        require_names(argument, size, mixture.names)
-        size = size[dataset]
-    require_count(argument, size)
-    return {argument: size}
-
-
-def _distinct_fields(mixture: Mixture, distinct: bool | list[str]) -> list[bool | list[str]]:
-    """Give each plan the fields that its datasets have. A name that none has is kept, for the error that it raises."""
-    if isinstance(distinct, bool):
-        return [distinct] * len(mixture.sharing)
-    known = [{node.name for node in shared.records.compiled.nodes} for shared in mixture.sharing]
-    unknown = set(distinct).difference(*known)
-    return [[name for name in distinct if name in own | unknown] for own in known]
 
 
 def _identity(mixture: Mixture) -> dict[str, Any]:

@@ -1,32 +1,31 @@
-"""The one interface through which a loader gets its plans, whatever kind of data it was given."""
+"""The one interface through which a loader gets its batches, whatever kind of data it was given."""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Generator, Mapping
 from dataclasses import dataclass
 from functools import singledispatch
-from typing import Any
-
-import numpy as np
+from typing import Any, Generic, TypeVar
 
 from plait._core.errors import SpecError, show
-from plait._core.orders import interleaved
-from plait._data.dataset.families import require_family_name
-from plait._data.dataset.record_set import RowSource
+from plait._data.dataset import Summary
 from plait._encoding.spec.batch import Batch
-from plait._loading.loader.plans import Plans
+from plait._loading.loader.delivery import DeliveryOptions
 from plait._loading.planner.planner import Settings
-from plait._loading.planner.ranks import Position, Steps, count_steps, deal
+
+Place = TypeVar("Place")
+"""How far an epoch has come. It never changes, and only the source that made it looks inside."""
 
 
 @dataclass(frozen=True)
 class LoaderOptions:
-    """The loader's arguments that decide which rows come when.
+    """The loader's arguments.
 
     Attributes:
         sizes: "batch_size" or "max_tokens", as the user gave it. For a mix it may map the datasets' names to numbers.
         distinct: True, False or the sorted names of some fields.
+        group: The ranks' process group, if the user gave one.
     """
 
     settings: Settings
@@ -34,70 +33,68 @@ class LoaderOptions:
     distinct: bool | list[str]
     rank: int
     world_size: int
+    group: Any
+    delivery: DeliveryOptions
 
 
-class PlanSource(ABC):
-    """What one rank gets in any epoch, from any position in it. It keeps no position of its own.
-
-    A loader uses `rows`, `start`, `steps`, `count_steps`, `describe`, `save` and `restore`. `plan_source` makes
-    a `DatasetSource` or a `MixSource`. Neither has to do with `plait.Source`, which reads files.
-
-    Attributes:
-        rows: What the batches are made of.
-        plans: One for each group of rows that may share a batch. They take turns.
-    """
-
-    def __init__(self, rows: RowSource, plans: Sequence[Plans], options: LoaderOptions) -> None:
-        self.rows, self.plans, self.options = rows, plans, options
-        if options.settings.together is not None:
-            require_family_name(list(rows.named_datasets.values()), options.settings.together, "together")
+class Pass(ABC, Generic[Place]):
+    """One rank's way through the rest of an epoch."""
 
     @abstractmethod
-    def save(self, epoch: int, position: Position) -> dict[str, Any]:
+    def batches(self) -> Generator[Batch, None, None]:
+        """Yield the batches. It is called once."""
+
+    @property
+    @abstractmethod
+    def position(self) -> Place:
+        """The position after the batches that were yielded."""
+
+    @property
+    @abstractmethod
+    def steps_left(self) -> int | None:
+        """The number of batches to come, or None if that is not known."""
+
+
+class PlanSource(ABC, Generic[Place]):
+    """What one rank gets in any epoch, from any position in it. It keeps no position of its own.
+
+    A `WholeSource` plans a whole epoch at once, and a `StreamingSource` a little at a time. Neither has to do with
+    `plait.Source`, which reads files.
+    """
+
+    options: LoaderOptions
+
+    @abstractmethod
+    def start(self, epoch: int, previous: Place | None = None) -> Place:
+        """Return the position at which an epoch starts, for a loader that comes from `previous`."""
+
+    @abstractmethod
+    def begin_pass(self, epoch: int, position: Place) -> Pass[Place]: ...
+
+    @abstractmethod
+    def count_steps(self, epoch: int) -> int: ...
+
+    @abstractmethod
+    def save(self, epoch: int, position: Place) -> dict[str, Any]:
         """Return a position as a state, with all that it must be a position in."""
 
     @abstractmethod
-    def restore(self, state: Mapping[str, Any]) -> tuple[int, Position]:
-        """Return a state's epoch and position. Refuse one that was saved with other data or other settings."""
+    def restore(self, state: Mapping[str, Any], *, changed: bool = False) -> tuple[int, Place]:
+        """Return a state's epoch and position. Unless `changed`, refuse one of other data or other settings."""
 
-    @property
-    def start(self) -> Position:
-        return (0,) * len(self.plans)
-
-    def rows_in(self, epoch: int) -> int:
-        return sum(plans.rows_in(epoch) for plans in self.plans)
-
+    @abstractmethod
     def describe(self, epoch: int) -> str:
-        has_one_row_each = all(plans.records.row_counts is None for plans in self.plans)
-        return f"{self.rows_in(epoch):,} {'records' if has_one_row_each else 'rows'}"
+        """Name the data, as in "1,200 records"."""
 
-    def count_steps(self, epoch: int) -> int:
-        world_size, drop_last = self.options.world_size, self.options.settings.drop_last
-        return sum(count_steps(plans.count(epoch), world_size, drop_last=drop_last) for plans in self.plans)
+    @abstractmethod
+    def summary(self, position: Place) -> Summary: ...
 
-    def steps(self, epoch: int, position: Position, rank: int | None = None) -> Steps:
-        """Return what is left for this rank, or for another, from a position on. All plans advance at the same pace."""
-        options = self.options
-        rank = options.rank if rank is None else rank
-        shares = [
-            deal(plans.of(epoch), delivered, rank, options.world_size, drop_last=options.settings.drop_last)
-            for plans, delivered in zip(self.plans, position, strict=True)
-        ]
-        filler_rows = [plans.first_row for plans in self.plans]
-        if len(shares) == 1:
-            return Steps.of(shares, position, np.arange(len(shares[0].delivered)), filler_rows)
-        progress = [
-            plans.progress(epoch, np.append(delivered, share.delivered))
-            for plans, delivered, share in zip(self.plans, position, shares, strict=True)
-        ]
-        return Steps.of(shares, position, interleaved(*zip(*progress, strict=True)), filler_rows)
-
-    def row_of_filler(self, filler: Batch) -> int:
-        """Return the row that a filler was made from."""
-        return 0
+    @abstractmethod
+    def with_labels(self, filler: Batch, epoch: int) -> Batch:
+        """Return the row that a filler was made from, as an ordinary batch."""
 
 
 @singledispatch
-def plan_source(data: object, options: LoaderOptions) -> PlanSource:
+def plan_source(data: object, options: LoaderOptions) -> PlanSource[Any]:
     """Make the source of plans for a loader's data. Each kind of data registers its own."""
     raise SpecError(f"data must be a prepared dataset, not {show(data)}. Pass it through plait.prepare first.")

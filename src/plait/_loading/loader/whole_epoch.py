@@ -11,7 +11,7 @@ from plait._core.errors import Error
 from plait._data.dataset.views import Spread
 from plait._encoding.spec.batch import Batch
 from plait._loading.loader.dataset_source import DatasetSource
-from plait._loading.loader.loader import Loader
+from plait._loading.loader.loader import Loader, whole_source
 from plait._loading.loader.world import process_group
 
 T = TypeVar("T")
@@ -26,10 +26,11 @@ class WholeEpoch:
     """
 
     def __init__(self, loader: Loader, group: str | None) -> None:
-        if not isinstance(loader._source, DatasetSource):
+        source = whole_source(loader, "collect")
+        if not isinstance(source, DatasetSource):
             raise Error("A mix repeats some records and leaves others out. Run each of its datasets by itself.")
-        self._source, self._delivery, options = loader._source, loader._delivery, loader._source.options
-        self.records, self.group, self.return_tensors = self._source.rows, group, self._delivery.return_tensors
+        self._source, options = source, source.options
+        self.records, self.group, self.return_tensors = self._source.rows, group, options.delivery.return_tensors
         self.number, self.seed = loader.epoch, options.settings.seed
         if isinstance(self.records, Spread) and group != (name := self.records.group.name):
             raise Error(
@@ -44,7 +45,7 @@ class WholeEpoch:
             )
 
     def batches(self) -> Generator[Batch, None, None]:
-        return self._delivery.batches(self._source.every_row(self.number), self.number)
+        return self._source.delivery.batches(self._source.every_row(self.number), self.number)
 
     def from_all_ranks(self, own: T) -> list[T]:
         """Return what each rank gives this call, in the ranks' order."""

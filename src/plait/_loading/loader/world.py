@@ -32,6 +32,18 @@ def find_rank(rank: int | None, world_size: int | None) -> tuple[int, int]:
     return rank, world_size
 
 
+def rank_in_group(rank: int | None, world_size: int | None, group: Any) -> tuple[int, int]:
+    """Return the rank and the world size in a running process group, which those that the user gave must match."""
+    distributed = process_group()
+    in_group = distributed.get_rank(group), distributed.get_world_size(group)
+    if rank not in (None, in_group[0]) or world_size not in (None, in_group[1]) or in_group[0] < 0:
+        raise SpecError(
+            f"This process is rank {in_group[0]} of {in_group[1]} in the process group, not rank {rank} of "
+            f"{world_size}. Leave those two out, and pass the ranks that share the data as group=."
+        )
+    return in_group
+
+
 def _launched_as() -> tuple[int, int]:
     if distributed := process_group():
         return distributed.get_rank(), distributed.get_world_size()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Literal
 
 import numpy as np
@@ -17,16 +18,19 @@ Company = Literal["neighbours", "others", "copies"]
 _UNITS = {"width": "tokens", "max_rows": "sequences"}
 
 
-def check_limits(footprints: Footprints, numbers: Array, settings: Settings, company: Company) -> None:
-    """Refuse a row, or a batch of rows, that could be over a bound. `numbers` are the rows' records, for messages."""
+def check_limits(
+    footprints: Footprints, records: Array | Callable[[int], str], settings: Settings, company: Company
+) -> None:
+    """Refuse a row, or a batch of rows, that could be over a bound. `records` numbers or names each row's record."""
+    name_of = records if callable(records) else lambda row: f"Record {records[row]} (counting from 0)"
     batch_size, max_tokens = settings.batch_size, settings.max_tokens
     for name, stream in footprints.items():
         for option, (sizes, most) in caps(stream).items():
             if option == "width" and stream.packed_rows > 1:
-                _check_rows(name, stream, numbers, batch_size, company)
+                _check_rows(name, stream, name_of, batch_size, company)
                 continue
             bound = f"{option}={most} of the packed stream {name!r}"
-            _check_alone(sizes, most, numbers, _UNITS[option], bound, option)
+            _check_alone(sizes, most, name_of, _UNITS[option], bound, option)
             if batch_size and (largest := _largest_sum(sizes, batch_size, company)) > most:
                 raise SpecError(
                     f"With batch_size={batch_size}, a batch can hold {largest} {_UNITS[option]}, over {bound}. "
@@ -41,13 +45,13 @@ def check_limits(footprints: Footprints, numbers: Array, settings: Settings, com
                 )
         bound = f"max_tokens={max_tokens}"
         unit = "distinct tokens" if settings.count == "distinct" else "tokens, padding included"
-        _check_alone(record_costs(footprints), max_tokens, numbers, unit, bound, "max_tokens")
+        _check_alone(record_costs(footprints), max_tokens, name_of, unit, bound, "max_tokens")
 
 
-def _check_rows(name: str, stream: Footprint, numbers: Array, batch_size: int | None, company: Company) -> None:
+def _check_rows(name: str, stream: Footprint, name_of: Callable[[int], str], batch_size: int | None, company: Company) -> None:
     """Check a stream that is packed into several rows. The planner keeps a record's sequences in one of them."""
     width = stream.width or 0
-    _check_alone(stream.tokens, width, numbers, "tokens", f"width={width} of the packed stream {name!r}", "width")
+    _check_alone(stream.tokens, width, name_of, "tokens", f"width={width} of the packed stream {name!r}", "width")
     sure_to_fit = stream.packed_rows * (width // max(int(stream.tokens.max()), 1))
     if batch_size and batch_size > sure_to_fit and _largest_sum(stream.tokens, batch_size, company) > width:
         raise SpecError(
@@ -56,12 +60,12 @@ def _check_rows(name: str, stream: Footprint, numbers: Array, batch_size: int | 
         )
 
 
-def _check_alone(sizes: Array, most: int, numbers: Array, unit: str, bound: str, option: str) -> None:
+def _check_alone(sizes: Array, most: int, name_of: Callable[[int], str], unit: str, bound: str, option: str) -> None:
     worst = int(sizes.argmax())
     if sizes[worst] > most:
         others = int(np.count_nonzero(sizes > most)) - 1
         raise SpecError(
-            f"Record {numbers[worst]} (counting from 0) can take {sizes[worst]} {unit}, which alone is over {bound}"
+            f"{name_of(worst)} can take {sizes[worst]} {unit}, which alone is over {bound}"
             f"{f'; so can {others} more' if others else ''}. "
             f"Raise {option} to {sizes[worst]}, or lower the spec's length limits or group sizes."
         )

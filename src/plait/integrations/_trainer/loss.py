@@ -65,8 +65,7 @@ class WeightedLoss(ExactEpochs):
             hooks.require_calls(self._hooks_called)
         self._batch_weight = weight = self._weight_of(inputs)
         if inputs.info.filler:  # a mean over no targets can have NaN gradients, which a weight of 0 would not remove
-            row = self._loader._source.row_of_filler(inputs)
-            inputs.update(self._loader._delivery.one_row(row, self._loader.epoch, filler=False))
+            inputs.update(self._loader._source.with_labels(inputs, self._loader.epoch))
         # Trainer divides the loss by this. Weighting here holds for any model, and for any subclass's compute_loss.
         self.current_gradient_accumulation_steps = divisor = self._targets_per_rank / weight if weight else math.inf
         inputs = self._prepare_inputs(inputs)  # first, since the checker knows a pack by the identity of its tensor

@@ -20,6 +20,7 @@ from plait._data.mix import Mix
 from plait._encoding.spec.batch import Batch
 from plait._loading.loader import Loader
 from plait._loading.loader.delivery import Delivery
+from plait._loading.loader.loader import whole_source
 from plait._loading.loader.world import find_rank
 from plait._loading.planner import split_batches
 from plait.integrations.sentence_transformers._checks import check_group_sizes, check_trainer
@@ -118,7 +119,8 @@ class Sampler:
         ranks = find_rank(None, None)[1] if rows.separate else 1
         if ranks > 1:
             options["drop_last"] = True  # as the library has it on several ranks
-        self._plans = Loader(self._shared.data, batch_size=size, rank=0, world_size=ranks, **options)._source
+        loader = Loader(self._shared.data, batch_size=size, rank=0, world_size=ranks, **options)
+        self._plans = whole_source(loader, "Sampler")
         self.drop_last = self._plans.options.settings.drop_last
         self._check_plans(epochs)
         steps = [self._plans.count_steps(epoch) for epoch in range(epochs or 1)]
@@ -157,6 +159,6 @@ class Sampler:
     def _plan(self, epoch: int) -> Ragged:
         """Return all ranks' batches in the order in which accelerate deals them: step by step, one for each rank."""
         ranks = self._plans.options.world_size
-        shares = [self._plans.steps(epoch, self._plans.start, rank).batches for rank in range(ranks)]
+        shares = [self._plans.steps(epoch, self._plans.start(epoch), rank).batches for rank in range(ranks)]
         plan = Ragged.concatenate(shares)
         return plan.take(np.arange(len(plan)).reshape(ranks, -1).T.ravel())
