@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 import json
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -38,7 +38,7 @@ class Summary:
     skipped: int
     dropped: int
     reasons: dict[str, int]
-    _listing: Array = field(repr=False, compare=False)
+    _listing: Array | Callable[[], Array] = field(repr=False, compare=False)
     _all_notes: Sequence[CountedNote] = field(default=(), repr=False, compare=False)
     notes: dict[str, int] = field(init=False)
 
@@ -51,7 +51,7 @@ class Summary:
 
     def skipped_records(self) -> Iterator[Skipped]:
         """Yield the skipped records in source order, then the skipped rows of tables."""
-        return read_listing(self._listing)
+        return read_listing(self._listing() if callable(self._listing) else self._listing)
 
     def __str__(self) -> str:
         text = f"{self.kept + self.cut + self.skipped:,} records: {self.kept:,} kept whole, {self.cut:,} cut"

@@ -12,13 +12,13 @@ from plait._core.arguments import require_count, require_one_of, suggests_option
 from plait._core.errors import SpecError, show
 from plait._data.dataset import Dataset, RecordSet, require_dataset
 from plait._data.dataset.concatenation import why_unlike, why_unlike_makeups
-from plait._data.streaming.dataset import NoLength, StreamingDataset
-from plait._data.streaming.mixture import StreamingMixture
-from plait._encoding.spec import Spec
 from plait._data.mix.cycle import count_tokens
 from plait._data.mix.mixture import Mixture
 from plait._data.mix.quotas import Quotas, apportion, is_by_step, read_schedule, read_weights, tempered
+from plait._data.streaming.dataset import NoLength, StreamingDataset
+from plait._data.streaming.mixture import StreamingMixture
 from plait._encoding.fields.labels.classes import class_name
+from plait._encoding.spec import Spec
 from plait._encoding.spec.classes import classes_held
 
 

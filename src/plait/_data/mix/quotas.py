@@ -10,8 +10,8 @@ from numbers import Real
 from typing import Any
 
 from plait._core.arguments import require_count
-from plait._data.streaming.mixture import Weights
 from plait._core.errors import SpecError, show, suggest
+from plait._data.streaming.mixture import Weights
 
 
 @dataclass(frozen=True)

@@ -13,5 +13,6 @@ from plait._loading.loader.collect import collect
 from plait._loading.loader.loader import Loader
 from plait._loading.loader.micro_batches import micro_batches
 from plait._loading.loader.outputs import Outputs
+from plait._loading.loader.streaming import source as streaming_source  # noqa: F401
 
 __all__ = ["Loader", "Outputs", "collect", "micro_batches"]

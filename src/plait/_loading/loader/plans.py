@@ -5,7 +5,6 @@ from __future__ import annotations
 from dataclasses import replace
 from functools import cached_property
 
-from plait._core.errors import SpecError
 from plait._core.footprint import DistinctFootprint
 from plait._core.hashing import array_fingerprint
 from plait._core.ragged import Array, Ragged
@@ -15,6 +14,7 @@ from plait._data.dataset.families import families_of_rows
 from plait._encoding.spec.sharing import require_free_shapes
 from plait._loading.planner import Footprints, Settings, check_limits, shared_keys
 from plait._loading.planner.bundles import Bundles, bundle
+from plait._loading.planner.limits import require_lengths
 from plait._loading.planner.planner import plan_epoch
 
 
@@ -104,9 +104,9 @@ class Plans:
         return self.records.footprints(slice(count), epoch=epoch, seed=self.settings.seed)
 
     def _check(self) -> None:
-        settings, streams = self.settings, self._footprints(0, count=1).values()
-        if settings.needs_lengths and not streams:
-            raise SpecError("The spec has no stream, so there are no lengths to go by. Pass batch_size alone.")
+        settings, first = self.settings, self._footprints(0, count=1)
+        require_lengths(first, settings)
+        streams = first.values()
         if not settings.max_tokens and not any(each.packed and (each.width or each.max_rows) for each in streams):
             return
         if settings.count == "distinct":

@@ -13,7 +13,7 @@ from plait._data.dataset import RecordSet
 from plait._data.dataset.migrations import earlier_stores, replaced_fingerprints, stores_with_the_same_records
 from plait._loading.loader.plans import Plans
 
-STATE_VERSION = 1
+STATE_VERSION, STREAMING_VERSION = 1, 2
 _SAVED_ONLY_IF_SET: dict[str, Any] = {"count": "padded", "together": None}  # a state without them means these
 AFRESH = "Without the state, set_epoch() starts an epoch from its beginning, which repeats what the run saw of it."
 
@@ -29,14 +29,16 @@ def as_saved() -> Iterator[None]:
         raise Error(f"The state is damaged ({error!r}). Pass it as it was saved. {AFRESH}") from error
 
 
-def require_version(state: Mapping[str, Any]) -> None:
+def require_version(state: Mapping[str, Any], wanted: int = STATE_VERSION) -> None:
     if not isinstance(state, Mapping) or "version" not in state:
         raise Error(f"{show(state)} is not a loader's state. Pass what state_dict() returned.")
-    if state["version"] != STATE_VERSION:
+    if state["version"] not in (STATE_VERSION, STREAMING_VERSION):
         raise Error(
-            f"The state has version {show(state['version'])}, and this plait reads version {STATE_VERSION}. "
+            f"The state has version {show(state['version'])}, and this plait reads up to version {STREAMING_VERSION}. "
             f"Resume with the release that saved it. {AFRESH}"
         )
+    if state["version"] != wanted:
+        refuse_changes([f"streaming={state['version'] == STREAMING_VERSION}"])
 
 
 def saved_settings(plans: Plans) -> dict[str, Any]:

@@ -18,6 +18,11 @@ Company = Literal["neighbours", "others", "copies"]
 _UNITS = {"width": "tokens", "max_rows": "sequences"}
 
 
+def require_lengths(footprints: Footprints, settings: Settings) -> None:
+    if settings.needs_lengths and not footprints:
+        raise SpecError("The spec has no stream, so there are no lengths to go by. Pass batch_size alone.")
+
+
 def check_limits(
     footprints: Footprints, records: Array | Callable[[int], str], settings: Settings, company: Company
 ) -> None:
@@ -48,7 +53,9 @@ def check_limits(
         _check_alone(record_costs(footprints), max_tokens, name_of, unit, bound, "max_tokens")
 
 
-def _check_rows(name: str, stream: Footprint, name_of: Callable[[int], str], batch_size: int | None, company: Company) -> None:
+def _check_rows(
+    name: str, stream: Footprint, name_of: Callable[[int], str], batch_size: int | None, company: Company
+) -> None:
     """Check a stream that is packed into several rows. The planner keeps a record's sequences in one of them."""
     width = stream.width or 0
     _check_alone(stream.tokens, width, name_of, "tokens", f"width={width} of the packed stream {name!r}", "width")

@@ -19,6 +19,7 @@ from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from plait._core.errors import Error
 from plait._loading.loader import Loader
+from plait._loading.loader.loader import whole_source
 from plait.integrations._trainer.hooks import incompatible
 
 _STATE_FILE = "plait_loader.json"
@@ -43,7 +44,7 @@ class ExactEpochs(transformers.Trainer):  # type: ignore[misc]
         return dataloader  # it has its position already
 
     def num_examples(self, dataloader: Loader) -> int:
-        return dataloader._source.rows_in(dataloader.epoch)
+        return whole_source(dataloader, "An epoch's length").rows_in(dataloader.epoch)
 
     def _inner_training_loop(self, *args: Any, resume_from_checkpoint: str | None = None, **kwargs: Any) -> Any:
         self._hooks_called = frozenset(["_inner_training_loop"])
@@ -140,7 +141,7 @@ class ExactEpochs(transformers.Trainer):  # type: ignore[misc]
         """
         source = self._loader._source
         epoch, position = source.restore(self._loader.state_dict())
-        left = len(source.steps(epoch, position))
+        left = source.begin_pass(epoch, position).steps_left or 0
         done = max(len(self._loader) - left, 0)
         return self._count_updates(done) * self.args.gradient_accumulation_steps, left
 

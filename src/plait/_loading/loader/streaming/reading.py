@@ -1,0 +1,143 @@
+"""Reading and encoding slices ahead of their use: files on some threads, and the tokenizer on others or in workers."""
+
+from __future__ import annotations
+
+import datetime
+import sys
+import threading
+from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any, NamedTuple
+
+from plait._data.streaming.shards import EncodedSlice, Shards
+from plait._loading.loader.background import called_in_workers
+from plait._loading.loader.delivery import DeliveryOptions
+
+_READING_THREADS = 8
+_ENCODING_THREADS = 2  # one runs Python while the other is in the tokenizer
+_END = object()
+
+
+class SectionName(NamedTuple):
+    dataset: int
+    shard: int
+    number: int
+    out_of: int
+
+
+SliceName = tuple[SectionName, int]
+
+
+class ReadSlice(NamedTuple):
+    """`encoded` is None if the section ends before this slice."""
+
+    encoded: EncodedSlice | None
+    is_last: bool
+
+
+class _Cursor:
+    """A section that is being read. It stays one slice ahead, to know which is the last."""
+
+    def __init__(self, shards: Shards, section: SectionName) -> None:
+        self._start = partial(shards.read, section.shard, section.number, section.out_of)
+        self._slices: Generator[Any, None, None] | None = None
+        self._index, self._next = 0, _END
+        self.latest: Future[tuple[Any, bool]] | None = None
+
+    def read(self, index: int, before: Future[Any] | None) -> tuple[Any, bool]:
+        """Return that raw slice and whether it is the last, once the call that was asked for `before` is done."""
+        if before is not None:
+            before.result()  # if that failed, so would this, after as many tries
+        try:
+            if self._slices is None or index < self._index:
+                self._slices = self._start()
+                self._index, self._next = 0, next(self._slices, _END)
+            raw = _END
+            while self._index <= index and self._next is not _END:
+                raw = self._next if self._index == index else _END
+                self._index, self._next = self._index + 1, next(self._slices, _END)
+            return raw, self._next is _END
+        except BaseException:
+            self._slices = None
+            raise
+
+
+class SliceReader:
+    """Keeps what it was last asked for from one pass to the next. It has threads only while it is `running`."""
+
+    def __init__(self, datasets: Sequence[Shards], date: str, options: DeliveryOptions) -> None:
+        self.date, self._datasets, self._options = date, datasets, options
+        self._slices: dict[SliceName, Future[ReadSlice]] = {}
+        self._raw: dict[SliceName, Future[tuple[Any, bool]]] = {}  # of the slices that are not encoded yet
+        self._cursors: dict[SectionName, _Cursor] = {}
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        options, today = self._options, datetime.date.fromisoformat(self.date)
+        encode: Callable[[Any], EncodedSlice] = partial(_encode, self._datasets, today)
+        workers = options.num_workers if any(shards.needs_workers for shards in self._datasets) else 0
+        with ExitStack() as stack:
+            self._encode_here = self._encode_slowly = encode
+            if workers:  # before the threads, which a fork would not survive
+                self._encode_slowly = stack.enter_context(called_in_workers(encode, workers, options.start_method))
+            self._reading = ThreadPoolExecutor(_READING_THREADS, "plait-read")
+            self._encoding = ThreadPoolExecutor(workers or _ENCODING_THREADS, "plait-encode")
+            stack.callback(self._stop)
+            yield
+
+    def hold(self, slices: Iterable[SliceName], sections: Collection[SectionName]) -> None:
+        """Start on these slices, keep those `sections` open, and let go of all else."""
+        wanted = list(dict.fromkeys(slices))
+        self._slices = {name: self._slices[name] for name in wanted if name in self._slices}
+        self._raw = {name: self._raw[name] for name in wanted if name in self._raw and not self._is_encoded(name)}
+        missing = [name for name in wanted if name not in self._slices]
+        for name in sorted(missing, key=lambda name: name[1]):  # a section can only be read forwards
+            self._request(name)
+        busy = {section for (section, _), future in self._slices.items() if not future.done()}
+        self._cursors = {name: each for name, each in self._cursors.items() if name in sections or name in busy}
+
+    def get(self, name: SliceName) -> ReadSlice:
+        if name not in self._slices:
+            self._request(name)
+        return self._slices[name].result()
+
+    def _request(self, name: SliceName) -> None:
+        section, index = name
+        if name not in self._raw:
+            cursor = self._cursors.setdefault(section, _Cursor(self._datasets[section.dataset], section))
+            self._raw[name] = cursor.latest = self._reading.submit(cursor.read, index, cursor.latest)
+        self._slices[name] = self._encoding.submit(self._encoded, section.dataset, self._raw[name])
+
+    def _is_encoded(self, name: SliceName) -> bool:
+        return name in self._slices and self._slices[name].done()
+
+    def _encoded(self, dataset: int, reading: Future[tuple[Any, bool]]) -> ReadSlice:
+        raw, is_last = reading.result()
+        encode = self._encode_slowly if self._datasets[dataset].needs_workers else self._encode_here
+        return ReadSlice(None if raw is _END else encode((dataset, raw)), is_last)
+
+    def _stop(self) -> None:
+        """Drop what has not begun and what has failed, so that the next pass tries those afresh."""
+        for pool in (self._encoding, self._reading):
+            pool.shutdown(wait=False, cancel_futures=True)
+        # At exit the threads are frozen, and the garbage collector may end a pass on one of them.
+        if sys.is_finalizing() or threading.current_thread().name.startswith("plait-"):
+            self._cursors = {}
+        else:
+            self._encoding.shutdown()
+            self._reading.shutdown()
+        self._raw = {name: each for name, each in self._raw.items() if _has_succeeded(each)}
+        self._slices = {name: each for name, each in self._slices.items() if _has_succeeded(each)}
+        for cursor in self._cursors.values():
+            cursor.latest = None
+
+
+def _has_succeeded(future: Future[Any]) -> bool:
+    return future.done() and not future.cancelled() and future.exception() is None
+
+
+def _encode(datasets: Sequence[Shards], today: datetime.date, task: tuple[int, Any]) -> EncodedSlice:
+    dataset, raw = task
+    return datasets[dataset].encode(raw, today)

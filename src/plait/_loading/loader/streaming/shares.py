@@ -1,0 +1,131 @@
+"""How much of each dataset a round takes, and the order that keeps the shares from step to step.
+
+An *amount* is in the unit that the mix's weights count, and a *cost* in that of the loader's budget.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from plait._core.ragged import Array
+from plait._data.streaming.mixture import Weights
+from plait._loading.loader.streaming.dealing import Dealer
+from plait._loading.loader.streaming.ledger import Ledger, Measure
+from plait._loading.planner import Settings
+
+# A pool holds this much, within these numbers of batches. More would pack little better, and delay the first batch.
+_POOL_TOKENS, _POOL_ROWS = 1 << 20, 2048
+_FEWEST_BATCHES, _MOST_BATCHES = 16, 256
+_FEWEST_OF_A_RARE_DATASET = 4
+
+
+class Want(NamedTuple):
+    """How much of a dataset each rank should draw, by some measure."""
+
+    measure: Measure
+    size: float
+
+
+def with_shares(ledger: Ledger, weights: Weights | None, unit: Measure, dealers: Sequence[Dealer]) -> Ledger:
+    """Set the shares of what comes next. Without weights they follow what is left, so all datasets end together."""
+    accounts = ledger.accounts
+    if weights:
+        shares = weights.shares(ledger.epoch, ledger.step)
+        owed = [each.owed if shares == ledger.shares else 0.0 for each in accounts]
+    else:
+        left = [
+            int(each.amounts_left(unit).sum()) + (len(each.claims) + dealer.undealt(each)) * each.mean(unit, "slices")
+            for each, dealer in zip(accounts, dealers, strict=True)
+        ]
+        shares = tuple(amount / (sum(left) or 1) for amount in left)
+        owed = [each.owed if share else 0.0 for each, share in zip(accounts, shares, strict=True)]
+        owed = [own - share * sum(owed) for own, share in zip(owed, shares, strict=True)]
+    accounts = tuple(replace(each, owed=own) for each, own in zip(accounts, owed, strict=True))
+    return replace(ledger, accounts=accounts, shares=shares)
+
+
+def cost_measure(settings: Settings) -> Measure:
+    if settings.max_tokens is None:
+        return "rows"
+    return "distinct" if settings.count == "distinct" else "tokens"
+
+
+def _pool_size(settings: Settings) -> tuple[int, int]:
+    """Return the number of batches in a pool, and the cost of one."""
+    cost = settings.max_tokens or settings.batch_size or 1
+    batches = (_POOL_TOKENS if settings.max_tokens else _POOL_ROWS) // cost
+    return min(max(batches, _FEWEST_BATCHES), _MOST_BATCHES), cost
+
+
+def shared_wants(ledger: Ledger, unit: Measure, settings: Settings, world_size: int) -> list[Want]:
+    """Fill one pool with all datasets by their shares, and make up for what each is owed."""
+    measure, (batches, cost) = cost_measure(settings), _pool_size(settings)
+    accounts, shares = ledger.accounts, ledger.shares
+    if len(accounts) == 1:
+        return [Want(measure, batches * cost * shares[0])]
+    cost_of_a_unit = sum(share * each.mean(measure, unit) for share, each in zip(shares, accounts, strict=True))
+    total = batches * cost / (cost_of_a_unit or 1)
+    return [
+        Want(unit, max(share * total + each.owed / world_size, 0) if share else 0)
+        for share, each in zip(shares, accounts, strict=True)
+    ]
+
+
+def separate_wants(ledger: Ledger, unit: Measure, plans: Sequence[Settings]) -> list[Want]:
+    """Give each dataset a pool of its own, with batches for its share of the steps."""
+    steps = [
+        share * account.mean(cost_measure(settings), unit) / _pool_size(settings)[1]
+        for share, account, settings in zip(ledger.shares, ledger.accounts, plans, strict=True)
+    ]
+    wants = []
+    for own, settings in zip(steps, plans, strict=True):
+        batches, cost = _pool_size(settings)
+        count = max(round(batches * own / sum(steps)), _FEWEST_OF_A_RARE_DATASET) if own else 0
+        wants.append(Want(cost_measure(settings), count * cost))
+    return wants
+
+
+def balanced_order(amounts: Array, shares: Array, owed: Array) -> Array:
+    """Order batches that hold these `amounts` of each dataset, so that any run of them keeps to the shares.
+
+    Each step takes the first batch that has more than its share of the dataset that is furthest behind.
+    """
+    surplus = amounts - amounts.sum(axis=1, keepdims=True) * shares
+    helps, is_left = (surplus > 0).T.copy(), np.ones(len(amounts), np.bool_)
+    order = np.empty(len(amounts), np.int64)
+    for step in range(len(order)):
+        candidates = helps[owed.argmax()] & is_left
+        order[step] = batch = (candidates if candidates.any() else is_left).argmax()
+        is_left[batch] = False
+        owed = owed - surplus[batch]
+    return order
+
+
+def turns_of_plans(amounts: Sequence[Sequence[int]], is_last: Sequence[bool], ledger: Ledger) -> list[int]:
+    """Return the dataset of each step, in a mix of separate batches. `amounts` has those of each dataset's steps.
+
+    It stops when a dataset is due that has no step left, unless that is because it `is_last` in the epoch.
+    """
+    shares, owed = ledger.shares, [account.owed for account in ledger.accounts]
+    taken, turns = [0] * len(amounts), list[int]()
+    running = {number for number, own in enumerate(amounts) if len(own)}
+
+    def due_after(number: int) -> tuple[float, int]:
+        half_a_step = amounts[number][min(taken[number], len(amounts[number]) - 1)] / 2
+        return (half_a_step - owed[number]) / shares[number], number
+
+    while running:
+        number = min(running, key=due_after)
+        if taken[number] < len(amounts[number]):
+            turns.append(number)
+            owed[number] -= amounts[number][taken[number]]
+            taken[number] += 1
+        elif is_last[number]:
+            running.remove(number)
+        else:
+            break
+    return turns
