@@ -1,6 +1,9 @@
 """What the tests of input share: a way to see the records that `prepare` read."""
 
+import threading
 import warnings
+from contextlib import contextmanager
+from http.server import ThreadingHTTPServer
 
 import pytest
 from support import BERT, tokenizer
@@ -41,3 +44,14 @@ def save(name, content):
 def empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("PLAIT_CACHE", str(tmp_path / ".cache"))
+
+
+@contextmanager
+def serving(handler):
+    pytest.importorskip("aiohttp")
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        try:
+            yield f"127.0.0.1:{server.server_port}"
+        finally:
+            server.shutdown()

@@ -56,10 +56,10 @@ def pretraining(
     keep: Sequence[str] = (),
     **options: Unpack[LayoutOptions],
 ) -> plait.Spec:
-    """Train a causal language model on `text`, or on a text file's lines. A batch has the model's inputs and `labels`.
+    """Train a causal language model on `text`, on a text file's lines, or on files of token ids.
 
-    Every token after a document's first is a target once. `layout="packed"` saves the padding, on a model that keeps
-    a pack's documents apart.
+    A batch has the model's inputs and `labels`. Every token after a document's first is a target once.
+    `layout="packed"` saves the padding, on a model that keeps a pack's documents apart.
 
     Args:
         max_length: The most tokens in a row. A longer document becomes several rows, called windows.

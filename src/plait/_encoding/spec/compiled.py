@@ -17,6 +17,7 @@ from plait._encoding.fields.groups.group import GroupNode
 from plait._encoding.fields.labels.annotation import Annotation
 from plait._encoding.fields.node import Node, Placement
 from plait._encoding.fields.streams.chat import Chat
+from plait._encoding.fields.streams.documents import vocabulary_of
 from plait._encoding.fields.streams.rendered import RenderedNode
 from plait._encoding.fields.streams.stream import StreamNode
 from plait._encoding.fields.streams.text import is_text
@@ -26,6 +27,7 @@ from plait._encoding.spec.unread import SPLIT_COLUMNS, UnreadColumnCheck
 from plait._input.adapters import conversations
 from plait._input.reading import Wanted
 from plait._input.records import ID_COLUMNS
+from plait._input.token_documents import TOKENS_COLUMN
 from plait._input.unread import JUDGMENTS, Needed
 
 
@@ -193,6 +195,7 @@ class CompiledSpec:
             layout=adapter.layout if adapter else None,
             words=str(self.adapter.options.get("words", "")) if self.adapter else "",
             tags=str(self.adapter.options.get("tags", "")) if self.adapter else "",
+            vocabulary=None if TOKENS_COLUMN in kept else vocabulary_of(self.nodes),
         )
 
     def table_columns(self) -> Wanted:

@@ -9,8 +9,9 @@ from typing import Any, NamedTuple, TypeVar
 
 from plait._core.errors import SpecError
 from plait._input.reading.files.finding import find_locations, listed_in, may_be_listing
+from plait._input.reading.files.indexes import index_of
 from plait._input.reading.files.locations import Location
-from plait._input.reading.files.names import suffix_of
+from plait._input.reading.files.names import Partition, suffix_of
 from plait._input.reading.files.ranges import RangedFile
 from plait._input.reading.scanning import paths_or_objects, sources_in
 from plait._input.reading.sections import Access, Division, read_request
@@ -68,8 +69,13 @@ def _files_of(request: ReadRequest) -> list[RangedFile]:
         return found
 
     found = find_locations(paths, request, listed, lambda look, each: _for_each(look, each, is_remote=is_remote))
-    is_unknown = any(location.system and location.size is None for location, _ in found)
-    return _for_each(lambda each: RangedFile.at(*each), found, is_remote=is_unknown)
+    needs_requests = any(each.system and (each.size is None or each.name.endswith(".bin")) for each, _ in found)
+    return _for_each(lambda each: _ranged_file(request, *each), found, is_remote=needs_requests)
+
+
+def _ranged_file(request: ReadRequest, location: Location, partition: Partition) -> RangedFile:
+    file, index = RangedFile.at(location, partition), index_of(location, request)
+    return replace(file, index=RangedFile.at(index)) if index else file
 
 
 def _divisions(files: Sequence[RangedFile], request: ReadRequest) -> Iterator[Division]:

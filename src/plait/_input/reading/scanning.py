@@ -140,6 +140,8 @@ class _Reading:
             digest, size = file.digest()
             kind = "json" if FORMATS.get(file.suffix) == "json" else file.suffix
             state.update(f"{digest} {kind} {file.compression}".encode())
+            if file.index:
+                state.update(file.index.digest()[0].encode())
             seen.append((file, size, stamp))
         digest = state.hexdigest()
         partitions = [list(file.partition) for file in self._files]

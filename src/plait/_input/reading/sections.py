@@ -21,7 +21,7 @@ from plait._input.reading.files.locations import Location
 from plait._input.reading.files.names import FORMATS
 from plait._input.reading.files.opening import is_utf8
 from plait._input.reading.files.ranges import RangedFile
-from plait._input.reading.formats import Reader, in_partition, json_files, reader_of, text_files
+from plait._input.reading.formats import Reader, in_partition, json_files, reader_of, text_files, tokens
 from plait._input.reading.json_text import carry
 from plait._input.reading.reshaping.steps import Reshaping, is_word_table
 from plait._input.reading.slices import Chunk, Piece, Slice, records_in, runs
@@ -93,6 +93,7 @@ class Access(NamedTuple):
 
     reader: Reader
     is_word_table: bool = False
+    token_file: tokens.TokenFile | None = None
 
     @classmethod
     def of(cls, file: RangedFile, request: ReadRequest) -> Access:
@@ -100,12 +101,14 @@ class Access(NamedTuple):
             problem = "this is a list of other files, but the first file with its ending holds records"
             raise RecordError(file.name, None, problem, "Pass it as a Source of its own, or leave it out")
         access = cls(reader_of(file, request))
+        if access.reader is tokens.pieces:
+            return cls(access.reader, token_file=tokens.open_tokens(file, request))
         return cls(access.reader, is_word_table(file, access.pieces(file, request), request))
 
     def estimator(self, file: RangedFile, request: ReadRequest) -> Callable[[RangedFile], Division]:
         """Return a function that guesses from its size how a file of this one's kind divides."""
         slices_per_byte = (_LIKELY_COMPRESSION if file.compression else 1) / request.most_bytes
-        sections_per_byte = slices_per_byte if self._has_line_ranges(file, request) else 0
+        sections_per_byte = slices_per_byte if self.token_file or self._has_line_ranges(file, request) else 0
         if _is_parquet(file) and file.is_seekable and not file.compression:
             from plait._input.reading.formats import parquet_sections  # pyarrow takes long to import
 
@@ -125,6 +128,9 @@ class Access(NamedTuple):
         """Yield a section's slices. A file that cannot be entered in the middle has them all in section 0."""
         if self._has_line_ranges(file, request):
             yield from self._line_slices(file, request, section, sections)
+        elif self.token_file:
+            for documents in self.token_file.section(section, sections, request.most_bytes):
+                yield FileSlice([in_partition(documents.piece(), file)])
         elif self.is_word_table:
             yield from self._sentence_slices(file, request) if section == 0 else ()
         elif _is_parquet(file):

@@ -11,6 +11,7 @@ from typing import Any, Literal, TypeAlias
 
 from plait._core.errors import SpecError, show
 from plait._input.reading.slices import CHUNK_BYTES
+from plait._input.token_documents import Vocabulary
 
 FileLayout = Literal["lines", "conll", "squad"]
 
@@ -85,6 +86,7 @@ class Wanted:
         has_chats: Whether the spec renders chats, in which the nulls that Arrow adds to objects would show.
         layout: A file layout that only some recipes read, and that a file's name and start do not give away.
         words, tags: For the layout "conll", the column with the words and the column with their tags.
+        vocabulary: The tokenizer's, if the spec takes files of token ids.
     """
 
     names: frozenset[str]
@@ -95,6 +97,7 @@ class Wanted:
     layout: FileLayout | None = None
     words: str = ""
     tags: str = ""
+    vocabulary: Vocabulary | None = None
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.names)

@@ -2,34 +2,22 @@
 
 import io
 import json
-import threading
 import traceback
 import zipfile
-from contextlib import contextmanager, suppress
-from http.server import BaseHTTPRequestHandler, SimpleHTTPRequestHandler, ThreadingHTTPServer
+from contextlib import suppress
+from http.server import BaseHTTPRequestHandler, SimpleHTTPRequestHandler
 from pathlib import Path
 from typing import ClassVar
 
 import fsspec
 import pytest
-from reading_files import column, empty_folder, prepared, save  # noqa: F401
+from reading_files import column, empty_folder, prepared, save, serving  # noqa: F401
 
 import plait
 
 TEXTS = [f"owl {number}" for number in range(2000)]
 BODY = "".join(json.dumps({"text": text}) + "\n" for text in TEXTS).encode()
 SECRET = "s3same9"
-
-
-@contextmanager
-def serving(handler):
-    pytest.importorskip("aiohttp")
-    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        try:
-            yield f"127.0.0.1:{server.server_port}"
-        finally:
-            server.shutdown()
 
 
 def answering(*answers):

@@ -24,14 +24,13 @@ from plait._encoding.spec import Spec
 from plait._encoding.spec.encoders import Encoder
 from plait._encoding.spec.unread import refuse_mixed_records
 from plait._input.reading import Chunk, Source
+from plait._input.reading.files.names import TOKEN_SUFFIXES
 from plait._input.reading.listing import ListedFile
 from plait._input.reading.sections import Access, FileSlice, LineOffset, read_request
 
 
 class FileShards(Shards):
     """Each file is a shard. A raw slice is the number of its shard and a `FileSlice`."""
-
-    needs_workers = True
 
     def __init__(
         self,
@@ -51,6 +50,7 @@ class FileShards(Shards):
             Shard(file.name, file.size, digest, sections, slices, slices > sections)
             for file, _, digest, (sections, slices) in files
         ]
+        self.needs_workers = not all(each.file.suffix in TOKEN_SUFFIXES for each in files)
         self._sources, self._files, self._table_stores, self._own_fields = sources, files, tables, own_fields
         self._skip, self._fast, self._slice_bytes = skip, fast, slice_bytes
         self._requests = [read_request(source, self.compiled.source_columns(), slice_bytes) for source in sources]

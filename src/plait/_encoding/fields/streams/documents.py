@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import lru_cache, partial
 
 import numpy as np
@@ -13,7 +13,7 @@ from plait._core.hashing import row_keys
 from plait._core.ragged import Array, Ragged
 from plait._encoding.fields.deduplicator import Deduplicator
 from plait._encoding.fields.items import Items, SomeItems
-from plait._encoding.fields.node import EncodeState, FieldArrays, Placement
+from plait._encoding.fields.node import EncodeState, FieldArrays, Node, Placement
 from plait._encoding.fields.reading import read_texts
 from plait._encoding.fields.streams.names import cuts_table
 from plait._encoding.fields.streams.rendered import RenderedNode, kinds_with_repeats, skip_blank_documents
@@ -25,7 +25,7 @@ from plait._encoding.text.rendered import RenderedText
 from plait._encoding.text.template import Column, Template
 from plait._encoding.text.token_row import NO_IDS, TokenRow
 from plait._encoding.text.windows import Windows, WindowShape
-from plait._input.token_documents import TokenDocument, Vocabulary
+from plait._input.token_documents import TOKENS_COLUMN, TokenDocument, Vocabulary
 
 _Document = str | TokenDocument
 
@@ -61,17 +61,7 @@ class DocumentNode(RenderedNode):
     ) -> None:
         super().__init__(field, where, renderer)
         self._shape, self._render = shape, render
-        [self.column] = renderer.slots
-
-    @property
-    def vocabulary(self) -> Vocabulary:
-        traits = self.tokenizer.traits
-        before, after = self.tokenizer.special_tokens["single"].ids
-        separators = {*before, *after, *({traits.pad_id} & set(traits.controls.values()))}
-        if traits.eos_id is not None:
-            separators.add(traits.eos_id)
-        others = {id: name for name, id in traits.controls.items() if id not in separators}
-        return Vocabulary(traits.size, traits.eos_id, tuple(sorted(separators)), others)
+        [self._column] = renderer.slots
 
     def encode(self, items: Items, state: EncodeState) -> FieldArrays:
         documents, seen = self._read(items), state.deduplicator(self.path)
@@ -90,18 +80,18 @@ class DocumentNode(RenderedNode):
         encoded = self._with_refs(arrays, new, seen, windows.counts, None)
         new.report(seen, items)
         if self.where.main and not self.where.inference:
-            values = zip(items.column(self.column), documents, strict=True)
+            values = zip(items.column(self._column), documents, strict=True)
             read = [document if type(value) is TokenDocument else value for value, document in values]
-            skip_blank_documents(items, {self.column: read})
+            skip_blank_documents(items, {self._column: read})
         return encoded
 
     def _read(self, items: Items) -> list[_Document]:
-        documents = items.column(self.column)
+        documents = items.column(self._column)
         as_text = [item for item, value in enumerate(documents) if type(value) is not TokenDocument]
         if len(as_text) < len(documents):
             backend = backend_of(self.tokenizer)
             documents = [self._or_text(each, backend) if type(each) is TokenDocument else each for each in documents]
-        texts = read_texts(SomeItems(items, as_text), self.column, optional=self.reads[self.column])
+        texts = read_texts(SomeItems(items, as_text), self._column, optional=self.reads[self._column])
         for item, text in zip(as_text, texts, strict=True):
             documents[item] = text
         return documents
@@ -137,7 +127,7 @@ class DocumentNode(RenderedNode):
 
     def _row_by_row(self, texts: dict[int, str], new: NewRows, *, fast: bool) -> Windows:
         numbers, values = list(texts), list(texts.values())
-        unrendered = Unrendered(values, lambda row: self._render({self.column: values[row]}))
+        unrendered = Unrendered(values, lambda row: self._render({self._column: values[row]}))
         own = NewRows.render(unrendered, Deduplicator(), merge=False)
         own.tokenize(self._encode_options, partial(self._fault_of, []), reserved=None, siblings=None, fast=fast)
         new.faults = {numbers[row]: fault for row, fault in own.faults.items()}
@@ -146,6 +136,20 @@ class DocumentNode(RenderedNode):
         ids = Ragged.from_lengths(joined(windows, TokenRow.edited_ids, np.uint32), for_each(windows, len))
         counts: Array = np.array([len(windows_of(token_row)) for token_row in own.token_rows])
         return Windows(ids, joined(windows, kinds_with_repeats, np.uint8), counts)
+
+
+def vocabulary_of(nodes: Sequence[Node]) -> Vocabulary | None:
+    """Return what the reader of token files must know, or None if the nodes need their documents as text."""
+    readers = [node for node in nodes if TOKENS_COLUMN in node.reads]
+    if len(readers) != 1 or not isinstance(readers[0], DocumentNode):
+        return None
+    tokenizer = readers[0].tokenizer
+    traits, (before, after) = tokenizer.traits, tokenizer.special_tokens["single"].ids
+    separators = {*before, *after, *({traits.pad_id} & set(traits.controls.values()))}
+    if traits.eos_id is not None:
+        separators.add(traits.eos_id)
+    others = {id: name for name, id in traits.controls.items() if id not in separators}
+    return Vocabulary(traits.size, traits.eos_id, tuple(sorted(separators)), others)
 
 
 def _identity(document: _Document) -> bytes | None:

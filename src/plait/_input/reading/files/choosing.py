@@ -8,7 +8,14 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from plait._core.errors import Error
 from plait._input.reading.files.locations import Location, all_below, in_natural_order, visible_children
-from plait._input.reading.files.names import FORMATS, compression_of, is_partition, partition_of, suffix_of
+from plait._input.reading.files.names import (
+    FORMATS,
+    TOKEN_SUFFIXES,
+    compression_of,
+    is_partition,
+    partition_of,
+    suffix_of,
+)
 from plait._input.reading.files.splits import is_held_out, refuse_mixed_splits
 
 _PROSE = re.compile("txt|md|rst|html?|tex")
@@ -26,7 +33,7 @@ _BOILERPLATE = re.compile(
 
 
 def chosen_files(
-    name: str, root: Location, matches: Iterable[Location], *, is_glob: bool, reads_text: bool
+    name: str, root: Location, matches: Iterable[Location], *, is_glob: bool, reads_text: bool, reads_tokens: bool
 ) -> list[Location]:
     """Return the data files among a folder's entries or a glob's `matches`, which lie below `root`, in natural order.
 
@@ -36,6 +43,8 @@ def chosen_files(
     _refuse_other_layouts(matches)
     files, unopened = _files_and_folders(matches)
     chosen = [file for file in files if _is_data(file)]
+    if reads_tokens and not chosen:
+        chosen = [file for file in files if suffix_of(file.base) in TOKEN_SUFFIXES]
     if is_glob and not chosen:
         chosen = _without_boilerplate(files)
     if not chosen:

@@ -16,8 +16,9 @@ from plait._core.errors import Error, RecordError, nearest, show
 from plait._core.strings import common_start
 from plait._input.reading.files import remote
 from plait._input.reading.files.choosing import chosen_files
+from plait._input.reading.files.indexes import index_of
 from plait._input.reading.files.locations import Location, locate, matching, protocols_of, visible_children
-from plait._input.reading.files.names import FORMATS, Partition, partition_of, suffix_of
+from plait._input.reading.files.names import FORMATS, TOKEN_SUFFIXES, Partition, partition_of, suffix_of
 from plait._input.reading.files.opening import File
 from plait._input.reading.source import PathLike, ReadRequest, Source
 
@@ -33,8 +34,11 @@ def find_files(paths: Iterable[PathLike], request: ReadRequest, scratch: Path) -
     def listed(location: Location) -> list[Location]:
         return listed_in(location, file_at(location), request.source) if may_be_listing(location.name) else []
 
-    found = find_locations(paths, request, listed)
-    return [replace(file_at(location), partition=partition) for location, partition in found]
+    def completed(location: Location, partition: Partition) -> File:
+        file, index = file_at(location), index_of(location, request)
+        return replace(file, partition=partition, index=file_at(index) if index else None)
+
+    return [completed(*each) for each in find_locations(paths, request, listed)]
 
 
 def find_locations(
@@ -76,7 +80,10 @@ def _matches(given: object, request: ReadRequest) -> tuple[Location, list[Locati
     else:
         raise _missing(location)
     reads_text = request.by_spec.layout in ("lines", "conll") or request.source.columns is not None
-    files = chosen_files(location.name, root, matches, is_glob=kind is None, reads_text=reads_text)
+    reads_tokens = request.by_spec.vocabulary is not None
+    files = chosen_files(
+        location.name, root, matches, is_glob=kind is None, reads_text=reads_text, reads_tokens=reads_tokens
+    )
     for file in files:
         if not file.system and not os.path.isfile(file.path):  # noqa: PTH113
             raise Error(f"{file.name} is a broken link, or no regular file. Fetch what it stands for, or remove it.")
@@ -137,9 +144,10 @@ def listed_in(location: Location, file: File, source: Source) -> list[Location]:
 def is_listing(location: Location, file: File, source: Source) -> bool:
     """Tell whether the file's first line is the name of a data file."""
     first = next(iter(file.head(source.encoding).lstrip().splitlines()), "").strip()
-    if "\t" in first or suffix_of(first) not in FORMATS:
+    if "\t" in first or suffix_of(first) not in (*FORMATS, *TOKEN_SUFFIXES):
         return False
-    if source.columns is not None and " " in first:  # the line may be a text that ends on a file's name
+    may_be_text = source.columns is not None or suffix_of(first) in TOKEN_SUFFIXES
+    if may_be_text and " " in first:  # the line may be a text that ends on a file's name
         return not remote.is_http(location.path) and _listed_file(first, location) is not None
     return True
 

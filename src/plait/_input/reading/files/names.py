@@ -12,6 +12,7 @@ FORMATS = {
     **dict.fromkeys(["parquet", "pq"], "parquet"),
     **dict.fromkeys(["conll", "conllu"], "conll"),
 }
+TOKEN_SUFFIXES = ("bin", "npy")
 
 # fsspec's `infer_compression` depends on what is installed, and would read only the first file of a ZIP archive.
 _COMPRESSIONS = {"gz": "gzip", "bz2": "bz2", "xz": "xz", "zst": "zstandard", "zstd": "zstandard"}

@@ -39,6 +39,7 @@ class File:
     system: Any = None  # an fsspec file system, or None for the local one
     shared: bool = True  # whether workers can open it too
     partition: Partition = ()
+    index: File | None = None  # the `.idx` beside one of Megatron's files of token ids
 
     @property
     def compression(self) -> str | None:

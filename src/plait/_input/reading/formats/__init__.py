@@ -6,6 +6,7 @@ parquet      Parquet. `arrow` handles the types that it shares with `datasets`.
              `parquet_sections` reads it for streaming.
 conll        A word and its tags on each line. `conll_columns` tells which cell is which.
 text_files   A document on each line.
+tokens/      Token ids, in Megatron's files or in flat arrays.
 objects      Lists, datasets and the results of `map`, which are no files.
 """
 
@@ -20,14 +21,14 @@ from plait._core.errors import RecordError
 from plait._core.hashing import fingerprint
 from plait._input.reading.files.names import FORMATS, Partition
 from plait._input.reading.files.opening import File
-from plait._input.reading.formats import conll, csv_files, json_files, text_files
+from plait._input.reading.formats import conll, csv_files, json_files, text_files, tokens
 from plait._input.reading.slices import Chunk, Piece
 from plait._input.reading.source import ReadRequest
 
 Reader = Callable[[File, IO[bytes], ReadRequest], Iterator[Piece]]
 
 _BINARY_SUFFIXES = {
-    *("arrow", "avro", "feather", "npy", "npz", "ods", "orc", "pickle", "pkl", "pt", "xls", "xlsx"),
+    *("arrow", "avro", "feather", "npz", "ods", "orc", "pickle", "pkl", "pt", "xls", "xlsx"),
     *("7z", "br", "lz4", "lzma", "rar", "snappy", "tar", "tgz", "zip"),
 }
 _OPENS_JSON = re.compile(r'(\[\s*)?\{\s*"')
@@ -69,6 +70,8 @@ def _with_partition(read: Callable[[], Iterable[Chunk]], partition: Partition) -
 def reader_of(file: File, request: ReadRequest) -> Reader:
     """Choose a reader by the file's ending, the layout that the spec reads, and the file's start."""
     kind = FORMATS.get(file.suffix)
+    if tokens.holds_tokens(file, request):
+        return tokens.pieces
     if file.suffix in _BINARY_SUFFIXES:
         cure = "Save it as JSON Lines, CSV or Parquet, or load it yourself and pass the records"
         raise RecordError(file.name, None, f"plait does not read .{file.suffix} files", cure)
