@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import codecs
+import io
 import json
 import re
 from collections.abc import Callable, Iterator
@@ -76,7 +77,7 @@ def _lines(file: File, read: Callable[[int], bytes]) -> Iterator[bytes]:
     rest = b""
     done = 0
     while block := read(max(1 << 16, min(len(rest), MAX_RECORD_BYTES // 4))):
-        lines = (rest + block).splitlines(keepends=True)
+        lines = _split_lines(rest + block)
         if is_too_large(lines[0]):
             raise too_large().at(file.line(done + 1))
         rest = lines.pop()
@@ -84,6 +85,11 @@ def _lines(file: File, read: Callable[[int], bytes]) -> Iterator[bytes]:
         yield from lines
     if rest:
         yield rest
+
+
+def _split_lines(data: bytes) -> list[bytes]:
+    """Return the lines with their ends. `readlines` is several times quicker, but ends no line at a CR."""
+    return data.splitlines(keepends=True) if b"\r" in data else io.BytesIO(data).readlines()
 
 
 def _digest(data: bytes, first_line: int) -> str:
@@ -101,7 +107,7 @@ def _read_range(file: File, first_line: int, start: int, size: int, digest: str)
 
 
 def parse_lines(name: str, first_line: int, data: bytes) -> list[Chunk]:
-    lines = [line.lstrip(_BLANK).rstrip() for line in data.splitlines()]
+    lines = [line.lstrip(_BLANK).rstrip() for line in _split_lines(data)]
     origins = [Origin(name, "line", number) for number, line in enumerate(lines, first_line) if line]
     return [Chunk(parse_all([_decode(line) for line in lines if line]), origins)]
 
