@@ -194,6 +194,10 @@ class TestRefusals:
         path = write(tmp_path / "a.bin", [*ended(), [5, id]], dtype)
         assert "but the tokenizer has 50,257 ids" in refusal(path, streaming=streaming, on_error="skip")
 
+    @pytest.mark.parametrize("ids", [[70_000, 500, 600], list(range(70_000, 70_020))])
+    def test_wider_ids_of_another_tokenizer_are_not_read_as_pairs(self, tmp_path, streaming, ids):
+        assert "the id 70000" in refusal(write_raw(tmp_path / "a.bin", [ids], "uint32"), streaming=streaming)
+
     def test_a_type_too_small_for_the_tokenizer(self, tmp_path, streaming):
         path = write_raw(tmp_path / "a.bin", ended())
         assert "uint16, which cannot hold" in refusal(path, spec_of(XLMR), streaming=streaming)
@@ -233,3 +237,17 @@ class TestRefusals:
         assert "recipes.pretraining" in refusal(path, plait.recipes.masked_lm(tokenizer(BERT)), streaming=streaming)
         assert "map=" in refusal(plait.Source(path, map=dict), streaming=streaming)
         assert "a.bin" in refusal(path.with_suffix(".idx"), streaming=streaming)
+
+
+def test_streamed_tokens_fill_packed_rows(tmp_path):
+    path = write_megatron(tmp_path / "a.bin", [[*ids, number] for number in range(10) for ids in ids_of()])
+    spec = plait.recipes.pretraining(tokenizer(GPT2), max_length=32, layout=plait.Packed(rows=4))
+
+    def targets(**options):
+        batches = list(plait.Loader(plait.prepare(path, spec, **options), max_tokens=128, return_tensors="np"))
+        assert np.mean([batch["seq_idx"] >= 0 for batch in batches]) > 0.97
+        labels = np.stack([batch["labels"] for batch in batches])
+        assert labels.shape[1:] == (4, 32)
+        return np.sort(labels[labels != -100]).tolist()
+
+    assert targets(streaming=True, slice_bytes=2048) == targets()

@@ -97,14 +97,19 @@ def _raw_dtype(file: RangedFile, head: bytes, vocabulary: Vocabulary) -> np.dtyp
     Too narrow a type would pass unnoticed, as it only puts zeros between the ids. Too wide a type joins two ids into
     one far beyond the vocabulary, which is an error, unless every second id of the whole file is 0.
     """
-    # Two ids of a tiny vocabulary, such as DNA's, would join into one below the usual limit.
-    limit = vocabulary.size if vocabulary.size <= 256 else max(vocabulary.size, _ANY_VOCABULARY)
     for size in (8, 4):
         ids = np.frombuffer(head, f"<u{size}", len(head) // size)
-        if len(ids) and ids.max() < limit:
+        if len(ids) and (ids.max() < vocabulary.size or _are_another_tokenizers(ids)):
             # If 0 is the end token, some documents of one token each look like a single one of a wider type.
             may_be_single_tokens = vocabulary.end_id == 0 and len(head) == file.size and ids.all()
             if may_be_single_tokens or not ids.any():
                 raise RecordError(file.name, None, "it has no header, and its ids do not show their type", _SAVE_AGAIN)
             return ids.dtype
     return np.dtype("<u2")
+
+
+def _are_another_tokenizers(ids: Array) -> bool:
+    """Tell ids of a larger vocabulary, which must be refused, from pairs of small uint16 ids such as DNA's."""
+    if ids.max() >= _ANY_VOCABULARY:
+        return False
+    return bool(np.median(ids) < 1 << 16 or (len(ids) >= 16 and (ids % (1 << 16)).max() >= 256))
