@@ -160,10 +160,15 @@ class Access(NamedTuple):
         start, stop = file.size * section // sections, file.size * (section + 1) // sections
         count = max(1, ceil((stop - start) / request.most_bytes))
         bounds = (start + (stop - start) * number // count for number in range(count + 1))
+        counts_now = not start and not file.is_seekable  # counting later would download all that is above, each time
+        first_line = 1
         for position, data in whole_lines(file, bounds):
             lines = data if position else data.removeprefix(codecs.BOM_UTF8)
-            piece = Piece(partial(_LINE_PARSERS[self.reader], file.name, 1, lines), "", 0, len(lines), 0, True)
-            yield FileSlice([in_partition(piece, file)], LineOffset(file, position) if position else None)
+            piece = Piece(partial(_LINE_PARSERS[self.reader], file.name, first_line, lines), "", 0, len(lines), 0, True)
+            offset = LineOffset(file, position) if position and not counts_now else None
+            yield FileSlice([in_partition(piece, file)], offset)
+            if counts_now:
+                first_line += len(lines.splitlines())
 
     def _sentence_slices(self, file: RangedFile, request: ReadRequest) -> Iterator[FileSlice]:
         """Reshape the rows here, since only that shows where a sentence ends, and so where a slice may."""

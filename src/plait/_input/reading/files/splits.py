@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Sequence
+from functools import lru_cache
 
 from plait._core.errors import Error
 
@@ -49,6 +50,7 @@ def refuse_mixed_splits(name: str, paths: Sequence[str]) -> None:
         )
 
 
+@lru_cache(maxsize=1024)
 def split_of(word: str) -> str | None:
     """Return the split that a word names, such as "validation" for "dev", or None."""
     return next((split for split, spellings in _SPLITS.items() if spellings.fullmatch(word)), None)

@@ -37,7 +37,7 @@ class Response:
         self.is_range, self.size = answer.status == HTTPStatus.PARTIAL_CONTENT, answer.content_length
         if self.is_range:
             found = _CONTENT_RANGE.match(answer.headers.get("Content-Range", ""))
-            self._position = int(found[1]) if found else byte_range[0] if byte_range else 0
+            self._position = int(found[1]) if found else 0
             self.size = int(found[2]) if found and found[2] else None
         if answer.headers.get("Content-Encoding", "identity") != "identity":  # we get other bytes than it counts
             self.size = None
