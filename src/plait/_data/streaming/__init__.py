@@ -2,6 +2,7 @@
 
 dataset    `StreamingDataset`, which users hold
 shards     What a loader needs of it: shards, their sections, and each slice's arrays
+files/     Raw files as shards, for `prepare`
 """
 
 from plait._data.streaming.dataset import StreamingDataset
