@@ -2,7 +2,6 @@
 
 import json
 import random
-import warnings
 from typing import NamedTuple
 
 from stores import text_spec, words
@@ -35,9 +34,7 @@ def pass_over(data, **options):
 
 
 def stored(source, spec=None, **options):
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "Skipped")
-        return pass_over(plait.prepare(source, spec or text_spec(), **options))
+    return pass_over(plait.prepare(source, spec or text_spec(), **options))
 
 
 def streaming(source, spec=None, slice_bytes=400, **options):

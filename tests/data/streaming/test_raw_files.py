@@ -21,6 +21,8 @@ from streamed_files import LINES, ROWS, one_by_one, origins_by_n, pass_over, sto
 
 import plait
 
+pytestmark = pytest.mark.filterwarnings("ignore:.*[Ss]kipped")
+
 TOKENIZER = pinned.TOKENIZER
 FLAWED = [*LINES[:17], "{bad", "", *LINES[17:40], json.dumps({"text": "owl " * 500}), "[1]", '{"n": 1}', *LINES[40:]]
 BODY = "\n".join(FLAWED)
@@ -224,9 +226,11 @@ def test_a_field_of_ones_own_is_tried_first():
 
 def test_workers_run_map_unless_it_cannot_be_sent():
     source = plait.Source(save("a.jsonl", BODY), map=dict)
-    assert pass_over(streaming(source, on_error="skip"), num_workers=1) == stored(source, on_error="skip")
+    assert pass_over(streaming(source, on_error="skip"), num_workers=1, start_method="spawn") == stored(
+        source, on_error="skip"
+    )
     with pytest.raises(plait.SpecError, match="top level of a module"):
-        pass_over(streaming(plait.Source("a.jsonl", map=lambda record: record)), num_workers=1)
+        pass_over(streaming(plait.Source("a.jsonl", map=lambda record: record)), num_workers=1, start_method="spawn")
 
 
 @pytest.mark.newest

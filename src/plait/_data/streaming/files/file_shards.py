@@ -22,7 +22,6 @@ from plait._data.streaming.files.table_rows import with_table_rows
 from plait._data.streaming.shards import EncodedSlice, Shard, Shards
 from plait._encoding.spec import Spec
 from plait._encoding.spec.encoders import Encoder
-from plait._encoding.spec.unread import refuse_mixed_records
 from plait._input.reading import Chunk, Source
 from plait._input.reading.files.names import TOKEN_SUFFIXES
 from plait._input.reading.listing import ListedFile
@@ -79,7 +78,6 @@ class FileShards(Shards):
         chunks, dropped = slice_.parse(self._requests[listed.source])
         encoder = Encoder(self.compiled, self._tables, today, fast=self._fast)
         encoded = encode_chunks(encoder, chunks, skip=self._skip, locate=slice_.offset.moved if slice_.offset else None)
-        refuse_mixed_records(listed.file.name, encoded.notes)
         places = _Places.of(listed.file.name, chunks, slice_.offset, encoded.bad)
         return EncodedSlice(
             with_table_rows(self.compiled, encoded.arrays, self._tables),
