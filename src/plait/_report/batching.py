@@ -33,6 +33,16 @@ _WHEN_SHARED = (
 )
 
 
+def typical_batches(data: RecordSet, rows: Array, batch_size: int) -> Ragged:
+    """Return shuffled batches of `batch_size`, or full ones where a pack of fixed width might not hold so many."""
+    streams = data.footprints(rows, epoch=0, seed=0)
+    batches = plan_epoch(len(rows), {}, Settings(batch_size=batch_size), 0)
+    if not (len(rows) and any(stream.packed and stream.width for stream in streams.values())):
+        return batches
+    budget = _like_budget(batch_costs(streams, batches), streams)
+    return plan_epoch(len(rows), streams, Settings(max_tokens=budget, group_by_length=True), 0)
+
+
 def compare_ways(
     data: RecordSet, rows: Array, batch_size: int, compactable: Collection[str], reword: Reword
 ) -> tuple[list[Batching], str]:

@@ -13,9 +13,8 @@ from plait._core.arrays import IS_CUT
 from plait._core.errors import show
 from plait._core.ragged import Array
 from plait._data.dataset import RecordSet, Summary
-from plait._loading.planner import Settings, plan_epoch
 from plait._report import measuring
-from plait._report.batching import advise_on_work, compare_ways, measure_work
+from plait._report.batching import advise_on_work, compare_ways, measure_work, typical_batches
 from plait._report.contents import BatchView, Contents, Count, NoteCount, Skips, StreamStats, ValueStats
 from plait._report.scopes import whole_scopes
 from plait._report.views import batch_view, record_view
@@ -49,7 +48,7 @@ def gather(
     repeated_members = [found for scope in scopes for found in measuring.repeated_members(scope, measured)]
 
     rows = data.rows_of(measured)
-    batches = plan_epoch(len(rows), {}, Settings(batch_size=batch_size), 0)
+    batches = typical_batches(data, rows, batch_size)
     batch = batch_view(data, rows[batches[0]], full=full) if len(batches) else None
     compactable = _compactable(streams, batch)
     ways, advice = compare_ways(data, rows, batch_size, compactable, reword)

@@ -1,6 +1,7 @@
 """`Packed(rows=)` gives batches of one shape, whose rows are full and hold whole sequences."""
 
 import random
+import re
 
 import numpy as np
 import pytest
@@ -160,3 +161,17 @@ def test_a_loader_refuses_what_could_overflow():
         Loader(data, batch_size=ROWS + 1)
     with pytest.raises(SpecError, match="Raise max_tokens to 128"):
         Loader(data, max_tokens=127)
+
+
+def test_inspect_shows_a_batch_that_fits():
+    text = plait.inspect(documents(200), spec_of()).to_text()
+    assert re.search(rf"{ROWS} . {WIDTH}, [\d.<]+% padding", text)
+    assert not re.search(r"-\d+%", text)
+
+
+def test_a_record_whose_members_outgrow_a_row_is_refused_but_can_be_inspected():
+    records = [{"members": [{"ids": [5] * 30}] * 5}] * 3
+    data = plait.prepare(records, Spec({"g": Group(Take("members"), fields={"lm": stream()})}))
+    assert "3 records" in plait.inspect(records, data.spec).to_text()
+    with pytest.raises(SpecError, match="150 tokens, which alone is over width=32"):
+        Loader(data, max_tokens=ROWS * WIDTH)

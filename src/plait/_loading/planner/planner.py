@@ -104,7 +104,7 @@ def batches_within_budget(
             yield batches
             return
         # Another stream, or records that changed places, may put a batch over a bound. The excess goes round again.
-        kept = count_fitting(footprints, batches, max_tokens)
+        kept = np.maximum(count_fitting(footprints, batches, max_tokens), 1)  # `inspect` plans rows that do not fit
         yield Ragged.from_lengths(batches.values[ranges(batches.starts, kept)], kept)
         pool = batches.values[ranges(batches.starts + kept, batches.lengths - kept)]
 
