@@ -56,24 +56,20 @@ class RangedStore:
     def read_range(self, name: str, start: int, stop: int) -> bytes:
         """Return these bytes of a file, or those up to its end, unchecked."""
         place, size = _inside(self.snapshot, name), self.manifest.files[name].size
+        file = RangedFile(place.name, place.path, place.system, size=size)
         try:
-            return RangedFile(place.name, place.path, place.system, size=size).read_range(start, stop)
+            return file.read_range(start, stop)
+        except _MISSING:
+            current = _manifest_in(self.folder)
+            is_current = current and current.key == self.manifest.key
+            raise (self.damaged(name, "is missing") if is_current else replaced(self.folder.name)) from None
         except (RecordError, OSError) as error:
-            raise self._explained(name, error) from None
+            if error.args == file.changed().args:
+                raise self.damaged(name, f"does not have its {size:,} bytes") from None
+            raise _unreadable(self.folder, f"{self.manifest.snapshot}/{name}", error) from None
 
     def damaged(self, name: str, problem: str) -> Damaged:
         return damaged(self.folder.name, f"{self.manifest.snapshot}/{name} {problem}")
-
-    def _explained(self, name: str, error: RecordError | OSError) -> StoreError:
-        """Return the error for a read that failed."""
-        place, size = _inside(self.snapshot, name), self.manifest.files[name].size
-        if isinstance(error, _MISSING):
-            current = _manifest_in(self.folder)
-            is_current = current and current.key == self.manifest.key
-            return self.damaged(name, "is missing") if is_current else replaced(self.folder.name)
-        if not place.system and isinstance(error, RecordError):
-            return self.damaged(name, f"has {Path(place.path).stat().st_size:,} bytes, not {size:,}")
-        return _unreadable(self.folder, f"{self.manifest.snapshot}/{name}", error)
 
 
 def snapshot_of(folder: Location, snapshot: str) -> Location:

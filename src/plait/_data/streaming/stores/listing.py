@@ -17,6 +17,8 @@ from plait._data.store.paged import PagedArray, PageReader
 from plait._data.store.ranged import RangedStore
 from plait._data.streaming.shards import Shard
 from plait._encoding.spec import Spec
+from plait._encoding.spec.added import Added
+from plait._encoding.spec.label_values import PerLabel
 from plait._input.reading.files.locations import Location
 
 _SLICE_RECORDS = 4096
@@ -34,20 +36,37 @@ class ListedStore(NamedTuple):
     first_record: int
 
 
-def list_stores(folders: Sequence[Location], slice_bytes: int) -> tuple[Spec, Manifest, list[ListedStore]]:
-    """Return the spec, the first store's manifest and an entry for each store. Refuse stores that cannot be joined."""
+class StoreContents(NamedTuple):
+    """What a store's records consist of. `added` and `per_label` are those of no record, for their shapes."""
+
+    spec: Spec
+    manifest: Manifest
+    added: Added
+    per_label: PerLabel
+
+    @classmethod
+    def of(cls, store: RangedStore) -> StoreContents:
+        values = saved.read_values(store.manifest, PageReader(store, verify=True).arrays(), 0, 0)
+        return cls(_spec_of(store), store.manifest, *values)
+
+    def makeup(self) -> Makeup:
+        return Makeup.of(compiled_for(self.manifest, self.spec._compiled), self.manifest, self.added, self.per_label)
+
+
+def list_stores(folders: Sequence[Location], slice_bytes: int) -> tuple[StoreContents, list[ListedStore]]:
+    """Return the first store's contents, and an entry for each store. Refuse stores that cannot be joined."""
     stores = _opened(folders)
     first = next(stores)
-    spec = _spec_of(first)
+    contents = StoreContents.of(first)
     listed, alike = [_listed(first, 0, slice_bytes)], {_signature(first)}
     for store in stores:
         if (signature := _signature(store)) not in alike:
             cure = "Prepare them with one, which reuses their tokens, or save each after with_spec()"
-            if unlike := _makeup(first, spec).why_unlike(_makeup(store, _spec_of(store)), cure):
+            if unlike := contents.makeup().why_unlike(StoreContents.of(store).makeup(), cure):
                 raise SpecError(f"The stores in {first.folder.name} and {store.folder.name} {unlike}.")
             alike.add(signature)
         listed.append(_listed(store, listed[-1].first_record + listed[-1].records, slice_bytes))
-    return spec, first.manifest, listed
+    return contents, listed
 
 
 def _opened(folders: Sequence[Location]) -> Iterator[RangedStore]:
@@ -93,11 +112,6 @@ def _signature(store: RangedStore) -> str:
     own_code = about.get("own_fields", {}).get("code")
     spec = manifest.files[f"{SPEC}/spec.json"].digest
     return repr((spec, manifest.revision, about.get("choices"), own_code, values, shapes))
-
-
-def _makeup(store: RangedStore, spec: Spec) -> Makeup:
-    values = saved.read_values(store.manifest, PageReader(store, verify=True).arrays(), 0, 0)
-    return Makeup.of(compiled_for(store.manifest, spec._compiled), store.manifest, *values)
 
 
 def _spec_of(store: RangedStore) -> Spec:

@@ -15,20 +15,18 @@ from plait._core.errors import Origin
 from plait._core.notes import NoteCounts
 from plait._core.ragged import Array
 from plait._data.dataset import saved
-from plait._data.dataset.migrations import compiled_for
+from plait._data.dataset.concatenation import Makeup
 from plait._data.dataset.subsets import RowRanges, find_subset
 from plait._data.dataset.summary import Skipped
 from plait._data.store.leases import lease
-from plait._data.store.manifest import Manifest
 from plait._data.store.paged import PageReader
 from plait._data.store.ranged import RangedStore, snapshot_of
 from plait._data.store.store import replaced
 from plait._data.streaming.dataset import StreamingDataset
 from plait._data.streaming.shards import EncodedSlice, Shards
 from plait._data.streaming.stores.finding import find_folders
-from plait._data.streaming.stores.listing import ListedStore, list_stores
+from plait._data.streaming.stores.listing import ListedStore, StoreContents, list_stores
 from plait._data.streaming.stores.skipped import count_reasons, skipped_between
-from plait._encoding.spec import Spec
 
 _MOST_LEASES = 8  # each takes a file descriptor, and a mix may have many datasets
 _MANIFESTS_KEPT = 256
@@ -51,11 +49,10 @@ class StoreShards(Shards):
 
     needs_workers = False
 
-    def __init__(
-        self, spec: Spec, first: Manifest, stores: Sequence[ListedStore], verify: bool, slice_bytes: int
-    ) -> None:
-        self._arguments = spec, first, stores, verify, slice_bytes
-        self.spec, self.compiled = spec, compiled_for(first, spec._compiled)
+    def __init__(self, contents: StoreContents, stores: Sequence[ListedStore], verify: bool, slice_bytes: int) -> None:
+        self._arguments = contents, stores, verify, slice_bytes
+        self._makeup = contents.makeup()
+        self.spec, self.compiled = contents.spec, self._makeup.compiled
         self.shards, self.options = [store.shard for store in stores], {"slice_bytes": slice_bytes}
         self._stores, self._verify = stores, verify
         self._open = lru_cache(_MANIFESTS_KEPT)(_reopen)
@@ -65,6 +62,10 @@ class StoreShards(Shards):
 
     def __reduce__(self) -> tuple[object, ...]:
         return StoreShards, self._arguments
+
+    @property
+    def makeup(self) -> Makeup:
+        return self._makeup
 
     def read(self, shard: int, section: int, sections: int) -> Generator[EncodedSlice, None, None]:
         store = self._stores[shard]

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import json
+import sys
 from bisect import bisect_left
 from collections import Counter
 from collections.abc import Iterator
-from itertools import islice
+from itertools import islice, takewhile
 
 from plait._data.dataset.stored import LISTING
 from plait._data.dataset.summary import Skipped, renumbered
@@ -21,29 +22,25 @@ def count_reasons(reader: PageReader, start: int, stop: int, skipped: int) -> di
         return {}
     if len(reasons := reader.store.manifest.about["summary"]["reasons"]) == 1:
         return dict.fromkeys(reasons, skipped)
-    return Counter(record.reason for record in skipped_between(reader, start, stop) if record.number is not None)
+    return Counter(record.reason for record in skipped_between(reader, start, stop))
 
 
 def skipped_between(reader: PageReader, start: int, stop: int) -> list[Skipped]:
-    """List a run's skipped records, numbered from its start. The store's last run has the rows of tables too."""
-    summary = reader.store.manifest.about["summary"]
-    count = summary["kept"] + summary["cut"] + summary["skipped"]
-
-    def place(record: Skipped | None) -> int:
-        return count if record is None or record.number is None else record.number
+    """List a run's skipped records, numbered from its start."""
 
     def first_place(position: int) -> int:
-        return place(next(_records_after(reader, position), None))
+        return _place(next(_records_after(reader, position), None))
 
     # The last block whose first whole line is before the run, or else the first block.
     blocks = range(_BLOCK_BYTES, reader.store.manifest.files[LISTING].size, _BLOCK_BYTES)
-    found = []
-    for record in _records_after(reader, bisect_left(blocks, start, key=first_place) * _BLOCK_BYTES):
-        if stop < count and place(record) >= stop:
-            break
-        if place(record) >= start:
-            found.append(record)
-    return list(renumbered(found, -start))
+    records = _records_after(reader, bisect_left(blocks, start, key=first_place) * _BLOCK_BYTES)
+    before_stop = takewhile(lambda record: _place(record) < stop, records)
+    return list(renumbered((record for record in before_stop if _place(record) >= start), -start))
+
+
+def _place(record: Skipped | None) -> int:
+    """The rows of tables have no number, and are listed last."""
+    return sys.maxsize if record is None or record.number is None else record.number
 
 
 def _records_after(reader: PageReader, position: int) -> Iterator[Skipped]:
