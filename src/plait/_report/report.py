@@ -12,7 +12,11 @@ from typing import Any
 
 from plait._core.arguments import require_count
 from plait._core.errors import SpecError, show
-from plait._data.dataset import Dataset, RowSource
+from plait._data.dataset import Dataset
+from plait._data.dataset.record_set import NamedDatasets
+from plait._data.streaming import StreamingDataset
+from plait._data.streaming.joined import sample
+from plait._data.streaming.mixture import StreamingMixture
 from plait._data.load import load
 from plait._data.mix import Mix, Mixture
 from plait._data.prepare import prepare
@@ -23,6 +27,8 @@ from plait._report.gathering import gather
 from plait._report.measuring import epoch_shares
 from plait._report.views import batch_view
 from plait._report.wording import Reword
+
+_SAMPLED_SLICES = 16
 
 
 class Report:
@@ -59,7 +65,7 @@ class Report:
 
 
 def inspect(
-    data: Dataset | Mix | SourceLike,
+    data: Dataset | StreamingDataset | Mix | SourceLike,
     spec: Spec | None = None,
     *,
     tables: Mapping[str, SourceLike | Dataset] | None = None,
@@ -74,7 +80,8 @@ def inspect(
 
     Args:
         data: A `Dataset`, a mix or a store's folder; or, with `spec`, any source that `prepare` takes. That is
-            prepared into the cache, and its bad records are reported, not raised.
+            prepared into the cache, and its bad records are reported, not raised. Of streaming data only a sample
+            is read, and the figures and the records' numbers are that sample's.
         spec: What a batch holds, for a source that is not yet prepared.
         tables: As for `prepare`.
         records: The records to show, by their number in the source, from 0. By default the first, the first that
@@ -87,7 +94,7 @@ def inspect(
 
 
 def make_report(
-    data: Dataset | Mix | SourceLike,
+    data: Dataset | StreamingDataset | Mix | SourceLike,
     spec: Spec | None,
     *,
     tables: Mapping[str, SourceLike | Dataset] | None,
@@ -105,15 +112,23 @@ def make_report(
     gather_from = partial(gather, records=numbers, batch_size=batch_size, full=full, verify=verify, reword=reword)
 
     rows = _open(data, spec, tables)
+    if isinstance(rows, StreamingMixture):
+        if verify:
+            raise SpecError("verify reads a whole store, and of streaming data only a sample is read. Leave it out.")
+        datasets = {
+            name: gather_from(sample(shards, _SAMPLED_SLICES), source=f"A sample of {name or shards.name}")
+            for name, shards in zip(rows.names, rows.datasets, strict=True)
+        }
+        return Report(MixContents(rows.separate, [], datasets) if rows.is_mix else datasets[""], full=full)
     datasets = {name: gather_from(each, source=name or _title(data)) for name, each in rows.named_datasets.items()}
     if isinstance(rows, Mixture):
         return Report(MixContents(rows.separate, list(epoch_shares(rows)), datasets), full=full)
     return Report(datasets[""], full=full)
 
 
-def _open(data: Any, spec: Spec | None, tables: Mapping[str, SourceLike | Dataset] | None) -> RowSource:
+def _open(data: Any, spec: Spec | None, tables: Mapping[str, SourceLike | Dataset] | None) -> NamedDatasets:
     """Return the rows of data that is prepared already, of a source once it is prepared, or of a store's folder."""
-    if isinstance(getattr(data, "_records", None), RowSource):
+    if isinstance(getattr(data, "_records", None), NamedDatasets):
         if spec is not None or tables is not None:
             raise SpecError("Prepared data has its own spec and tables. Pass it alone, or pass its source instead.")
         return data._records

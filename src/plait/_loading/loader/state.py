@@ -32,13 +32,14 @@ def as_saved() -> Iterator[None]:
 def require_version(state: Mapping[str, Any], wanted: int = STATE_VERSION) -> None:
     if not isinstance(state, Mapping) or "version" not in state:
         raise Error(f"{show(state)} is not a loader's state. Pass what state_dict() returned.")
-    if state["version"] not in (STATE_VERSION, STREAMING_VERSION):
+    was_streaming = "accounts" in state
+    if was_streaming != (wanted == STREAMING_VERSION):
+        refuse_changes([f"streaming={was_streaming}"])
+    if state["version"] != wanted:
         raise Error(
-            f"The state has version {show(state['version'])}, and this plait reads up to version {STREAMING_VERSION}. "
+            f"The state has version {show(state['version'])}, and this plait reads version {wanted}. "
             f"Resume with the release that saved it. {AFRESH}"
         )
-    if state["version"] != wanted:
-        refuse_changes([f"streaming={state['version'] == STREAMING_VERSION}"])
 
 
 def saved_settings(plans: Plans) -> dict[str, Any]:

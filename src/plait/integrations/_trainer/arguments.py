@@ -59,6 +59,15 @@ def refuse_ineffective(args: Any, given: Collection[str]) -> None:
         refuse("split_batches", "the batch size is each rank's own")
 
 
+def require_steps(args: Any) -> None:
+    """Refuse what counts in epochs, for data that streams."""
+    if args.max_steps <= 0:
+        raise Error("Streaming data has no length, so the run's length is not known. Set max_steps.")
+    for name in ("save_strategy", "eval_strategy", "logging_strategy"):
+        if getattr(args, name) == "epoch":
+            raise Error(f'On streaming data the whole run is one epoch, so {name}="epoch" would act once. Use "steps".')
+
+
 def warn_of_costs(args: Any, options: Mapping[str, Any]) -> None:
     if args.auto_find_batch_size and (options.get("batch_size") or options.get("max_tokens")):
         warnings.warn("auto_find_batch_size saves no memory, as loader_options fix the batches' size.", stacklevel=3)

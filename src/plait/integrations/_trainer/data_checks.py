@@ -10,7 +10,7 @@ from typing import Any
 from transformers.utils import cached_file
 
 from plait._core.errors import Error, show
-from plait._data.dataset.record_set import RecordSet, RowSource
+from plait._data.dataset.record_set import NamedDatasets, RecordSet
 from plait._encoding.fields.labels.classes import class_name
 from plait._encoding.fields.streams.chat import Chat
 from plait._encoding.fields.streams.rendered import RenderedNode
@@ -27,7 +27,7 @@ _SAMPLED_TOKENS = 500
 _MOST_RENAMED = 0.1  # the share of a vocabulary that may have other names, as reserved tokens often do
 
 
-def require_like_training_set(trained: RowSource, records: RecordSet, *, has_default_loss: bool) -> None:
+def require_like_training_set(trained: NamedDatasets, records: RecordSet, *, has_default_loss: bool) -> None:
     """Refuse a dataset that numbers its classes or its tokens otherwise than the training set."""
     first, *others = trained.named_datasets.values()
     if not trained.separate:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from plait._core.errors import Error
-from plait._data.dataset.record_set import RowSource
+from plait._data.dataset.record_set import NamedDatasets
 from plait._encoding.spec.sharing import counts_prefixes_once
 from plait._model.anatomy import backbones_of
 from plait._model.compact.sharing import why_prefixes_are_not_shared
@@ -14,7 +14,7 @@ from plait._model.forwards import installed
 _OPENING = 'With count="distinct", a batch may hold many times max_tokens'
 
 
-def require_compact(model: Any, rows: RowSource, *, training: bool) -> None:
+def require_compact(model: Any, rows: NamedDatasets, *, training: bool) -> None:
     """Require a model that skips padding and, if the budget counts on it, shares prefixes."""
     counts_on_sharing = any(counts_prefixes_once(records.compiled) for records in rows.named_datasets.values())
     if not counts_on_sharing and all(map(installed, backbones_of(model).values())):

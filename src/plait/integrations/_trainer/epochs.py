@@ -18,19 +18,38 @@ from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from plait._core.errors import Error
+from plait._encoding.spec.batch import Batch
 from plait._loading.loader import Loader
 from plait._loading.loader.loader import whole_source
+from plait._loading.loader.streaming.source import StreamingSource
+from plait.integrations._trainer import arguments
 from plait.integrations._trainer.hooks import incompatible
 
 _STATE_FILE = "plait_loader.json"
 
 
 class _UpdateStart(NamedTuple):
-    """Where the run stood before an update. `random_states` is kept only if a signal may ask for a checkpoint."""
+    """Where the run stood before an update. It is kept only if a signal may ask for a checkpoint."""
 
     global_step: int
     loader_state: dict[str, Any]
     random_states: list[torch.Tensor]
+
+
+class _Endless:
+    """A streaming loader's passes, one after another, which Trainer takes for one epoch of `max_steps` updates."""
+
+    def __init__(self, loader: Loader) -> None:
+        self._loader = loader
+
+    def __iter__(self) -> Iterator[Batch]:
+        empty_passes = 0
+        while empty_passes < 2:  # the rest of a resumed epoch may be empty
+            empty_passes += 1
+            for batch in self._loader:
+                empty_passes = 0
+                yield batch
+        raise _no_batch(self._loader)
 
 
 class ExactEpochs(transformers.Trainer):  # type: ignore[misc]
@@ -39,6 +58,12 @@ class ExactEpochs(transformers.Trainer):  # type: ignore[misc]
     _steps_left = 0  # in this epoch
     _update_start: _UpdateStart | None = None
     _hooks_called: frozenset[str] = frozenset()  # in this run
+    _changed = False
+
+    def train(self, *args: Any, changed: bool = False, **kwargs: Any) -> Any:
+        """Train as Trainer does. With `changed`, a run that streams may resume with other data, weights or sizes."""
+        self._changed = changed
+        return super().train(*args, **kwargs)
 
     def get_resumed_dataloader(self, dataloader: Loader, num_batches: int) -> Loader:
         return dataloader  # it has its position already
@@ -53,17 +78,20 @@ class ExactEpochs(transformers.Trainer):  # type: ignore[misc]
         return super()._inner_training_loop(*args, resume_from_checkpoint=resume_from_checkpoint, **kwargs)
 
     def set_initial_training_values(self, args: Any, dataloader: Loader) -> tuple[int, ...]:
-        if not len(dataloader):
-            raise Error(
-                f"{dataloader} has no batch to train on. Check the dataset's summary, and dataloader_drop_last."
-            )
         self._hooks_called |= {"set_initial_training_values"}
         self._loader = dataloader
+        if self._streams:
+            arguments.require_steps(args)
+        elif not len(dataloader):
+            raise _no_batch(dataloader)
         self._loader.set_epoch(dataloader.epoch)  # a subclass may have looked at some batches
         self._resumed_updates = 0
         if self._checkpoint:
             self._restore_loader(Path(self._checkpoint))
-        _, updates, records, _, total_batch_size, steps, _ = super().set_initial_training_values(args, dataloader)
+        values = super().set_initial_training_values(args, dataloader)
+        if self._streams:
+            return 1, *values[1:]
+        _, updates, records, _, total_batch_size, steps, _ = values
         epochs, max_steps = self._measure_run()
         return math.ceil(epochs), updates, records, round(epochs * records), total_batch_size, steps, max_steps
 
@@ -71,11 +99,14 @@ class ExactEpochs(transformers.Trainer):  # type: ignore[misc]
         self._hooks_called |= {"_init_training_state"}
         super()._init_training_state(*args, **kwargs)
         steps_done, _ = self._epoch_progress()
-        return self._loader.epoch, steps_done
+        return 0 if self._streams else self._loader.epoch, steps_done
 
     def _run_epoch(self, *, epoch: int, **kwargs: Any) -> None:
         self._hooks_called |= {"_run_epoch"}
-        self._loader.set_epoch(epoch)
+        if self._streams:
+            kwargs.update(train_dataloader=_Endless(self._loader))
+        else:
+            self._loader.set_epoch(epoch)
         steps_done, self._steps_left = self._epoch_progress()
         steps = steps_done + self._steps_left
         kwargs.update(steps_in_epoch=steps, num_update_steps_per_epoch=self._count_updates(steps))
@@ -85,9 +116,8 @@ class ExactEpochs(transformers.Trainer):  # type: ignore[misc]
 
     def get_batch_samples(self, epoch_iterator: Iterator[Any], num_batches: int, device: Any) -> tuple[Any, Any]:
         self._hooks_called |= {"get_batch_samples"}
-        if self.is_in_train:
-            random_states = _random_states(device) if self.args.enable_jit_checkpoint else []
-            self._update_start = _UpdateStart(self.state.global_step, self._loader.state_dict(), random_states)
+        if self.is_in_train and self.args.enable_jit_checkpoint:
+            self._update_start = _UpdateStart(self.state.global_step, self._loader.state_dict(), _random_states(device))
         batches, count = super().get_batch_samples(epoch_iterator, num_batches, device)
         self._steps_left -= len(batches)
         return batches, count
@@ -127,23 +157,34 @@ class ExactEpochs(transformers.Trainer):  # type: ignore[misc]
             self._loader.set_epoch(saved["loader"]["epoch"])
             return
         try:
-            self._loader.load_state_dict(saved["loader"])
+            self._loader.load_state_dict(saved["loader"], changed=self._changed)
         except Error as error:
-            raise Error(f"{error} In the Trainer, ignore_data_skip=True does that, with the same repeats.") from None
-        _, steps_left = self._epoch_progress()
-        if not steps_left:
+            cure = "ignore_data_skip=True does that, with the same repeats"
+            if self._streams:
+                cure = "train() takes changed=True, and ignore_data_skip=True starts the epoch afresh"
+            raise Error(f"{error} In the Trainer, {cure}.") from None
+        if not self._streams and not self._epoch_progress()[1]:
             self._loader.set_epoch(self._loader.epoch + 1)
+
+    @property
+    def _streams(self) -> bool:
+        return isinstance(self._loader._source, StreamingSource)
 
     def _epoch_progress(self) -> tuple[int, int]:
         """Count the epoch's steps that are done and that are left.
 
         After a change of world size the first count may end within an update, so it is rounded up to whole updates.
         """
+        accumulated = self.args.gradient_accumulation_steps
+        if self._streams:
+            return self._resumed_updates * accumulated, max(
+                self.args.max_steps - self._resumed_updates, 0
+            ) * accumulated
         source = self._loader._source
         epoch, position = source.restore(self._loader.state_dict())
         left = source.begin_pass(epoch, position).steps_left or 0
         done = max(len(self._loader) - left, 0)
-        return self._count_updates(done) * self.args.gradient_accumulation_steps, left
+        return self._count_updates(done) * accumulated, left
 
     def _count_updates(self, steps: int) -> int:
         return math.ceil(steps / self.args.gradient_accumulation_steps)
@@ -166,6 +207,10 @@ class ExactEpochs(transformers.Trainer):  # type: ignore[misc]
         if max_steps > 0:
             return epoch + (done + max_steps - total) / (done + left), max_steps
         return epochs, total + max(math.ceil((epochs - epoch) * (done + left)) - done, 0)
+
+
+def _no_batch(loader: Loader) -> Error:
+    return Error(f"{loader} has no batch to train on. Check the dataset's summary, and dataloader_drop_last.")
 
 
 def _random_states(device: torch.device) -> list[torch.Tensor]:

@@ -23,7 +23,7 @@ _MEMBERS = {
     "__init__": ("data_collator", "compute_loss_func"),
     "_inner_training_loop": ("resume_from_checkpoint",),
     "_init_training_state": (),
-    "_run_epoch": ("epoch", "steps_in_epoch", "num_update_steps_per_epoch"),
+    "_run_epoch": ("epoch", "train_dataloader", "steps_in_epoch", "num_update_steps_per_epoch"),
     "_save_checkpoint": ("model", "trial"),
     "_get_output_dir": ("trial",),
     "_get_num_items_in_batch": (),

@@ -5,11 +5,11 @@ from __future__ import annotations
 from pathlib import Path
 from urllib.parse import quote
 
-from plait._data.dataset.record_set import RowSource
+from plait._data.dataset.record_set import NamedDatasets
 from plait._encoding.spec import saving
 
 
-def save_specs(rows: RowSource, directory: Path) -> None:
+def save_specs(rows: NamedDatasets, directory: Path) -> None:
     """Save the spec beside the model. Where a mix's specs differ, save each under `specs/<its dataset's name>`."""
     specs = {name: records.spec for name, records in rows.named_datasets.items()}
     first = next(iter(specs.values()))

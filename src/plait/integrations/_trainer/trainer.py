@@ -16,8 +16,9 @@ from torch import Tensor
 from plait._core.errors import Error
 from plait._data.dataset import Dataset, require_dataset
 from plait._data.dataset.families import family_names
-from plait._data.dataset.record_set import RowSource
+from plait._data.dataset.record_set import NamedDatasets
 from plait._data.mix import Mix
+from plait._data.streaming import StreamingDataset
 from plait._encoding.spec import Spec
 from plait._encoding.spec.batch import Batch
 from plait._loading.loader import Loader
@@ -35,7 +36,8 @@ class Trainer(WeightedLoss):
 
     Each batch's loss is a mean, and is weighted by its share of the update's targets, over accumulation and ranks.
     A run resumes at the very batch where it stopped. Predictions are in the source's order. The spec is saved
-    with the model. Data that the model would misread is refused.
+    with the model. Streaming data needs `max_steps`.
+    Data that the model would misread is refused.
 
     Args:
         loader_options: Keywords for `plait.Loader`, which override those that follow from `args`.
@@ -191,7 +193,9 @@ class Trainer(WeightedLoss):
                 self._evaluation.add_predictions(batch, predictions, labels)
         return None, None, None
 
-    def _make_loader(self, data: Dataset | Mix, options: Mapping[str, Any], *, training: bool) -> Loader:
+    def _make_loader(
+        self, data: Dataset | StreamingDataset | Mix, options: Mapping[str, Any], *, training: bool
+    ) -> Loader:
         options = {**arguments.loader_options(self.args), **options}
         if options.get("max_tokens") is not None:
             options["batch_size"] = None
@@ -218,6 +222,8 @@ class Trainer(WeightedLoss):
             raise Error(
                 "A mix repeats some records and leaves others out, so it is for training. Evaluate on its datasets."
             )
+        if isinstance(data, StreamingDataset) and not is_trained_on:
+            require_dataset(data, "A dataset to evaluate or predict on")
         if (rows := _rows_of(data)) is None:
             return
         head, trained = unwrapped(self._bare_model), _rows_of(self.train_dataset)
@@ -299,6 +305,6 @@ class Trainer(WeightedLoss):
             self._generation_options, self._predicting = outer
 
 
-def _rows_of(data: object) -> RowSource | None:
+def _rows_of(data: object) -> NamedDatasets | None:
     """Return the engine's side of prepared data, or None for anything else that a user may pass."""
-    return data._records if isinstance(data, Dataset | Mix) else None
+    return data._records if isinstance(data, Dataset | StreamingDataset | Mix) else None
