@@ -14,12 +14,12 @@ from plait._core.arguments import require_count
 from plait._core.errors import SpecError, show
 from plait._data.dataset import Dataset
 from plait._data.dataset.record_set import NamedDatasets
-from plait._data.streaming import StreamingDataset
-from plait._data.streaming.joined import sample
-from plait._data.streaming.mixture import StreamingMixture
 from plait._data.load import load
 from plait._data.mix import Mix, Mixture
 from plait._data.prepare import prepare
+from plait._data.streaming import StreamingDataset
+from plait._data.streaming.joined import sample
+from plait._data.streaming.mixture import StreamingMixture
 from plait._encoding.spec import Batch, Spec
 from plait._input.reading import SourceLike, display_name
 from plait._report.contents import Contents, MixContents

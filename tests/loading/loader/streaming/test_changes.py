@@ -71,7 +71,9 @@ def test_another_budget_or_layout(run):
 def test_a_dropped_shard(run):
     run.paths[1].unlink()
     of_dropped = [each for each in run.seen if each // SHARD == 1]
-    assert run.only_if_told("1 more shard") == sorted([each for each in all_ids(SIZES) if each // SHARD != 1] + of_dropped)
+    assert run.only_if_told("1 more shard") == sorted(
+        [each for each in all_ids(SIZES) if each // SHARD != 1] + of_dropped
+    )
 
 
 def test_an_added_shard_in_another_folder_is_spread_over_the_rest(run, tmp_path):

@@ -17,6 +17,7 @@ from support import BERT, plain, sentence, unpadded, write_jsonl
 import plait
 
 SIZES = [900, 40, 0, 1500]
+LEARNT = plait.Spec({**SPEC.fields, "text": plait.Tokens("ids", aligned={"labels": "ids"})}, main="text")
 
 
 @pytest.fixture
@@ -96,10 +97,13 @@ def texts(tmp_path, count=300):
 
 
 def test_windows_and_masks_are_those_of_the_store_in_each_epoch(tmp_path):
-    spec = plait.recipes.masked_lm(BERT, max_length=16)
-    loaders = [loader_of(data, max_tokens=256) for data in (streamed(texts(tmp_path), spec), plait.prepare(texts(tmp_path), spec))]
+    path, spec = texts(tmp_path), plait.recipes.masked_lm(BERT, max_length=16)
+    loaders = [loader_of(data, max_tokens=256) for data in (streamed(path, spec), plait.prepare(path, spec))]
     epochs = [
-        [sorted(flat(zip(unpadded(each), unpadded(each, "labels"), strict=True) for each in loader)) for loader in loaders]
+        [
+            sorted(flat(zip(unpadded(each), unpadded(each, "labels"), strict=True) for each in loader))
+            for loader in loaders
+        ]
         for _ in range(2)
     ]
     assert all(streaming == whole for streaming, whole in epochs)
@@ -107,7 +111,9 @@ def test_windows_and_masks_are_those_of_the_store_in_each_epoch(tmp_path):
 
 
 def test_groups_draw_as_in_the_store_and_distinct_keeps_queries_apart(tmp_path):
-    records = [{"query": f"why {n % 150}", "pos": [f"so {n}"], "neg": [f"no {n} {k}" for k in range(6)]} for n in range(600)]
+    records = [
+        {"query": f"why {n % 150}", "pos": [f"so {n}"], "neg": [f"no {n} {k}" for k in range(6)]} for n in range(600)
+    ]
     path, spec = write_jsonl(tmp_path / "a.jsonl", records), plait.recipes.retrieval(BERT, group_size=3)
     batches = list(loader_of(streamed(path, spec), batch_size=8, distinct=True))
     assert all(len(set(map(tuple, unpadded(each["query"])))) == len(each.info.records) for each in batches)
@@ -119,8 +125,10 @@ def test_groups_draw_as_in_the_store_and_distinct_keeps_queries_apart(tmp_path):
 
 
 def test_distinct_tokens_keep_a_family_together(tmp_path):
-    records = [{"ids": [task] * 50 + [n], "id": n, "task": task} for task in range(400) for n in range(4 * task, 4 * task + 4)]
-    spec = plait.Spec(dict(SPEC.fields), main="text", keep="task")
+    records = [
+        {"ids": [task] * 50 + [n], "id": n, "task": task} for task in range(400) for n in range(4 * task, 4 * task + 4)
+    ]
+    spec = plait.Spec(dict(LEARNT.fields), main="text", keep="task")
     data = streamed(write_jsonl(tmp_path / "a.jsonl", records), spec, slice_bytes=20_000)
     batches = list(loader_of(data, max_tokens=120, count="distinct", together="task"))
     assert sorted(flat(ids_of(batches))) == list(range(1600))
@@ -155,9 +163,8 @@ def test_data_without_a_usable_record_is_an_error(tmp_path, folder, weighted):
 
 def test_records_of_several_splits_are_refused(tmp_path):
     records = [{"id": n, "ids": [1], "split": "train" if n < 900 else "test"} for n in range(1000)]
-    spec = plait.Spec({"text": plait.Tokens("ids", aligned={"labels": "ids"}), "id": SPEC.fields["id"]}, main="text")
     with pytest.raises(plait.RecordError, match="different splits"):
-        next(iter(loader_of(streamed(write_jsonl(tmp_path / "a.jsonl", records), spec), batch_size=8)))
+        next(iter(loader_of(streamed(write_jsonl(tmp_path / "a.jsonl", records), LEARNT), batch_size=8)))
 
 
 def test_a_record_over_the_budget_is_named_by_its_line(tmp_path):
@@ -177,13 +184,16 @@ def test_workers_change_no_batch_and_stop_with_the_loop(folder, options):
     assert plain([*batches, *loader]) == plain(list(loader_of(streamed(folder), max_tokens=100)))
 
 
-def test_a_look_uses_nothing_up_and_an_interrupted_loop_reads_nothing_again(folder):
+def test_a_look_at_one_batch_uses_none_up(folder):
+    loader = loader_of(streamed(folder), batch_size=4)
+    assert ids_of([next(iter(loader))]) == ids_of(loader)[:1]
+
+
+def test_an_interrupted_loop_reads_nothing_again(folder):
     seen = []
     source = plait.Source(folder, map=lambda record: seen.append(record["id"]) or record)
     loader = loader_of(plait.prepare(source, SPEC, streaming=True, slice_bytes=2000), batch_size=4)
-    first = ids_of([next(iter(loader))])
     batches = flat(ids_of(islice(loader, 50)) for _ in range(2440 // 200)) + ids_of(loader)
-    assert batches[:1] == first
     assert sorted(flat(batches)) == all_ids(SIZES)
     assert set(Counter(seen).values()) == {1}
 

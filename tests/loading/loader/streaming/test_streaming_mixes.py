@@ -43,14 +43,17 @@ def amounts(batches, by):
 
 @pytest.mark.parametrize("by", ["records", "tokens"])
 @pytest.mark.parametrize("separate", [False, True])
-@pytest.mark.parametrize(("spec", "size"), [(SPEC, {"batch_size": 4}), (SPEC, {"max_tokens": 120}), (PACKED, {"max_tokens": 120})])
+@pytest.mark.parametrize(
+    ("spec", "size"), [(SPEC, {"batch_size": 4}), (SPEC, {"max_tokens": 120}), (PACKED, {"max_tokens": 120})]
+)
 def test_shares_hold_over_any_thousand_batches(folder, by, separate, spec, size):
     loader = loader_of(mixed(folder, spec, weights=WEIGHTS, by=by, separate=separate), **size)
     own = amounts(islice(endless(loader), 2500), by)
     assert not separate or ((own > 0).sum(1) == 1).all()
     sums = np.vstack([np.zeros(3), own.cumsum(0)])
     windows = sums[1000:] - sums[:-1000]
-    assert np.abs(windows / windows.sum(1, keepdims=True) - [0.6, 0.3, 0.1]).max() < 0.005
+    most = 0.01 if by == "records" and "max_tokens" in size else 0.005  # one batch may hold 120 records
+    assert np.abs(windows / windows.sum(1, keepdims=True) - [0.6, 0.3, 0.1]).max() < most
 
 
 def test_weights_change_at_their_step(folder):
@@ -69,7 +72,9 @@ def test_weights_may_change_with_the_epoch(folder):
 def test_an_epoch_lasts_until_each_dataset_is_through_and_a_small_one_repeats_evenly(folder):
     batches = ids_of(loader_of(mixed(folder, weights=WEIGHTS), batch_size=4))
     counts = Counter(flat(batches))
-    web, books, tiny = ([counts[each] for each in all_ids(sizes, n * DATASET)] for n, sizes in enumerate(SIZES.values()))
+    web, books, tiny = (
+        [counts[each] for each in all_ids(sizes, n * DATASET)] for n, sizes in enumerate(SIZES.values())
+    )
     assert min(web) == 1
     assert sum(web) < len(web) + 4
     assert max(books) - min(books) <= 1

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import base64
+import datetime
 import json
 import zlib
 from collections.abc import Mapping
@@ -51,7 +52,8 @@ def read_ledger(state: Mapping[str, Any]) -> tuple[Ledger, Progress | None]:
     """Raise an error of Python's own for a state that is damaged."""
     accounts = tuple(_read_account(saved, _count(state["world_size"])) for saved in state["accounts"])
     numbers = {name: _count(state[name]) for name in _LEDGER_NUMBERS}
-    ledger = Ledger(accounts, **numbers, shares=tuple(map(float, state["shares"])), date=state["date"])
+    date = None if state["date"] is None else datetime.date.fromisoformat(state["date"]).isoformat()
+    ledger = Ledger(accounts, **numbers, shares=tuple(map(float, state["shares"])), date=date)
     if (saved := state["round"]) is None:
         return ledger, None
     rows = [
