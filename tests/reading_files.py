@@ -50,6 +50,7 @@ def empty_folder(tmp_path, monkeypatch):
 def serving(handler):
     pytest.importorskip("aiohttp")
     with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        server.socket.listen(128)  # several ranks connect at once
         threading.Thread(target=server.serve_forever, daemon=True).start()
         try:
             yield f"127.0.0.1:{server.server_port}"

@@ -77,8 +77,9 @@ def test_a_mix_trains_is_evaluated_on_whole_data_and_saves_its_spec(tmp_path):
 
 def test_what_needs_a_length_is_refused(tmp_path):
     data = streaming(tmp_path)
+    with pytest.raises(ValueError, match="max_steps"):  # by transformers
+        plait.integrations.Trainer(language_model(), arguments(tmp_path), train_dataset=data)
     for options, words in [
-        ({}, "Set max_steps"),
         ({"max_steps": 2, "save_strategy": "epoch"}, 'Use "steps"'),
         ({"max_steps": 2, "per_device_train_batch_size": 99, "dataloader_drop_last": True}, "no batch to train on"),
     ]:

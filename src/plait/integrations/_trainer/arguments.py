@@ -59,10 +59,8 @@ def refuse_ineffective(args: Any, given: Collection[str]) -> None:
         refuse("split_batches", "the batch size is each rank's own")
 
 
-def require_steps(args: Any) -> None:
-    """Refuse what counts in epochs, for data that streams."""
-    if args.max_steps <= 0:
-        raise Error("Streaming data has no length, so the run's length is not known. Set max_steps.")
+def refuse_epochs(args: Any) -> None:
+    """Refuse what counts in epochs, for data that streams. Trainer itself insists on `max_steps`."""
     for name in ("save_strategy", "eval_strategy", "logging_strategy"):
         if getattr(args, name) == "epoch":
             raise Error(f'On streaming data the whole run is one epoch, so {name}="epoch" would act once. Use "steps".')

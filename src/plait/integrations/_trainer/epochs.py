@@ -81,7 +81,7 @@ class ExactEpochs(transformers.Trainer):  # type: ignore[misc]
         self._hooks_called |= {"set_initial_training_values"}
         self._loader = dataloader
         if self._streams:
-            arguments.require_steps(args)
+            arguments.refuse_epochs(args)
         elif not len(dataloader):
             raise _no_batch(dataloader)
         self._loader.set_epoch(dataloader.epoch)  # a subclass may have looked at some batches

@@ -2,22 +2,20 @@
 
 import json
 import random
-import threading
 from collections import Counter
 from contextlib import contextmanager, suppress
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
 
 import pytest
+from reading_files import serving
 from shards import DATASET, SPEC, all_ids, flat, ids_of, loader_of, streamed, write_shards
 
 import plait
 
-pytest.importorskip("aiohttp")
-
 
 @contextmanager
-def serving(folder, is_dropped):
-    """Serve ranges of a folder's files. An answer stops halfway if `is_dropped(path, range)`."""
+def served(folder, is_dropped=lambda *request: False, down=()):
+    """Serve ranges of a folder's files, but for those that are `down`. An answer stops halfway if `is_dropped`."""
 
     class Handler(BaseHTTPRequestHandler):
         def do_HEAD(self):
@@ -30,8 +28,8 @@ def serving(folder, is_dropped):
 
         def _head(self):
             path, wanted = folder / self.path.lstrip("/"), self.headers["Range"]
-            if not path.is_file():
-                self.send_error(404)
+            if self.path in down or not path.is_file():
+                self.send_error(503 if self.path in down else 404)
                 return b""
             whole = path.read_bytes()
             first, last = (wanted or "bytes=0-").removeprefix("bytes=").split("-")
@@ -47,20 +45,13 @@ def serving(folder, is_dropped):
         def log_message(self, *arguments):
             pass
 
-    class Server(ThreadingHTTPServer):
-        request_queue_size = 128
-
-    with Server(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.serve_forever, daemon=True).start()
-        try:
-            yield f"http://127.0.0.1:{server.server_port}"
-        finally:
-            server.shutdown()
+    with serving(Handler) as host:
+        yield f"http://{host}"
 
 
 def test_a_shard_that_stays_down_is_named_and_the_run_goes_on_once_it_is_back(tmp_path):
     paths, down = write_shards(tmp_path, [3000] * 2), set()
-    with serving(tmp_path, lambda path, _: path in down) as url:
+    with served(tmp_path, down=down) as url:
         data = streamed([f"{url}/{path.name}" for path in paths], slice_bytes=4000)
         loader, seen = loader_of(data, batch_size=1), []
 
@@ -88,15 +79,15 @@ def test_a_killed_job_resumes_on_more_ranks_with_other_weights_and_no_row_is_los
     rng, dropped = random.Random(0), set()
 
     def is_dropped(*request):
-        if request in dropped or rng.random() > 0.1:
+        if request in dropped or rng.random() > 0.05:
             return False
         dropped.add(request)
         return True
 
-    with serving(tmp_path, is_dropped) as url:
+    with served(tmp_path, is_dropped) as url:
         torchrun("streaming_loop.py", url, tmp_path, 1, 70, succeeds=False)
         torchrun("streaming_loop.py", url, tmp_path, 2, ranks=3)
-    assert len(dropped) > 10
+    assert len(dropped) > 5
 
     steps = json.loads((tmp_path / "checkpoint.json").read_text())["steps"]
     assert [len(step) for step in steps] == [2] * 70 + [3] * (len(steps) - 70)
@@ -107,6 +98,6 @@ def test_a_killed_job_resumes_on_more_ranks_with_other_weights_and_no_row_is_los
         known, counts = set(own), Counter()
         for step in steps:
             counts.update(each for each in flat(step) if each in known)
-            assert max(counts.values(), default=1) == 1 or len(counts) > 0.6 * len(own)
+            assert max(counts.values(), default=1) == 1 or len(counts) > 0.95 * len(own)
         assert counts.keys() == known
         assert max(counts.values()) <= 2

@@ -130,3 +130,11 @@ def test_what_needs_sizes_is_refused(folder):
     ]:
         with pytest.raises(plait.Error, match=words):
             call()
+
+
+@pytest.mark.parametrize("separate", [False, True])
+def test_no_record_comes_twice_until_nearly_all_of_its_dataset_have_come(folder, separate):
+    ids = flat(ids_of(islice(loader_of(mixed(folder, weights=WEIGHTS, separate=separate), max_tokens=400), 400)))
+    books = [each for each in ids if each // DATASET == 1]
+    assert len(books) > 1000
+    assert len(set(books[:740])) == 740  # of 800

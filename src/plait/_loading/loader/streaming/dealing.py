@@ -36,7 +36,9 @@ class Dealer:
         wanted = size * len(ranks)
         while len(deal.claims) < wanted:
             left = self.undealt(deal.account)
-            if not left and self.is_endless and account.sections.any():
+            # Only reading shows that a lap has no more, and no repeat should come while the first lap may have.
+            is_first_open = deal.account.lap == account.tally.lap and (deal.claims or len(account.claims))
+            if not left and self.is_endless and account.sections.any() and not is_first_open:
                 deal.account = replace(deal.account, lap=deal.account.lap + 1, taken=np.zeros_like(account.taken))
                 continue
             # The last blocks of an epoch get smaller, so that the ranks run out together.

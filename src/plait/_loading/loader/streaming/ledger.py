@@ -5,6 +5,7 @@ Nothing here changes once it is made. Each rank computes the next ledger from th
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -124,9 +125,13 @@ class Account:
         """Estimate what is left of each open slice, as if its rows were all alike."""
         return self.rows_left * -(-self.opened[measure] // self.opened["rows"])
 
-    def held(self, measure: Measure, world_size: int) -> Array:
+    def held(self, measure: Measure, world_size: int, up_to_lap: float = math.inf) -> Array:
         """Estimate how much each rank has at hand."""
-        return np.bincount(self.opened["owner"], self.amounts_left(measure), world_size).astype(np.int64)
+        amounts = self.amounts_left(measure) * (self.opened["lap"] <= up_to_lap)
+        return np.bincount(self.opened["owner"], amounts, world_size).astype(np.int64)
+
+    def have_claims(self, world_size: int, up_to_lap: float = math.inf) -> Array:
+        return np.bincount(self.claims["owner"], self.claims["lap"] <= up_to_lap, world_size) > 0
 
     def mean(self, measure: Measure, per: str) -> float:
         """Return the mean so far, such as "tokens" per "slices", or 1 if nothing is known yet."""

@@ -26,7 +26,14 @@ from plait._loading.loader.streaming.ledger import Account, Ledger, Measure, Pro
 from plait._loading.loader.streaming.pool import Pool
 from plait._loading.loader.streaming.reading import SliceReader
 from plait._loading.loader.streaming.round import Round
-from plait._loading.loader.streaming.shares import Want, cost_measure, separate_wants, shared_wants, with_shares
+from plait._loading.loader.streaming.shares import (
+    Want,
+    before_repeats,
+    cost_measure,
+    separate_wants,
+    shared_wants,
+    with_shares,
+)
 
 if TYPE_CHECKING:
     from plait._loading.loader.streaming.source import StreamingSource
@@ -128,6 +135,8 @@ class StreamingPass(Pass[Bookmark]):
         wants = self._wants(ledger)
         is_last = self._are_last(ledger, wants)
         self._hold(ledger, wants)
+        if self._mixture.weights:
+            wants = before_repeats(ledger, wants, self._source.plans, self._ranks.count)
 
         def draw() -> list[Pool]:
             pools = []
@@ -184,7 +193,7 @@ class StreamingPass(Pass[Bookmark]):
 
     def _dealt(self, ledger: Ledger, dataset: int, want: Want) -> Account:
         account, share = ledger.accounts[dataset], ledger.shares[dataset]
-        idle = np.setdiff1d(np.arange(self._ranks.count), account.claims["owner"])
+        idle = np.flatnonzero(~account.have_claims(self._ranks.count))
         if not share or not len(idle):
             return account
         poorest_first = idle[account.held(want.measure, self._ranks.count)[idle].argsort(kind="stable")]
@@ -193,10 +202,15 @@ class StreamingPass(Pass[Bookmark]):
         return self._source.dealers[dataset].deal(account, poorest_first.tolist(), size)
 
     def _readers(self, account: Account, want: Want) -> Array:
-        """Say which ranks must report on their next block. If one is short and has none, all must, to share theirs."""
-        is_short = account.held(want.measure, self._ranks.count) < want.size
-        has_block = np.isin(np.arange(self._ranks.count), account.claims["owner"])
-        return has_block if (is_short & ~has_block).any() else has_block & is_short
+        """Say which ranks must report on their next block. If one is short and has none, all must, to share theirs.
+
+        That holds for the oldest lap by itself too, or a rank would start on repeats while others hold unseen rows.
+        """
+        count, readers = self._ranks.count, []
+        for lap in (account.oldest_lap, math.inf):
+            is_short, has_block = account.held(want.measure, count, lap) < want.size, account.have_claims(count, lap)
+            readers.append(has_block if (is_short & ~has_block).any() else has_block & is_short)
+        return readers[0] | readers[1]
 
     def _with_reports(self, ledger: Ledger, readers: Sequence[Array]) -> Ledger:
         def report(dataset: int) -> list[SliceReport]:
@@ -232,8 +246,6 @@ class StreamingPass(Pass[Bookmark]):
             for dataset in plan.datasets:
                 account, (measure, size) = ledger.accounts[dataset], wants[dataset]
                 lap = account.oldest_lap if self._mixture.weights else account.lap
-                held = account.keeping(account.opened["lap"] <= lap).held(measure, count)
-                is_uneven = held.min() < size and (held.max() > size or not self._mixture.weights)
-                if account.unread_lap > lap and (is_last or is_uneven):
+                if account.unread_lap > lap and (is_last or account.held(measure, count, lap).min() < size):
                     ledger = ledger.with_account(dataset, levelled(account, lap, cost_measure(plan.settings), count))
         return ledger

@@ -37,7 +37,7 @@ class ReadSlice(NamedTuple):
     is_last: bool
 
 
-class _Cursor:
+class _OpenSection:
     """A section that is being read. It stays one slice ahead, to know which is the last."""
 
     def __init__(self, shards: Shards, section: SectionName) -> None:
@@ -71,7 +71,7 @@ class SliceReader:
         self.date, self._datasets, self._options = date, datasets, options
         self._slices: dict[SliceName, Future[ReadSlice]] = {}
         self._raw: dict[SliceName, Future[tuple[Any, bool]]] = {}  # of the slices that are not encoded yet
-        self._cursors: dict[SectionName, _Cursor] = {}
+        self._open: dict[SectionName, _OpenSection] = {}
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -96,7 +96,7 @@ class SliceReader:
         for name in sorted(missing, key=lambda name: name[1]):  # a section can only be read forwards
             self._request(name)
         busy = {section for (section, _), future in self._slices.items() if not future.done()}
-        self._cursors = {name: each for name, each in self._cursors.items() if name in sections or name in busy}
+        self._open = {name: each for name, each in self._open.items() if name in sections or name in busy}
 
     def get(self, name: SliceName) -> ReadSlice:
         if name not in self._slices:
@@ -106,8 +106,8 @@ class SliceReader:
     def _request(self, name: SliceName) -> None:
         section, index = name
         if name not in self._raw:
-            cursor = self._cursors.setdefault(section, _Cursor(self._datasets[section.dataset], section))
-            self._raw[name] = cursor.latest = self._reading.submit(cursor.read, index, cursor.latest)
+            opened = self._open.setdefault(section, _OpenSection(self._datasets[section.dataset], section))
+            self._raw[name] = opened.latest = self._reading.submit(opened.read, index, opened.latest)
         self._slices[name] = self._encoding.submit(self._encoded, section.dataset, self._raw[name])
 
     def _is_encoded(self, name: SliceName) -> bool:
@@ -124,14 +124,14 @@ class SliceReader:
             pool.shutdown(wait=False, cancel_futures=True)
         # At exit the threads are frozen, and the garbage collector may end a pass on one of them.
         if sys.is_finalizing() or threading.current_thread().name.startswith("plait-"):
-            self._cursors = {}
+            self._open = {}
         else:
             self._encoding.shutdown()
             self._reading.shutdown()
         self._raw = {name: each for name, each in self._raw.items() if _has_succeeded(each)}
         self._slices = {name: each for name, each in self._slices.items() if _has_succeeded(each)}
-        for cursor in self._cursors.values():
-            cursor.latest = None
+        for opened in self._open.values():
+            opened.latest = None
 
 
 def _has_succeeded(future: Future[Any]) -> bool:

@@ -15,12 +15,14 @@ from plait._core.ragged import Array
 from plait._data.streaming.mixture import Weights
 from plait._loading.loader.streaming.dealing import Dealer
 from plait._loading.loader.streaming.ledger import Ledger, Measure
+from plait._loading.loader.streaming.pool import PlanOptions
 from plait._loading.planner import Settings
 
 # A pool holds this much, within these numbers of batches. More would pack little better, and delay the first batch.
 _POOL_TOKENS, _POOL_ROWS = 1 << 20, 2048
 _FEWEST_BATCHES, _MOST_BATCHES = 16, 256
-_FEWEST_OF_A_RARE_DATASET = 4
+_SURE = 0.75  # of an estimate of what is left
+_SMALL_POOL = 4  # batches: for a rare dataset, and in the round in which a dataset's first lap ends
 
 
 class Want(NamedTuple):
@@ -84,9 +86,24 @@ def separate_wants(ledger: Ledger, unit: Measure, plans: Sequence[Settings]) -> 
     wants = []
     for own, settings in zip(steps, plans, strict=True):
         batches, cost = _pool_size(settings)
-        count = max(round(batches * own / sum(steps)), _FEWEST_OF_A_RARE_DATASET) if own else 0
+        count = max(round(batches * own / sum(steps)), _SMALL_POOL) if own else 0
         wants.append(Want(cost_measure(settings), count * cost))
     return wants
+
+
+def before_repeats(ledger: Ledger, wants: Sequence[Want], plans: Sequence[PlanOptions], world_size: int) -> list[Want]:
+    """Make a round smaller, to end where a dataset's first lap does. A pool's rows come in any order, repeats too."""
+    smaller = []
+    for plan in plans:
+        own, part = [wants[number] for number in plan.datasets], 1.0
+        for number, (measure, size) in zip(plan.datasets, own, strict=True):
+            account = ledger.accounts[number]
+            if size and account.oldest_lap == account.tally.lap < account.unread_lap:
+                part = min(part, _SURE * int(account.held(measure, world_size, account.oldest_lap).max()) / size)
+        batches, cost = _pool_size(plan.settings)
+        least = _SMALL_POOL / ((own[0].size / cost or 1) if len(own) == 1 else batches)
+        smaller += [Want(measure, size * min(max(part, least), 1)) for measure, size in own]
+    return smaller
 
 
 def balanced_order(amounts: Array, shares: Array, owed: Array) -> Array:
