@@ -124,3 +124,9 @@ class OneRank:
 
     def gather(self, value):
         return [value]
+
+
+def pinned_mix(folder):
+    """A mix of every way to divide a shard into slices, over the files of `fixtures/streaming`."""
+    files = streamed([folder / name for name in ("a.jsonl", "b.jsonl.gz", "c.parquet")], slice_bytes=150)
+    return plait.mix({"files": files, "store": plait.load(folder / "store", streaming=True, slice_bytes=150)})

@@ -1,5 +1,6 @@
 """Small files under the names of the public ones that the manual reads, in their layouts, from the built-in sample."""
 
+import gzip
 import json
 from importlib.resources import files
 
@@ -20,6 +21,10 @@ def write_stand_ins(folder):
         "fastchat_dummy_conversation.json": [chat(("human", query), ("gpt", text)) for query, text in pairs],
         "glaive_toolcall.json": [tool_chat(query, text) for query, text in pairs],
     }
+    documents = [{"text": text} for _, text in pairs]
+    layouts |= {"web/0.jsonl": documents, "web/1.jsonl": documents[::-1], "books.jsonl": documents}
+    (folder / "web").mkdir()
+    (folder / "code.jsonl.gz").write_bytes(gzip.compress(json.dumps({"text": "print(1)"}).encode()))
     for name, rows in layouts.items():
         write_jsonl(folder / name, rows)
     lines = [f"{number % 2}\t{number}\t{number}\t{query}\t{text}\n" for number, (query, text) in enumerate(pairs)]

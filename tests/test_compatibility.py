@@ -6,6 +6,7 @@ import shutil
 import pytest
 from own_fields import Jittered
 from pinned import FIXTURES, golden_batch, golden_names, public_api
+from shards import flat, ids_of, loader_of, pinned_mix
 from support import plain
 
 import plait
@@ -65,3 +66,11 @@ def test_a_store_with_a_users_field_opens_with_the_same_draws(tmp_path):
     (batch,) = plait.Loader(data, batch_size=2, shuffle=False, return_tensors="np")
     audio = {"values": [[[1, 2], [3, 4]], [[0, 0], [0, 0]]], "mask": [[1, 1], [0, 0]]}
     assert (data.spec.fields["n"], plain(batch)) == (Jittered("n"), {"n": [1792, 2710], "audio": audio})
+
+
+def test_a_streaming_state_resumes_with_exactly_the_remaining_records(tmp_path):
+    folder = shutil.copytree(FIXTURES / "streaming", tmp_path / "streaming")
+    state, remaining = (json.loads((folder / name).read_text()) for name in ("loader_state.json", "remaining.json"))
+    loader = loader_of(pinned_mix(folder), max_tokens=3)
+    loader.load_state_dict(state)
+    assert sorted(flat(ids_of(loader))) == sorted(flat(remaining))

@@ -1,8 +1,10 @@
 """Delivering a plan's batches, and bringing a model's outputs back into the source's order.
 
 A `loader` keeps count of where it is, and asks a `PlanSource` (in `source`) for all else. `dataset_source` and
-`mix_source` implement that, each with its `plans` and its saved `state`. `delivery` builds a plan's batches, in the
-`background` if asked. `collect` runs a model over a `whole_epoch`, and returns `outputs`. `per_token` finds out
+`mix_source` implement that as a `whole_source`, each with its `plans` and its saved `state`, and `streaming` does for
+data that is read as it goes. `delivery` builds a plan's batches, in the `background` if asked.
+
+`collect` runs a model over a `whole_epoch`, and returns `outputs`. `per_token` finds out
 whether those have an entry for each token. `collect_labels` puts values for each label into files instead, which
 `exchange` gets to every rank, and returns `label_outputs`. `micro_batches` plans one update in memory, with no
 loader, and `same_records` checks that the ranks were given the same.

@@ -16,7 +16,6 @@ from plait._loading.loader.background import called_in_workers
 from plait._loading.loader.delivery import DeliveryOptions
 
 _READING_THREADS = 8
-_ENCODING_THREADS = 2  # one runs Python while the other is in the tokenizer
 _END = object()
 
 
@@ -83,7 +82,7 @@ class SliceReader:
             if workers:  # before the threads, which a fork would not survive
                 self._encode_slowly = stack.enter_context(called_in_workers(encode, workers, options.start_method))
             self._reading = ThreadPoolExecutor(_READING_THREADS, "plait-read")
-            self._encoding = ThreadPoolExecutor(workers or _ENCODING_THREADS, "plait-encode")
+            self._encoding = ThreadPoolExecutor(workers or 1, "plait-encode")
             stack.callback(self._stop)
             yield
 

@@ -21,6 +21,7 @@ from plait._loading.planner import Settings
 # A pool holds this much, within these numbers of batches. More would pack little better, and delay the first batch.
 _POOL_TOKENS, _POOL_ROWS = 1 << 20, 2048
 _FEWEST_BATCHES, _MOST_BATCHES = 16, 256
+_POOL_SLICES, _MOST_AT_HAND = 15, 1024  # just under half a block, and batches
 _SURE = 0.75  # of an estimate of what is left
 _SMALL_POOL = 4  # batches: for a rare dataset, and in the round in which a dataset's first lap ends
 
@@ -56,16 +57,19 @@ def cost_measure(settings: Settings) -> Measure:
     return "distinct" if settings.count == "distinct" else "tokens"
 
 
-def _pool_size(settings: Settings) -> tuple[int, int]:
+def _pool_size(settings: Settings, ledger: Ledger) -> tuple[int, int]:
     """Return the number of batches in a pool, and the cost of one."""
     cost = settings.max_tokens or settings.batch_size or 1
-    batches = (_POOL_TOKENS if settings.max_tokens else _POOL_ROWS) // cost
-    return min(max(batches, _FEWEST_BATCHES), _MOST_BATCHES), cost
+    least = (_POOL_TOKENS if settings.max_tokens else _POOL_ROWS) // cost
+    # A store's slices are so large that more is at hand anyway, and a large pool is quicker to plan.
+    in_a_slice = min(account.mean(cost_measure(settings), "slices") for account in ledger.accounts)
+    at_hand = min(int(in_a_slice * _POOL_SLICES) // cost, _MOST_AT_HAND)
+    return max(min(least, _MOST_BATCHES), at_hand, _FEWEST_BATCHES), cost
 
 
 def shared_wants(ledger: Ledger, unit: Measure, settings: Settings, world_size: int) -> list[Want]:
     """Fill one pool with all datasets by their shares, and make up for what each is owed."""
-    measure, (batches, cost) = cost_measure(settings), _pool_size(settings)
+    measure, (batches, cost) = cost_measure(settings), _pool_size(settings, ledger)
     accounts, shares = ledger.accounts, ledger.shares
     if len(accounts) == 1:
         return [Want(measure, batches * cost * shares[0])]
@@ -80,12 +84,12 @@ def shared_wants(ledger: Ledger, unit: Measure, settings: Settings, world_size: 
 def separate_wants(ledger: Ledger, unit: Measure, plans: Sequence[Settings]) -> list[Want]:
     """Give each dataset a pool of its own, with batches for its share of the steps."""
     steps = [
-        share * account.mean(cost_measure(settings), unit) / _pool_size(settings)[1]
+        share * account.mean(cost_measure(settings), unit) / _pool_size(settings, ledger)[1]
         for share, account, settings in zip(ledger.shares, ledger.accounts, plans, strict=True)
     ]
     wants = []
     for own, settings in zip(steps, plans, strict=True):
-        batches, cost = _pool_size(settings)
+        batches, cost = _pool_size(settings, ledger)
         count = max(round(batches * own / sum(steps)), _SMALL_POOL) if own else 0
         wants.append(Want(cost_measure(settings), count * cost))
     return wants
@@ -100,7 +104,7 @@ def before_repeats(ledger: Ledger, wants: Sequence[Want], plans: Sequence[PlanOp
             account = ledger.accounts[number]
             if size and account.oldest_lap == account.tally.lap < account.unread_lap:
                 part = min(part, _SURE * int(account.held(measure, world_size, account.oldest_lap).max()) / size)
-        batches, cost = _pool_size(plan.settings)
+        batches, cost = _pool_size(plan.settings, ledger)
         least = _SMALL_POOL / ((own[0].size / cost or 1) if len(own) == 1 else batches)
         smaller += [Want(measure, size * min(max(part, least), 1)) for measure, size in own]
     return smaller
