@@ -52,6 +52,8 @@ class CustomNode(Node):
         streams: The nodes of the streams that the field reads, by the names that it gave them.
     """
 
+    is_slow_to_lay_out = True
+
     def __init__(self, declared: Field, where: Placement) -> None:
         super().__init__(where)
         check_field_class(declared)

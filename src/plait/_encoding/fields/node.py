@@ -171,6 +171,7 @@ class Node(ABC):
     also_reads: tuple[str, ...] = ()
     keys: tuple[str, ...]
     varies = False
+    is_slow_to_lay_out = False  # if so, a streaming loader's workers build the batches too
     token_arrays: tuple[str, ...] = ()
     row_bounds: str | None = None
 
