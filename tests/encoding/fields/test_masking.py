@@ -172,3 +172,25 @@ def test_a_text_without_spaces_is_not_one_word(name, text):
     )
     shares = (batch["labels"] != -100).sum(1) / batch["attention_mask"].sum(1)
     assert 0.05 < shares.min() <= shares.max() < 0.6
+
+
+def test_streams_with_seeds_of_their_own_have_independent_masks():
+    def spec(seed):
+        fields = {"a": Masking(0.3), "b": Masking(0.3, seed=seed)}
+        return Spec({name: Text("{text}", BERT, masking=masking) for name, masking in fields.items()})
+
+    def chosen(batch):
+        return [batch[name]["labels"][batch[name]["attention_mask"] == 1] != -100 for name in "ab"]
+
+    records, options = texts(400), {"seed": 1, "return_tensors": "np"}
+    assert spec(0) != spec(1)
+    default, same = chosen(spec(0).collate(records, epoch=0, **options))
+    first, second = chosen(spec(1).collate(records, epoch=0, **options))
+    assert default.tolist() == same.tolist() == first.tolist()
+    assert second[first].mean() == pytest.approx(0.3, abs=0.03)
+
+    data = plait.prepare(records, spec(0)).with_spec(spec(1))
+    [batch] = plait.Loader(data, batch_size=400, shuffle=False, **options)
+    assert chosen(batch)[1].tolist() == second.tolist()
+    with pytest.raises(plait.SpecError, match="seed must be a whole number"):
+        Masking(0.3, seed=0.5)

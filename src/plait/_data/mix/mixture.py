@@ -68,7 +68,10 @@ class Mixture(RowSource):
                 number: self._batches_of(self.sharing[number], block.take((numbers == number).nonzero()[0]), options)
                 for number in np.unique(numbers).tolist()
             }
-            yield from (next(sources[number]) for number in numbers.tolist())
+            for number in numbers.tolist():
+                batch = next(sources[number])
+                batch.info.epoch = epoch
+                yield batch
 
     def cycles(self, *, seed: int, shuffle: bool, datasets: range | None = None) -> list[Cycle]:
         numbers = datasets or range(len(self.names))

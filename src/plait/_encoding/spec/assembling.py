@@ -75,7 +75,10 @@ class Assembler:
             main_keys = compiled.keys_for_model(list(main) if isinstance(main, dict) else [str(compiled.main)])
         records = np.full_like(rows.records, -1) if context.filler else rows.records.copy()
         details = partial(_details, compiled, self.arrays, rows.stored, context.members)
-        return new_batch(entries, Info(records, context.filler, details, rows.windows), main_keys)
+        info = Info(records, context.filler, details, rows.windows)
+        if not isinstance(context.epoch, np.ndarray):  # or else it has each row's lap, and the caller knows the epoch
+            info.epoch = context.epoch
+        return new_batch(entries, info, main_keys)
 
     def _add_values(self, entries: dict[str, Any], rows: PlanRows, context: BatchContext) -> None:
         for (group, name), added in self.added.items():

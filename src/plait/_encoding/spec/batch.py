@@ -37,10 +37,12 @@ class Info:
     Attributes:
         records: The number of each row's record in the dataset, from 0; -1 in a filler.
         filler: Whether the batch only evens out the ranks. Its labels are all -100 and its masks False.
+        epoch: The loader's epoch, from 0, or the one given to `collate` or `micro_batches`.
         datasets: In a mix, the name of each row's dataset, within which `records` counts. Otherwise None.
         targets: From `micro_batches`, the number of labels in the update's batches on all ranks. Otherwise None.
     """
 
+    epoch: int = 0
     datasets: list[str] | None = None
     targets: int | None = None
     _origins: Callable[[], list[Origin]] | None = None
@@ -83,7 +85,7 @@ class Info:
         return self._find_details()
 
     def __getstate__(self) -> dict[str, Any]:
-        names = ("records", "filler", "datasets", "targets", "_details", "_windows", "_origins")
+        names = ("records", "filler", "epoch", "datasets", "targets", "_details", "_windows", "_origins")
         return {name: getattr(self, name) for name in names}
 
     def __repr__(self) -> str:

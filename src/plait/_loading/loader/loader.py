@@ -173,11 +173,13 @@ class Loader:
             self._begin_pass(self._position)
         else:
             self._begin_pass(self._start)
-        this_pass = self._pass = self._source.begin_pass(self._epoch, self._start)
+        epoch = self._epoch
+        this_pass = self._pass = self._source.begin_pass(epoch, self._start)
         with closing(this_pass.batches()) as batches:
             for batch in batches:
                 if self._pass is this_pass:  # an older pass may go on, but no longer moves the loader
                     self._taken += 1
+                batch.info.epoch = epoch
                 yield batch
         if self._pass is this_pass:
             self._start_epoch(self._epoch + 1)

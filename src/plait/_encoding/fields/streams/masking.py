@@ -11,12 +11,12 @@ from typing import Any
 import numpy as np
 import xxhash
 
-from plait._core.arguments import suggests_options
+from plait._core.arguments import require_count, suggests_options
 from plait._core.arrays import Arrays
 from plait._core.errors import SpecError, show
 from plait._core.padding import IGNORED
 from plait._core.ragged import Array, offsets_of
-from plait._core.randomness import Epoch, epoch_salt, hash_with
+from plait._core.randomness import epoch_salt, hash_with
 from plait._encoding.fields.node import BatchContext
 from plait._encoding.fields.streams.features import Feature
 from plait._encoding.fields.streams.names import StreamArrayNames
@@ -38,11 +38,12 @@ class Masking:
     """Choose each token of a stream's columns with the chance `rate`, and put the chosen ones into `labels`.
 
     A draw depends on the seed, the epoch, the column's text and the token's position in it, not on the stream. So of
-    two streams of one text, the one with the higher rate has all the other's targets.
+    two streams of one text, the one with the higher rate has all the other's targets, unless their `seed`s differ.
 
     Args:
         whole_word: Choose words, with all their tokens.
         masked, random: The shares of the chosen that become the mask token, and a random one. The rest stay.
+        seed: Streams with different seeds get independent masks. The loader's seed still changes them all.
     """
 
     rate: float
@@ -50,6 +51,7 @@ class Masking:
     whole_word: bool = False
     masked: float = 0.8
     random: float = 0.1
+    seed: int = 0
 
     def __post_init__(self) -> None:
         for name in ("rate", "masked", "random"):
@@ -57,6 +59,7 @@ class Masking:
             if isinstance(share, bool) or not isinstance(share, Real) or not 0 <= float(share) <= 1:
                 raise SpecError(f"{name} is a share between 0 and 1, such as 0.15, not {show(share)}.")
             object.__setattr__(self, name, float(share))
+        require_count("seed", self.seed, least=0)
         if not self.rate:
             raise SpecError("A rate of 0 leaves nothing to learn. Raise it, or leave masking out.")
         if self.masked + self.random > 1 + 1e-9:
@@ -79,6 +82,7 @@ class Masker(Feature):
         if masking.masked and self._mask_id < 0:
             raise SpecError("Masking needs a tokenizer with a mask token. Use an encoder's, or set its mask_token.")
         self._highest_draw = np.uint32(min(int(masking.rate * _DRAWS), _DRAWS - 1))
+        self._purpose = ("masking", masking.seed) if masking.seed else ("masking",)
 
     @cached_property
     def _is_special(self) -> Array:
@@ -115,11 +119,12 @@ class Masker(Feature):
     def are_labels(self, arrays: Arrays, indices: Array | slice) -> Array:
         """Say which of the stored tokens at these indices are chosen in epoch 0, under seed 0."""
         random_keys = arrays[self._names.random_keys][indices]
-        return (_draws(random_keys, epoch_salt(0, 0, "masking")) <= self._highest_draw) & (random_keys != 0)
+        return (_draws(random_keys, epoch_salt(0, 0, *self._purpose)) <= self._highest_draw) & (random_keys != 0)
 
     def lay_out(self, rows: StreamRows, batch: BatchContext, stream: dict[str, Any]) -> None:
         random_keys = rows.layout.fill(batch.arrays[self._names.random_keys], rows.starts, 0, np.uint32).reshape(-1)
-        draws = _draws(random_keys, _salts(batch.seed, batch.epoch, rows.layout))
+        salts = epoch_salt(batch.seed, batch.epoch, *self._purpose)
+        draws = _draws(random_keys, _for_tokens(salts, rows.layout))
         chosen = ((draws <= self._highest_draw) & (random_keys != 0)).nonzero()[0]
         shape, ids = stream["input_ids"].shape, stream["input_ids"].reshape(-1)
         labels = np.full(len(ids), IGNORED)
@@ -150,9 +155,8 @@ def _draws(random_keys: Array, salts: np.uint64 | Array) -> Array:
     return draws
 
 
-def _salts(seed: int, epoch: Epoch, layout: Layout) -> np.uint64 | Array:
+def _for_tokens(salts: np.uint64 | Array, layout: Layout) -> np.uint64 | Array:
     """Return one salt for the batch or, where each row has its own epoch, one for each token."""
-    salts = epoch_salt(seed, epoch, "masking")
     if not isinstance(salts, np.ndarray):
         return salts
     return layout.fill(salts.repeat(layout.lengths), offsets_of(layout.lengths)[:-1], 0, np.uint64).reshape(-1)
