@@ -17,7 +17,20 @@ from plait._data.load import load
 from plait._data.mix import Mix, mix
 from plait._data.prepare import prepare
 from plait._data.streaming import StreamingDataset
-from plait._encoding.fields import Answer, Chat, Field, Group, Masking, Positions, Tags, Take, Text, Tokens, Value
+from plait._encoding.fields import (
+    Answer,
+    Array,
+    Chat,
+    Field,
+    Group,
+    Masking,
+    Positions,
+    Tags,
+    Take,
+    Text,
+    Tokens,
+    Value,
+)
 from plait._encoding.layouts import Packed
 from plait._encoding.spec import Batch, Spec
 from plait._encoding.text.slot import Chunks, Slot
@@ -35,6 +48,7 @@ __version__ = "0.2.0"
 
 __all__ = [
     "Answer",
+    "Array",
     "Batch",
     "Chat",
     "Chunks",

@@ -6,6 +6,7 @@ share the node in `streams/rendered.py`.
 
     field, custom    `Field`, the base of all fields, and the node that runs a user's own. `custom_checks` and
                      `custom_arrays` serve that node
+    array            `Array`, which is written as a user's field is
     node, compiling  What the engine asks of a node, and how a spec's fields become nodes
     items, reading   Records as a node sees them, and reading a column as texts or numbers
     deduplicator     Stores a row that recurs only once
@@ -15,6 +16,7 @@ share the node in `streams/rendered.py`.
     groups/          Lists of members: `Group` and `Take`
 """
 
+from plait._encoding.fields.array import Array
 from plait._encoding.fields.field import Field
 from plait._encoding.fields.groups.group import Group
 from plait._encoding.fields.groups.take import Take
@@ -26,4 +28,17 @@ from plait._encoding.fields.streams.masking import Masking
 from plait._encoding.fields.streams.text import Text
 from plait._encoding.fields.streams.tokens import Tokens
 
-__all__ = ["Answer", "Chat", "Field", "Group", "Masking", "Positions", "Tags", "Take", "Text", "Tokens", "Value"]
+__all__ = [
+    "Answer",
+    "Array",
+    "Chat",
+    "Field",
+    "Group",
+    "Masking",
+    "Positions",
+    "Tags",
+    "Take",
+    "Text",
+    "Tokens",
+    "Value",
+]

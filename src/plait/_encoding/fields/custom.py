@@ -104,6 +104,8 @@ class CustomNode(Node):
         good = np.array([row for row in range(len(rows)) if rows.owner(row) not in rows.faults], np.int64)
         with self._lock:
             good, stored, lengths = self._encode_good_rows(records, good, rows)
+            if len(good):
+                np.logical_or.at(cut, owners(sizes)[good], self.field.are_cut(stored))
 
         arrays = {f"{self.path}.{name}.lengths": each for name, each in lengths.items()}
         for name, values in stored.items():

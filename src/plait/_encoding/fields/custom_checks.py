@@ -24,6 +24,11 @@ def is_custom(value: object) -> TypeGuard[Field]:
     return isinstance(value, Field) and not isinstance(value, BuiltInField)
 
 
+def is_users_own(value: object) -> TypeGuard[Field]:
+    """Say whether a field's code is the user's. `Array` is run as such a field is, but saved and keyed by its name."""
+    return is_custom(value) and not type(value).__module__.startswith("plait.")
+
+
 def check_field_class(field: Field) -> None:
     """Refuse a field that cannot be saved as its options and made again from them: its cache could go stale."""
     kind = type(field)

@@ -68,6 +68,10 @@ class Field:
         """
         return {name: rows.lengths for name, rows in stored.items() if isinstance(rows, Ragged)}
 
+    def are_cut(self, stored: Mapping[str, Any]) -> Any:
+        """Say for each record whether `encode` left some of it out. A dataset's `summary` counts those as cut."""
+        return False
+
     def lay_out(self, stored: Mapping[str, Any], keys: Any) -> Any:
         """Return the field's entry in a batch: a NumPy array, or a dict of them.
 
@@ -90,7 +94,7 @@ class BuiltInField(Field):
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        for method in ("reads", "may_lack", "encode", "lengths", "lay_out", "for_inference"):
+        for method in ("reads", "may_lack", "encode", "lengths", "are_cut", "lay_out", "for_inference"):
             if getattr(cls, method) is not getattr(Field, method):
                 raise SpecError(
                     f"{cls.__name__} derives from a built-in field, so its {method}() would never be called. Derive it "

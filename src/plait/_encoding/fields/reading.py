@@ -48,7 +48,10 @@ def read_numbers(
             result[item], present[item] = [*map(convert, value)] if size else convert(value), True
         except ValueError as error:
             problem = f"it must be {error}, not {show(value)}"
-            items.fail(item, Fault("wrong number", column, problem, "Correct it, or declare the field to fit"))
+            cure = "Correct it, or declare the field to fit"
+            if isinstance(value, list | tuple):
+                cure += ". For a matrix, or lists of unlike length, use plait.Array"
+            items.fail(item, Fault("wrong number", column, problem, cure))
     return result, present
 
 

@@ -12,7 +12,7 @@ from plait._core.errors import SpecError, show, suggest
 from plait._core.ragged import Array
 from plait._encoding.fields.compiling import compile_fields, require_unique
 from plait._encoding.fields.custom import CustomNode
-from plait._encoding.fields.custom_checks import is_custom
+from plait._encoding.fields.custom_checks import is_custom, is_users_own
 from plait._encoding.fields.groups.group import GroupNode
 from plait._encoding.fields.labels.annotation import Annotation
 from plait._encoding.fields.node import Node, Placement
@@ -104,7 +104,7 @@ class CompiledSpec:
     def custom_classes(self) -> list[type]:
         """The classes of the user's own fields. Pickling these beside a store's path makes a worker import them."""
         fields = [field for group in self.groups for field in group.field.fields.values()]
-        return [type(field) for field in (*self.declaration.fields.values(), *fields) if is_custom(field)]
+        return [type(field) for field in (*self.declaration.fields.values(), *fields) if is_users_own(field)]
 
     @property
     def choice_tokens(self) -> dict[str, list[list[int]]]:

@@ -14,8 +14,8 @@ from typing import Any, TypedDict, TypeVar
 from plait._core.arguments import require_types
 from plait._core.errors import SpecError, show
 from plait._encoding.chat.options import templates_of
-from plait._encoding.fields import Chat, Group, Masking, Take
-from plait._encoding.fields.custom_checks import is_custom, options_of
+from plait._encoding.fields import Array, Chat, Group, Masking, Take
+from plait._encoding.fields.custom_checks import is_custom, is_users_own, options_of
 from plait._encoding.fields.field import FIELD_CLASSES, BuiltInField, Field
 from plait._encoding.fields.labels.positions import Answer, Positions
 from plait._encoding.fields.labels.tags import Tags
@@ -40,6 +40,7 @@ _BUILT_IN_TYPES: dict[str, Any] = {
     for kind in (
         Adapter,
         Answer,
+        Array,
         Chat,
         Chunks,
         Group,
@@ -75,7 +76,7 @@ def describe(declaration: Mapping[str, Any], without: Collection[str] = ()) -> t
             if all(known.traits != value.traits for known in tokenizers):
                 tokenizers.append(value)
             return {"tokenizer": [known.traits for known in tokenizers].index(value.traits)}
-        if is_custom(value):
+        if is_users_own(value):
             module = None if MODULE in without else type(value).__module__
             options = as_json(options_of(value), keeps_tuples=True)
             name = type(value).__qualname__
@@ -101,7 +102,7 @@ def plain_options(value: Any, without: Collection[str] = ()) -> Any:
     """Return a declaration, or a field, as nested dicts to compare. A tokenizer stands there as its traits."""
     if isinstance(value, Tokenizer):
         return {name: getattr(value.traits, name) for name in _non_default_options(value.traits, Traits, without)}
-    if is_custom(value):
+    if is_users_own(value):
         identity = {"class": type(value).__qualname__, "its code": code_digest(type(value))}
         return identity | plain_options(options_of(value))
     if is_dataclass(value):
