@@ -37,6 +37,9 @@ RenameFlag = Annotated[
     list[str] | None, typer.Option(metavar="NEW=OLD", help="Give a column, or a dotted path, a new name.")
 ]
 DropFlag = Annotated[list[str] | None, typer.Option(metavar="A,B", help="Columns to leave out.")]
+MayReadFlag = Annotated[
+    list[str] | None, typer.Option(metavar="FOLDER|URL", help="Where else records may name images.")
+]
 
 
 def prepare(
@@ -52,13 +55,14 @@ def prepare(
     quoting: QuotingFlag = None,
     rename: RenameFlag = None,
     drop: DropFlag = None,
+    may_read: MayReadFlag = None,
     on_error: Annotated[str, typer.Option(metavar="raise|skip", help="Stop at a bad record, or skip it.")] = "raise",
     fast: Annotated[bool, typer.Option("--fast", help="Tokenize faster, with the same ids.")] = False,
     workers: Annotated[int | None, typer.Option(metavar="N", help="Run on this many processes.")] = None,
     scheduler: Annotated[str | None, typer.Option(metavar="ADDRESS", help="Run on this Dask cluster.")] = None,
 ) -> None:
     """Tokenize a file once, into a store that plait.load opens."""
-    source = _source(file, columns, encoding, quoting, rename, drop)
+    source = _source(file, columns, encoding, quoting, rename, drop, may_read)
     settings: dict[str, Any] = {"out": out, "tables": _tables(table, encoding), "on_error": on_error, "fast": fast}
     chosen = _spec(context, recipe, tokenizer, spec)
     with _executor(workers, scheduler) as executor:
@@ -78,6 +82,7 @@ def inspect(
     quoting: QuotingFlag = None,
     rename: RenameFlag = None,
     drop: DropFlag = None,
+    may_read: MayReadFlag = None,
     record: Annotated[list[int] | None, typer.Option(metavar="N", help="Show this record, counting from 0.")] = None,
     batch_size: Annotated[int, typer.Option(metavar="N", help="The size of the batches shown and compared.")] = 16,
     full: Annotated[bool, typer.Option("--full", help="Show every token and every row.")] = False,
@@ -91,8 +96,8 @@ def inspect(
         make_report, records=record or None, batch_size=batch_size, full=full, verify=verify, reword=reword
     )
     source_flags = (recipe, tokenizer, spec, table, columns, encoding, quoting is not None, rename, drop, context.args)
-    if any(source_flags) or "://" in path or Path(path).is_file():
-        source, tables = _source(path, columns, encoding, quoting, rename, drop), _tables(table, encoding)
+    if any(source_flags) or may_read or "://" in path or Path(path).is_file():
+        source, tables = _source(path, columns, encoding, quoting, rename, drop, may_read), _tables(table, encoding)
         report = report_on(source, _spec(context, recipe, tokenizer, spec), tables=tables)
     else:
         report = report_on(path, None, tables=None)
@@ -113,6 +118,7 @@ def _source(
     quoting: bool | None,
     rename: Sequence[str] | None,
     drop: Sequence[str] | None,
+    may_read: Sequence[str] | None,
 ) -> Source:
     renamed: dict[str, str] = {}
     for pair in _names("--rename", rename or ()):
@@ -122,7 +128,15 @@ def _source(
         renamed[new] = old
     names = None if columns is None else _names("--columns", [columns])
     dropped = list(dict.fromkeys(_names("--drop", drop or ())))
-    return Source(path, columns=names, encoding=encoding, quoting=quoting, rename=renamed or None, drop=dropped or None)
+    return Source(
+        path,
+        columns=names,
+        encoding=encoding,
+        quoting=quoting,
+        rename=renamed or None,
+        drop=dropped or None,
+        may_read=may_read or None,
+    )
 
 
 def _names(flag: str, texts: Sequence[str]) -> list[str]:

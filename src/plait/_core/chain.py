@@ -42,6 +42,11 @@ class ChainedArray:
 
     def __getitem__(self, indices: slice | Array) -> Array:
         if isinstance(indices, slice):
+            if len(self.shape) == 1 and 0 <= indices.start < indices.stop <= self._size:
+                piece = int(self._ends.searchsorted(indices.start, "right"))
+                if indices.stop <= (end := int(self._ends[piece])):  # a view, since a row may have megabytes
+                    first = end - len(self._filled[piece])
+                    return self._filled[piece][indices.start - first : indices.stop - first]
             indices = np.arange(indices.start, indices.stop)
         if len(self.shape) == 1:
             return self.take(indices)

@@ -74,8 +74,14 @@ class Build:
         """A hash of all that decides the store's arrays, which the options that draw or lay out do not."""
         stored = self.compiled.declaration.stored_options()
         first_classes = self._find_classes(islice(self._chunks(), 1))  # a Dataset's records do not show all its classes
-        options = self.skip, self.part_records, *first_classes.items(), *self._custom_digests
+        options = self.skip, self.part_records, *first_classes.items(), *self._custom_digests, *self._named_files
         return fingerprint(VERSION, REVISION, self._date, self._data_fingerprint, stored, *options)
+
+    @property
+    def _named_files(self) -> list[str]:
+        """Hashes of the files that records name, with their paths, which a store holds."""
+        scans = [self.source, *(table for table in self.tables.values() if isinstance(table, Scan))]
+        return [own for scan in scans for own in scan.named_files]
 
     @cached_property
     def _custom_digests(self) -> list[str]:
@@ -135,7 +141,8 @@ class Build:
 
     def _encode(self, staged: StagedSnapshot, compiled: CompiledSpec, classes: FoundClasses) -> None:
         """Encode the tables and the records, and publish the store. `compiled` has the `classes` that were found."""
-        key = fingerprint(VERSION, REVISION, self._date, compiled.declaration.fingerprint(), *self._custom_digests)
+        digests = *self._custom_digests, *self._named_files
+        key = fingerprint(VERSION, REVISION, self._date, compiled.declaration.fingerprint(), *digests)
         job = self._job(staged, compiled, key)
         joined = {name: self._table(job, name, staged) for name in self.tables}
         job = replace(job, key=fingerprint(key, self._table_digests, self.part_records), tables=joined)
@@ -237,7 +244,7 @@ class Build:
         groups = [group.name for group in compiled.groups if group.table == name]
         adapter = compiled.adapter.name if compiled.adapter else None
         reading = adapter, groups, raw_columns(compiled, name, streams)
-        return fingerprint(VERSION, REVISION, "table", table.digest, fields, reading, self.skip)
+        return fingerprint(VERSION, REVISION, "table", table.digest, fields, reading, self.skip, *table.named_files)
 
     def _publish(
         self,

@@ -82,7 +82,8 @@ class _Subset:
         if isinstance(node, StreamNode):
             tokens = self._take_bounds(node.names.offsets, rows)
             for name in set(self.under(node.path)).intersection(node.token_arrays):
-                self.taken[name] = tokens
+                if f"{name}.offsets" not in self.under(node.path):  # or else it has bounds of its own
+                    self.taken[name] = tokens
             if context := node.context:
                 self.take([f"{context.path}.ratio", f"{context.path}.at"], rows)  # the others are by context
                 contexts = self._follow_refs(context.path, rows)

@@ -14,6 +14,7 @@ from plait._data.dataset.concatenation import Concatenation
 from plait._data.dataset.record_set import RowSource
 from plait._data.mix.cycle import Cycle
 from plait._data.mix.quotas import Quotas
+from plait._encoding.spec.assembling import with_record_names
 from plait._encoding.spec.batch import Batch
 
 _BATCHES_AT_ONCE = 1024
@@ -87,6 +88,12 @@ class Mixture(RowSource):
         names = np.array(self.names, object)[datasets]
         first_records = offsets_of([self.datasets[number].count for number in shared.datasets])[datasets - first]
         batches = shared.records.batches(Ragged(rows - self.first_rows[first], visits.offsets), epoch=rounds, **options)
+
+        def record_at(row: int) -> str:
+            [record] = self.datasets[datasets[row]].find(rows[[row]] - self.first_rows[datasets[row]]).records
+            return f"the dataset {names[row]!r}, record {record}"
+
+        batches = with_record_names(batches, record_at)
         for batch, (start, stop) in zip(batches, pairwise(visits.offsets.tolist()), strict=True):
             batch.info.datasets = names[start:stop].tolist()
             if not batch.info.filler:

@@ -9,6 +9,7 @@ from typing import Any
 
 from plait._core.errors import Fault
 from plait._core.notes import Note
+from plait._input.file_access import FileAccess, access_of
 from plait._input.records import Adapted, Record, lookup, missing, paths_in
 
 
@@ -27,6 +28,10 @@ class Items(ABC):
     @abstractmethod
     def column(self, path: str, *, inherit: bool = True) -> list[Any]:
         """Return a column, with None where it is missing. With `inherit`, a member that lacks it gets its record's."""
+
+    @abstractmethod
+    def access(self, item: int, column: str) -> FileAccess:
+        """Return which files and URLs the item's value in this column may name."""
 
     @abstractmethod
     def owner(self, item: int) -> int:
@@ -51,13 +56,14 @@ class RecordItems(Items):
     """The records of one chunk.
 
     Attributes:
+        given: The records as they were before any adapter.
         adapted: One of the records that an adapter made. All have the same adapter, so it stands for all.
         asked: The columns that fields have read so far.
         notes: The records that have each note.
     """
 
-    def __init__(self, records: Sequence[Record], faults: dict[int, Fault]) -> None:
-        self.records, self.faults = records, faults
+    def __init__(self, records: Sequence[Record], faults: dict[int, Fault], given: Sequence[object]) -> None:
+        self.records, self.faults, self.given = records, faults, given
         self.adapted = next((record for record in records if isinstance(record, Adapted)), None)
         self.asked: set[str] = set()
         self.notes: dict[Note, set[int]] = defaultdict(set)
@@ -75,6 +81,9 @@ class RecordItems(Items):
         """Return a column as the records' members inherit it."""
         is_private = self.adapted is not None and path.partition(".")[0] in self.adapted.private
         return [None] * len(self) if is_private else self.column(path)
+
+    def access(self, item: int, column: str) -> FileAccess:
+        return access_of(self.given[item])
 
     def owner(self, item: int) -> int:
         return item
@@ -113,6 +122,9 @@ class SomeItems(Items):
     def column(self, path: str, *, inherit: bool = True) -> list[Any]:
         values = self._items.column(path, inherit=inherit) if self._chosen else []
         return [values[item] for item in self._chosen]
+
+    def access(self, item: int, column: str) -> FileAccess:
+        return self._items.access(self._chosen[item], column)
 
     def owner(self, item: int) -> int:
         return self._items.owner(self._chosen[item])

@@ -160,15 +160,18 @@ class Node(ABC):
     Attributes:
         reads: The columns that it reads, each with whether a record may lack it.
         also_reads: Columns that it reads if a record has them, though no declaration names them.
+        reads_images: Whether it reads images, as `_input/images` describes.
         keys: The entries that it adds to the batch.
         varies: Whether a record's entries differ from one epoch to the next.
-        token_arrays: Its large stored arrays, with an entry for each token. Joining stores does not copy these.
+        token_arrays: Its large stored arrays, which joining stores does not copy. Each has an entry for each token,
+            unless it has `.offsets` of its own.
         row_bounds: If it makes several rows of one record, the name of the array that says which are each record's.
             `lay_out` and `footprints` are then given those rows, while the other fields repeat the record's entries.
     """
 
     reads: Mapping[str, bool]
     also_reads: tuple[str, ...] = ()
+    reads_images = False
     keys: tuple[str, ...]
     varies = False
     is_slow_to_lay_out = False  # if so, a streaming loader's workers build the batches too
@@ -185,7 +188,7 @@ class Node(ABC):
 
     @abstractmethod
     def lay_out(self, rows: Array, batch: BatchContext, out: dict[str, Any]) -> None:
-        """Add this field's entries for the stored `rows` to `out`."""
+        """Add this field's entries for the stored `rows` to `out`. Raise a `Fault` if one of them has gone bad."""
 
     def footprints(self, arrays: Arrays, rows: Array, epoch: Epoch | None, seed: int) -> dict[str, Footprint]:
         """Return the room that the rows take in each of its streams. With no `epoch`, the most in any epoch."""

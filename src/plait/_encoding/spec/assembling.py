@@ -13,6 +13,7 @@ import numpy as np
 
 from plait._core.arguments import require_one_of
 from plait._core.arrays import KEPT_COLUMNS, RECORD_KEYS, Arrays, ragged_in
+from plait._core.errors import Fault, RecordError
 from plait._core.ragged import Array, Ragged
 from plait._core.randomness import Epoch, epochs_of_rows, hash_with
 from plait._encoding.fields.groups.candidates import DrawnMembers
@@ -25,6 +26,20 @@ from plait._encoding.spec.label_values import PerLabel
 from plait._encoding.spec.rows import PlanRows
 
 _RECORDS_PER_DRAW = 2048
+
+
+class BatchRecordError(RecordError):
+    """A record has gone bad since it was encoded. `plan_index` is the place of its row in the plan."""
+
+    plan_index: int
+
+
+def with_record_names(batches: Iterator[Batch], name: Callable[[int], object]) -> Iterator[Batch]:
+    """Yield an assembler's batches. If a record has gone bad, call it as `name` says of its index in the plan."""
+    try:
+        yield from batches
+    except BatchRecordError as error:
+        raise RecordError(str(name(error.plan_index)), error.field, error.problem, error.cure) from error.__cause__
 
 
 @dataclass(frozen=True)
@@ -51,7 +66,24 @@ class Assembler:
             for start, stop in pairwise((block.offsets - block.offsets[0]).tolist()):
                 members = {name: drawn.between(start, stop) for name, drawn in draws.items()}
                 context = BatchContext(self.arrays, members, epochs_of_rows(epochs, slice(start, stop)), seed, filler)
-                yield self._batch(rows[start:stop], context, return_tensors)
+                try:
+                    batch = self._batch(rows[start:stop], context, return_tensors)
+                except Fault as fault:
+                    raise self._error_for(fault, rows[start:stop], context, block.offsets[0] + start) from fault
+                yield batch
+
+    def _error_for(self, fault: Fault, rows: PlanRows, context: BatchContext, first: int) -> RecordError:
+        """Find the record that has gone bad since it was encoded, by laying out each row of its batch alone."""
+        for row in range(len(rows)):
+            members = {name: drawn.between(row, row + 1) for name, drawn in context.members.items()}
+            epoch = epochs_of_rows(context.epoch, slice(row, row + 1))
+            try:
+                self._batch(rows[row : row + 1], BatchContext(self.arrays, members, epoch, context.seed), "np")
+            except Fault as own:
+                error = BatchRecordError(f"record {rows.records[row]}", own.field, own.problem, own.cure)
+                error.plan_index = int(first + row)
+                return error
+        return fault.at("a batch, though none of its records alone")
 
     def _batch(self, rows: PlanRows, context: BatchContext, return_tensors: str) -> Batch:
         """Have each node lay out its entries, and arrange those as the spec says."""

@@ -140,6 +140,10 @@ class CompiledSpec:
         return any(node.varies for node in self.nodes)
 
     @property
+    def reads_images(self) -> bool:
+        return any(node.reads_images for node in self.nodes)
+
+    @property
     def reads_today(self) -> bool:
         return any(node.renderer.reads_today for node in self.text_streams)
 
@@ -196,6 +200,7 @@ class CompiledSpec:
             words=str(self.adapter.options.get("words", "")) if self.adapter else "",
             tags=str(self.adapter.options.get("tags", "")) if self.adapter else "",
             vocabulary=None if TOKENS_COLUMN in kept else vocabulary_of(self.nodes),
+            has_images=self.reads_images,
         )
 
     def table_columns(self) -> Wanted:

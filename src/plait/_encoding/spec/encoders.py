@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import datetime
 import json
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from itertools import pairwise
 from typing import Any, NamedTuple, cast
 
@@ -16,12 +16,13 @@ from plait._core.notes import Note
 from plait._core.ragged import Array, Ragged
 from plait._encoding.fields.compiling import combine_keys
 from plait._encoding.fields.groups.ids import RECORD_IDS, id_keys
-from plait._encoding.fields.groups.table import Table
+from plait._encoding.fields.groups.table import ACCESS, Table
 from plait._encoding.fields.items import RecordItems
 from plait._encoding.fields.labels.annotation import Annotation
 from plait._encoding.fields.node import EncodeState, Node
 from plait._encoding.fields.streams.text import is_text
 from plait._encoding.spec.compiled import CompiledSpec
+from plait._input.images import as_json
 from plait._input.records import ID_COLUMNS, Record, id_of, lookup, paths_in
 
 SAMPLE = 1000  # the rows of a table that show which streams can be tokenized ahead, without a record
@@ -87,7 +88,7 @@ class Encoder:
             for item, record in enumerate(raw.records):
                 if lookup(record, column) is None and column not in paths_in(record):
                     items.fail_missing(item, column)
-        return _as_json_rows(list(zip(*map(raw.column, keep), strict=True)))
+        return _as_json_rows(list(zip(*map(raw.column, keep), strict=True)), _plain)
 
 
 class TableEncoder:
@@ -97,6 +98,7 @@ class TableEncoder:
         self._streams = [node for node in compiled.all_streams.values() if node.path in streams]
         self._groups = [group for group in compiled.groups if group.table == table]
         self._others = raw_columns(compiled, table, streams)
+        self._reads_images = any(group.reads_images for group in self._groups)
         self._adapt = compiled.adapter.table_row if compiled.adapter else None
         self._state, self._unread_check = EncodeState(fast=fast, is_table=True), compiled.unread_check
 
@@ -112,7 +114,9 @@ class TableEncoder:
             arrays |= node.encode(items, self._state).arrays
             del arrays[node.names.ref]  # members point at the rows by their number
         raw = [{name: v for name in self._others if (v := lookup(row, name)) is not None} for row in items.records]
-        arrays |= ragged_arrays("/table.raw", _as_json_rows(raw))
+        if self._reads_images:
+            raw = [row | {ACCESS: items.access(number, "")} for number, row in enumerate(raw)]
+        arrays |= ragged_arrays("/table.raw", _as_json_rows(raw, _with_images if self._reads_images else _plain))
         too_long = np.zeros(len(items), np.bool_)
         too_long[[row for row, fault in items.faults.items() if fault.expected]] = True
         id_keys = arrays[self._groups[0].ids.key]
@@ -189,7 +193,7 @@ def items_of(records: Sequence[Any], adapt: Any) -> RecordItems:
         except Fault as fault:
             faults[item] = fault
             ready.append({})
-    return RecordItems(ready, faults)
+    return RecordItems(ready, faults, records)
 
 
 def _usable(items: RecordItems) -> Array:
@@ -198,9 +202,13 @@ def _usable(items: RecordItems) -> Array:
     return usable
 
 
-def _as_json_rows(values: Sequence[Any]) -> Ragged:
-    texts = [json.dumps(value, default=_plain).encode() if value else b"" for value in values]
+def _as_json_rows(values: Sequence[Any], convert: Callable[[Any], Any]) -> Ragged:
+    texts = [json.dumps(value, default=convert).encode() if value else b"" for value in values]
     return Ragged.from_lengths(np.frombuffer(b"".join(texts), np.uint8), [len(text) for text in texts])
+
+
+def _with_images(value: Any) -> Any:
+    return as_json(value) or _plain(value)
 
 
 def _plain(value: Any) -> Any:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -47,6 +48,20 @@ def export(tokenizer: Tokenizer, folder: Path, chat_template: str | None) -> Non
         settings["chat_template"] = [{"name": name, "template": text} for name, text in template.items()]
     (folder / _DEFINITION).write_text(definition, encoding="utf-8")
     (folder / _SETTINGS).write_text(json.dumps(settings, indent=1) + "\n", encoding="utf-8")
+
+
+def as_transformers(tokenizer: Tokenizer, tokens: Mapping[str, str]) -> Any:
+    """Return it as an object of transformers' generic class. `tokens` are those with a role, such as "image_token"."""
+    import tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    usual = {role: text for role, text in tokens.items() if role in PreTrainedTokenizerFast.SPECIAL_TOKENS_ATTRIBUTES}
+    return PreTrainedTokenizerFast(
+        tokenizer_object=tokenizers.Tokenizer.from_str(_with_post_processor(tokenizer)),
+        model_input_names=["input_ids", "attention_mask"],
+        extra_special_tokens={role: text for role, text in tokens.items() if role not in usual},
+        **usual,
+    )
 
 
 def _with_post_processor(tokenizer: Tokenizer) -> str:

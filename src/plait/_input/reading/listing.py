@@ -13,6 +13,7 @@ from plait._input.reading.files.indexes import index_of
 from plait._input.reading.files.locations import Location
 from plait._input.reading.files.names import Partition, suffix_of
 from plait._input.reading.files.ranges import RangedFile
+from plait._input.reading.named_files import allowed_by
 from plait._input.reading.scanning import paths_or_objects, sources_in
 from plait._input.reading.sections import Access, Division, read_request
 from plait._input.reading.source import ReadRequest, Source, SourceLike, Wanted
@@ -47,6 +48,8 @@ def list_files(given: SourceLike, wanted: Wanted, slice_bytes: int) -> tuple[lis
     listed = [
         ListedFile(file, number, digest, each) for (file, number, each), digest in zip(found, digests, strict=True)
     ]
+    if wanted.has_images:
+        sources = [replace(source, may_read=allowed_by(source)) for source in sources]
     return [replace(source, path="") for source in sources], listed
 
 

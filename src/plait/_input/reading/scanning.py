@@ -6,8 +6,8 @@ import os
 import pickle
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
 from itertools import chain, islice
 from pathlib import Path
 from typing import Any
@@ -18,6 +18,7 @@ from plait._core.errors import Fault, Origin
 from plait._core.folders import scratch_folder
 from plait._core.hashing import fingerprint
 from plait._core.notes import Note
+from plait._input.file_access import FileAccess
 from plait._input.reading.files.finding import find_files
 from plait._input.reading.files.names import FORMATS
 from plait._input.reading.files.opening import File
@@ -25,6 +26,7 @@ from plait._input.reading.formats import file_pieces
 from plait._input.reading.formats.arrow import class_lists
 from plait._input.reading.formats.objects import features_of, given_records, is_dataset
 from plait._input.reading.json_text import Entry, carry, describe
+from plait._input.reading.named_files import access_in, allowed_by, hash_named_files, with_access
 from plait._input.reading.reshaping.steps import Reshaping, is_word_table
 from plait._input.reading.slices import Piece, Slice, records_in, slices_of
 from plait._input.reading.source import ReadRequest, Source, SourceLike, Wanted
@@ -43,6 +45,7 @@ class Scan:
         class_lists: Gives the names of each ClassLabel column, file by file.
         pieces: Reads the source from its start.
         part_records: The most records in a slice.
+        named_files: If the spec reads images, a hash of the content and the paths of the files that records name.
     """
 
     digest: str
@@ -51,6 +54,7 @@ class Scan:
     class_lists: Callable[[], Iterator[list[str]]]
     pieces: Callable[[], Iterator[Piece]]
     part_records: int
+    named_files: tuple[str, ...] = ()
 
     @classmethod
     def empty(cls) -> Scan:
@@ -102,7 +106,8 @@ def _one_after_another(scans: list[Scan], part_records: int) -> Scan:
     digest = fingerprint(*(each.digest for each in scans))
     size = sum(each.size for each in scans)
     dropped = sum(each.dropped for each in scans)
-    return Scan(digest, size, dropped, classes, pieces, part_records)
+    named_files = tuple(own for each in scans for own in each.named_files)
+    return Scan(digest, size, dropped, classes, pieces, part_records, named_files)
 
 
 class _Reading:
@@ -123,16 +128,33 @@ class _Reading:
         self._needs_spool = not is_plain or any(word_tables)
 
     def scan(self) -> Scan:
-        return self._spool(self._scratch / "spool") if self._needs_spool else self._hash_files()
+        scan = self._spool(self._scratch / "spool") if self._needs_spool else self._hash_files()
+        if not self._request.by_spec.has_images:
+            return scan
+        contents, paths = hash_named_files(scan.pieces(), self._request.by_spec)
+        urls = sorted(each for each in self._allowed if "://" in each)
+        named_files = fingerprint(contents, paths, urls)
+        return replace(scan, digest=fingerprint(scan.digest, contents), named_files=(named_files,))
 
     def pieces(self) -> Iterator[Piece]:
         if self._needs_spool:
-            return carry(self._entries(), self._request)
-        return self._reshaped_pieces(self._file_pieces)
+            return self._with_access(carry(self._entries(), self._request), self._files)
+        return self._reshaped_pieces(lambda file: file_pieces(file, 0, self._request))
+
+    @cached_property
+    def _allowed(self) -> tuple[str, ...]:
+        return allowed_by(self._request.source)
+
+    def _with_access(self, pieces: Iterator[Piece], files: list[File]) -> Iterator[Piece]:
+        """If the spec reads images, tell each record what it may read. The pieces hold records of these files."""
+        if not self._request.by_spec.has_images:
+            return pieces
+        by_file: dict[str | None, FileAccess] = {file.name: access_in(file, self._allowed) for file in files}
+        return (with_access(piece, by_file or {None: FileAccess.in_memory(self._allowed)}) for piece in pieces)
 
     def _hash_files(self) -> Scan:
         source = self._request.source
-        seen = []
+        seen = {}
         state = xxhash.xxh3_128()
         state.update(fingerprint(source.columns, source.encoding, source.quoting).encode())
         for file in self._files:
@@ -142,15 +164,16 @@ class _Reading:
             state.update(f"{digest} {kind} {file.compression}".encode())
             if file.index:
                 state.update(file.index.digest()[0].encode())
-            seen.append((file, size, stamp))
+            seen[file.path] = size, stamp
         digest = state.hexdigest()
         partitions = [list(file.partition) for file in self._files]
         if any(partitions):
             digest = fingerprint(digest, partitions)
         if self._reshaping.renaming:
             digest = self._reshaping.renaming.digest(digest)
-        pieces = partial(self._reshaped_pieces, partial(_unchanged_pieces, seen, self._request))
-        return Scan(digest, sum(size for _, size, _ in seen), 0, self._class_lists, pieces, self._request.most_records)
+        pieces = partial(self._reshaped_pieces, lambda file: _unchanged_pieces(file, *seen[file.path], self._request))
+        total = sum(seen[file.path][0] for file in self._files)
+        return Scan(digest, total, 0, self._class_lists, pieces, self._request.most_records)
 
     def _spool(self, path: Path) -> Scan:
         """Hash the records and keep them on disk, since objects may come only once and `map` may be random."""
@@ -160,7 +183,11 @@ class _Reading:
             for piece in carry((_hashed(entry, state) for entry in self._entries()), self._request):
                 pickle.dump(piece, spool)
                 size += piece.size
-        pieces, dropped = partial(_spooled, path), self._reshaping.dropped
+
+        def pieces() -> Iterator[Piece]:
+            return self._with_access(_spooled(path), self._files)
+
+        dropped = self._reshaping.dropped
         return Scan(state.hexdigest(), size, dropped, self._class_lists, pieces, self._request.most_records)
 
     def _class_lists(self) -> Iterator[list[str]]:
@@ -176,16 +203,17 @@ class _Reading:
         for file in self._files:
             yield from file_pieces(file, 0, self._request)
 
-    def _reshaped_pieces(self, read: Callable[[], Iterator[Piece]]) -> Iterator[Piece]:
+    def _reshaped_pieces(self, read: Callable[[File], Iterator[Piece]]) -> Iterator[Piece]:
         """Wrap the pieces of plain files, so that the workers unnest and rename their records."""
         reshaping = Reshaping(self._request)
         if reshaping.renaming:
-            for _, record in records_in(map(reshaping.unnested, read())):  # as a rule, the first has all the names
+            pieces = chain.from_iterable(map(read, self._files))
+            for _, record in records_in(map(reshaping.unnested, pieces)):  # as a rule, the first has all the names
                 reshaping.name_check.see(record)
                 if reshaping.name_check.is_done:
                     break
             reshaping.name_check.finish()
-        return map(reshaping.piece, read())
+        return chain.from_iterable(self._with_access(map(reshaping.piece, read(file)), [file]) for file in self._files)
 
     def _entries(self) -> Iterator[Entry]:
         """Reshape each record in this process, and yield it as JSON text."""
@@ -214,12 +242,11 @@ def paths_or_objects(given: Any) -> tuple[Iterable[Any], Iterable[Any] | None]:
     return [], chain(first, items)
 
 
-def _unchanged_pieces(files: list[tuple[File, int, int]], request: ReadRequest) -> Iterator[Piece]:
-    """Read the files, and refuse one that changed after it was hashed, or the store would not match its key."""
-    for file, size, stamp in files:
-        yield from file_pieces(file, size, request)
-        if file.stamp() != stamp:
-            raise file.changed()
+def _unchanged_pieces(file: File, size: int, stamp: int, request: ReadRequest) -> Iterator[Piece]:
+    """Read the file, and refuse it if it changed after it was hashed, or the store would not match its key."""
+    yield from file_pieces(file, size, request)
+    if file.stamp() != stamp:
+        raise file.changed()
 
 
 def _spooled(path: Path) -> Iterator[Piece]:

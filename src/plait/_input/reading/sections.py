@@ -8,13 +8,15 @@ from __future__ import annotations
 
 import codecs
 import re
-from collections.abc import Callable, Generator, Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Generator, Iterator, Mapping
+from contextlib import closing
+from dataclasses import dataclass, replace
 from functools import partial
 from math import ceil
 from typing import NamedTuple
 
 from plait._core.errors import Origin, RecordError
+from plait._input.file_access import FileAccess
 from plait._input.reading.files.finding import is_listing, may_be_listing
 from plait._input.reading.files.lines import lines_before, whole_lines
 from plait._input.reading.files.locations import Location
@@ -23,6 +25,7 @@ from plait._input.reading.files.opening import is_utf8
 from plait._input.reading.files.ranges import RangedFile
 from plait._input.reading.formats import Reader, in_partition, json_files, reader_of, text_files, tokens
 from plait._input.reading.json_text import carry
+from plait._input.reading.named_files import access_in, with_access
 from plait._input.reading.reshaping.steps import Reshaping, is_word_table
 from plait._input.reading.slices import Chunk, Piece, Slice, records_in, runs
 from plait._input.reading.source import ReadRequest, Source, Wanted
@@ -57,24 +60,31 @@ class FileSlice:
     Attributes:
         offset: None if the pieces' origins count from the start of the file.
         dropped: If the records are reshaped already, how many `map` dropped. Else None.
+        file_access: If the spec reads images, what the records may read, under the name of their file.
     """
 
     pieces: list[Piece]
     offset: LineOffset | None = None
     from_arrow: bool = False
     dropped: int | None = None
+    file_access: Mapping[str | None, FileAccess] | None = None
 
     def parse(self, request: ReadRequest) -> tuple[list[Chunk], int]:
         """Return the records as the spec sees them, and the number that `map` dropped."""
         if self.dropped is not None:
-            return list(Slice(self.pieces).chunks()), self.dropped
+            return self._chunks(self.pieces), self.dropped
         reshaping = Reshaping(request)
         if request.source.map is None:
             pieces = list(map(reshaping.piece, self.pieces))
         else:
             entries = reshaping.entries(records_in(self.pieces), from_arrow=self.from_arrow, join_words=False)
             pieces = list(carry(entries, request))
-        return list(Slice(pieces).chunks()), reshaping.dropped
+        return self._chunks(pieces), reshaping.dropped
+
+    def _chunks(self, pieces: list[Piece]) -> list[Chunk]:
+        if self.file_access:
+            pieces = [with_access(piece, self.file_access) for piece in pieces]
+        return list(Slice(pieces).chunks())
 
 
 class Division(NamedTuple):
@@ -126,6 +136,15 @@ class Access(NamedTuple):
         self, file: RangedFile, request: ReadRequest, section: int, sections: int
     ) -> Generator[FileSlice, None, None]:
         """Yield a section's slices. A file that cannot be entered in the middle has them all in section 0."""
+        file_access: dict[str | None, FileAccess] = {}
+        if request.by_spec.has_images:
+            file_access[file.name] = access_in(file, tuple(map(str, request.source.may_read or ())))
+        with closing(self._slices(file, request, section, sections)) as slices:
+            yield from (replace(each, file_access=file_access) for each in slices)
+
+    def _slices(
+        self, file: RangedFile, request: ReadRequest, section: int, sections: int
+    ) -> Generator[FileSlice, None, None]:
         if self._has_line_ranges(file, request):
             yield from self._line_slices(file, request, section, sections)
         elif self.token_file:

@@ -39,6 +39,8 @@ class Source:
         map: Turns each record into None, a dict, or a list or generator of dicts. It runs once, in this process.
         rename: From each new name to the column, or the dotted path, that has its value. The old column is removed.
         drop: Columns to leave out. Like `rename`, it acts on what `map` returns.
+        may_read: Folders and starts of URLs, such as "https://example.org/photos", in which records may name images.
+            By default a record in a file may name only files in the source's folder, and no record may name a URL.
     """
 
     path: Input
@@ -49,6 +51,7 @@ class Source:
     map: Callable[[dict[str, Any]], Mapping[str, Any] | Iterable[Mapping[str, Any]] | None] | None = None
     rename: Mapping[str, str] | None = None
     drop: Sequence[str] | None = None
+    may_read: Sequence[PathLike] | None = None
 
     def __post_init__(self) -> None:
         _check_input(self.path)
@@ -69,6 +72,11 @@ class Source:
             )
         if self.drop not in (None, [], ()) and not _are_unique_names(self.drop):
             raise SpecError(f"drop must be a list of unique columns, as in ['label'], not {show(self.drop)}.")
+        if self.may_read is not None and not _are_places(self.may_read):
+            raise SpecError(
+                "may_read must be a list of folders and of http or https URLs, as in ['/data/coco', 'https://a.org'], "
+                f"not {show(self.may_read)}."
+            )
 
 
 SourceLike: TypeAlias = Source | Input | Sequence[Source | PathLike]
@@ -87,6 +95,7 @@ class Wanted:
         layout: A file layout that only some recipes read, and that a file's name and start do not give away.
         words, tags: For the layout "conll", the column with the words and the column with their tags.
         vocabulary: The tokenizer's, if the spec takes files of token ids.
+        has_images: Whether the spec reads images, which records may hold as objects or name as files.
     """
 
     names: frozenset[str]
@@ -98,6 +107,7 @@ class Wanted:
     words: str = ""
     tags: str = ""
     vocabulary: Vocabulary | None = None
+    has_images: bool = False
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.names)
@@ -190,6 +200,12 @@ def _are_unique_names(names: object) -> bool:
         and all(isinstance(name, str) for name in names)
         and 0 < len(names) == len(set(names))
     )
+
+
+def _are_places(places: object) -> bool:
+    if not isinstance(places, list | tuple) or not all(isinstance(each, str | os.PathLike) and each for each in places):
+        return False
+    return all(str(each).startswith(("http://", "https://")) for each in places if "://" in str(each))
 
 
 def _maps_names(names: object) -> bool:

@@ -116,6 +116,7 @@ class GroupNode(Node):
         reads = {column: True for node in self.nodes for column in node.reads}
         self.reads = reads | {column: picker.take.optional for picker in self.pickers for column in picker.columns}
         self.also_reads = tuple(column for node in self.nodes for column in node.also_reads)
+        self.reads_images = any(node.reads_images for node in self.nodes)
         self._fields_vary = any(node.varies for node in self.nodes)
         self.varies = self._fields_vary or any(picker.varies for picker in self.pickers)
         self.token_arrays = (self.ids.text, *(name for node in self.nodes for name in node.token_arrays))

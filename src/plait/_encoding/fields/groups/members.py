@@ -16,6 +16,7 @@ from plait._core.ragged import Array
 from plait._encoding.fields.groups.table import Table
 from plait._encoding.fields.groups.take import Picker
 from plait._encoding.fields.items import Items, RecordItems
+from plait._input.file_access import FileAccess, access_of
 from plait._input.member_lists import (
     NO_MEMBERS,
     SEQUENCES,
@@ -149,6 +150,16 @@ class MemberItems(Items):
         if inherit:
             self._inherit(path, values)
         return values
+
+    def access(self, item: int, column: str) -> FileAccess:
+        """A value from a table's row counts from the table's file, and any other from the record's."""
+        row = self._linked[item] if self._linked is not None else None
+        if row is not None and lookup(row, column) is not None:
+            number = bisect_right(self._bounds, item) - 1
+            own = self._lists[number].column(column)
+            if own is None or own[item - self._bounds[number]] is None:
+                return access_of(row)
+        return self._records.access(self.owner(item), column)
 
     def _inherit(self, path: str, values: list[Any]) -> None:
         """Fill in missing values from the members' records."""

@@ -12,7 +12,10 @@ import numpy as np
 from plait._core.arrays import Arrays
 from plait._core.ragged import Array, Ragged
 from plait._encoding.fields.groups.ids import id_keys
+from plait._input.file_access import FileAccess, RecordWithAccess
 from plait._input.records import Record
+
+ACCESS = "/access"  # in a raw row of a spec with images, which files the row may name
 
 
 @dataclass(frozen=True)
@@ -44,8 +47,13 @@ class StoredTable:
         raw = Ragged(self.arrays["/table.raw"], self.arrays["/table.raw.offsets"])
         if not len(raw.values):
             return None
-        parsed = {row: json.loads(raw[row].tobytes() or b"{}") for row in set(found.tolist()) if row >= 0}
+        parsed = {row: _raw_row(raw[row].tobytes()) for row in set(found.tolist()) if row >= 0}
         return [parsed.get(row) for row in found.tolist()]
+
+
+def _raw_row(text: bytes) -> Record:
+    row = json.loads(text or b"{}")
+    return RecordWithAccess(row, FileAccess(*access)) if (access := row.pop(ACCESS, None)) else row
 
 
 @dataclass(frozen=True)
@@ -63,7 +71,11 @@ class MemoryTable:
         return found[:0]  # each row is encoded with its record
 
     def rows(self, ids: Sequence[str | None], found: Array) -> list[Record | None]:
-        return [None if row is None else self.adapt(row) for row in map(self._get, ids)]
+        return [None if row is None else self._adapted(row) for row in map(self._get, ids)]
+
+    def _adapted(self, row: Record) -> Record:
+        adapted = self.adapt(row)
+        return RecordWithAccess(adapted, row.access) if isinstance(row, RecordWithAccess) else adapted
 
     def _get(self, id: str | None) -> Record | None:
         row = self.by_id.get(id)

@@ -14,6 +14,7 @@ from itertools import chain, repeat
 from typing import Any
 
 from plait._core.errors import Fault, Origin, show, suggest
+from plait._input.images import as_json
 from plait._input.limits import is_too_large, too_deep, too_large
 from plait._input.reading.formats.arrow import (
     filled_cells,
@@ -81,16 +82,16 @@ def serialized(record: RecordOrFault, wanted: Wanted, *, from_arrow: bool) -> st
             columns |= restored(read, wanted.as_text)
         except RecursionError:
             return too_deep()
-    return _as_json(columns)
+    return _as_json(columns, _encode_with_images if wanted.has_images else _encode)
 
 
-def _as_json(columns: dict[str, Any]) -> str | Fault:
+def _as_json(columns: dict[str, Any], encode: Callable[[Any], str]) -> str | Fault:
     try:
-        text = _encode(columns)
+        text = encode(columns)
     except RecursionError:
         return too_deep()
-    except (TypeError, ValueError):
-        return next(filter(None, map(_unstorable, columns.items())))
+    except (TypeError, ValueError, Fault):
+        return next(filter(None, (_unstorable(name, value, encode) for name, value in columns.items())))
     return too_large() if is_too_large(text) else text
 
 
@@ -112,10 +113,27 @@ def _dataset_rows(dataset: Any, request: ReadRequest) -> Iterator[dict[str, Any]
         }
         types = type_markers(dataset.features.arrow_schema, structs=request.by_spec.has_chats, json_text=False)
         dataset = dataset.select_columns(list(dict.fromkeys(read)) or list(features)[:1])
+        if request.by_spec.has_images and request.source.map is None:  # a map is given the images that it expects
+            _stop_decoding(dataset)
     for batch in dataset.iter(256):
         for values in zip(*batch.values(), strict=True):
             row = marked(dict(zip(batch, values, strict=True)), types)
             yield with_label_names(unread | row | {name: next(each) for name, each in watched.items()}, labels)
+
+
+def _stop_decoding(dataset: Any) -> None:
+    """Have a copy of the user's dataset give its media as bytes and paths. `cast_column` would rewrite nested ones."""
+
+    def undecoded(feature: Any) -> Any:
+        if isinstance(feature, list):
+            return list(map(undecoded, feature))
+        if not isinstance(feature, dict):
+            return feature
+        if feature.get("_type") in ("Image", "Audio", "Video") and feature.get("mode") in (None, "RGB"):
+            return feature | {"decode": False}
+        return {key: undecoded(inner) for key, inner in feature.items()}
+
+    dataset.info.features = type(dataset.features).from_dict(undecoded(features_of(dataset)))
 
 
 def _is_media(feature: object) -> bool:
@@ -144,14 +162,19 @@ def _plain(value: Any) -> Any:
 
 
 _encode = json.JSONEncoder(default=_plain, check_circular=False, separators=(",", ":")).encode
+_encode_with_images = json.JSONEncoder(
+    default=lambda value: as_json(value) or _plain(value), check_circular=False, separators=(",", ":")
+).encode
 
 
-def _unstorable(column: tuple[str, Any]) -> Fault | None:
+def _unstorable(column: str, value: Any, encode: Callable[[Any], str]) -> Fault | None:
     try:
-        _encode(column[1])
+        encode(value)
+    except Fault as fault:
+        return fault.in_field(column)
     except (TypeError, ValueError) as error:
         cure = "Use text, numbers, lists, dicts and arrays"
-        return Fault("wrong type", column[0], f"this column cannot be read: {error}", cure)
+        return Fault("wrong type", column, f"this column cannot be read: {error}", cure)
     return None
 
 

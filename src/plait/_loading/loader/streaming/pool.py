@@ -16,6 +16,7 @@ from plait._core.ragged import Array, Ragged, offsets_of, owners
 from plait._data.dataset.families import families_of_rows
 from plait._data.streaming.joined import JoinedSlices
 from plait._data.streaming.shards import Shards
+from plait._encoding.spec.assembling import with_record_names
 from plait._encoding.spec.batch import Batch
 from plait._loading.loader.streaming.held import Drawn
 from plait._loading.planner import Footprints, Settings, check_limits, shared_keys, split_batches
@@ -103,6 +104,7 @@ class Pool:
         finders = [each.encoded.origins for each in self._slices]
         datasets = None if names is None else np.array(names, object)[self.datasets[plan.values]]
         batches = self._records.batches(Ragged(rows, plan.offsets), epoch=self._laps_of(plan.values), **options)
+        batches = with_record_names(batches, lambda row: _origins(finders, slices[[row]], records[[row]])[0])
         for batch, (start, stop) in zip(batches, pairwise(plan.offsets.tolist()), strict=True):
             info = batch.info
             info.records = numbers[start:stop].copy()
