@@ -3,10 +3,12 @@
 import copy
 import gc
 import multiprocessing
+import os
 import pickle
 import random
 import threading
 from collections import Counter
+from dataclasses import dataclass
 from itertools import islice
 
 import numpy as np
@@ -240,3 +242,30 @@ def test_inspect_reads_a_sample(tmp_path):
     mixed = plait.inspect(plait.mix({"one": data, "two": data}))
     assert "A sample of two" in mixed.to_text()
     assert "A sample of two" in mixed.to_html()
+
+
+@dataclass(frozen=True)
+class Builder(plait.Field):
+    """Says which process has built a batch, and with which key."""
+
+    def reads(self):
+        return ["ids"]
+
+    def encode(self, records):
+        return {"ids": list(map(np.array, records["ids"]))}
+
+    def lay_out(self, stored, keys):
+        return {"ids": stored["ids"].pad(0), "keys": keys.view(np.int64), "process": np.full(len(keys), os.getpid())}
+
+
+def test_workers_build_the_batches_of_a_users_field(folder, tmp_path):
+    spec = plait.Spec({"own": Builder(), "id": SPEC.fields["id"]}, keep="ids")
+    store = plait.prepare(folder, spec, out=tmp_path / "store").with_values({"weight": np.arange(sum(SIZES))})
+    for data in (streamed(folder, spec), plait.load(store.save(tmp_path / "saved").path, streaming=True)):
+        here, there = (list(loader_of(data, batch_size=32, num_workers=count)) for count in (0, 2))
+        processes = [{batch["own"].pop("process")[0] for batch in batches} for batches in (here, there)]
+        assert processes[0] == {os.getpid()}
+        assert os.getpid() not in processes[1]
+        assert plain(here) == plain(there)
+        for name in ("raw", "origins"):
+            assert [getattr(batch.info, name) for batch in here] == [getattr(batch.info, name) for batch in there]

@@ -10,5 +10,6 @@ changes, matching How a saved run differs from today's, and which of its shards 
 passes, round     Round after round, in step with the other `ranks`
 ledger, dealing   Who holds what, and how slices are handed out
 reading, held     Slices on their way in, and their rows once they are there
+workers           What other processes do for it
 shares, pool      How much of each dataset comes when, and a round's batches on one rank
 """

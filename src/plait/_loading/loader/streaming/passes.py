@@ -34,6 +34,7 @@ from plait._loading.loader.streaming.shares import (
     shared_wants,
     with_shares,
 )
+from plait._loading.loader.streaming.workers import Workers
 
 if TYPE_CHECKING:
     from plait._loading.loader.streaming.source import StreamingSource
@@ -74,11 +75,14 @@ class StreamingPass(Pass[Bookmark]):
     def batches(self) -> Generator[Batch, None, None]:
         source, delivery = self._source, self._source.options.delivery
         ledger = replace(self._position.ledger, date=self._agree_on_the_start())
-        with source.reader(str(ledger.date)) as reader:
+        with (
+            Workers.running(self._mixture.datasets, delivery) as workers,  # first, since a fork copies no threads
+            source.reader(str(ledger.date), workers) as reader,
+        ):
             self._begin(reader)
             for round_, first in self._rounds(ledger):
                 options = {"seed": source.options.settings.seed, "return_tensors": delivery.return_tensors}
-                with closing(delivery.hand_over(round_.batches(first, source.filler, **options))) as batches:
+                with closing(delivery.hand_over(round_.batches(first, source.filler, workers, **options))) as batches:
                     for steps, batch in enumerate(batches, first + 1):
                         self._position = Bookmark(round_.ledger, partial(round_.progress, steps))
                         yield batch

@@ -19,6 +19,7 @@ from plait._data.streaming.shards import Shards
 from plait._encoding.spec.assembling import with_record_names
 from plait._encoding.spec.batch import Batch
 from plait._loading.loader.streaming.held import Drawn
+from plait._loading.loader.streaming.workers import Workers
 from plait._loading.planner import Footprints, Settings, check_limits, shared_keys, split_batches
 from plait._loading.planner.bundles import bundle
 from plait._loading.planner.limits import require_lengths
@@ -94,7 +95,7 @@ class Pool:
         sums = np.bincount(cells, self.amounts[batches.values], len(batches) * dataset_count)
         return sums.astype(np.int64).reshape(len(batches), dataset_count)
 
-    def batches(self, plan: Ragged, names: Sequence[str] | None, **options: Any) -> Iterator[Batch]:
+    def batches(self, plan: Ragged, names: Sequence[str] | None, workers: Workers, **options: Any) -> Iterator[Batch]:
         """Yield the batches of a plan. Each row draws as in the epoch that has its lap's number."""
         if not len(plan):
             return
@@ -103,7 +104,8 @@ class Pool:
         numbers = np.concatenate([each.numbers for each in self._slices])[self._records.row_records[rows]]
         finders = [each.encoded.origins for each in self._slices]
         datasets = None if names is None else np.array(names, object)[self.datasets[plan.values]]
-        batches = self._records.batches(Ragged(rows, plan.offsets), epoch=self._laps_of(plan.values), **options)
+        laps, first = self._laps_of(plan.values), self._options.datasets[0]
+        batches = workers.batches(first, self._records, Ragged(rows, plan.offsets), epoch=laps, **options)
         batches = with_record_names(batches, lambda row: _origins(finders, slices[[row]], records[[row]])[0])
         for batch, (start, stop) in zip(batches, pairwise(plan.offsets.tolist()), strict=True):
             info = batch.info

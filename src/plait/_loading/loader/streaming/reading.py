@@ -5,15 +5,14 @@ from __future__ import annotations
 import datetime
 import sys
 import threading
-from collections.abc import Callable, Collection, Generator, Iterable, Iterator, Sequence
+from collections.abc import Collection, Generator, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
 from plait._data.streaming.shards import EncodedSlice, Shards
-from plait._loading.loader.background import called_in_workers
-from plait._loading.loader.delivery import DeliveryOptions
+from plait._loading.loader.streaming.workers import Workers
 
 _READING_THREADS = 8
 _END = object()
@@ -66,25 +65,21 @@ class _OpenSection:
 class SliceReader:
     """Keeps what it was last asked for from one pass to the next. It has threads only while it is `running`."""
 
-    def __init__(self, datasets: Sequence[Shards], date: str, options: DeliveryOptions) -> None:
-        self.date, self._datasets, self._options = date, datasets, options
+    def __init__(self, datasets: Sequence[Shards], date: str) -> None:
+        self.date, self._datasets = date, datasets
         self._slices: dict[SliceName, Future[ReadSlice]] = {}
         self._raw: dict[SliceName, Future[tuple[Any, bool]]] = {}  # of the slices that are not encoded yet
         self._open: dict[SectionName, _OpenSection] = {}
 
     @contextmanager
-    def running(self) -> Iterator[None]:
-        options, today = self._options, datetime.date.fromisoformat(self.date)
-        encode: Callable[[Any], EncodedSlice] = partial(_encode, self._datasets, today)
-        workers = options.num_workers if any(shards.needs_workers for shards in self._datasets) else 0
-        with ExitStack() as stack:
-            self._encode_here = self._encode_slowly = encode
-            if workers:  # before the threads, which a fork would not survive
-                self._encode_slowly = stack.enter_context(called_in_workers(encode, workers, options.start_method))
-            self._reading = ThreadPoolExecutor(_READING_THREADS, "plait-read")
-            self._encoding = ThreadPoolExecutor(workers or 1, "plait-encode")
-            stack.callback(self._stop)
+    def running(self, workers: Workers) -> Iterator[None]:
+        self._workers = workers
+        self._reading = ThreadPoolExecutor(_READING_THREADS, "plait-read")
+        self._encoding = ThreadPoolExecutor(workers.count or 1, "plait-encode")
+        try:
             yield
+        finally:
+            self._stop()
 
     def hold(self, slices: Iterable[SliceName], sections: Collection[SectionName]) -> None:
         """Start on these slices, keep those `sections` open, and let go of all else."""
@@ -114,8 +109,8 @@ class SliceReader:
 
     def _encoded(self, dataset: int, reading: Future[tuple[Any, bool]]) -> ReadSlice:
         raw, is_last = reading.result()
-        encode = self._encode_slowly if self._datasets[dataset].needs_workers else self._encode_here
-        return ReadSlice(None if raw is _END else encode((dataset, raw)), is_last)
+        today = datetime.date.fromisoformat(self.date)
+        return ReadSlice(None if raw is _END else self._workers.encode(dataset, raw, today), is_last)
 
     def _stop(self) -> None:
         """Drop what has not begun and what has failed, so that the next pass tries those afresh."""
@@ -135,8 +130,3 @@ class SliceReader:
 
 def _has_succeeded(future: Future[Any]) -> bool:
     return future.done() and not future.cancelled() and future.exception() is None
-
-
-def _encode(datasets: Sequence[Shards], today: datetime.date, task: tuple[int, Any]) -> EncodedSlice:
-    dataset, raw = task
-    return datasets[dataset].encode(raw, today)

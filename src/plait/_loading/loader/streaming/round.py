@@ -14,6 +14,7 @@ from plait._loading.loader.streaming.ledger import Ledger, Progress
 from plait._loading.loader.streaming.pool import PlanOptions, Pool, with_steps
 from plait._loading.loader.streaming.ranks import Ranks
 from plait._loading.loader.streaming.shares import balanced_order, turns_of_plans
+from plait._loading.loader.streaming.workers import Workers
 
 _DROPPED, _NEVER = -1, np.iinfo(np.int64).max  # in place of a row's step
 
@@ -72,14 +73,15 @@ class Round:
         rows = [np.sort(places[own < steps]) for places, own in zip(self._places, self._steps, strict=True)]
         return Progress(steps, rows, self._amounts[steps].tolist())
 
-    def batches(self, first: int, filler: Callable[[int], Batch], **options: Any) -> Iterator[Batch]:
+    def batches(self, first: int, filler: Callable[[int], Batch], workers: Workers, **options: Any) -> Iterator[Batch]:
         """Yield this rank's batches, from that step on. `filler` makes one for a dataset."""
         turns, names = self._turns[: self.steps], self._mixture.names if self._mixture.is_mix else None
         sources = []
         for number, (pool, plan) in enumerate(zip(self.pools, self._plans, strict=True)):
             own = plan.take(np.arange(np.count_nonzero(turns[:first] == number), np.count_nonzero(turns == number)))
             has_rows = own.lengths > 0
-            sources.append((iter(has_rows.tolist()), pool.batches(own.take(has_rows.nonzero()[0]), names, **options)))
+            batches = pool.batches(own.take(has_rows.nonzero()[0]), names, workers, **options)
+            sources.append((iter(has_rows.tolist()), batches))
         for number in turns[first:].tolist():
             has_batch, batches = sources[number]
             yield next(batches) if next(has_batch) else filler(self._options[number].datasets[0])

@@ -22,6 +22,7 @@ from plait._loading.planner import Settings
 _POOL_TOKENS, _POOL_ROWS = 1 << 20, 2048
 _FEWEST_BATCHES, _MOST_BATCHES = 16, 256
 _POOL_SLICES, _MOST_AT_HAND = 15, 1024  # just under half a block, and batches
+_MOST_SLICES = 64
 _SURE = 0.75  # of an estimate of what is left
 _SMALL_POOL = 4  # batches: for a rare dataset, and in the round in which a dataset's first lap ends
 
@@ -64,6 +65,9 @@ def _pool_size(settings: Settings, ledger: Ledger) -> tuple[int, int]:
     # A store's slices are so large that more is at hand anyway, and a large pool is quicker to plan.
     in_a_slice = min(account.mean(cost_measure(settings), "slices") for account in ledger.accounts)
     at_hand = min(int(in_a_slice * _POOL_SLICES) // cost, _MOST_AT_HAND)
+    if any(account.read["rows"] for account in ledger.accounts):  # records may be large, as with images
+        largest = max(account.mean(cost_measure(settings), "slices") for account in ledger.accounts)
+        least = min(least, int(largest * _MOST_SLICES) // cost)
     return max(min(least, _MOST_BATCHES), at_hand, _FEWEST_BATCHES), cost
 
 

@@ -35,6 +35,7 @@ from plait._loading.loader.streaming.pool import PlanOptions
 from plait._loading.loader.streaming.ranks import Ranks
 from plait._loading.loader.streaming.reading import SliceReader
 from plait._loading.loader.streaming.state import as_json, packed, read_ledger, save_ledger
+from plait._loading.loader.streaming.workers import Workers
 
 _LISTED = 1000  # skipped records
 
@@ -132,13 +133,13 @@ class StreamingSource(PlanSource[Bookmark]):
         return batch
 
     @contextmanager
-    def reader(self, date: str) -> Iterator[SliceReader]:
+    def reader(self, date: str, workers: Workers) -> Iterator[SliceReader]:
         """Lend a pass the reader that the last one left, so that a loop that was interrupted reads nothing again."""
         reader, self._idle_reader = self._idle_reader, None
         if reader is None or reader.date != date:
-            reader = SliceReader(self.mixture.datasets, date, self.options.delivery)
+            reader = SliceReader(self.mixture.datasets, date)
         try:
-            with reader.running():
+            with reader.running(workers):
                 yield reader
         finally:
             self._idle_reader = reader
