@@ -23,6 +23,7 @@ from plait._encoding.fields import (
     Chat,
     Field,
     Group,
+    Image,
     Masking,
     Positions,
     Tags,
@@ -35,6 +36,7 @@ from plait._encoding.layouts import Packed
 from plait._encoding.spec import Batch, Spec
 from plait._encoding.text.slot import Chunks, Slot
 from plait._input.adapters.judgments import judged_queries
+from plait._input.images import StoredImage
 from plait._input.reading import Source
 from plait._loading.loader import Loader, Outputs, collect, micro_batches
 from plait._model.check_packing import PackingCheck, check_packing
@@ -56,6 +58,7 @@ __all__ = [
     "Error",
     "Field",
     "Group",
+    "Image",
     "Loader",
     "Masking",
     "Mix",
@@ -72,6 +75,7 @@ __all__ = [
     "Spec",
     "SpecError",
     "StoreError",
+    "StoredImage",
     "StreamingDataset",
     "Summary",
     "Tags",

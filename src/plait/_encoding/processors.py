@@ -108,7 +108,7 @@ def _class_name(processor: Any, base: str, what: str) -> str:
     if not kind.__module__.startswith("transformers."):
         raise SpecError(
             f"{kind.__name__} is not one of transformers' own classes. A spec holds settings and never code, so use "
-            "the class that transformers has for this model, or run yours in a plait.Field that has images()."
+            "the class that transformers has for this model, or run yours in a plait.Field that has reads_images()."
         )
     return kind.__name__
 

@@ -298,3 +298,26 @@ def test_the_manuals_span_corruption_is_short_and_loses_no_token(tmp_path):
             spans = {span[0]: span[1:].tolist() for span in np.split(labels, np.flatnonzero(labels < 0))[1:]}
             assert [each for id in inputs[:-1] for each in spans.get(id, [id])] == rows[number]["ids"]
             assert sum(map(len, spans.values())) == max(round(0.15 * (number + 1)), 1)
+
+
+@dataclass(frozen=True)
+class WholeNumber(plait.Field):
+    varies = False
+
+    def reads(self):
+        return ["n"]
+
+    def encode(self, records):
+        return {"n": np.array([int(each) for each in records["n"]])}
+
+    def lay_out(self, stored, keys):
+        return stored["n"]
+
+
+def test_a_group_of_only_a_number_of_your_own_takes_many_records_and_names_a_bad_one():
+    spec = plait.Spec({"group": plait.Group(plait.Take({"n": "numbers"}), {"n": WholeNumber()})})
+    data = plait.prepare([{"numbers": [number, 1]} for number in range(5000)], spec)
+    [batch] = plait.Loader(data.select([4999]), batch_size=1, return_tensors="np")
+    assert batch["group"]["n"].tolist() == [4999, 1]
+    with pytest.raises(plait.RecordError, match="record 0"):
+        plait.prepare([{"numbers": ["one"]}], spec)

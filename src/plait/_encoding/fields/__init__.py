@@ -4,11 +4,11 @@ A field, such as `Text("{query}", tokenizer)`, is a frozen declaration that user
 which does the work. Most files hold both: `streams/tokens.py` has `Tokens` and its `TokensNode`. `Text` and `Chat`
 share the node in `streams/rendered.py`.
 
-    field, custom    `Field`, the base of all fields, and the node that runs a user's own. `custom_checks` and
-                     `custom_arrays` serve that node
-    array            `Array`, which is written as a user's field is
+    field, custom    `Field`, the base of all fields, and the node that runs a user's own. `custom_calls`,
+                     `custom_checks` and `custom_arrays` serve that node
+    array, image     `Array` and `Image`, which are written as a user's field is
     node, compiling  What the engine asks of a node, and how a spec's fields become nodes
-    items, reading   Records as a node sees them, and reading a column as texts or numbers
+    items, reading   Records as a node sees them, and reading a column as texts, numbers or images
     deduplicator     Stores a row that recurs only once
     streams/         Rows of tokens: `Text`, `Chat` and `Tokens`
     labels/          What is said of a record or of its tokens: `Value`, `Tags`, `Positions` and `Answer`.
@@ -20,6 +20,7 @@ from plait._encoding.fields.array import Array
 from plait._encoding.fields.field import Field
 from plait._encoding.fields.groups.group import Group
 from plait._encoding.fields.groups.take import Take
+from plait._encoding.fields.image import Image
 from plait._encoding.fields.labels.positions import Answer, Positions
 from plait._encoding.fields.labels.tags import Tags
 from plait._encoding.fields.labels.value import Value
@@ -34,6 +35,7 @@ __all__ = [
     "Chat",
     "Field",
     "Group",
+    "Image",
     "Masking",
     "Positions",
     "Tags",

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import threading
-from collections import Counter
 from collections.abc import Mapping
 from typing import Any, cast
 
@@ -15,13 +14,21 @@ from plait._core.footprint import Footprint
 from plait._core.padding import IGNORED
 from plait._core.ragged import Array, Ragged, offsets_of, owners
 from plait._core.randomness import Epoch, epoch_salt, hash_with
-from plait._encoding.fields.custom_arrays import StoredValues, from_store, hash_rows, row_shape, to_store
+from plait._encoding.fields.custom_arrays import (
+    IMAGES,
+    ImageList,
+    StoredValues,
+    from_store,
+    hash_rows,
+    identities_of_rows,
+    take_rows,
+    to_store,
+)
+from plait._encoding.fields.custom_calls import FieldCaller, method_name
 from plait._encoding.fields.custom_checks import (
     check_field_class,
     check_held_stream,
     checked_entries,
-    checked_lengths,
-    checked_rows,
     is_custom,
 )
 from plait._encoding.fields.field import Field
@@ -36,7 +43,9 @@ from plait._encoding.fields.node import (
     compile_field,
     requests_of,
 )
+from plait._encoding.fields.reading import read_images
 from plait._encoding.fields.streams.stream import Stream, StreamNode
+from plait._input.images import StoredImage
 
 _TARGET_KEYS = ("label", "labels", "shift_labels")
 
@@ -64,6 +73,10 @@ class CustomNode(Node):
         sources = self._sources()
         self._may_lack = set(self.field.may_lack())
         self._columns = {name: source for name, source in sources.items() if isinstance(source, str)}
+        self._image_names = set(self.field.reads_images())
+        if not self._image_names <= self._columns.keys():
+            raise SpecError(f"{method_name(self.field, 'reads_images')} must list columns that reads() names.")
+        self.reads_images = bool(self._image_names)
         self.streams = {
             name: self._compile_stream(name, source) for name, source in sources.items() if isinstance(source, Stream)
         }
@@ -76,6 +89,7 @@ class CustomNode(Node):
         self._windowed = with_windows[0] if with_windows else None
         self.row_bounds = f"{self.path}.rows.offsets" if with_windows else None
         self.key_array, self.ref_array = f"{self.path}.key", f"{self.path}.ref"
+        self._caller = FieldCaller(self.field, next(iter(self.reads)) if len(self.reads) == 1 else None)
         self._lock = threading.Lock()  # `prepare` encodes on several threads, which a user's code need not expect
 
     def _sources(self) -> Mapping[str, str | Field]:
@@ -83,8 +97,8 @@ class CustomNode(Node):
         sources = {name: name for name in reads} if isinstance(reads, list | tuple) else reads
         if not isinstance(sources, Mapping) or not all(isinstance(each, str | Stream) for each in sources.values()):
             raise SpecError(
-                f"{self._method('reads')} must return a list of columns, or a mapping of names to columns and streams, "
-                f"not {show(reads)}."
+                f"{method_name(self.field, 'reads')} must return a list of columns, or a mapping of names to "
+                f"columns and streams, not {show(reads)}."
             )
         return sources
 
@@ -95,27 +109,27 @@ class CustomNode(Node):
             raise SpecError(f"{name!r} is read by the field {self.name!r}, so it can borrow no other stream's tokens.")
         return cast(StreamNode, compile_field(stream, where))
 
-    def _method(self, name: str) -> str:
-        return f"{type(self.field).__name__}.{name}()"
-
     def encode(self, items: Items, state: EncodeState) -> FieldArrays:
         records, sizes, cut = self._read(items, state)
         rows = SomeItems(items, owners(sizes).tolist())
         good = np.array([row for row in range(len(rows)) if rows.owner(row) not in rows.faults], np.int64)
         with self._lock:
-            good, stored, lengths = self._encode_good_rows(records, good, rows)
+            good, stored, lengths = self._caller.encode_good_rows(records, good, rows)
             if len(good):
                 np.logical_or.at(cut, owners(sizes)[good], self.field.are_cut(stored))
 
-        arrays = {f"{self.path}.{name}.lengths": each for name, each in lengths.items()}
-        for name, values in stored.items():
-            arrays |= to_store(f"{self.path}.{name}.values", values)
         like_tokens = {name: values for name, values in stored.items() if self._is_like_tokens(values)}
-        arrays[self.key_array] = hash_rows(like_tokens or stored, len(good))
         seen = state.deduplicator(self.path)
         refs, keys = np.zeros(len(rows), np.int32), np.zeros(len(rows), np.uint64)
-        refs[good], keys[good] = seen.assign(None, len(good))[0], arrays[self.key_array]
-        seen.extend(arrays[self.key_array], np.zeros(len(good), np.bool_), {}, {})
+        keys[good] = hash_rows(like_tokens or stored, len(good))
+        refs[good], firsts = seen.assign(identities_of_rows(stored, len(good)), len(good))
+        new = np.array(firsts, np.int64)
+
+        arrays = {f"{self.path}.{name}.lengths": each[new] for name, each in lengths.items()}
+        for name, values in stored.items():
+            arrays |= to_store(f"{self.path}.{name}", values if len(new) == len(good) else take_rows(values, new))
+        arrays[self.key_array] = keys[good[new]]
+        seen.extend(arrays[self.key_array], np.zeros(len(new), np.bool_), {}, {})
         arrays[self.ref_array] = refs
         if self.row_bounds:
             arrays[self.row_bounds] = offsets_of(sizes)
@@ -127,16 +141,21 @@ class CustomNode(Node):
 
         If labels counted, `split` would put one text on both sides whenever its labels differ.
         """
-        return isinstance(values, Ragged) or values.ndim > (1 if self.streams else 2)
+        return isinstance(values, Ragged | ImageList) or values.ndim > (1 if self.streams else 2)
 
     def has_tokens(self, arrays: Arrays) -> bool:
         stored = self.stored(arrays, np.zeros(0, np.int64))
-        return bool(self.streams) or any(map(self._is_like_tokens, stored.values()))
+        return bool(self.streams) or self.reads_images or any(map(self._is_like_tokens, stored.values()))
 
     def stored(self, arrays: Arrays, stored_rows: Array) -> dict[str, StoredValues]:
         """Return what `Field.encode` gave for these rows."""
-        names = {*self._names(arrays, ".values"), *self._names(arrays, ".values.offsets")}
-        return {name: from_store(arrays, f"{self.path}.{name}.values", stored_rows) for name in sorted(names)}
+        names = {name for ending in (".values", ".values.offsets", IMAGES) for name in self._names(arrays, ending)}
+        return {name: from_store(arrays, f"{self.path}.{name}", stored_rows) for name in sorted(names)}
+
+    def images(self, arrays: Arrays, rows: Array) -> list[list[StoredImage]]:
+        stored = self.stored(arrays, arrays[self.ref_array].take(rows)) if self.reads_images else {}
+        lists = [values for values in stored.values() if isinstance(values, ImageList)]
+        return [[image for own in lists if (image := own[row])] for row in range(len(rows))]
 
     def _read(self, items: Items, state: EncodeState) -> tuple[dict[str, Any], Array, Array]:
         """Return what `reads` names for each row, how many rows each item has, and whether a stream cut the item."""
@@ -156,65 +175,13 @@ class CustomNode(Node):
         }
         for name, column in self._columns.items():
             values = items.column(column, inherit=name not in self._may_lack)
+            if name in self._image_names:
+                values = read_images(items, column, values)
             for item, value in enumerate(values):
                 if value is None and name not in self._may_lack:
                     items.fail_missing(item, column)
             records[name] = [values[item] for item in item_of_row.tolist()]
         return records, sizes, cut
-
-    def _encode_good_rows(
-        self, records: Mapping[str, Any], chosen: Array, rows: Items
-    ) -> tuple[Array, dict[str, StoredValues], dict[str, Array]]:
-        """Return the rows that the field did not refuse, with what it stores for them and their lengths."""
-        for find_bad_rows in (self._report_refused, self._report_odd_shapes):
-            try:
-                return chosen, *self._call_encode(records, chosen)
-            except Error:
-                raise
-            except ValueError:
-                find_bad_rows(records, chosen, rows)
-            chosen = np.array([row for row in chosen.tolist() if rows.owner(row) not in rows.faults], np.int64)
-        return chosen, *self._call_encode(records, chosen)
-
-    def _report_odd_shapes(self, records: Mapping[str, Any], chosen: Array, rows: Items) -> None:
-        """Find the rows that are fine alone, but cannot be stacked with most of the others."""
-        alone = (self._call_encode(records, row)[0] for row in chosen[:, None])
-        shapes = [str({name: row_shape(values) for name, values in stored.items()}) for stored in alone]
-        [(usual, _)] = Counter(shapes).most_common(1)
-        for row, shape in zip(chosen.tolist(), shapes, strict=True):
-            if shape != usual:
-                rows.fail(row, self._refusal(f"it gives the shapes {shape}, and most records give {usual}"))
-
-    def _refusal(self, why: str) -> Fault:
-        column = next(iter(self.reads)) if len(self.reads) == 1 else None
-        problem = f"{self._method('encode')} refused it: {why}"
-        cure = "Correct it, or skip such records with on_error='skip'"
-        return Fault(f"refused by {type(self.field).__name__}", column, problem, cure)
-
-    def _report_refused(self, records: Mapping[str, Any], chosen: Array, rows: Items) -> None:
-        """Halve the rows until those for which `encode` raises ValueError stand alone."""
-        try:
-            self._call_encode(records, chosen)
-        except Error:
-            raise
-        except ValueError as error:
-            if len(chosen) > 1:
-                for half in np.array_split(chosen, 2):
-                    self._report_refused(records, half, rows)
-                return
-            rows.fail(int(chosen[0]), self._refusal(str(error).rstrip(".")))
-
-    def _call_encode(
-        self, records: Mapping[str, Any], chosen: Array
-    ) -> tuple[dict[str, StoredValues], dict[str, Array]]:
-        if not len(chosen):
-            return {}, {}
-        given = {
-            name: values.take(chosen) if isinstance(values, Ragged) else [values[row] for row in chosen.tolist()]
-            for name, values in records.items()
-        }
-        stored = checked_rows(self.field.encode(given), len(chosen), self._method("encode"))
-        return stored, checked_lengths(self.field.lengths(stored), len(chosen), self._method("lengths"))
 
     def _names(self, arrays: Arrays, ending: str) -> list[str]:
         """List the field's own names for the stored arrays that end so. Only the field's code knows them otherwise."""
@@ -261,7 +228,12 @@ class CustomNode(Node):
         if self.varies and batch.row_keys is not None:
             contents = hash_with(batch.row_keys, batch.arrays[self.key_array].take(stored_rows))
             keys = hash_with(contents, epoch_salt(batch.seed, batch.epoch, "field", self.path))
-        entries = self.call_lay_out(batch.arrays, stored_rows, keys)
+        try:
+            entries = self.call_lay_out(batch.arrays, stored_rows, keys)
+        except Error:
+            raise
+        except (ValueError, Fault) as error:
+            raise self._caller.refusal(error, "lay_out") from error
 
         by_name = entries if isinstance(entries, dict) else {self.name: entries}
         self._require_within_budget(by_name, self.lengths(batch.arrays, rows))
@@ -273,7 +245,7 @@ class CustomNode(Node):
 
     def call_lay_out(self, arrays: Arrays, stored_rows: Array, keys: Array | None) -> Any:
         entries = self.field.lay_out(self.stored(arrays, stored_rows), keys if self.varies else None)
-        return checked_entries(entries, self._method("lay_out"))
+        return checked_entries(entries, method_name(self.field, "lay_out"))
 
     def _entries_of_no_rows(self, arrays: Arrays) -> Any:
         """Lay out any one row and drop it, so that the batch has its usual keys and the user's code never sees none."""
@@ -286,8 +258,9 @@ class CustomNode(Node):
             shape, longest = np.shape(entries[name]), int(lengths[name].max())
             if len(shape) == 2 and shape[0] == len(lengths[name]) and shape[1] > longest:
                 raise SpecError(
-                    f"{self._method('lay_out')} made {name!r} {shape[1]} wide, but lengths() gave at most {longest}, "
-                    "so batches would be over their budget. Have it return the most that each record can take."
+                    f"{method_name(self.field, 'lay_out')} made {name!r} {shape[1]} wide, but lengths() gave at "
+                    f"most {longest}, so batches would be over their budget. Have it return the most that each record "
+                    "can take."
                 )
 
 

@@ -11,10 +11,11 @@ import numpy as np
 
 from plait._core.errors import SpecError, show
 from plait._core.ragged import Array, Ragged
-from plait._encoding.fields.custom_arrays import StoredValues
+from plait._encoding.fields.custom_arrays import ImageList, StoredValues
 from plait._encoding.fields.field import BuiltInField, Field
 from plait._encoding.fields.streams.stream import LAYOUT_OPTIONS
 from plait._encoding.text.slot import Slot
+from plait._input.images import StoredImage
 
 _NUMBER_KINDS = "biuf"
 _BEYOND_IDS = (*LAYOUT_OPTIONS, "layout", "masking", "offsets", "shift", "supervise")
@@ -84,12 +85,15 @@ def _is_plain(value: Any) -> bool:
     return value is None or type(value) in (bool, int, float, str) or isinstance(value, Field | Slot)
 
 
-def checked_rows(returned: Any, count: int, method: str) -> dict[str, StoredValues]:
+def checked_rows(returned: Any, count: int, method: str, *, has_images: bool) -> dict[str, StoredValues]:
     """Convert what `encode` returned into arrays and `Ragged`s with a row for each of `count` records."""
     if not isinstance(returned, Mapping) or not all(isinstance(name, str) and name.isidentifier() for name in returned):
         raise SpecError(f"{method} must return a dict whose keys are plain names, such as 'ids', not {show(returned)}.")
-    stored = {}
+    stored: dict[str, StoredValues] = {}
     for name, values in returned.items():
+        if has_images and _are_images(values) and len(values) == count:
+            stored[name] = ImageList(values)
+            continue
         rows = stored[name] = _as_rows(values)
         numbers = rows.values if isinstance(rows, Ragged) else rows
         if numbers.dtype.kind not in _NUMBER_KINDS:
@@ -102,7 +106,11 @@ def checked_rows(returned: Any, count: int, method: str) -> dict[str, StoredValu
     return stored
 
 
-def _as_rows(values: Any) -> StoredValues:
+def _are_images(values: Any) -> bool:
+    return isinstance(values, list | tuple) and all(isinstance(each, StoredImage | None) for each in values)
+
+
+def _as_rows(values: Any) -> Array | Ragged:
     """A list of arrays stays ragged even if these have one length, since the next records' may not."""
     if isinstance(values, Ragged):
         return values

@@ -52,6 +52,10 @@ class Field:
         """Name those of `reads` that a record may lack. `encode` is given None in their place."""
         return ()
 
+    def reads_images(self) -> Collection[str]:
+        """Name those of `reads` that hold an image. `encode` gets a `StoredImage` for each, and may return it."""
+        return ()
+
     def encode(self, records: Mapping[str, Any]) -> Mapping[str, Any]:
         """Return what to store for some records: by name, a number or an array for each record.
 
@@ -77,7 +81,8 @@ class Field:
 
         `stored` has what `encode` returned for the batch's records, as arrays and `Ragged`s. `keys` has a random uint64
         for each record, which depends only on the record, the seed and the epoch. Take all randomness from it, with
-        a generator for each key, so that a record's draw does not depend on its batch.
+        a generator for each key, so that a record's draw does not depend on its batch. Raise ValueError if a
+        record turns out to be bad: plait finds out which one it is.
         """
         raise NotImplementedError
 
@@ -94,7 +99,7 @@ class BuiltInField(Field):
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        for method in ("reads", "may_lack", "encode", "lengths", "are_cut", "lay_out", "for_inference"):
+        for method in ("reads", "may_lack", "reads_images", "encode", "lengths", "are_cut", "lay_out", "for_inference"):
             if getattr(cls, method) is not getattr(Field, method):
                 raise SpecError(
                     f"{cls.__name__} derives from a built-in field, so its {method}() would never be called. Derive it "

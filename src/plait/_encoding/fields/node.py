@@ -21,6 +21,7 @@ from plait._encoding.fields.groups.table import Table
 from plait._encoding.fields.items import Items
 from plait._encoding.layouts.layout import Layout
 from plait._encoding.text.token_row import TokenRow
+from plait._input.images import StoredImage
 
 
 class Request(NamedTuple):
@@ -193,6 +194,10 @@ class Node(ABC):
     def footprints(self, arrays: Arrays, rows: Array, epoch: Epoch | None, seed: int) -> dict[str, Footprint]:
         """Return the room that the rows take in each of its streams. With no `epoch`, the most in any epoch."""
         return {}
+
+    def images(self, arrays: Arrays, rows: Array) -> list[list[StoredImage]]:
+        """Return the images of each of the rows that `lay_out` is given, for `inspect`."""
+        return [[] for _ in rows]
 
     def has_tokens(self, arrays: Arrays) -> bool:
         """Say whether it holds tokens, or an input like them. Where any field does, records are told apart by those."""

@@ -11,6 +11,7 @@ import numpy as np
 from plait._core.errors import Fault, show
 from plait._core.ragged import Array
 from plait._encoding.fields.items import Items
+from plait._input.images import StoredImage, read_image
 
 _WORDS = {"true": 1, "false": 0}
 
@@ -99,6 +100,22 @@ def _parse_number(text: str) -> float:
     if text in _WORDS:
         return _WORDS[text]
     return int(text) if text.lstrip("+-").isdecimal() else float(text)
+
+
+def read_images(items: Items, column: str, values: list[Any]) -> list[StoredImage | None]:
+    """Read a column's values as one image each, with None where that is missing or faulty."""
+    images: list[StoredImage | None] = [None] * len(values)
+    for item, value in enumerate(values):
+        if isinstance(value, list | tuple) and len(value) <= 1:  # as in a column "images"
+            value = next(iter(value), None)
+        is_blank = (isinstance(value, str) and not value.strip()) or (isinstance(value, float) and value != value)
+        if value is None or is_blank or items.owner(item) in items.faults:
+            continue
+        try:
+            images[item] = read_image(value, items.access(item, column))
+        except Fault as fault:
+            items.fail(item, fault.in_field(column))
+    return images
 
 
 def read_texts(items: Items, column: str, *, optional: bool = False, inherit: bool = True) -> list[str]:

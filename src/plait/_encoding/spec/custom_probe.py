@@ -14,15 +14,17 @@ import numpy as np
 import xxhash
 
 from plait._core.arrays import Arrays
-from plait._core.errors import SpecError
+from plait._core.errors import Fault, SpecError
 from plait._core.hashing import fingerprint
 from plait._core.ragged import Array
 from plait._encoding.fields.custom import CustomNode
+from plait._encoding.fields.custom_checks import is_users_own
 from plait._encoding.fields.groups.group import GroupNode
 from plait._encoding.fields.node import BatchContext, EncodeState
 from plait._encoding.spec.compiled import CompiledSpec
 from plait._encoding.spec.custom_code import code_digest
 from plait._encoding.spec.encoders import adapted_items
+from plait._input.images import StoredImage
 
 PROBE_RECORDS = 64
 
@@ -52,16 +54,16 @@ class Probe(NamedTuple):
 
 def probe_encoding(compiled: CompiledSpec, records: Sequence[Any], today: datetime.date) -> Probe:
     arrays = _encode(compiled, records, today)
-    return Probe(_code(compiled), [_digest(_owned(node, arrays)) for node in compiled.custom_nodes])
+    return Probe(_code(compiled), [_digest(_owned(node, arrays)) for node in _users_nodes(compiled)])
 
 
 def probe_layout(compiled: CompiledSpec, arrays: Arrays) -> Probe:
-    return Probe(_code(compiled), [_digest(_lay_out(node, arrays)) for node in compiled.custom_nodes])
+    return Probe(_code(compiled), [_digest(_lay_out(node, arrays)) for node in _users_nodes(compiled)])
 
 
 def check_rules(compiled: CompiledSpec, records: Sequence[Any], today: datetime.date) -> None:
     arrays, again = (_encode(compiled, records, today) for _ in range(2))
-    for node in compiled.custom_nodes:
+    for node in _users_nodes(compiled):
         if _digest(_owned(node, arrays)) != _digest(_owned(node, again)):
             raise _not_repeatable(node, "encode", "Draw in lay_out(), from its keys")
         if _digest(_lay_out(node, arrays)) != _digest(_lay_out(node, arrays)):
@@ -69,9 +71,14 @@ def check_rules(compiled: CompiledSpec, records: Sequence[Any], today: datetime.
         _require_counted(node, arrays)
 
     first, last, backwards = (_encode(compiled, some, today) for some in (records[:1], records[-1:], records[::-1]))
-    for node in compiled.custom_nodes:
+    for node in _users_nodes(compiled):
         _require_same_alone(node, first, arrays)
         _require_same_alone(node, last, backwards)
+
+
+def _users_nodes(compiled: CompiledSpec) -> list[CustomNode]:
+    """List the nodes to try. plait's own fields need no trial, and that of an `Image` would decode many images."""
+    return [node for node in compiled.custom_nodes if is_users_own(node.field)]
 
 
 def _code(compiled: CompiledSpec) -> dict[type, str]:
@@ -83,7 +90,7 @@ def _encode(compiled: CompiledSpec, records: Sequence[Any], today: datetime.date
     arrays: dict[str, Array] = {}
     for node in compiled.nodes:
         inner = node.nodes if isinstance(node, GroupNode) else [node]
-        if any(isinstance(each, CustomNode) for each in inner):
+        if any(each in _users_nodes(compiled) for each in inner):
             arrays |= node.encode(items, state).arrays
     return arrays
 
@@ -99,7 +106,11 @@ def _first_rows(node: CustomNode, arrays: Arrays) -> Array:
 def _lay_out(node: CustomNode, arrays: Arrays) -> dict[str, Any]:
     """Lay out the first stored rows as one batch."""
     rows, out = _first_rows(node, arrays), dict[str, Any]()
-    node.lay_out(rows, BatchContext({**arrays, node.ref_array: rows}, {}, epoch=0, seed=0, row_keys=rows), out)
+    try:
+        node.lay_out(rows, BatchContext({**arrays, node.ref_array: rows}, {}, epoch=0, seed=0, row_keys=rows), out)
+    except Fault as fault:  # an image that cannot be decoded is left for its batch, which names the record
+        if isinstance(fault.__cause__, ValueError):
+            raise fault.__cause__ from None
     return out
 
 
@@ -116,8 +127,10 @@ def _require_same_alone(node: CustomNode, alone: Arrays, among_others: Arrays) -
             )
 
 
-def _is_nearly_equal(one: Array, other: Array) -> bool:
+def _is_nearly_equal(one: Any, other: Any) -> bool:
     """Floats may differ in their last bits, since a matrix product is summed in another order for one row."""
+    if isinstance(one, StoredImage | None):
+        return bool(one == other)
     if not one.size and not other.size:
         return True
     if one.shape != other.shape or one.dtype.kind != "f":
@@ -130,7 +143,10 @@ def _require_counted(node: CustomNode, arrays: Arrays) -> None:
     """Refuse an entry that grows with a record, and is wider than all that `lengths` counts for that record."""
     rows = _first_rows(node, arrays)
     lengths = sum(node.lengths({**arrays, node.ref_array: rows}, rows).values(), np.zeros_like(rows))
-    batches = [node.call_lay_out(arrays, row, row.astype(np.uint64)) for row in rows[:, None]]
+    try:
+        batches = [node.call_lay_out(arrays, row, row.astype(np.uint64)) for row in rows[:, None]]
+    except Fault:
+        return
     widths = [_widths(batch if isinstance(batch, dict) else {node.name: batch}) for batch in batches]
     for own, length in zip(widths, lengths.tolist(), strict=True):
         for name, width in own.items():

@@ -14,7 +14,7 @@ from typing import Any, TypedDict, TypeVar
 from plait._core.arguments import require_types
 from plait._core.errors import SpecError, show
 from plait._encoding.chat.options import templates_of
-from plait._encoding.fields import Array, Chat, Group, Masking, Take
+from plait._encoding.fields import Array, Chat, Group, Image, Masking, Take
 from plait._encoding.fields.custom_checks import is_custom, is_users_own, options_of
 from plait._encoding.fields.field import FIELD_CLASSES, BuiltInField, Field
 from plait._encoding.fields.labels.positions import Answer, Positions
@@ -44,6 +44,7 @@ _BUILT_IN_TYPES: dict[str, Any] = {
         Chat,
         Chunks,
         Group,
+        Image,
         Masking,
         Packed,
         Positions,

@@ -66,6 +66,10 @@ def as_png(image: Any) -> bytes:
     return file.getvalue()
 
 
+def blank_image(size: tuple[int, int]) -> Any:
+    return _pillow().Image.new("RGB", size, "grey")
+
+
 def video_or_audio(what: str) -> Fault:
     problem = f"{what} is video or audio, and plait reads only still images"
     return Fault("video or audio", None, problem, "Pass a video's frames as images, or features to plait.Array")

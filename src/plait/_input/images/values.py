@@ -45,7 +45,10 @@ def read_image(value: Any, access: FileAccess) -> StoredImage:
     if type(value).__name__ in _MEDIA_CLASSES:
         raise video_or_audio("it")
     problem = f"an image must be a path, bytes, a data URL or a PIL image, not {show(value)}"
-    raise Fault("wrong type", None, problem, "Convert it with map=, an array with PIL.Image.fromarray")
+    cure = "Convert it with map=, an array with PIL.Image.fromarray"
+    if isinstance(value, list):
+        cure += ". Several images need a Group"
+    raise Fault("wrong type", None, problem, cure)
 
 
 def is_pil_image(value: object) -> bool:

@@ -17,7 +17,7 @@ import xxhash
 from plait._core.errors import Fault
 from plait._input.file_access import FileAccess, RecordWithAccess, file_checksum
 from plait._input.reading.files.finding import split_pattern
-from plait._input.reading.files.locations import locate, protocols_of
+from plait._input.reading.files.locations import locate
 from plait._input.reading.files.opening import File
 from plait._input.reading.slices import Chunk, Piece, RecordOrFault, records_in
 from plait._input.reading.source import Source, Wanted
@@ -31,7 +31,7 @@ def allowed_by(source: Source) -> tuple[str, ...]:
     for path in source.path if isinstance(source.path, list | tuple) else [source.path]:
         if not isinstance(path, str | os.PathLike):
             break
-        if not os.fspath(path) or ("://" in os.fspath(path) and not os.fspath(path).startswith("file://")):
+        if not os.fspath(path) or _is_remote(os.fspath(path)):
             continue
         location = locate(os.fspath(path))
         if location.kind() == "directory":
@@ -42,8 +42,12 @@ def allowed_by(source: Source) -> tuple[str, ...]:
 
 
 def access_in(file: File, allowed: tuple[str, ...]) -> FileAccess:
-    is_local = file.shared and (not file.system or "file" in protocols_of(file.system))
-    return FileAccess(str(Path(file.path).parent) if is_local else None, allowed)
+    is_remote = file.system or _is_remote(file.name)  # a download's copy has no `system`
+    return FileAccess(None if is_remote else str(Path(file.path).parent), allowed)
+
+
+def _is_remote(path: str) -> bool:
+    return "://" in path and not path.startswith("file://")
 
 
 def with_access(piece: Piece, by_file: Mapping[str | None, FileAccess]) -> Piece:

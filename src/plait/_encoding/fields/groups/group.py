@@ -156,7 +156,7 @@ class GroupNode(Node):
         if self._needs_any:
             for record in (np.diff(by_record) == 0).nonzero()[0].tolist():
                 items.fail_missing(record, self.list_names[0])
-        return FieldArrays(arrays, self._record_keys(encoded, arrays, by_record) if state.needs_keys else None)
+        return FieldArrays(arrays, self._record_keys(encoded, arrays, by_record, state) if state.needs_keys else None)
 
     def _judged_keys(self, items: RecordItems, members: MemberItems, encoded: list[FieldArrays]) -> Array | None:
         """Return a hash that is equal for members that a model sees alike. None unless the first Take has positives."""
@@ -172,10 +172,15 @@ class GroupNode(Node):
         values = [[str(value or "") for value in members.column(name)] for name in texts if name not in constants]
         return id_keys(identities_of(values, len(members)))  # the rows differ in their answers
 
-    def _record_keys(self, encoded: list[FieldArrays], arrays: Arrays, by_record: Array) -> ContentKeys:
+    def _record_keys(
+        self, encoded: list[FieldArrays], arrays: Arrays, by_record: Array, state: EncodeState
+    ) -> ContentKeys:
         keys, cut = combine_keys(encoded, by_record[-1])
         if not any(each.keys for each in encoded):  # a group without streams goes by its values
-            keys = self.member_keys(arrays, np.arange(by_record[-1]))
+            # Refs count earlier chunks too, and a bad member's is 0 even if no row is stored.
+            own = [node for node in self.nodes if isinstance(node, CustomNode)]
+            all_keys = {node.key_array: np.append(state.deduplicator(node.path).keys, np.uint64(0)) for node in own}
+            keys = self.member_keys({**arrays, **all_keys}, np.arange(by_record[-1]))
         return ContentKeys(keys, cut).folded(by_record)
 
     def _order(self, members: MemberItems) -> Array:
