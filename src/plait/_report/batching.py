@@ -162,9 +162,8 @@ def measure_work(data: RecordSet, rows: Array, batches: Ragged) -> list[Work]:
 
 
 def _work_in(scope: Scope) -> Iterator[tuple[str, dict[str, int]]]:
-    arrays = scope.arrays
     for node in scope.streams:
-        stored = scope.stored_rows(node)
+        arrays, stored = scope.as_drawn(node)
         starts, lengths = node.starts_and_lengths(arrays, stored)
         counts = _work_of_rows(arrays[node.names.ids], starts, lengths, node.layout, node.sharing)
         if is_label := node.label_finder(arrays):

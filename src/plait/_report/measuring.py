@@ -58,9 +58,8 @@ def _even_sample(items: Array, count: int) -> Array:
 
 def stream_stats(scope: Scope) -> Iterator[StreamStats]:
     """Yield the figures of each stream, of its chunks, and of each entry that a user's own field gives lengths for."""
-    arrays = scope.arrays
     for node in scope.streams:
-        stored = scope.stored_rows(node)
+        arrays, stored = scope.as_drawn(node)
         starts, lengths = node.starts_and_lengths(arrays, stored)
         lost = node.lost_tokens(arrays, stored)
         is_label = node.label_finder(arrays)

@@ -26,6 +26,7 @@ class Scope(NamedTuple):
         records: The number of each row's record.
         roles: In a group, the number of each row's Take.
         windows: If a record has several rows, each row's index within its record.
+        epoch, seed: What its crops are drawn by.
     """
 
     data: RecordSet
@@ -35,6 +36,8 @@ class Scope(NamedTuple):
     group: GroupNode | None = None
     roles: Array | None = None
     windows: Array | None = None
+    epoch: int = 0
+    seed: int = 0
 
     @property
     def arrays(self) -> Arrays:
@@ -52,9 +55,9 @@ class Scope(NamedTuple):
         """Return the rows as this field numbers them: by window if it has windows, and otherwise by record."""
         return PlanRows(self.records, self.rows, self.windows).of(node, self.arrays)
 
-    def stored_rows(self, node: StreamNode) -> Array:
-        """Return where the stream keeps each row's tokens. Rows with the same text may share one stored row."""
-        return node.stored_rows(self.arrays, self.rows_of(node))
+    def as_drawn(self, node: StreamNode) -> tuple[Arrays, Array]:
+        """Return arrays with the stream's tokens, and each row's stored row there. Equal texts may share one."""
+        return node.as_drawn(self.arrays, self.rows_of(node), self.epoch, self.seed)
 
     def custom_lengths(self) -> dict[str, Array]:
         """Return what the user's own fields say each row takes of a budget, by names such as "text.input_ids"."""
@@ -105,11 +108,12 @@ class Scope(NamedTuple):
 
 def batch_scopes(data: RecordSet, rows: Array, epoch: int = 0, seed: int = 0) -> Iterator[Scope]:
     """Yield the scopes of a batch of these rows of a plan, with the members that a loader would draw."""
-    top = _top_level(data, rows)
+    top = _top_level(data, rows)._replace(epoch=epoch, seed=seed)
     yield top
     for group in data.compiled.groups:
         members, roles = group.candidates.draw(data.arrays, top.rows, epoch, seed)
-        yield Scope(data, group.nodes, members.values, top.records.repeat(members.lengths), group, roles)
+        records = top.records.repeat(members.lengths)
+        yield Scope(data, group.nodes, members.values, records, group, roles, epoch=epoch, seed=seed)
 
 
 def whole_scopes(data: RecordSet, records: Array) -> Iterator[Scope]:

@@ -67,9 +67,9 @@ def _views(
 def streams_of(scope: Scope) -> Iterator[StreamLines]:
     """Yield each built-in stream of the scope, followed by its chunks if it has any."""
     for node in scope.streams:
-        stored = scope.stored_rows(node)
-        _, lengths = node.starts_and_lengths(scope.arrays, stored)
-        yield StreamLines(name_of(node), node.layout, lengths, _lines(node, scope, stored))
+        arrays, stored = scope.as_drawn(node)
+        _, lengths = node.starts_and_lengths(arrays, stored)
+        yield StreamLines(name_of(node), node.layout, lengths, _lines(node, scope, arrays, stored))
         if node.context:
             yield _chunks(name_of_chunks(node), node.context, scope, stored)
 
@@ -94,8 +94,7 @@ def _stream_view(stream: StreamLines, most_rows: int | None) -> StreamView:
     return StreamView(stream.name, shape, len(stream.lengths), padding_share, lines)
 
 
-def _lines(node: StreamNode, scope: Scope, stored: Array) -> Iterator[Line]:
-    arrays = scope.arrays
+def _lines(node: StreamNode, scope: Scope, arrays: Arrays, stored: Array) -> Iterator[Line]:
     annotations = [
         (each, scope.rows_of(each))
         for each in scope.nodes

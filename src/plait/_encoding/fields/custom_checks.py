@@ -63,6 +63,10 @@ def check_held_stream(stream: Field, name: str, holder: str) -> None:
     chosen += ["aligned"] if getattr(stream, "aligned", None) else []
     slots = getattr(stream, "slots", {}).values()
     chosen += [option for option in ("choices", "chunks") if any(getattr(slot, option) for slot in slots)]
+    if any(slot.cut == "random" for slot in slots):
+        raise SpecError(
+            f"{holder!r} is given the ids of {name!r} once, so cut='random' cannot work. Crop in lay_out()."
+        )
     if chosen:
         raise SpecError(
             f"{holder!r} is given only the ids of {name!r} and lays them out itself, so {chosen[0]}= would have no "

@@ -6,11 +6,13 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from plait._core.arrays import Arrays
 from plait._core.padding import IGNORED
 from plait._core.ragged import Array, Ragged
 from plait._encoding.fields.streams.stream import StreamNode
 from plait._encoding.spec.batch import Batch
 from plait._encoding.spec.collating import EncodedRecords
+from plait._encoding.spec.compiled import CompiledSpec
 
 _LABELS = ("shift_labels", "labels")
 
@@ -26,13 +28,16 @@ def count_targets(encoded: EncodedRecords, *, epoch: int, seed: int) -> int:
     has_other_labels = compiled.has_custom_main or any(
         key in _LABELS for node in compiled.nodes if node not in labelled for key in node.keys
     )
-    if has_other_labels or any(node.varies for node in labelled):
+    if has_other_labels or any(node.is_masked for node in labelled):
         count = len(encoded.rows)
         plan = Ragged(np.arange(count), np.arange(count + 1))  # each row alone, as no layout may change the count
         return sum(map(_count_laid_out, encoded.assembler().batches(plan, epoch=epoch, seed=seed, return_tensors="np")))
     if not labelled:
         return len(encoded.rows)
-    return sum(_count_stored(encoded, node, rows) for node, rows in _rows_of(encoded, labelled, epoch, seed))
+    return sum(
+        _count_stored(compiled, node, *node.as_drawn(encoded.arrays, rows, epoch, seed))
+        for node, rows in _rows_of(encoded, labelled, epoch, seed)
+    )
 
 
 def _rows_of(
@@ -47,11 +52,11 @@ def _rows_of(
             yield node, rows.of(node, arrays)
 
 
-def _count_stored(encoded: EncodedRecords, node: StreamNode, rows: Array) -> int:
-    is_label = node.label_finder(encoded.arrays)
+def _count_stored(compiled: CompiledSpec, node: StreamNode, arrays: Arrays, stored: Array) -> int:
+    is_label = node.label_finder(arrays)
     assert is_label is not None
-    starts, lengths = node.starts_and_lengths(encoded.arrays, node.stored_rows(encoded.arrays, rows))
-    is_decoders = encoded.compiled.main is not None and not (node.where.main or node.where.in_group)
+    starts, lengths = node.starts_and_lengths(arrays, stored)
+    is_decoders = compiled.main is not None and not (node.where.main or node.where.in_group)
     if node.sharing != "rows" and "labels" in node.inputs and not is_decoders:
         starts, lengths = starts + 1, np.maximum(lengths - 1, 0)
     labels = np.flatnonzero(is_label(slice(None)))  # all of the arrays, which hold only these records

@@ -174,6 +174,10 @@ def _share_room(sizes: Sequence[int], room: int) -> list[int]:
 
 
 def _cut_span(row: TokenRow, cuttable: _Cuttable, index: int, keep: int) -> int:
+    if cuttable.slot.cut == "random":  # the row keeps these tokens, and each epoch draws which so many it loses
+        start, stop = cuttable.start + keep, cuttable.start + cuttable.size
+        row.cuts.append((start, stop - start, row.ids[start:stop]))
+        return stop - start
     omitted = 0
     if omission := row.tokenized.omissions.get(index):  # estimated from the span's own tokens a character
         span = row.tokenized.rendered.spans[index]

@@ -62,7 +62,8 @@ class Slot:
     Args:
         cut: Where the text loses tokens when the stream is too long. By default "end", or "start" in a `Text` whose
             tokenizer truncates on the left, and "never" for an answer. With "window" it loses none: the record becomes
-            several rows, each with the rest of the template.
+            several rows, each with the rest of the template. With "random" it keeps a run of tokens that each stream
+            draws afresh each epoch. Inference draws nothing, and cuts where the tokenizer does.
         order: Lower orders are cut first; within one order the longest goes first. By default 0, or 1 for an answer.
         supervise: The text is an answer: it and an end token right after it go into `labels`.
         choices: The only answers allowed. Implies `supervise`, and adds `choices` to the batch.
@@ -76,9 +77,11 @@ class Slot:
         continues: The answer continues the text before it, however that ends. The template's space between the two is
             left out if that text is empty, or if either has white space there. An answer at the very start of a row
             gets a start token before it.
+        fraction: The least and the most of its tokens that a random crop keeps, such as Contriever's (0.1, 0.5), as far
+            as the stream has room. By default it keeps all that fit.
     """
 
-    cut: Literal["end", "start", "middle", "never", "window"] | None = None
+    cut: Literal["end", "start", "middle", "never", "window", "random"] | None = None
     order: int | None = None
     supervise: bool = False
     choices: Sequence[str] | None = None
@@ -88,6 +91,7 @@ class Slot:
     overlap: int = 0
     suffix: str = ""
     continues: bool = False
+    fraction: float | Sequence[float] | None = None
 
     def __post_init__(self) -> None:
         if self.choices is not None:
@@ -102,11 +106,15 @@ class Slot:
             object.__setattr__(self, "cut", "never" if self.supervise else "end")
         if self.order is None:
             object.__setattr__(self, "order", int(self.supervise))
-        require_one_of("cut", self.cut, ("end", "start", "middle", "never", "window"))
+        require_one_of("cut", self.cut, ("end", "start", "middle", "never", "window", "random"))
         require_one_of("escape", self.escape, (True, False, "always"))
         require_count("overlap", self.overlap, least=0)
         if self.overlap and self.cut != "window":
             raise SpecError("overlap is what windows share, so it needs cut='window'.")
+        if self.fraction is not None:
+            if self.cut != "random":
+                raise SpecError("fraction is how much a random crop keeps, so it needs cut='random'.")
+            object.__setattr__(self, "fraction", _checked_fraction(self.fraction))
         if not isinstance(self.suffix, str) or (self.suffix and (self.supervise or self.chunks)):
             raise SpecError(
                 f"suffix is text after a slot that is no answer and has no chunks, not {show(self.suffix)}."
@@ -117,6 +125,18 @@ class Slot:
             raise SpecError("continues is for an answer without choices. Pass supervise=True, or leave it out.")
         if self.chunks is not None and self.supervise:
             raise SpecError("A slot with chunks holds only placeholders, so it cannot be supervised.")
+
+
+def _checked_fraction(given: object) -> tuple[float, float]:
+    match given if isinstance(given, list | tuple) else (given, given):
+        case [int() | float() as least, int() | float() as most] if 0 <= least <= most <= 1 and most > 0:
+            return float(least), float(most)
+    raise SpecError(f"fraction is a share up to 1, or the least and the most, as in (0.1, 0.5), not {show(given)}.")
+
+
+def fraction_of(slot: Slot) -> Sequence[float]:
+    """Return the least and the most of its tokens that a random crop keeps."""
+    return slot.fraction if isinstance(slot.fraction, Sequence) else (1.0, 1.0)
 
 
 def with_default_cut(slot: Slot, tokenizer: Tokenizer) -> Slot:

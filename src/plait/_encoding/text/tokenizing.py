@@ -197,7 +197,7 @@ def _long_spans(rendered: RenderedText, characters: int) -> dict[int, int]:
     return {
         index: characters
         for index, span in enumerate(rendered.spans)
-        if span.slot.cut != "never" and span.end - span.start > characters
+        if span.slot.cut not in ("never", "random") and span.end - span.start > characters
     }
 
 

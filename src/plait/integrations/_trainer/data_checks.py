@@ -176,7 +176,7 @@ def require_hidden_labels(head: Any, compiled: CompiledSpec) -> None:
     """Refuse labels that are tokens of the input, for a model that sees all of its input and would copy them."""
     node = compiled.streams.get(compiled.main or "")
     makes_labels = isinstance(node, RenderedNode) or (isinstance(node, TokensNode) and bool(node.field.supervise))
-    labels_are_inputs = node is not None and makes_labels and "labels" in node.inputs and not node.varies
+    labels_are_inputs = node is not None and makes_labels and "labels" in node.inputs and not node.is_masked
     labels_are_replaced = compiled.outputs and compiled.outputs.get("labels") != ("labels",)
     if labels_are_inputs and not labels_are_replaced and (is_masked_lm(head) or head.config.is_encoder_decoder):
         recipe = "seq2seq" if head.config.is_encoder_decoder else "masked_lm"

@@ -37,6 +37,7 @@ from plait._encoding.fields.node import (
     compile_field,
 )
 from plait._encoding.fields.reading import read_numbers
+from plait._encoding.fields.streams.crops import CroppedNode
 from plait._encoding.fields.streams.stream import StreamNode
 from plait._encoding.fields.streams.text import is_text
 from plait._encoding.fields.streams.unique_rows import identities_of
@@ -106,6 +107,9 @@ class GroupNode(Node):
         self.candidates, self.ids = Candidates(self.path, self.pickers), IdArrays(self.path)
 
         self.nodes = compile_fields(field.fields, replace(where, path=f"{self.path}/"))
+        takes_one_twice = any(take.pick == "first" and declared.count(take) > 1 for take in declared)
+        if takes_one_twice and any(isinstance(node, CroppedNode) for node in self.nodes):
+            raise SpecError(f"The equal Takes of {self.name!r} would get equal crops. Use a stream for each crop.")
         self.member_entries = ["sizes", "owner", "role", "key"]
         self.query, self._known = _find_query(field, where), KnownPositives(self.path)
         if self.query:

@@ -9,4 +9,6 @@ the help of `token_columns` and `token_selection`. A stream of text takes these 
 3. `token_rows` turns the tokens into stored arrays.
 4. Each feature adds its own arrays, and later its entries in the batch: labels, type ids and offsets in `features`,
    and `masking`, `chunks` and `choices`.
+
+A stream with random crops stores its whole text, and `crops` cuts each batch's rows before they are laid out.
 """

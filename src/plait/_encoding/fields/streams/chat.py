@@ -95,8 +95,10 @@ class Chat(RenderedStream):
         object.__setattr__(self, "date", checked_date(self.date, templates))
         object.__setattr__(self, "allow_dropped", checked_droppable(self.allow_dropped))
         for name, slot in self.slots.items():
-            if slot.cut == "window" or slot.suffix:
-                raise SpecError(f"A chat's slots have no windows and no suffix, unlike {name!r}. Use a Text for those.")
+            if slot.cut in ("window", "random") or slot.suffix:
+                raise SpecError(
+                    f"A chat's slots have no windows, no random crops and no suffix, unlike {name!r}. Use a Text."
+                )
             if (slot.supervise and name != "assistant") or (slot.chunks and name in ("user", "assistant")):
                 raise SpecError(
                     f"In a chat only 'assistant' is supervised and only a column has chunks, unlike {name!r}."

@@ -24,6 +24,7 @@ class StreamArrayNames:
         gold: For each row, its right choice and the position of its answer.
         row_bounds, record_key: If a record has several rows: its entries in `ref`, and a hash of them all.
         random_keys: For each token, the hash from which masking draws.
+        crop: For each row, where its slot with random crops starts, its tokens, and how many of those fit.
         starts, ends, words: For each token, its characters and its word in its slot's text.
     """
 
@@ -32,7 +33,7 @@ class StreamArrayNames:
         self.ids, self.offsets = f"{path}.ids", f"{path}.ids.offsets"
         self.key, self.ref, self.cuts = f"{path}.key", f"{path}.ref", f"{path}.cuts"
         self.kinds, self.types, self.split = f"{path}.kinds", f"{path}.types", f"{path}.split"
-        self.gold, self.random_keys = f"{path}.gold", f"{path}.lots"
+        self.gold, self.random_keys, self.crop = f"{path}.gold", f"{path}.lots", f"{path}.crop"
         self.row_bounds, self.record_key = f"{path}.rows.offsets", f"{path}.rows.key"
         self.starts, self.ends, self.words = f"{path}.starts", f"{path}.ends", f"{path}.words"
 

@@ -51,7 +51,7 @@ class RenderedNode(StreamNode):
         self.is_prompt = renderer.is_prompt
         self.shift = int(field.shift and not self.is_prompt)
         self.layout = _layout_settings(field, renderer)
-        self.varies = renderer.masking is not None
+        self.varies = self.is_masked = renderer.masking is not None
         if renderer.has_windows or renderer.splits_turns:
             self.row_bounds = self.names.row_bounds
 

@@ -114,6 +114,7 @@ class StreamNode(Node):
         inputs, extras: The keys of its dict in the batch that are for the model, and those that are not.
         shift: 1 if the last stored token of a row is only a label, and else 0.
         is_prompt: Whether this is inference, and the rows end before their answer.
+        is_masked: Whether its labels are tokens that it hides.
         borrows: The streams beside it whose tokens its template holds.
         tokenizer, context, choices: None for a stream with no text, no slot with chunks, or no slot with choices.
     """
@@ -125,6 +126,7 @@ class StreamNode(Node):
     extras: tuple[str, ...] = ()
     shift = 0
     is_prompt = False
+    is_masked = False
     borrows: tuple[str, ...] = ()
     tokenizer: Tokenizer | None = None
     context: ChunkedContext | None = None
@@ -149,6 +151,10 @@ class StreamNode(Node):
 
     def stored_rows(self, arrays: Arrays, rows: Array) -> Array:
         return arrays[self.names.ref].take(rows).astype(np.int64)
+
+    def as_drawn(self, arrays: Arrays, rows: Array, epoch: Epoch, seed: int) -> tuple[Arrays, Array]:
+        """Return arrays that hold the rows as that epoch crops them, and their stored rows in those."""
+        return arrays, self.stored_rows(arrays, rows)
 
     def starts_and_lengths(self, arrays: Arrays, stored: Array) -> tuple[Array, Array]:
         """Return where each stored row's inputs start among the ids, and how many they are."""

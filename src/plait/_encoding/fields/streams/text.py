@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, Literal, TypeGuard
@@ -22,6 +23,7 @@ from plait._encoding.fields.node import (
     requests_of,
 )
 from plait._encoding.fields.reading import read_texts
+from plait._encoding.fields.streams.crops import CroppedNode
 from plait._encoding.fields.streams.documents import DocumentNode, window_shape
 from plait._encoding.fields.streams.languages import Languages
 from plait._encoding.fields.streams.masking import Masking
@@ -96,7 +98,13 @@ class Text(RenderedStream):
 
 @compile_field.register
 def _compile(field: Text, where: Placement) -> RenderedNode:
+    column = _crop_column(field, where)
+    if column and where.inference:
+        side = "start" if Tokenizer.of(field.tokenizer).traits.truncation_side == "left" else "end"
+        field, column = _with_slot(field, column, cut=side, fraction=None), None
     renderer = TextRenderer(field, where)
+    if column:
+        return CroppedNode(field, where, renderer, column)
     if shape := window_shape(renderer.template, renderer, where, (limit_of(field) or 0) + field.shift):
         return DocumentNode(field, where, renderer, shape, renderer.render)
     return RenderedNode(field, where, renderer)
@@ -112,10 +120,19 @@ def _requests(field: Text, where: Placement) -> list[Request]:
 
 @as_stored.register
 def _as_stored(field: Text) -> Stream:
+    for column, slot in field.slots.items():
+        if slot.fraction:
+            field = _with_slot(field, column, fraction=None)
     stored = without_layout(field)
     if field.masking:
         vars(stored)["masking"] = Masking(1, whole_word=field.masking.whole_word)
     return stored
+
+
+def _with_slot(field: Text, column: str, **options: Any) -> Text:
+    changed = copy.copy(field)  # `replace` would call the `__init__` of a user's subclass
+    vars(changed)["slots"] = {**field.slots, column: replace(field.slots[column], **options)}
+    return changed
 
 
 def is_text(node: Node) -> TypeGuard[RenderedNode]:
@@ -275,6 +292,22 @@ def _allowed_answers(template: Template, field: Text, where: Placement) -> Allow
     made_up |= {f"@{name}": np.zeros(3, np.uint32) for name in template.borrowed}
     answers = template.columns[column].choices or ()
     return AllowedAnswers(column, answers, lambda answer: template.render(made_up | {column: answer}))
+
+
+def _crop_column(field: Text, where: Placement) -> str | None:
+    """Return the column that is cropped at random, if there is one, and check that the stream can have that."""
+    pieces = (piece for segment in _template_of(field).segments for piece in segment)
+    crops = [piece.name for piece in pieces if isinstance(piece, Column) and piece.slot.cut == "random"]
+    if not crops:
+        return None
+    if len(crops) > 1 or any(slot.cut == "window" or slot.chunks or slot.choices for slot in field.slots.values()):
+        raise SpecError(
+            f"{where.name!r} may have one slot with cut='random', once in its template, and none with windows, chunks "
+            "or choices."
+        )
+    if field.share_cut:
+        raise SpecError(f"Each member draws its own crop, so {where.name!r} cannot share its cut. Leave one out.")
+    return crops[0]
 
 
 def _window_column(template: Template, field: Text, where: Placement) -> str | None:
