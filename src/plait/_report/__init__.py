@@ -5,6 +5,7 @@ gathering                   Fills a dataset's report, and words its findings
 scopes                      Finds the stored rows that some records have in each field
 measuring, batching         The figures of the whole dataset, and what each way of batching wastes
 views, custom_fields        Some records and a batch, for built-in fields and a user's own. `tokens` spells ids
+images                      A record's images, with thumbnails
 contents                    The plain data that all of this yields
 wording, terminal, page     Show that data as text or as HTML
 """

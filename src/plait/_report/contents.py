@@ -52,14 +52,38 @@ class EntryView:
 
 
 @dataclass(frozen=True)
+class ImageView:
+    """An image, with its upright size and its file's bytes.
+
+    Attributes:
+        path: None if the store holds the image itself.
+        thumbnail, problem: A small JPEG in base64, or else why the image cannot be shown.
+    """
+
+    name: str
+    width: int
+    height: int
+    file_size: int
+    path: str | None
+    thumbnail: str | None
+    problem: str | None
+
+
+@dataclass(frozen=True)
 class RecordView:
-    """One record. `lines` are the first rows of each stream, and `more` counts each stream's other rows."""
+    """One record. `lines` are the first rows of each stream, and `more` counts each stream's other rows.
+
+    `images` are its first images, and `more_images` counts the others.
+    """
 
     number: int
     lines: list[Line]
     more: dict[str, int]
     values: dict[str, object]
     entries: list[EntryView]
+    images: list[ImageView]
+    more_images: int
+    problem: str | None
 
 
 @dataclass(frozen=True)
@@ -75,9 +99,12 @@ class StreamView:
 
 @dataclass(frozen=True)
 class BatchView:
+    """One batch. As in a `RecordView`, `problem` is the error that keeps it from being built, if there is one."""
+
     records: list[int]
     streams: list[StreamView]
     entries: list[EntryView]
+    problem: str | None
 
 
 @dataclass(frozen=True)

@@ -117,7 +117,9 @@ def _skips(summary: Summary, reword: Reword) -> list[Skips]:
 
 
 def _findings(contents: Contents) -> Iterator[str]:
-    """Yield a sentence on each thing that could harm training without raising an error."""
+    """Yield a sentence on each thing that could harm training without raising an error, or that would stop it."""
+    problems = (view.problem for view in [*contents.records, contents.batch] if view and view.problem)
+    yield from (f"A loader would stop at {problem}" for problem in dict.fromkeys(problems))
     for stream in contents.streams:
         yield from (f"{stream.name}: {finding}." for finding in _stream_findings(stream))
     for group in contents.groups:

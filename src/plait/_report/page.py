@@ -18,7 +18,7 @@ _DOCUMENT = Markup("""<!doctype html>
 <meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
 <meta name="color-scheme" content="light dark">
-<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; img-src data:; style-src 'unsafe-inline'">
 <title>plait: {title}</title>
 <body style="display: grid; grid-template-columns: 100%; min-height: 100vh; margin: 0">
 {body}

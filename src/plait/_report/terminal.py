@@ -131,6 +131,11 @@ class Terminal:
                 yield _indented(Text.assemble(("allowed: ", "dim"), Text(" | ").join(answers)), 4)
         if record.more:
             yield _indented(_text(wording.hidden_rows(record), "dim"))
+        for image in record.images:
+            size = _text(f"image of {wording.image_size(image)}", "dim")
+            yield _indented(Text("  ").join([_text(image.name, "cyan"), size, _text(wording.image_source(image))]))
+        if record.more_images:
+            yield _indented(_text(wording.hidden_images(record), "dim"))
         yield from _entries(record.entries)
 
     def _batch(self, batch: BatchView) -> Iterator[RenderableType]:

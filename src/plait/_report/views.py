@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from plait._core.arrays import Arrays
+from plait._core.errors import RecordError
 from plait._core.padding import padded_width
 from plait._core.ragged import Array, owners, ranges
 from plait._data.dataset import RecordSet
@@ -21,10 +22,12 @@ from plait._encoding.layouts import LayoutSettings
 from plait._encoding.text.rendered import Kind, infer_kinds
 from plait._report.contents import BatchView, Choice, EntryView, Line, RecordView, Run, StreamView
 from plait._report.custom_fields import custom_views
+from plait._report.images import image_view, named_images
 from plait._report.scopes import Scope, batch_scopes, name_of, name_of_chunks
 from plait._report.tokens import SELECTED, as_runs, spell
 
 _RECORD_ROWS, _BATCH_ROWS = 4, 8  # shown of each stream, unless the report is full
+_RECORD_IMAGES = 12
 
 
 class StreamLines(NamedTuple):
@@ -39,29 +42,37 @@ class StreamLines(NamedTuple):
 def record_view(data: RecordSet, number: int, *, full: bool) -> RecordView:
     """Show a record as a loader would draw it in epoch 0 under seed 0."""
     rows = data.rows_of(np.array([number]))
-    streams, entries = _views(data, rows, epoch=0, seed=0, most_rows=None if full else _RECORD_ROWS)
+    streams, entries, problem = _views(data, rows, epoch=0, seed=0, most_rows=None if full else _RECORD_ROWS)
     lines = [
         replace(line, runs=[run for run in line.runs if run.kind != "padding"])
         for stream in streams
         for line in stream.lines
     ]
     more = {stream.name: stream.rows - len(stream.lines) for stream in streams if stream.rows > len(stream.lines)}
-    return RecordView(number, lines, more, next(batch_scopes(data, rows)).row_values(0), entries)
+    scopes = list(batch_scopes(data, rows))
+    images = named_images(scopes)
+    shown = [image_view(*each) for each in images[: None if full else _RECORD_IMAGES]]
+    if problems := [f"record {number}: {image.problem}." for image in shown if image.problem]:
+        problem = problem or problems[0]
+    return RecordView(number, lines, more, scopes[0].row_values(0), entries, shown, len(images) - len(shown), problem)
 
 
 def batch_view(data: RecordSet, rows: Array, *, epoch: int = 0, seed: int = 0, full: bool = False) -> BatchView:
     """Show the batch that has these rows of a plan."""
-    streams, entries = _views(data, rows, epoch=epoch, seed=seed, most_rows=None if full else _BATCH_ROWS)
-    return BatchView(data.row_records[rows].tolist(), streams, entries)
+    streams, entries, problem = _views(data, rows, epoch=epoch, seed=seed, most_rows=None if full else _BATCH_ROWS)
+    return BatchView(data.row_records[rows].tolist(), streams, entries, problem)
 
 
 def _views(
     data: RecordSet, rows: Array, *, epoch: int, seed: int, most_rows: int | None
-) -> tuple[list[StreamView], list[EntryView]]:
+) -> tuple[list[StreamView], list[EntryView], str | None]:
     scopes = batch_scopes(data, rows, epoch, seed)
     built_in = [_stream_view(stream, most_rows) for scope in scopes for stream in streams_of(scope)]
-    custom, entries = custom_views(data, rows, epoch=epoch, seed=seed, most_rows=most_rows)
-    return built_in + custom, entries
+    try:
+        custom, entries = custom_views(data, rows, epoch=epoch, seed=seed, most_rows=most_rows)
+    except RecordError as error:  # such as for an image that has changed
+        return built_in, [], str(error)
+    return built_in + custom, entries, None
 
 
 def streams_of(scope: Scope) -> Iterator[StreamLines]:

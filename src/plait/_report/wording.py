@@ -14,6 +14,7 @@ from plait._report.contents import (
     Distribution,
     EntryView,
     EpochShares,
+    ImageView,
     Line,
     RecordView,
     Run,
@@ -102,6 +103,18 @@ def entry_values(entry: EntryView) -> str:
     """List an entry's first values. Whole numbers have no commas here, since they may be ids."""
     texts = [number(value) if isinstance(value, float) else str(value) for value in entry.values]
     return " ".join(texts if len(texts) == math.prod(entry.shape) else [*texts, "…"])
+
+
+def image_size(image: ImageView) -> str:
+    return f"{image.width} × {image.height}, {max(round(image.file_size / 1000), 1):,} kB"
+
+
+def image_source(image: ImageView) -> str:
+    return image.path or "in the store"
+
+
+def hidden_images(record: RecordView) -> str:
+    return f"and {counted(record.more_images, 'more image')}"
 
 
 def hidden_rows(record: RecordView) -> str:
