@@ -78,6 +78,15 @@ def test_views_and_saved_and_joined_stores(path, tmp_path, by_path):
     assert not any(FILES[2] in file.read_bytes() for file in (tmp_path / "saved").rglob("*.npy"))
 
 
+def test_large_images_are_saved_from_joined_stores(tmp_path):
+    files = [file + bytes(100_000) for file in FILES[:4]]
+    joined = plait.concat(
+        [plait.prepare([{"image": each} for each in some], image_spec()) for some in (files[:2], files[2:])]
+    )
+    joined.select([3, 0, 2]).save(tmp_path / "saved")
+    assert_pixels(plait.load(tmp_path / "saved"), files[3], files[0], files[2])
+
+
 def test_an_image_that_recurs_is_stored_once():
     data = plait.prepare([{"image": FILES[number % 2]} for number in range(6)], image_spec())
     assert sum(file.read_bytes().count(FILES[0]) for file in data.path.rglob("*.npy")) == 1

@@ -109,6 +109,7 @@ def header_of(width, height):
         ("a\0b", "cannot be read"),
         (".", "no regular file"),
         ("", "it is empty"),
+        ("http://[/a.png", "is a URL"),
         (7, "must be a path, bytes"),
         ([PHOTO, PHOTO], "need a Group"),
         (b"%!PS-Adobe-3.0 EPSF-3.0\n%%BoundingBox: 0 0 9 9\n", "none of the formats JPEG, PNG"),

@@ -13,6 +13,7 @@ from plait._core.chain import ChainedArray
 from plait._core.ragged import Array, offsets_of, ranges
 
 BLOCK_BYTES = 8 << 20
+_LONG_RANGE = 16 << 10  # bytes
 
 
 class StreamedArray(NamedTuple):
@@ -29,8 +30,11 @@ class StreamedArray(NamedTuple):
     @classmethod
     def gathered(cls, array: Array | ChainedArray, starts: Array, lengths: Array) -> StreamedArray:
         """Stream these ranges of an array's rows, end to end."""
-        runs = in_blocks(lengths * row_bytes(array.dtype, array.shape[1:]))
-        blocks = (array[ranges(starts[run], lengths[run])] for run in runs)
+        sizes = lengths * row_bytes(array.dtype, array.shape[1:])
+        if sizes.sum() > _LONG_RANGE * len(sizes):  # slices are then far quicker than an index for each entry
+            blocks = (array[start:stop] for start, stop in zip(starts, starts + lengths, strict=True))
+        else:
+            blocks = (array[ranges(starts[run], lengths[run])] for run in in_blocks(sizes))
         return cls(array.dtype, (int(lengths.sum()), *array.shape[1:]), blocks)
 
     def bytes(self) -> Iterator[memoryview]:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import string
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import quote
 from urllib.request import HTTPRedirectHandler, build_opener
 
 from plait._core.errors import Fault, RecordError
@@ -18,10 +19,12 @@ def fetch(url: str, access: FileAccess) -> bytes:
     name = display_name(url)
     if fault := _refusal(url, access):
         raise fault
+    opener = build_opener(_AllowedRedirects(access))
+    address = quote(url, safe=string.punctuation, errors="replace")  # as a browser treats spaces and other scripts
 
     def download() -> bytes | Fault:
         try:
-            with build_opener(_AllowedRedirects(access)).open(url, timeout=_TIMEOUT) as response:
+            with opener.open(address, timeout=_TIMEOUT) as response:
                 data = response.read(MAX_RECORD_BYTES + 1)
                 if len(data) > MAX_RECORD_BYTES:
                     return too_large()
@@ -47,7 +50,7 @@ def _refusal(url: str, access: FileAccess) -> Fault | None:
         return Fault("URL not allowed", None, problem, "Download the images, and give their paths")
     if access.may_fetch(url):
         return None
-    site = "://".join(urlsplit(name)[:2])
+    site = "/".join(name.split("/")[:3])
     cure = f"If you trust the records, pass plait.Source(path, may_read=[{site!r}])"
     return Fault("URL not allowed", None, f"{name} is a URL, which a record may not make plait fetch", cure)
 

@@ -20,7 +20,7 @@ from plait._input.images.stored import StoredImage
 
 _KEYS = ("bytes", "base64", "image", "image_url", "url", "path")  # `datasets` gives a path beside the bytes
 _URL = re.compile(r"(?!file:)[a-z][a-z0-9+.-]+://", re.IGNORECASE)
-_BASE64 = re.compile(r"[A-Za-z0-9+/\r\n]{32,}={0,2}\s*")
+_BASE64 = re.compile(r"[A-Za-z0-9+/]{32}[A-Za-z0-9+/\r\n]*+={0,2}\s*")
 _MEDIA_CLASSES = ("AudioDecoder", "VideoDecoder", "VideoReader")
 
 
@@ -67,7 +67,11 @@ def _from_text(text: str, access: FileAccess) -> StoredImage:
         header, _, data = text.partition(",")
         if header[5:].lower().startswith(("video/", "audio/")):
             raise video_or_audio("the data URL")
-        return _from_bytes(_from_base64(data) if header.lower().endswith(";base64") else unquote_to_bytes(data))
+        return _from_bytes(
+            _from_base64(data)
+            if header.lower().endswith(";base64")
+            else unquote_to_bytes(data.encode(errors="replace"))
+        )
     if _URL.match(text):
         from plait._input.images.fetching import fetch  # urllib takes long to import
 
@@ -79,7 +83,7 @@ def _from_text(text: str, access: FileAccess) -> StoredImage:
 
 def _is_bare_base64(text: str) -> bool:
     """Tell whether the text has only base64's letters, so no dot, and stands for the start of an image's file."""
-    return bool(_BASE64.fullmatch(text) and format_of(base64.b64decode("".join(text[:32].split())[:24] + "==")))
+    return bool(_BASE64.fullmatch(text) and format_of(base64.b64decode(text[:32])))
 
 
 def _from_base64(text: str) -> bytes:
