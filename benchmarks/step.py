@@ -17,7 +17,7 @@ import datasets
 import torch
 import transformers
 from memory import with_peak
-from steps import encoders, language, systems, trees
+from steps import encoders, language, systems, trees, vision
 from steps.ways import DEVICE
 from timing import print_table, race
 
@@ -28,6 +28,7 @@ CASES = {
     "cola": encoders.short_sentences,
     "large-batch": encoders.large_batch,
     "dpo": language.preference,
+    "dpo-image": vision.preference,
     "completions": language.completions,
     "qwen3.5": partial(trees.hybrid, kind="qwen3_5_text"),
     "lfm2": partial(trees.hybrid, kind="lfm2"),

@@ -31,6 +31,21 @@ def loss_at_labels(model, stream):
     return -ops.label_log_probs(model, stream).sum() / (stream["labels"][:, 1:] != -100).sum()
 
 
+def trls_dpo(model, reference, pairs, processing_class):
+    """The step of TRL's DPOTrainer on one batch of all the pairs."""
+    options = {"use_cpu": DEVICE.type == "cpu", "bf16": False, "gradient_checkpointing": False, "max_length": None}
+    with tempfile.TemporaryDirectory() as folder:
+        trainer = trl.DPOTrainer(
+            model,
+            reference,
+            trl.DPOConfig(folder, beta=BETA, report_to=[], **options),
+            train_dataset=datasets.Dataset.from_list(pairs),
+            processing_class=processing_class,
+        )
+    batch = {key: value.to(DEVICE) for key, value in trainer.data_collator(list(trainer.train_dataset)).items()}
+    return Way(model.train(), trainer.compute_loss, [batch])
+
+
 def preference(data):
     """The best and the worst summary of two articles. Every way also runs the reference model."""
     pairs = []
@@ -40,17 +55,7 @@ def preference(data):
         pairs.append({"prompt": prompt, "chosen": f" {best['text']}", "rejected": f" {worst['text']}"})
 
     def trls_way(model, reference):
-        options = {"use_cpu": DEVICE.type == "cpu", "bf16": False, "gradient_checkpointing": False, "max_length": None}
-        with tempfile.TemporaryDirectory() as folder:
-            trainer = trl.DPOTrainer(
-                model,
-                reference,
-                trl.DPOConfig(folder, beta=BETA, report_to=[], **options),
-                train_dataset=datasets.Dataset.from_list(pairs),
-                processing_class=AutoTokenizer.from_pretrained(SMOLLM),
-            )
-        batch = {key: value.to(DEVICE) for key, value in trainer.data_collator(list(trainer.train_dataset)).items()}
-        return Way(model.train(), trainer.compute_loss, [batch])
+        return trls_dpo(model, reference, pairs, AutoTokenizer.from_pretrained(SMOLLM))
 
     def loss(model, batch):
         labels = batch["input_ids"].where(batch["completion_mask"].bool(), -100)

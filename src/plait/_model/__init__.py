@@ -4,6 +4,7 @@ Reading a model and a call:
     anatomy        A model's backbones and heads, and what its config says of attention.
     ranks          The other ranks, and whether a model is sharded over them.
     packs          Whether a call holds packed sequences.
+    images         Whether it holds images, and what they change about positions and packs.
     padding        Where a call's padding is, and whether the model's head would read it.
 Changing how a call runs:
     forwards       Replacing a module's `forward`.

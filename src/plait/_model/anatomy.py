@@ -45,9 +45,23 @@ def multimodal_backbones_of(model: Module) -> dict[str, Any]:
         outer, _, attribute = name.rpartition(".")
         module: Any = model.get_submodule(outer)
         is_headless = isinstance(module, PreTrainedModel) and module.base_model is module and not module.can_generate()
-        if attribute == "language_model" and is_headless and not module.config.is_encoder_decoder:
+        # CLIP has a `text_model` too, but takes no embeddings, since it puts no images among them.
+        fuses = attribute == "language_model" or (
+            attribute == "text_model" and "inputs_embeds" in parameters_of(module)
+        )
+        if fuses and is_headless and not module.config.is_encoder_decoder:
             found[name] = module
     return found
+
+
+def towers_of(multimodal: Module) -> list[Any]:
+    """Return the vision towers of a multimodal backbone: the outermost models in it that read images and no tokens."""
+    readers = {
+        name: module
+        for name, module in transformers_models(multimodal).items()
+        if parameters_of(module).keys() & {"pixel_values", "grid_thw"} and "input_ids" not in parameters_of(module)
+    }
+    return [module for name, module in readers.items() if not any(is_within(name, other) for other in readers)]
 
 
 def is_within(name: str, outer: str) -> bool:

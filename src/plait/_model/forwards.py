@@ -12,6 +12,7 @@ from functools import partial
 from typing import Any, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
+import torch
 from torch import Tensor
 from torch.nn import Module
 
@@ -25,6 +26,10 @@ _LOCKS: WeakKeyDictionary[Module, threading.RLock] = WeakKeyDictionary()
 def lock_of(module: Module) -> threading.RLock:
     """Return the lock to hold while the module is in a state that other threads must not see."""
     return _LOCKS.setdefault(module, threading.RLock())
+
+
+def is_traced() -> bool:
+    return torch.compiler.is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
 
 
 def named_arguments(module: Module, args: tuple[Any, ...], kwargs: Mapping[str, Any]) -> dict[str, Any]:
@@ -70,18 +75,18 @@ def plain_forward(module: Any) -> Callable[..., Any]:
 
 
 @contextmanager
-def intercepting(modules: Iterable[Module], interceptor: Callable[..., Any]) -> Iterator[None]:
+def intercepting(modules: Iterable[Module], interceptor: Callable[..., Any], method: str = "forward") -> Iterator[None]:
     """Turn each call of the modules in this thread into `interceptor(module, its forward, *args, **kwargs)`."""
     with ExitStack() as contexts:
         for module in modules:
             contexts.enter_context(lock_of(module))
-            contexts.enter_context(_intercepting_one(module, interceptor))
+            contexts.enter_context(_intercepting_one(module, interceptor, method))
         yield
 
 
 @contextmanager
-def _intercepting_one(module: Module, interceptor: Callable[..., Any]) -> Iterator[None]:
-    own, forward = vars(module).get("forward"), module.forward
+def _intercepting_one(module: Module, interceptor: Callable[..., Any], method: str) -> Iterator[None]:
+    own, forward = vars(module).get(method), getattr(module, method)
     thread = threading.get_ident()
 
     def replacement(*args: Any, **kwargs: Any) -> Any:
@@ -90,14 +95,14 @@ def _intercepting_one(module: Module, interceptor: Callable[..., Any]) -> Iterat
         return interceptor(module, forward, *args, **kwargs)
 
     vars(replacement)["__wrapped__"] = forward  # `generate` and trainers choose their arguments by its signature
-    module.forward = replacement
+    setattr(module, method, replacement)
     try:
         yield
     finally:
         if own is None:
-            del module.forward
+            delattr(module, method)
         else:
-            module.forward = own
+            setattr(module, method, own)
 
 
 @contextmanager

@@ -23,6 +23,7 @@ from plait._encoding.layouts import LayoutSettings, Packed
 from plait._model import trials
 from plait._model.anatomy import (
     attention_of,
+    has_flash_attention,
     input_device,
     is_compiled,
     is_peft,
@@ -34,6 +35,7 @@ from plait._model.anatomy import (
     unwrapped,
 )
 from plait._model.forwards import installed, intercepting, named_arguments, scoped
+from plait._model.images import has_images, require_image_reader, require_own_positions, require_packable_images
 from plait._model.pack_trial import NoOutputsByToken, PackTrial
 from plait._model.packs import BOUNDS, FLASH_BOUNDS, is_pack
 from plait._model.padding import is_left_padded, pools_padding
@@ -103,7 +105,11 @@ def check_call(
         return installed(module) is not None  # a compacted head tells its backbone of a pack, outside the arguments
     given = {name: value for name, value in arguments.items() if value is not None}
     ids = given.get("input_ids")
-    if is_pack(given) or any(ids is pack for pack in packs):
+    is_packed = is_pack(given) or any(ids is pack for pack in packs)
+    if has_images(given) and ids is not None:
+        require_image_reader(module, given)
+        (require_packable_images if is_packed else require_own_positions)(module, given)
+    if is_packed:
         return _check_pack(module, forward, given)
     if pools_padding(module, given) and ids is not None:
         pad_id = int(ids[given["attention_mask"] == 0][0])
@@ -133,9 +139,13 @@ def _check_pack(module: Any, forward: Callable[..., Any], given: Mapping[str, An
             )
         if longest > (getattr(module.config, "attention_chunk_size", None) or inf):
             raise Error(f"The pack's mask takes the place of {name}'s own, but lacks its chunks. {_PACK_CURE}")
-    if "cu_seq_lens_q" in given and len(given.get("position_ids", ())) > 1:  # some kernels take only one packed row
+    positions = given.get("position_ids", torch.zeros(1, 1))
+    reads_bounds = packed.mask or installed(module) or has_flash_attention(module.config)
+    if positions.ndim == 3 and len(positions) != 4 and not reads_bounds:  # the trial's positions have one dimension
+        raise Error(f"{name} cannot tell a pack's sequences by positions in three dimensions. {_PACK_CURE}")
+    if "cu_seq_lens_q" in given and positions.shape[-2] > 1:  # some kernels take only one packed row
         packed = replace(packed, rows=2)
-    first_position = int(given["position_ids"].flatten()[0]) if "position_ids" in given else 0
+    first_position = int(positions.flatten()[0])
     keys = frozenset(given) & _PACK_KEYS  # a key that only one rank has must not bring that rank a trial
     if given.get("use_cache"):  # the trial's pack says use_cache=False, which this call does not
         keys -= {"use_cache"}

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from plait._core.ragged import Array
 from plait._model.anatomy import is_for_task, labels_read_padding, parameters_of
+from plait._model.images import has_images, position_counter
 
 
 def is_left_padded(mask: Any) -> bool:
@@ -37,7 +38,7 @@ def with_positions(head: Any, inputs: Mapping[str, Any]) -> dict[str, Any]:
     if "position_ids" in inputs or "position_ids" not in parameters_of(head) or not is_left_padded(mask):
         return dict(inputs)
     counts_itself = any(hasattr(getattr(each, "embeddings", None), "padding_idx") for each in head.modules())  # RoBERTa
-    if counts_itself or head.config.is_encoder_decoder:
+    if counts_itself or head.config.is_encoder_decoder or (has_images(inputs) and position_counter(head) is not None):
         return dict(inputs)
     return {**inputs, "position_ids": (inputs["attention_mask"].long().cumsum(1) - 1).clamp(min=0)}
 

@@ -25,9 +25,9 @@ TrialRun = Callable[[], Mapping[str, Tensor]]
 """Calls the model, and returns its outputs by name, each as [tokens, size]."""
 
 GRADIENT = "gradient"  # the name under which the gradient at the embeddings stands among the outputs
-_NEGLIGIBLE = 1e-4  # a smaller relative difference never counts
-_MARGIN = 4  # the tolerance is so many times the rounding
-_NUDGE = 2**-10  # enough to change how half precision rounds, and its square is lost in float32's rounding
+NEGLIGIBLE = 1e-4  # a smaller relative difference never counts
+MARGIN = 4  # the tolerance is so many times the rounding
+NUDGE = 2**-10  # enough to change how half precision rounds, and its square is lost in float32's rounding
 _DIRECTIONS = 61  # ids that are equal modulo this are nudged alike
 _LENGTHS = (9, 5, 14, 6)
 
@@ -104,11 +104,11 @@ class Reference:
             self._expected = self._observe(run)
         up, down = self._observe(run, sign=1), self._observe(run, sign=-1)
         rounding = differences({name: (up[name] + down[name]) / 2 for name in self._expected}, self._expected)
-        self._gradient_tolerance = _MARGIN * rounding.pop(GRADIENT, math.nan) + 10 * _NEGLIGIBLE
+        self._gradient_tolerance = MARGIN * rounding.pop(GRADIENT, math.nan) + 10 * NEGLIGIBLE
         if not math.isfinite(self._gradient_tolerance):  # there is no gradient, or it overflows in the plain run too
             self._has_gradients = False
             self._expected.pop(GRADIENT, None)
-        self.tolerance = max(_NEGLIGIBLE, _MARGIN * max(rounding.values()))
+        self.tolerance = max(NEGLIGIBLE, MARGIN * max(rounding.values()))
         # Experts round by how many tokens each one gets, and quantized layers may scale by all of a call's values.
         has_experts = any("expert" in name.lower() for name, _ in model.named_modules())
         self._rounds_by_batch = has_experts or getattr(model, "is_quantized", False)
@@ -116,7 +116,7 @@ class Reference:
     @property
     def is_rough(self) -> bool:
         """Whether rounding is large enough to hide a small error."""
-        return self.tolerance > 10 * _NEGLIGIBLE
+        return self.tolerance > 10 * NEGLIGIBLE
 
     def compare(self, run: TrialRun) -> dict[str, float]:
         """Return the relative difference of each of the run's outputs from the plain run's."""
@@ -140,7 +140,7 @@ class Reference:
         first = run()
         noise = max(differences(run(), first).values())  # some kernels differ from run to run
         change = max(differences(other(), first).values())
-        tolerance = self.tolerance if self._rounds_by_batch else max(_NEGLIGIBLE / 10, _MARGIN * noise)
+        tolerance = self.tolerance if self._rounds_by_batch else max(NEGLIGIBLE / 10, MARGIN * noise)
         return 0.0 if change <= tolerance else change
 
     def _observe(self, run: TrialRun, sign: int = 0) -> dict[str, Tensor]:
@@ -169,7 +169,7 @@ class _Nudge:
         if self.probe is None:
             self.probe = torch.zeros_like(directions, requires_grad=True)
         rows = args[0].to(states.device) % _DIRECTIONS
-        size = self._sign * max(_NUDGE, torch.finfo(states.dtype).eps / 2)
+        size = self._sign * max(NUDGE, torch.finfo(states.dtype).eps / 2)
         return (states * (1 + size * directions[rows]) + self.probe[rows]).to(states.dtype)
 
 

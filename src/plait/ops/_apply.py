@@ -21,7 +21,7 @@ from plait._model.packs import bounds_arguments
 from plait._model.padding import lengths_and_side
 from plait._model.ranks import world_size
 from plait.ops._recomputing import recomputed
-from plait.ops._streams import Stream, is_packed
+from plait.ops._streams import Stream, is_packed, require_no_images
 
 Result = TypeVar("Result")
 
@@ -76,6 +76,8 @@ def apply(
             raise Error("max_tokens and unique choose among sequences, which a pack has joined. Use layout='padded'.")
         return fn(**stream, **per_row) if stream["position_ids"].numel() else _apply_to_empty_pack(fn, stream, per_row)
 
+    cure = "Use plait.compact(model), or pass tensors that do have an entry for each row in per_row="
+    require_no_images(stream, "apply", cure)
     mask = _padding_mask(stream)
     by_token, by_row, constants = _sort_arguments(stream, per_row, mask)
     lengths, left = lengths_and_side(mask)

@@ -13,7 +13,7 @@ from torch import Tensor
 from plait._core.padding import IGNORED
 from plait._model.forwards import TokenPositions
 from plait.ops._logits import reduce_logits
-from plait.ops._streams import Stream, is_packed, size_mask, starts_of, sum_into, widened
+from plait.ops._streams import Stream, is_packed, require_no_images, size_mask, starts_of, sum_into, widened
 
 Choices = Mapping[str, Tensor]
 TokenIds = tuple[int, ...]
@@ -58,6 +58,7 @@ def choice_scores(model: Callable[..., Any], stream: Stream, choices: Choices) -
     `model`. Others take a call for each deepest fork of the trie, and share one pass of the encoder. An answer that
     the stream already holds is left out.
     """
+    require_no_images(stream, "choice_scores", "Give each choice a row, and score those with ops.label_log_probs")
     answers = _answers(choices)
     forks = {prefix: following for prefix, following in _trie(answers).items() if len(following) > 1}
     above_a_fork = {prefix[:depth] for prefix in forks for depth in range(len(prefix))}

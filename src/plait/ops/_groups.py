@@ -11,7 +11,7 @@ from torch import Tensor, distributed
 from plait._core.errors import Error
 from plait._core.padding import IGNORED
 from plait._model.ranks import this_rank, world_size
-from plait.ops._streams import is_packed, size_mask, starts_of, sum_into
+from plait.ops._streams import is_packed, require_no_images, size_mask, starts_of, sum_into
 
 
 def regroup(values: Any, group: Mapping[str, Any], *, fill: float = 0) -> tuple[Any, Tensor]:
@@ -27,6 +27,7 @@ def regroup(values: Any, group: Mapping[str, Any], *, fill: float = 0) -> tuple[
     if isinstance(values, Mapping):
         if is_packed(values):
             raise Error("A packed stream has no rows to regroup. Leave it padded.")
+        require_no_images(values, "regroup", "Run the model on the stream as it is, and regroup its results")
         rows, mask = regroup(torch.arange(len(values["input_ids"]), device=sizes.device), group)
         return {key: entry[rows] for key, entry in values.items()}, mask
     if len(values) != (members := int(sizes.sum())):

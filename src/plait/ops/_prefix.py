@@ -14,6 +14,7 @@ from plait._model.packs import bounds_arguments
 from plait.ops._streams import (
     Stream,
     is_packed,
+    require_no_images,
     require_own_labels,
     sequence_numbers,
     size_mask,
@@ -48,6 +49,7 @@ def prepend(
         padding_side: The stream's, which rows of equal length do not show. Prompts for `generate` are padded left.
     """
     require_one_of("padding_side", padding_side, ("left", "right"))
+    require_no_images(stream, "prepend", "Put placeholders into the text, and fill them with ops.scatter_at")
     numbers, count = sequence_numbers(stream)
     _check(prefix, sizes, embeddings, stream, count, padding_side)
     real = numbers >= 0

@@ -9,12 +9,19 @@ import torch
 from torch import Tensor
 
 from plait._core.errors import Error
+from plait._model.images import has_images
 
 Stream = Mapping[str, Any]
 
 
 def is_packed(stream: Stream) -> bool:
     return "cu_seq_lens_q" in stream
+
+
+def require_no_images(stream: Stream, operation: str, cure: str) -> None:
+    """Refuse a stream with images, whose tensors have no entry for each row, though their sizes may agree by chance."""
+    if "input_ids" in stream and has_images(stream):
+        raise Error(f"{operation} cannot tell which of the stream's images belong to which row. {cure}.")
 
 
 def sequence_numbers(stream: Stream) -> tuple[Tensor, int]:

@@ -8,6 +8,7 @@ A call passes through these modules:
     routes      Then finds the exact route, on the small calls of `trial`. `flat_trial` finds how to run flat.
     flat        One route: the distinct tokens as one row. `attention` and `recurrent` run the layers that mix tokens.
     bucketed    The other route: a few length buckets.
+    vision      With images: runs the tower once on each, and finds the `fusion` by which the flat route shares them.
 
 Both routes use `positions` (how a model numbers tokens), `tokens` (to distinct tokens and back) and `selecting`.
 `sharing` tells before any call whether prefixes will be shared.
@@ -58,6 +59,8 @@ class Savings:
         tokens: The tokens that the compacted calls were given, padding included.
         computed: How many of them were computed.
         unchanged: The number of calls that went through as they were, for each reason.
+        images: The images, or tiles of images, that a vision tower's compacted calls were given.
+        computed_images: How many of them were computed.
     """
 
     routes: Mapping[str, str]
@@ -65,6 +68,8 @@ class Savings:
     tokens: int
     computed: int
     unchanged: Mapping[str, int]
+    images: int = 0
+    computed_images: int = 0
 
     def __repr__(self) -> str:
         wordings = {"flat": "runs flat", "parts": "runs in parts, since ", "none": "has no route so far, since "}
@@ -72,6 +77,8 @@ class Savings:
         if self.tokens:
             share = f"{1 - self.computed / self.tokens:.0%}"
             lines.append(f"Computed {self.computed:,} of {self.tokens:,} tokens, which saved {share}.")
+        if self.images:
+            lines.append(f"The vision tower computed {self.computed_images:,} of {self.images:,} images or tiles.")
         for reason, count in self.unchanged.items():
             lines.append(f"{count:,} {'call' if count == 1 else 'calls'} went through unchanged: {reason}.")
         return "\n".join(lines)
@@ -100,4 +107,6 @@ def savings(model: Any) -> Savings:
         tokens=sum(each.tokens for each in counts),
         computed=sum(each.computed for each in counts),
         unchanged=dict(sum((each.unchanged for each in counts), Counter[str]())),
+        images=sum(each.images for each in counts),
+        computed_images=sum(each.computed_images for each in counts),
     )

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from plait._model.anatomy import has_flash_attention, parameters_of
+from plait._model.compact.fusion import Fusion
 from plait._model.forwards import WantedStates, plain_forward
 from plait._model.packs import BOUNDS, FLASH_BOUNDS, has_bounds
 from plait._model.trials import describe_error
@@ -76,7 +77,10 @@ class Backbone(NamedTuple):
 
     def run_plain(self, call: Call) -> Any:
         mask = {} if call.mask is None else {"attention_mask": call.mask}
-        return self.forward(**call.by_token, **mask, **call.encoder_inputs, **call.options, return_dict=True)
+        fused = {} if call.fusion is None else call.fusion.arguments
+        return self.forward(
+            **{**call.by_token, **mask, **fused}, **call.encoder_inputs, **call.options, return_dict=True
+        )
 
 
 @dataclass(frozen=True)
@@ -89,6 +93,7 @@ class Call:
         encoder_inputs: For a decoder, the encoder's states and their mask.
         options: The arguments that are no tensors.
         wanted: The only positions at which the caller needs the last states, if it has said so.
+        fusion: What the call has beside all that, if images are among its embeddings.
     """
 
     by_token: Mapping[str, Tensor]
@@ -97,6 +102,7 @@ class Call:
     encoder_inputs: Mapping[str, Tensor]
     options: Mapping[str, Any]
     wanted: WantedStates | None = None
+    fusion: Fusion | None = None
 
     @property
     def tokens(self) -> Tensor:
@@ -211,6 +217,12 @@ def _as_rows(name: str, values: Tensor, shape: torch.Size) -> Tensor:
     if values.ndim != (3 if name == "inputs_embeds" else 2) or values.shape[:2] not in (shape, (1, shape[1])):
         raise Unsupported(f"{name} does not have one entry for each token")
     return values.expand(*shape, *values.shape[2:])
+
+
+def pack_bounds(arguments: Mapping[str, Any]) -> Tensor:
+    """Return the bounds that a pack of ids states, or else those at which its positions start again."""
+    bounds = _read_bounds(arguments, *arguments["input_ids"].shape)
+    return _bounds_at(arguments["position_ids"].diff(dim=1) != 1) if bounds is None else bounds
 
 
 def _read_bounds(arguments: Mapping[str, Any], rows: int, width: int) -> Tensor | None:

@@ -43,6 +43,8 @@ class CallCounts:
     def __init__(self, warner: NoSavingWarner) -> None:
         self.tokens = 0
         self.computed = 0
+        self.images = 0
+        self.computed_images = 0
         self.unchanged: Counter[str] = Counter()
         self._warner = warner
         self._streak = 0
@@ -52,6 +54,10 @@ class CallCounts:
         self.computed += computed
         if torch.is_grad_enabled():
             self._streak = 0
+
+    def add_images(self, images: int, computed: int) -> None:
+        self.images += images
+        self.computed_images += computed
 
     def add_unchanged(self, name: str, reason: str) -> None:
         self.unchanged[reason] += 1

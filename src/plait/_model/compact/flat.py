@@ -16,8 +16,10 @@ from plait._core.buckets import call_cost
 from plait._core.ragged import Array, Ragged
 from plait._core.trie import Sharing
 from plait._model.anatomy import sliding_reach
-from plait._model.compact.attention.kernels import Kernel
+from plait._model.compact.attention.kernels import FlashKernel, Kernel
+from plait._model.compact.attention.ready_made import ReadyMadeMask, last_seen
 from plait._model.compact.calls import TOKEN_TYPES, Backbone, Call, Unsupported
+from plait._model.compact.fusion import ONE_MASK
 from plait._model.compact.positions import Numbering, default_positions, pad_id_of, rope_limit, unscaled_columns
 from plait._model.compact.recurrent.layers import SegmentMask
 from plait._model.compact.recurrent.segments import cut_into_segments
@@ -55,7 +57,7 @@ def run_flat(
     Args:
         always_splits: Have recurrent layers share every prefix, also where that does not pay. A trial needs this.
     """
-    from plait._model.compact.attention.dispatch import attending  # which needs a recent transformers
+    from plait._model.compact.attention.dispatch import attending, mask_following  # which needs a recent transformers
 
     by_token = _inputs_by_token(backbone, call, route)
     real = call.real.cpu().numpy()
@@ -64,8 +66,15 @@ def run_flat(
     cells = sequences.values
     depths = cells - cells[sequences.starts].repeat(sequences.lengths)
     visible = real.ravel()[cells]
-    sharing: Sharing = "prefixes" if route.causal else "rows"
-    trie = distinct_tokens(sequences, by_token, sharing if share else "nothing", depths, visible)
+    sharing: Sharing = ("prefixes" if route.causal else "rows") if share else "nothing"
+    compared = _compared(call, by_token)
+    trie = distinct_tokens(sequences, compared, sharing, depths, visible)
+    made_masks = {} if call.fusion is None else call.fusion.masks
+    if made_masks:
+        if route.is_recurrent or not route.causal or route.kernel is FlashKernel:
+            raise Unsupported("a ready-made attention mask was passed")
+        last = last_seen(made_masks.values(), sequences)
+        trie = distinct_tokens(sequences, compared, sharing, depths, visible, trie.index[last])
     if call.bounds is None and not 0 < len(trie) <= call.size * (1 - _LEAST_SAVING):
         return backbone.run_plain(call), call.size
 
@@ -80,7 +89,16 @@ def run_flat(
     if route.is_recurrent:
         least_saving = 0 if always_splits else call_cost(device.type) / 4
         mask = SegmentMask(cut_into_segments(row, least_saving if route.carries_states else np.inf))
-    with attending(row, route.kernel) as kernel_masks:
+    if call.fusion is not None:
+        inputs |= call.fusion.at(chosen[None]).arguments
+    ready = {
+        name: ReadyMadeMask(each, row, cells[trie.firsts], last[trie.firsts] - trie.firsts)
+        for name, each in made_masks.items()
+    }
+    with attending(row, route.kernel, ready.get(ONE_MASK)) as kernel_masks:
+        if ready and ONE_MASK not in ready:
+            mask = {name: mask_following(each, row, route.kernel, backbone.config) for name, each in ready.items()}
+            kernel_masks.extend(mask.values())
         output = backbone.forward(**inputs, attention_mask=mask, **call.options, return_dict=True)
     if not (kernel_masks or route.is_recurrent):
         raise Unsupported("its attention does not go through transformers' interface")
@@ -102,11 +120,21 @@ def _inputs_by_token(backbone: Backbone, call: Call, route: FlatRoute) -> dict[s
         raise Unsupported(f"{types[0]} was passed")
     if backbone.is_multimodal:  # its types only tell text from images
         by_token = {name: values for name, values in by_token.items() if name not in types}
-    if route.numbering is None:
+    if call.fusion is not None and call.fusion.axes is not None:  # the model gets the axes, and scales by the largest
+        by_token["position_ids"] = call.fusion.axes[-3:].amax(0)
+    elif route.numbering is None:
         by_token.pop("position_ids", None)
     elif "position_ids" not in by_token:
         by_token["position_ids"] = default_positions(call, route.numbering, pad_id_of(backbone.config))
     return by_token
+
+
+def _compared(call: Call, by_token: dict[str, Tensor]) -> dict[str, Tensor]:
+    """Return the inputs in which two cells must agree. Among images, their identities stand in for the ids."""
+    if call.fusion is None or call.fusion.identities is None:
+        return by_token
+    features = {f"feature {number}": values for number, values in enumerate(call.fusion.features)}
+    return by_token | features | {"input_ids": call.fusion.identities}
 
 
 def _check_padding(backbone: Backbone, real: Array, route: FlatRoute) -> None:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
 from functools import cache
 from typing import Any, NamedTuple
@@ -11,14 +12,40 @@ import torch
 from torch.nn import Module
 
 from plait._core.errors import Error
-from plait._model.anatomy import backbones_of, is_within, multimodal_backbones_of, parameters_of, transformers_models
+from plait._model.anatomy import (
+    backbones_of,
+    is_stock,
+    is_within,
+    multimodal_backbones_of,
+    parameters_of,
+    towers_of,
+    transformers_models,
+)
 from plait._model.compact.calls import Backbone, Unsupported, cache_in, why_unsupported
 from plait._model.compact.fallback import NoSavingWarner, leak_error, leaks
 from plait._model.compact.router import Router
 from plait._model.compact.routes import RouteFinder
-from plait._model.forwards import Forward, installed, lock_of, named_arguments, plain_forward, scoped
-from plait._model.packs import BOUNDS, has_bounds, is_unmasked_pack
+from plait._model.compact.settings import ModuleScan
+from plait._model.compact.vision.fused_calls import for_pack_with_images
+from plait._model.compact.vision.identities import CellSources
+from plait._model.compact.vision.towers import TowerForward
+from plait._model.forwards import (
+    Forward,
+    installed,
+    intercepting,
+    is_traced,
+    lock_of,
+    named_arguments,
+    plain_forward,
+    scoped,
+)
+from plait._model.images import (
+    has_images,
+    require_packable_images,
+)
+from plait._model.packs import BOUNDS, has_bounds, is_pack, is_unmasked_pack
 from plait._model.padding import reads_padding
+from plait._model.ranks import gathers_weights
 
 _COMPILED = "the whole model is compiled"
 
@@ -35,8 +62,8 @@ def install(model: Any, share: bool | None) -> None:
             forwards[head] = HeadForward(head, [each.removeprefix(name).lstrip(".") for each in inner])
             if head.config.is_encoder_decoder:
                 in_encoder_decoder.update(inner)
-    for module in multimodal_backbones_of(model).values():
-        forwards[module] = MultimodalForward(module)
+    for name, module in multimodal_backbones_of(model).items():
+        forwards[module] = MultimodalForward(module, name.rpartition(".")[2])
     for module in model.modules():
         if "query_expansion" in dir(module):
             forwards[module] = QueryExpansionForward(module)
@@ -44,6 +71,9 @@ def install(model: Any, share: bool | None) -> None:
     for name, module in backbones.items():
         if not installed(module):
             forwards[module] = BackboneForward(module, warner, in_encoder_decoder=name in in_encoder_decoder)
+    for name, module in multimodal_backbones_of(model).items():
+        router = (installed(backbones[name]) or forwards[backbones[name]]).router  # type: ignore[union-attr]
+        forwards.update((tower, TowerForward(tower, router)) for tower in towers_of(module))
     for module, forward in forwards.items():
         if not installed(module):
             forward.install(module)
@@ -69,12 +99,14 @@ class _HeadContext(NamedTuple):
         bounds: Those of the head's pack, which many heads do not hand on.
         masks: The mask that the outermost head was given, if any. The backbone may get masks that the model has made.
         is_handled: Whether a multimodal backbone has already compacted the call, or let it through.
+        sources: What a multimodal backbone makes the embeddings from, if images are among that.
     """
 
     unsupported: str | None = None
     bounds: Mapping[str, Any] = {}
     masks: Mapping[str, Any] | None = None
     is_handled: bool = False
+    sources: CellSources | None = None
 
 
 _HEAD_CONTEXT: ContextVar[_HeadContext] = ContextVar("plait_head_context", default=_HeadContext())  # noqa: B039
@@ -91,7 +123,7 @@ class BackboneForward(Forward):
         self.router.require_route(Backbone.of(module, module), self.finder)
 
     def __call__(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if _is_traced():
+        if is_traced():
             self.check_traced(module, named_arguments(module, args, kwargs))
             return _traced_call(module, args, kwargs)
         context = _HEAD_CONTEXT.get()
@@ -101,7 +133,7 @@ class BackboneForward(Forward):
         arguments = {**context.bounds, **named_arguments(module, args, kwargs)}
         with lock_of(module):  # a trial in another thread switches dropout off
             try:
-                return self.router.run(backbone, self.finder, arguments, context.unsupported)
+                return self.router.run(backbone, self.finder, arguments, context.unsupported, context.sources)
             except Unsupported as error:
                 reason = str(error)
             if context.masks is not None:
@@ -131,7 +163,9 @@ class HeadForward(Forward):
 
     def __call__(self, head: Any, /, *args: Any, **kwargs: Any) -> Any:
         arguments = named_arguments(head, args, kwargs)
-        if _is_traced():
+        if has_images(arguments) and is_stock(head) and (has_bounds(arguments) if is_traced() else is_pack(arguments)):
+            require_packable_images(head, arguments)
+        if is_traced():
             if _is_traced_pack(arguments):
                 for name in self._backbone_names:
                     module = head.get_submodule(name)
@@ -161,15 +195,16 @@ def _context_within(head: Any, arguments: Mapping[str, Any]) -> _HeadContext:
 
 
 class MultimodalForward(HeadForward):
-    """Compacts calls with only text. The text backbone would get embeddings, and often masks that are ready-made."""
+    """Compacts calls with only text itself. With images, it tells its text backbone what the embeddings are made of."""
 
-    def __init__(self, module: Any) -> None:
-        super().__init__(module, ["language_model"])
+    def __init__(self, module: Any, backbone_name: str) -> None:
+        super().__init__(module, [backbone_name])
         self.finder = RouteFinder()
+        self._scan = ModuleScan(module)
 
     def _call(self, head: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         context = _HEAD_CONTEXT.get()
-        backbone = Backbone.of(head, head.language_model)
+        backbone = Backbone.of(head, head.get_submodule(self._backbone_names[0]))
         router = installed(backbone.text_model).router
         arguments = {**context.bounds, **named_arguments(head, args, kwargs)}
         with lock_of(backbone.text_model):
@@ -178,20 +213,46 @@ class MultimodalForward(HeadForward):
                     return router.run(backbone, self.finder, arguments, context.unsupported)
             except Unsupported as error:
                 reason = str(error)
-            if not (router.scan.is_sharded and self.finder.latest.flat):
-                return backbone.forward(*args, **kwargs)  # the text backbone may still compact its own call
-            with scoped(_HEAD_CONTEXT, _HANDLED):  # one rank must not try a sharded text backbone out alone
+            if has_images(arguments) and is_pack(arguments):
+                changes, bounds = for_pack_with_images(head, arguments)
+                args, kwargs = (), named_arguments(head, args, kwargs) | changes
+                arguments = bounds | arguments | changes
+                masks = {name: value for name, value in arguments.items() if name == "attention_mask"}
+                context = context._replace(bounds={**bounds, **context.bounds}, masks=masks)
+            # One rank must not try a sharded text backbone out alone. If a tower is sharded, all ranks have images.
+            is_in_step = has_images(arguments) and any(map(gathers_weights, towers_of(head)))
+            if is_in_step or not router.scan.is_sharded:
+                with self._watching_images(head, arguments, context, share=router.share):
+                    return backbone.forward(*args, **kwargs)  # the text backbone may still compact its own call
+            if not self.finder.latest.flat:  # so it is called on all ranks
+                with scoped(_HEAD_CONTEXT, context):
+                    return backbone.forward(*args, **kwargs)
+            with scoped(_HEAD_CONTEXT, _HANDLED):
                 router.allow_unchanged(backbone, self.finder, arguments, reason)
                 if is_unmasked_pack(arguments):
                     kwargs = kwargs | {"use_cache": bool(arguments.get("use_cache"))}
                 return backbone.forward(*args, **kwargs)
+
+    @contextmanager
+    def _watching_images(
+        self, head: Any, arguments: Mapping[str, Any], context: _HeadContext, *, share: bool | None
+    ) -> Iterator[None]:
+        """Set the text backbone's context, with the sources of its embeddings if the call has images."""
+        with ExitStack() as contexts:
+            if has_images(arguments) and "input_ids" in arguments and hasattr(head, "get_image_features"):
+                self._scan = self._scan.updated(head)
+                sources = CellSources(head, arguments, shares_images=share or not self._scan.has_active_dropout())
+                contexts.enter_context(intercepting([head], sources.note_features, "get_image_features"))
+                context = context._replace(sources=sources)
+            contexts.enter_context(scoped(_HEAD_CONTEXT, context))
+            yield
 
 
 class QueryExpansionForward(Forward):
     """For sentence-transformers' module around a backbone. ColBERT reads its queries' outputs at masked positions."""
 
     def __call__(self, module: Any, /, features: Mapping[str, Any], **kwargs: Any) -> Any:
-        if _is_traced() or "query_expansion_positions" not in features:
+        if is_traced() or "query_expansion_positions" not in features:
             return plain_forward(module)(features, **kwargs)
         with scoped(_HEAD_CONTEXT, _HeadContext("an expanded query reads outputs at padding")):
             return plain_forward(module)(features, **kwargs)
@@ -203,10 +264,6 @@ def _without_default_cache(module: Any, args: tuple[Any, ...], kwargs: dict[str,
     if is_open and cache_in(named_arguments(module, args, kwargs)) is None:
         return kwargs | {"use_cache": False}
     return kwargs
-
-
-def _is_traced() -> bool:
-    return torch.compiler.is_compiling() or torch.jit.is_tracing()  # type: ignore[attr-defined, no-untyped-call]
 
 
 def _is_traced_pack(arguments: Mapping[str, Any]) -> bool:

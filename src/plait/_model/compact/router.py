@@ -16,7 +16,9 @@ from plait._model.compact.calls import Backbone, Call, Unsupported, read_call, w
 from plait._model.compact.fallback import CallCounts, NoSavingWarner, leak_error, leaks
 from plait._model.compact.flat import run_flat
 from plait._model.compact.routes import RouteFinder, Routes, known_obstacle
-from plait._model.compact.settings import ModuleScan, setting_of
+from plait._model.compact.settings import ModuleScan, TrialSetting, setting_of
+from plait._model.compact.vision.fused_calls import split_fusion
+from plait._model.compact.vision.identities import CellSources
 from plait._model.forwards import WANTED_STATES
 from plait._model.packs import is_unmasked_pack
 
@@ -48,12 +50,27 @@ class Router:
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def run(
-        self, backbone: Backbone, finder: RouteFinder, arguments: Mapping[str, Any], heads_reason: str | None
+        self,
+        backbone: Backbone,
+        finder: RouteFinder,
+        arguments: Mapping[str, Any],
+        heads_reason: str | None,
+        sources: CellSources | None = None,
     ) -> Any:
-        """Return the backbone's output, or raise `Unsupported`, for which a head may have found a reason already."""
+        """Return the backbone's output, or raise `Unsupported`, for which a head may have found a reason already.
+
+        Args:
+            sources: What the call's embeddings were made from, if images are among that.
+        """
         self.scan = self.scan.updated(backbone.text_model)
+        fusion = None
+        if sources is not None:
+            arguments, fusion = split_fusion(arguments, backbone, sources)
         if self.scan.is_sharded:  # all ranks must make the trial together, whatever their own calls hold
-            self._routes(backbone, finder, finder.keywords.without_unread(backbone, self.scan, arguments))
+            setting = self._setting(backbone, finder.keywords.without_unread(backbone, self.scan, arguments))
+            finder.routes(backbone, setting)
+            if fusion is not None:
+                finder.why_not_fused(backbone, setting, fusion)
         arguments = without_full_mask(arguments, backbone.config)
         if reason := heads_reason or why_unsupported(arguments, backbone.config):
             raise Unsupported(reason)
@@ -63,7 +80,12 @@ class Router:
             raise Unsupported("a hook inside the model may expect the batch's shape")
         arguments = finder.keywords.without_unread(backbone, self.scan, arguments)
         call = read_call(arguments, backbone)
-        routes = self._routes(backbone, finder, arguments)
+        setting = self._setting(backbone, arguments)
+        routes = finder.routes(backbone, setting)
+        if sources is not None and fusion is not None:
+            if reason := finder.why_not_fused(backbone, setting, fusion):
+                raise Unsupported(reason)
+            call = replace(call, fusion=replace(fusion, identities=self._identities(sources, call)))
         if routes.knows_packs_by_position:
             call = call.split_by_position()
         call = replace(call, wanted=WANTED_STATES.get().get(backbone.module))
@@ -78,14 +100,23 @@ class Router:
         self, backbone: Backbone, finder: RouteFinder, arguments: Mapping[str, Any], reason: str
     ) -> None:
         """Count a call that goes through unchanged, or refuse it if it is a pack that would then leak."""
-        if is_unmasked_pack(arguments) and leaks(backbone, self._routes(backbone, finder, arguments), arguments):
+        if is_unmasked_pack(arguments) and leaks(
+            backbone, finder.routes(backbone, self._setting(backbone, arguments)), arguments
+        ):
             raise leak_error(backbone, reason)
         self.counts.add_unchanged(type(backbone.text_model).__name__, reason)
 
-    def _routes(self, backbone: Backbone, finder: RouteFinder, arguments: Mapping[str, Any]) -> Routes:
+    def _identities(self, sources: CellSources, call: Call) -> Tensor | None:
+        try:
+            return sources.identities(call.tokens)
+        except Unsupported as reason:
+            self.counts.unchanged[f"rows with images share nothing, since {reason}"] += 1
+            return None
+
+    def _setting(self, backbone: Backbone, arguments: Mapping[str, Any]) -> TrialSetting:
         tokens = arguments.get("input_ids", arguments.get("inputs_embeds"))
         device = tokens.device if isinstance(tokens, Tensor) else input_device(backbone.module)
-        return finder.routes(backbone, setting_of(backbone, self.scan, arguments, device))
+        return setting_of(backbone, self.scan, arguments, device)
 
     def _run_route(self, backbone: Backbone, call: Call, routes: Routes) -> tuple[Any, int]:
         share = not self.scan.has_active_dropout() if self.share is None else self.share

@@ -14,9 +14,11 @@ from plait._model.compact.bucketed import BucketedRoute, run_bucketed
 from plait._model.compact.calls import Backbone, Call, Unsupported, errors_as_unsupported
 from plait._model.compact.flat import FlatRoute
 from plait._model.compact.flat_trial import find_flat_route
+from plait._model.compact.fusion import Fusion
 from plait._model.compact.keywords import KeywordFilter
 from plait._model.compact.settings import TrialSetting
 from plait._model.compact.trial import LEFT_PADDED, ONE_ROW, RouteTrial
+from plait._model.compact.vision.fused_calls import require_exact_fusion
 from plait._model.guard import unchecked
 from plait._model.packs import bounds_arguments
 from plait._model.trials import evaluating
@@ -54,6 +56,7 @@ class RouteFinder:
         self.keywords = KeywordFilter(in_encoder_decoder=in_encoder_decoder)
         self._in_encoder_decoder = in_encoder_decoder
         self._found: dict[TrialSetting, Routes] = {}
+        self._why_not_fused: dict[tuple[TrialSetting, frozenset[str]], str] = {}
 
     def routes(self, backbone: Backbone, setting: TrialSetting, *, may_wait: bool = False) -> Routes:
         """Return the setting's routes. With `may_wait`, forget a plain call that fails: the model may yet be moved."""
@@ -65,6 +68,22 @@ class RouteFinder:
                 self._found[setting] = routes
         self.latest = routes
         return routes
+
+    def why_not_fused(self, backbone: Backbone, setting: TrialSetting, fusion: Fusion) -> str:
+        """Return why the backbone cannot run flat with such arguments as the fusion has, or "" if it can."""
+        names = frozenset(fusion.arguments)
+        route = self.routes(backbone, setting).flat
+        if not names or route is None:
+            return f"{min(names)} came with its images, and it does not run flat" if names else ""
+        setting = setting._replace(has_gradients=False)
+        if (setting, names) not in self._why_not_fused:
+            try:
+                with unchecked(), evaluating(backbone.module), errors_as_unsupported():
+                    require_exact_fusion(RouteTrial(backbone, setting, in_encoder_decoder=False), route, fusion)
+                self._why_not_fused[setting, names] = ""
+            except Unsupported as reason:
+                self._why_not_fused[setting, names] = f"with images, {reason}"
+        return self._why_not_fused[setting, names]
 
     def _find(self, backbone: Backbone, setting: TrialSetting) -> Routes:
         if obstacle := known_obstacle(backbone):

@@ -37,11 +37,13 @@ class FlatRow(NamedTuple):
 def distinct_tokens(cells: Ragged, by_token: Mapping[str, Tensor], sharing: Sharing, *features: Array) -> TokenTrie:
     """Return the trie of the sequences that have these `cells`. Tokens are equal if all inputs and `features` are.
 
-    Embeddings share nothing, since each needs its own gradient.
+    Embeddings share nothing, since each needs its own gradient, unless `input_ids` beside them say which are the same.
     """
     if sharing == "nothing" or "input_ids" not in by_token or not len(cells):
         return TokenTrie.of(cells, "nothing")
-    inputs = [values.cpu().numpy().ravel()[cells.values] for values in by_token.values()]
+    inputs = [
+        values.cpu().numpy().ravel()[cells.values] for name, values in by_token.items() if name != "inputs_embeds"
+    ]
     codes = _one_number_each([*features, *inputs])
     return TokenTrie.of(Ragged(codes, cells.offsets), sharing)
 
@@ -54,6 +56,8 @@ def _one_number_each(columns: list[Array]) -> Array:
         if lowest == highest:
             continue
         span = highest - lowest + 1
+        if (int(codes.max()) + 1) * span >= 2**63:
+            codes = np.unique(codes, return_inverse=True)[1].astype(np.int64)
         if (int(codes.max()) + 1) * span >= 2**63:
             raise Unsupported("its inputs are too large to compare")
         codes *= span

@@ -59,15 +59,16 @@ class _Blocks(NamedTuple):
 
 
 def bucket_blocks(
-    row: FlatRow, *, causal: bool, reach: int | None, needs_masks: bool
+    row: FlatRow, *, most_ahead: int, reach: int | None, needs_masks: bool
 ) -> tuple[list[BlockBucket], Array]:
     """Return the buckets, and for each token the index of its result among all the buckets' queries.
 
     Args:
+        most_ahead: How many tokens after it a query may see, which is 0 under a causal mask.
         reach: How far a query sees, if that is less than its whole sequence.
         needs_masks: Whether even a whole sequence needs a mask of its queries by its keys.
     """
-    blocks = _cut_long_blocks(_join_short_branches(row, may_be_whole=not needs_masks), causal, reach)
+    blocks = _cut_long_blocks(_join_short_branches(row, may_be_whole=not needs_masks), most_ahead, reach)
     buckets = []
     result_index = np.empty(len(row.trie), np.int64)
     taken = 0
@@ -103,14 +104,14 @@ def _join_short_branches(row: FlatRow, *, may_be_whole: bool) -> _Blocks:
     return _Blocks(starts[firsts], sizes, trie.paths.starts[firsts], prefixes, common, np.zeros_like(sizes), whole)
 
 
-def _cut_long_blocks(blocks: _Blocks, causal: bool, reach: int | None) -> _Blocks:
+def _cut_long_blocks(blocks: _Blocks, most_ahead: int, reach: int | None) -> _Blocks:
     """Cut long branches that need a mask into blocks, and leave out the keys that are out of reach."""
     step = _MOST_QUERIES if reach is None else int(np.clip(_rounded_up(reach), 2 * _FEWEST_QUERIES, _MOST_QUERIES))
     counts = np.where(blocks.whole, 1, -(-blocks.size // step))
     start, length, prefix_start, prefix, common, _, whole = (values.repeat(counts) for values in blocks)
     before = ranges(0, counts) * step
     size = np.where(whole, length, np.minimum(length - before, step))
-    ahead = np.zeros_like(size) if causal else length - before - size
+    ahead = np.minimum(length - before - size, most_ahead)
     skipped = np.zeros_like(size)
     if reach is not None:
         ahead = np.minimum(ahead, reach)

@@ -21,6 +21,7 @@ from transformers.integrations.flash_attention import get_target_dtype
 from plait._model.compact.attention import compiled
 from plait._model.compact.attention.kernels import AttentionCall, FlashKernel, Kernel, ModelKernel
 from plait._model.compact.attention.masks import MaskRule
+from plait._model.compact.attention.ready_made import ReadyMadeMask
 from plait._model.compact.calls import BY_TOKEN, LooksAhead, Unsupported
 from plait._model.compact.tokens import FlatRow
 from plait._model.forwards import scoped
@@ -81,17 +82,29 @@ class KernelMask:
 
 
 @contextmanager
-def attending(row: FlatRow, kernel_class: type[Kernel]) -> Iterator[list[KernelMask]]:
-    """Make each mask that the model asks for in this thread a `KernelMask`, and yield the growing list of them."""
+def attending(
+    row: FlatRow, kernel_class: type[Kernel], ready_made: ReadyMadeMask | None = None
+) -> Iterator[list[KernelMask]]:
+    """Make each mask that the model asks for in this thread a `KernelMask`, and yield the growing list of them.
+
+    Args:
+        ready_made: The mask that the plain call would have been given, and would have used for all its layers.
+    """
     _extend_lookups()
     masks: list[KernelMask] = []
 
     def make_mask(**request: Any) -> KernelMask:
-        masks.append(KernelMask(row, kernel_class(row, _rule(row, **request)), request.get("config")))
+        rule = _rule(row, **request) if ready_made is None else MaskRule(causal=True, ready_made=ready_made)
+        masks.append(KernelMask(row, kernel_class(row, rule), request.get("config")))
         return masks[-1]
 
     with scoped(_MAKE_MASK, make_mask):
         yield masks
+
+
+def mask_following(ready_made: ReadyMadeMask, row: FlatRow, kernel_class: type[Kernel], config: Any) -> KernelMask:
+    """Return what to hand the model in place of one of its ready-made masks."""
+    return KernelMask(row, kernel_class(row, MaskRule(causal=True, ready_made=ready_made)), config)
 
 
 def _rule(

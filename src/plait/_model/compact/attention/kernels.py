@@ -103,7 +103,10 @@ class _PaddedKernel(Kernel):
 
     def __init__(self, row: FlatRow, rule: MaskRule, *, needs_masks: bool) -> None:
         super().__init__(row, rule)
-        buckets, result_index = bucket_blocks(row, causal=rule.causal, reach=rule.reach, needs_masks=needs_masks)
+        ahead = 0 if rule.causal else row.width
+        if rule.ready_made is not None:
+            ahead = rule.ready_made.most_ahead
+        buckets, result_index = bucket_blocks(row, most_ahead=ahead, reach=rule.reach, needs_masks=needs_masks)
         self._masks = BucketMasks(row, rule, buckets)
         [self._result_index] = on_device([result_index], row.device)
 
@@ -129,7 +132,7 @@ class SdpaKernel(_PaddedKernel):
     """torch's `scaled_dot_product_attention`. A whole causal sequence needs no mask."""
 
     def __init__(self, row: FlatRow, rule: MaskRule) -> None:
-        super().__init__(row, rule, needs_masks=rule.allows is not None or (rule.causal and not row.visible.all()))
+        super().__init__(row, rule, needs_masks=not rule.is_plain or (rule.causal and not row.visible.all()))
 
     def _attend(self, layer: AttentionCall, flat: Regathering, bucket: DeviceBucket) -> Tensor:
         from transformers.integrations import sdpa_attention

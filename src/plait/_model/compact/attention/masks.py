@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from plait._model.compact.attention.blocks import BlockBucket
+from plait._model.compact.attention.ready_made import ReadyMadeMask
 from plait._model.compact.selecting import on_device
 from plait._model.compact.tokens import FlatRow
 
@@ -22,11 +23,18 @@ class MaskRule(NamedTuple):
     Attributes:
         allows: transformers' function of batch, head, query and key. None if it hides nothing but what `causal` does.
         reach: How far a query sees, if that is less than its whole sequence.
+        ready_made: A mask to follow in place of `allows`.
     """
 
     causal: bool
     allows: Callable[..., Tensor] | None = None
     reach: int | None = None
+    ready_made: ReadyMadeMask | None = None
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether `causal` says all."""
+        return self.allows is None and self.ready_made is None
 
 
 class DeviceBucket(NamedTuple):
@@ -65,7 +73,7 @@ class BucketMasks:
         for number, bucket in enumerate(buckets):
             queries, keys, own_ends = moved[number :: len(buckets)]
             hides_keys = not all_visible or not (rule.causal or key_ends[number].all())
-            common = bucket.common if rule.allows is None and all_visible else 0
+            common = bucket.common if rule.is_plain and all_visible else 0
             self.buckets.append(DeviceBucket(queries, keys, own_ends, common, bucket.whole, hides_keys))
         entries = sum(each.queries.size * each.keys.shape[1] for each in buckets if not each.whole)
         self._are_kept = entries <= _KEPT_ENTRIES_PER_TOKEN * len(row.trie)
@@ -88,6 +96,8 @@ class BucketMasks:
         queries = bucket.queries[:, :, None]
         keys, ends = bucket.keys[:, None, bucket.common :], bucket.ends[:, None, bucket.common :]
         allowed = (keys <= queries) & (queries < ends) if self._rule.causal else ends > 0
+        if self._rule.ready_made is not None:
+            allowed = self._rule.ready_made.allows(queries, keys, allowed) & (ends > 0)
         if self._rule.allows is not None:
             zero = queries.new_zeros(1, 1, 1)  # as the batch and the head
             allowed = allowed & self._rule.allows(zero, zero, self._depths[queries], self._depths[keys])
