@@ -4,6 +4,8 @@ import sys
 from dataclasses import dataclass
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from support import plain, write_jsonl
 
@@ -93,11 +95,12 @@ def test_any_one_axis_may_vary(shape, dtype):
     assert plain(batch) == {"values": [padded.tolist(), long.tolist()], "mask": [[1, 0, 0, 0], [1] * 4]}
 
 
-def test_members_of_a_group_have_arrays_too():
-    clips = [record["frames"] for record in records(6)]
-    given = [{"clips": [{"frames": clip} for clip in clips[start : start + 3]]} for start in (0, 3)]
-    spec = Spec({"g": Group(Take("clips", 2, pick="random"), {"audio": SPEC.fields["audio"]})})
-    batches = loader(plait.prepare(given, spec))
+@pytest.mark.parametrize("table", [None, "clips"])
+def test_members_of_a_group_have_arrays_too(table):
+    clips = range(6) if table else records(6)
+    given = [{"clips": clips[start : start + 3]} for start in (0, 3)]
+    spec = Spec({"g": Group(Take("clips", 2, pick="random", table=table), {"audio": SPEC.fields["audio"]})})
+    batches = loader(plait.prepare(given, spec, tables={table: records(6)} if table else None))
     for batch in (batch for _ in range(3) for batch in batches):
         numbers = 3 * batch.info.records.repeat(2) + batch.info.members["g"]
         check([batch["g"] | {"id": numbers}], records(6))
@@ -108,6 +111,62 @@ def test_numbers_are_read_as_a_value_reads_them():
     nested[0] = np.array([1, 2])
     given = [[1, 2]], ((1.0, 2.0),), [["1", " 2"]], [np.array([1, 2])], nested, np.array([[1], [2]]).T, [[True, 2]]
     assert collated(Array("a", "uint8", (None, 2)), *given)["values"].tolist() == [[[1, 2]]] * len(given)
+
+
+@pytest.mark.parametrize("way", ["store", "streaming", "renamed", "mapped"])
+@pytest.mark.parametrize("kind", [pa.list_(pa.list_(pa.float32())), pa.large_list(pa.list_(pa.float64(), 3))])
+def test_lists_in_parquet_give_the_same_arrays(tmp_path, kind, way):
+    given, name = records(), "mel" if way == "renamed" else "frames"
+    table = pa.table({name: pa.array([each["frames"].tolist() for each in given], kind), "id": range(24)})
+    pq.write_table(table, tmp_path / "train.parquet", row_group_size=10)
+    options = {"renamed": {"rename": {"frames": "mel"}}, "mapped": {"map": dict}}.get(way, {})
+    data = plait.prepare(plait.Source(tmp_path / "train.parquet", **options), SPEC, streaming=way == "streaming")
+    assert sorted(check(loader(data), given)) == list(range(24))
+
+
+def test_bad_lists_in_parquet_are_bad_records(tmp_path):
+    cells = [[[1, 2], [3]], [[1, 2, 3], [4], [5, 6]], [[1, None]], [[1, 2], None], None, [], [[]], [[7, 8]]]
+    pq.write_table(pa.table({"a": cells}), tmp_path / "train.parquet")
+    with pytest.warns(UserWarning, match="Skipped 7"):
+        data = plait.prepare(tmp_path / "train.parquet", Spec({"x": Array("a", "int8", (None, 2))}), on_error="skip")
+    assert [batch["values"].tolist() for batch in loader(data)] == [[[[7, 8]]]]
+
+
+@pytest.mark.newest
+@pytest.mark.parametrize("axes", [(0, 1, 2), (0, 2, 1)])
+def test_arrows_tensors_keep_their_shape(tmp_path, axes):
+    tensors = np.arange(12).reshape(2, 2, 3).transpose(axes)
+    pq.write_table(pa.table({"a": pa.FixedShapeTensorArray.from_numpy_ndarray(tensors)}), tmp_path / "train.parquet")
+    data = plait.prepare(tmp_path / "train.parquet", Spec({"x": Array("a", "int8", (None, tensors.shape[2]))}))
+    assert [batch["values"].tolist() for batch in loader(data, shuffle=False)] == [tensors.tolist()]
+
+
+@pytest.mark.newest
+def test_datasets_arrays_are_taken_and_its_audio_and_video_refused(tmp_path):
+    datasets = pytest.importorskip("datasets")
+    features = datasets.Features({"id": datasets.Value("int64"), "frames": datasets.Array2D((None, 3), "float32")})
+    dataset = datasets.Dataset.from_list(records(), features)
+    dataset.to_parquet(tmp_path / "train.parquet")
+    for source in (dataset, dataset.with_format("numpy"), dataset.to_iterable_dataset(), tmp_path / "train.parquet"):
+        assert sorted(check(loader(plait.prepare(source, SPEC)), records())) == list(range(24))
+
+    for kind in (datasets.Audio, datasets.Video):
+        info = datasets.DatasetInfo(features=datasets.Features({"a": kind()}))
+        media = datasets.Dataset(pa.table({"a": [{"bytes": b"RIFF", "path": "owl.wav"}]}), info)
+        with pytest.raises(plait.RecordError, match="no audio and no video"):
+            plait.prepare(media, Spec({"x": Array("a", "float32")}))
+
+
+def test_a_store_is_of_the_numbers_that_each_record_had_when_it_came():
+    def reusing_one_buffer(last):
+        buffer = np.zeros(2)
+        for number in (1, last):
+            buffer[1] = number
+            yield {"a": buffer}
+
+    for last in (2, 3):
+        [batch] = loader(plait.prepare(reusing_one_buffer(last), Spec({"x": Array("a", "int8")})), shuffle=False)
+        assert batch["values"].tolist() == [[0, 1], [0, last]]
 
 
 def test_tensors_of_any_kind_are_taken():
@@ -137,6 +196,7 @@ def test_tensors_of_any_kind_are_taken():
         ("bool", [[1, 2]], "0 or 1"),
         ("float32", "[[1, 2]]", "written as text"),
         ("float32", {"mel": [[1, 2]]}, "column.key"),
+        ("float32", b"RIFF", "no audio and no video"),
         ("float32", "owl.wav", "no audio and no video"),
         ("float32", {"array": [0.5], "sampling_rate": 16000}, "no audio and no video"),
     ],

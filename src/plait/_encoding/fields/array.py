@@ -17,8 +17,14 @@ from plait._encoding.fields.labels.value import DTYPES
 from plait._encoding.fields.reading import as_python, converter, exact_array
 from plait._encoding.text.cutting import lost_range
 
-NO_RAW_MEDIA = "plait decodes no audio and no video: compute the features first, as with map="
-_MEDIA_KEYS = ("bytes", "path", "array", "sampling_rate")  # of the objects that `datasets` has for audio and video
+_NO_RAW_MEDIA = "plait decodes no audio and no video: compute the features first, as with map="
+_MEDIA_KEYS = (
+    "bytes",
+    "base64",
+    "path",
+    "array",
+    "sampling_rate",
+)  # of the objects that `datasets` has for audio and video
 
 
 @suggests_options
@@ -65,6 +71,9 @@ class Array(Field):
 
     def may_lack(self) -> Collection[str]:
         return ["given"] if self.optional else []
+
+    def reads_arrays(self) -> Collection[str]:
+        return ["given"]
 
     def encode(self, records: Mapping[str, Any]) -> Mapping[str, Any]:
         arrays = list(map(self._read, records["given"]))
@@ -129,7 +138,7 @@ def _numbers(value: Any, dtype: str) -> NDArray[Any]:
         raise ValueError(f"{show(value)} looks like a list written as text. Parse it with map=")
     if not (isinstance(value, list | tuple | range | int | float) or hasattr(value, "__array__")):
         is_object = isinstance(value, Mapping) and value.keys().isdisjoint(_MEDIA_KEYS)
-        cure = "Name the key that has them, as in 'column.key'" if is_object else NO_RAW_MEDIA
+        cure = "Name the key that has them, as in 'column.key'" if is_object else _NO_RAW_MEDIA
         raise ValueError(f"it must be numbers, not {show(value)}. {cure}")
     found = _as_numpy(value)
     if found.dtype.kind == "f" and not dtype.startswith("float"):

@@ -77,6 +77,7 @@ class CustomNode(Node):
         if not self._image_names <= self._columns.keys():
             raise SpecError(f"{method_name(self.field, 'reads_images')} must list columns that reads() names.")
         self.reads_images = bool(self._image_names)
+        self.array_columns = [column for name, column in self._columns.items() if name in self.field.reads_arrays()]
         self.streams = {
             name: self._compile_stream(name, source) for name, source in sources.items() if isinstance(source, Stream)
         }

@@ -56,6 +56,10 @@ class Field:
         """Name those of `reads` that hold an image. `encode` gets a `StoredImage` for each, and may return it."""
         return ()
 
+    def reads_arrays(self) -> Collection[str]:
+        """Name those of `reads` that hold many numbers. `encode` may get NumPy arrays for lists, which is quicker."""
+        return ()
+
     def encode(self, records: Mapping[str, Any]) -> Mapping[str, Any]:
         """Return what to store for some records: by name, a number or an array for each record.
 
@@ -99,7 +103,17 @@ class BuiltInField(Field):
 
     def __init_subclass__(cls, **options: Any) -> None:
         super().__init_subclass__(**options)
-        for method in ("reads", "may_lack", "reads_images", "encode", "lengths", "are_cut", "lay_out", "for_inference"):
+        for method in (
+            "reads",
+            "may_lack",
+            "reads_images",
+            "reads_arrays",
+            "encode",
+            "lengths",
+            "are_cut",
+            "lay_out",
+            "for_inference",
+        ):
             if getattr(cls, method) is not getattr(Field, method):
                 raise SpecError(
                     f"{cls.__name__} derives from a built-in field, so its {method}() would never be called. Derive it "

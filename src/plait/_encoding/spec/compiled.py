@@ -201,6 +201,7 @@ class CompiledSpec:
             tags=str(self.adapter.options.get("tags", "")) if self.adapter else "",
             vocabulary=None if TOKENS_COLUMN in kept else vocabulary_of(self.nodes),
             has_images=self.reads_images,
+            as_arrays=frozenset(column for node in self.custom_nodes for column in node.array_columns) - kept,
         )
 
     def table_columns(self) -> Wanted:

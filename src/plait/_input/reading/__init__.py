@@ -6,7 +6,7 @@
     files/      Finds the files, and opens them.
     formats/    Has a reader for each format, which turns a file into pieces of records.
     reshaping/  Unnests SQuAD, renames columns, and joins rows of single words into sentences.
-    json_text   Parses records, and carries them to the workers as JSON text.
+    json_text   Parses records, and carries them to the workers as JSON text. `number_arrays` spares arrays that.
     slices      Groups the pieces into slices, one for each part of a store.
 
 For streaming, `listing` finds the files without reading them, and `sections` reads a part of one.

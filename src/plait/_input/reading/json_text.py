@@ -12,6 +12,7 @@ import xxhash
 from plait._core.errors import Fault, Origin, show
 from plait._core.notes import Note
 from plait._input.limits import MAX_NESTING, is_too_large, nest_too_deeply, too_deep, too_large
+from plait._input.reading.number_arrays import TextWithArrays, bytes_beside
 from plait._input.reading.slices import CHUNK_RECORDS, Chunk, Piece, RecordOrFault, runs
 from plait._input.reading.source import ReadRequest
 
@@ -47,7 +48,8 @@ def carry(entries: Iterable[Entry], request: ReadRequest) -> Iterator[Piece]:
             run = [(run[0][0], too_large())]
         data = "\0".join([describe(entry) for entry in run]).encode(errors="surrogatepass")
         records = sum(not isinstance(text, Note) for _, text in run)
-        yield Piece(partial(_unpack, run), xxhash.xxh3_128_hexdigest(data), records, len(data), len(data), True)
+        size = len(data) + sum(bytes_beside(text) for _, text in run)
+        yield Piece(partial(_unpack, run), xxhash.xxh3_128_hexdigest(data), records, size, size, True)
 
 
 def describe(entry: Entry) -> str:
@@ -86,6 +88,8 @@ def _parse(text: str) -> RecordOrFault:
         return invalid_json(error)
     except RecursionError:
         return too_deep()
+    if type(text) is TextWithArrays:
+        value |= text.arrays
     return value if isinstance(value, dict) else not_a_record(value)
 
 
@@ -94,7 +98,7 @@ def _measure(entry: Entry) -> tuple[int, int]:
     _, text = entry
     if isinstance(text, Note):
         return 0, 0
-    return 1, len(text) if isinstance(text, str) else 0
+    return 1, len(text) + bytes_beside(text) if isinstance(text, str) else 0
 
 
 def _unpack(entries: list[Entry]) -> list[Chunk]:

@@ -96,6 +96,7 @@ class Wanted:
         words, tags: For the layout "conll", the column with the words and the column with their tags.
         vocabulary: The tokenizer's, if the spec takes files of token ids.
         has_images: Whether the spec reads images, which records may hold as objects or name as files.
+        as_arrays: The columns in which readers may give NumPy arrays for lists of numbers.
     """
 
     names: frozenset[str]
@@ -108,6 +109,7 @@ class Wanted:
     tags: str = ""
     vocabulary: Vocabulary | None = None
     has_images: bool = False
+    as_arrays: frozenset[str] = frozenset()
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.names)
@@ -150,6 +152,7 @@ class ReadRequest:
             names=wanted.names.union(self._renamed, self.source.drop or ()),
             as_text=frozenset(rename.get(name, name) for name in wanted.as_text),
             as_given=frozenset(rename.get(name, name) for name in wanted.as_given),
+            as_arrays=frozenset(rename.get(name, name) for name in wanted.as_arrays),
             words=rename.get(wanted.words, wanted.words),
             tags=rename.get(wanted.tags, wanted.tags),
         )

@@ -15,7 +15,7 @@ from typing import Any
 
 from plait._core.errors import Fault, Origin, show, suggest
 from plait._input.images import as_json
-from plait._input.limits import is_too_large, too_deep, too_large
+from plait._input.limits import MAX_RECORD_BYTES, is_too_large, too_deep, too_large
 from plait._input.reading.formats.arrow import (
     filled_cells,
     label_names,
@@ -26,6 +26,7 @@ from plait._input.reading.formats.arrow import (
     without_outdated_names,
 )
 from plait._input.reading.json_text import not_a_record
+from plait._input.reading.number_arrays import TextWithArrays, array_digest, arrays_in, bytes_beside
 from plait._input.reading.slices import RecordOrFault
 from plait._input.reading.source import ReadRequest, Wanted
 from plait._input.unread import is_filled
@@ -76,13 +77,21 @@ def serialized(record: RecordOrFault, wanted: Wanted, *, from_arrow: bool) -> st
             columns[name] = value if isinstance(value, str) else True
         else:
             columns[name] = None
+    if arrays := arrays_in(columns, wanted.as_arrays):
+        columns |= {name: array_digest(array) for name, array in arrays.items()}
     if from_arrow:
         read = {name: value for name, value in columns.items() if name not in wanted.as_given}
         try:
             columns |= restored(read, wanted.as_text)
         except RecursionError:
             return too_deep()
-    return _as_json(columns, _encode_with_images if wanted.has_images else _encode)
+    # A field that reads arrays is given bytes too, so that it can refuse them as raw audio.
+    text = _as_json(columns, _encode_with_images if wanted.has_images or wanted.as_arrays else _encode)
+    if isinstance(text, Fault) or not arrays:
+        return text
+    text = TextWithArrays(text)
+    text.arrays = arrays
+    return too_large() if bytes_beside(text) > MAX_RECORD_BYTES else text
 
 
 def _as_json(columns: dict[str, Any], encode: Callable[[Any], str]) -> str | Fault:
@@ -113,7 +122,8 @@ def _dataset_rows(dataset: Any, request: ReadRequest) -> Iterator[dict[str, Any]
         }
         types = type_markers(dataset.features.arrow_schema, structs=request.by_spec.has_chats, json_text=False)
         dataset = dataset.select_columns(list(dict.fromkeys(read)) or list(features)[:1])
-        if request.by_spec.has_images and request.source.map is None:  # a map is given the images that it expects
+        may_read_media = request.by_spec.has_images or request.by_spec.as_arrays
+        if may_read_media and request.source.map is None:  # a map is given the images that it expects
             _stop_decoding(dataset)
     for batch in dataset.iter(256):
         for values in zip(*batch.values(), strict=True):

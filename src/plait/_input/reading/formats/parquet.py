@@ -30,6 +30,7 @@ from plait._input.reading.formats.arrow import (
     with_label_names,
 )
 from plait._input.reading.json_text import within_nesting
+from plait._input.reading.number_arrays import arrow_cells
 from plait._input.reading.slices import CHUNK_BYTES, CHUNK_RECORDS, SLICE_BYTES, Chunk, Piece, RecordOrFault, runs
 from plait._input.reading.source import ReadRequest
 
@@ -46,6 +47,7 @@ class _RowGroup:
         batch_rows: How many rows to decode at once.
         watched: The columns of which it only matters whether they have a value.
         with_types: The columns whose values are marked with their Arrow types.
+        as_arrays: The columns whose lists of numbers become NumPy arrays.
         for_map: Whether the records go to `map`. If not, marked values are restored at once.
     """
 
@@ -61,6 +63,7 @@ class _RowGroup:
     as_text: frozenset[str]
     has_chats: bool
     for_map: bool
+    as_arrays: list[str]
 
     def digest(self, stream: IO[bytes], parquet: Any) -> str:
         """Hash the stored bytes of the columns, without decoding them."""
@@ -89,11 +92,14 @@ class _RowGroup:
             return list(chain.from_iterable(alone))
         unread = dict.fromkeys(names)  # so that an error can suggest the nearest real column
         with explained(self.file):
-            read = batch.select([name for name in batch.schema.names if name not in self.watched])
+            read = batch.select([name for name in batch.schema.names if name not in (*self.watched, *self.as_arrays)])
             rows = read.to_pylist() if read.num_columns else [{} for _ in range(batch.num_rows)]
             for name in self.watched:
                 for row, is_filled in zip(rows, filled_cells(batch.column(name)), strict=True):
                     row[name] = is_filled
+            for name in self.as_arrays:
+                for row, cell in zip(rows, arrow_cells(batch.column(name)), strict=True):
+                    row[name] = cell
         fields = [field for field in batch.schema if field.name in self.with_types]
         if types := type_markers(fields, structs=self.has_chats, json_text=True):
             for row in rows:
@@ -141,6 +147,7 @@ def row_groups(
     columns = [*wanted, *watched] or names[:1]
     for_map = request.wanted is None
     with_types = [name for name in wanted if for_map or name not in request.in_source.as_given]
+    as_arrays = [name for name in wanted if name in request.in_source.as_arrays and not for_map]
     first_row = sum(metadata.row_group(index).num_rows for index in range(indices.start))
     for index in indices:
         rows = metadata.row_group(index).num_rows
@@ -160,6 +167,7 @@ def row_groups(
             request.in_source.as_text,
             request.by_spec.has_chats,
             for_map,
+            as_arrays,
         )
         yield group, rows, weight
         first_row += rows
