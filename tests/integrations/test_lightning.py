@@ -113,3 +113,41 @@ def test_lightning_validates_and_predicts_with_a_loader(tmp_path):
     trainer.validate(Module(data), plait.Loader(data, batch_size=2, shuffle=False), verbose=False)
     assert validated == [0, 1, 2, 3, 4]
     assert trainer.predict(Module(data), plait.Loader(data, batch_size=2, shuffle=False)) == [[0, 1], [2, 3], [4]]
+
+
+class Streaming(LanguageModule):
+    def train_dataloader(self):
+        return plait.Loader(self.data, batch_size=2).for_steps(5)
+
+    def on_train_epoch_end(self):
+        pass
+
+
+def streaming_mix(folder):
+    named = {str(count): plait.load(language_data(folder, count).path, streaming=True) for count in (6, 14)}
+    return plait.mix(named, weights={0: {"6": 1, "14": 0}, 7: {"6": 1, "14": 3}})
+
+
+def test_lightning_streams_for_a_number_of_steps_and_resumes_from_any_of_them(tmp_path):
+    data, plain_loop = streaming_mix(tmp_path), []
+    for batch in plait.Loader(data, batch_size=2).for_steps(15):
+        plain_loop.append(batch["input_ids"][:, 0].tolist())
+
+    def fit_streaming(checkpoint=None, **options):
+        module = Streaming(data)
+        lightning.Trainer(max_epochs=3, **options, **QUIET).fit(module, ckpt_path=checkpoint)
+        return [batch for _, batch in module.seen]
+
+    saving = ModelCheckpoint(tmp_path / "saved", save_top_k=-1, every_n_train_steps=1)
+    assert fit_streaming(callbacks=[saving]) == plain_loop
+    for checkpoint in (tmp_path / "saved").iterdir():
+        step, resumed = torch.load(checkpoint)["global_step"], fit_streaming(checkpoint, enable_checkpointing=False)
+        assert resumed == plain_loop[step:], checkpoint.name
+
+
+def test_lightning_may_not_read_ahead_of_a_streaming_loaders_state(tmp_path):
+    module = Streaming(data := streaming_mix(tmp_path))
+    module.train_dataloader = lambda: plait.Loader(data, batch_size=2)
+    with pytest.raises(plait.Error, match=r"loader\.for_steps"):
+        lightning.Trainer(max_steps=5, enable_checkpointing=False, **QUIET).fit(module)
+    assert not module.seen

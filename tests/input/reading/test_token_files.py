@@ -251,3 +251,9 @@ def test_streamed_tokens_fill_packed_rows(tmp_path):
         return np.sort(labels[labels != -100]).tolist()
 
     assert targets(streaming=True, slice_bytes=2048) == targets()
+
+
+def test_a_long_start_without_an_end_token_gets_a_warning(tmp_path):
+    (np.arange(200_000) % 50_000).astype(np.uint16).tofile(tmp_path / "other.bin")
+    with pytest.warns(UserWarning, match=r"other\.bin has no end token .* another tokenizer"):
+        plait.prepare(tmp_path / "other.bin", plait.recipes.pretraining("openai-community/gpt2", max_length=1024))

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import datetime
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import closing
 from itertools import islice
 
 import numpy as np
 
 from plait._core.arrays import IS_CUT, IS_USABLE, RECORD_KEYS, Arrays
-from plait._core.errors import RecordError
+from plait._core.errors import RecordError, show
 from plait._core.hashing import array_fingerprint
 from plait._core.ragged import Array, offsets_of
 from plait._data.dataset.concatenation import join_pieces
@@ -91,8 +91,9 @@ def sample(shards: Shards, count: int) -> JoinedSlices:
     return JoinedSlices(shards, slices)
 
 
-def no_usable_record(shards: Shards) -> RecordError:
-    problem = "has no usable record: it is empty, or all its records were skipped or dropped by map"
+def no_usable_record(shards: Shards, reasons: Mapping[str, int] | None = None) -> RecordError:
+    skipped = f"all its records were skipped, for {show(dict(reasons))}" if reasons else None
+    problem = f"has no usable record: {skipped or 'it is empty, or all its records were skipped or dropped by map'}"
     return RecordError(shards.name, None, problem, "Prepare one of its files without streaming=True, to see why")
 
 

@@ -7,9 +7,10 @@ content and on the request, and may not change in a later release.
 from __future__ import annotations
 
 import codecs
+import io
 import re
 from collections.abc import Callable, Generator, Iterator, Mapping
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from math import ceil
@@ -36,7 +37,8 @@ _LINE_PARSERS: dict[Reader, Callable[[str, int, bytes], list[Chunk]]] = {
 }
 _LINE_IN_UNIT = re.compile(r"(?<=^line )\d+")  # as in "line 3, question"
 _MOST_RECORDS = 4096  # in a slice that is no range of bytes
-_LIKELY_COMPRESSION, _SLICES_OF_UNKNOWN_SIZE = 3, 64
+_SLICES_OF_UNKNOWN_SIZE = 64
+_PROBED_BYTES, _MOST_RATIO = 1 << 20, 64
 
 
 class LineOffset(NamedTuple):
@@ -117,7 +119,7 @@ class Access(NamedTuple):
 
     def estimator(self, file: RangedFile, request: ReadRequest) -> Callable[[RangedFile], Division]:
         """Return a function that guesses from its size how a file of this one's kind divides."""
-        slices_per_byte = (_LIKELY_COMPRESSION if file.compression else 1) / request.most_bytes
+        slices_per_byte = _compression_ratio(file) / request.most_bytes
         sections_per_byte = slices_per_byte if self.token_file or self._has_line_ranges(file, request) else 0
         if _is_parquet(file) and file.is_seekable and not file.compression:
             from plait._input.reading.formats import parquet_sections  # pyarrow takes long to import
@@ -198,6 +200,18 @@ class Access(NamedTuple):
             counted = reshaping.dropped
         if reshaping.dropped > counted:
             yield FileSlice([], dropped=reshaping.dropped - counted)
+
+
+def _compression_ratio(file: RangedFile) -> float:
+    """Return how many times larger the start of a file is once it is unpacked."""
+    if not file.compression:
+        return 1
+    with file.open() as stored:
+        head, size = stored.read(_PROBED_BYTES), 0
+    with suppress(RecordError), file.as_bytes(io.BytesIO(head)) as unpacked:  # the head ends in the middle
+        while size < _MOST_RATIO * len(head) and (block := unpacked.read(1 << 14)):
+            size += len(block)
+    return max(size / max(len(head), 1), 1)
 
 
 def _whole(count: float) -> int:

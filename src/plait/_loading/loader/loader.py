@@ -14,11 +14,18 @@ from plait._data.mix import Mix
 from plait._data.streaming import StreamingDataset
 from plait._encoding.spec.batch import Batch
 from plait._loading.loader.delivery import DeliveryOptions
+from plait._loading.loader.fixed_steps import FixedSteps
 from plait._loading.loader.source import LoaderOptions, Pass, plan_source
 from plait._loading.loader.state import as_saved
 from plait._loading.loader.whole_source import WholeSource
 from plait._loading.loader.world import find_rank, process_group, rank_in_group
 from plait._loading.planner import Settings
+
+_MOVED_IN_A_LOOP = (
+    "This loop cannot go on, since set_epoch, load_state_dict or another loop has moved the streaming loader, and its "
+    "state would not count these batches. Lightning does that to a loader with no length: give it "
+    "loader.for_steps(count)."
+)
 
 
 @suggests_options
@@ -140,6 +147,11 @@ class Loader:
         else:
             self._start_epoch(epoch)
 
+    def for_steps(self, count: int) -> FixedSteps:
+        """Return an iterable with a length and a state, of the next `count` batches from as many epochs as it takes."""
+        require_count("count", count)
+        return FixedSteps(self, count)
+
     def state_dict(self) -> dict[str, Any]:
         """Return a small JSON object that counts the batches delivered. At one step, all ranks have the same."""
         return self._source.save(self._epoch, self._position)
@@ -181,6 +193,8 @@ class Loader:
                     self._taken += 1
                 batch.info.epoch = epoch
                 yield batch
+                if self._pass is not this_pass and this_pass.steps_left is None:
+                    raise Error(_MOVED_IN_A_LOOP)
         if self._pass is this_pass:
             self._start_epoch(self._epoch + 1)
 

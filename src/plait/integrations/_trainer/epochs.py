@@ -18,7 +18,6 @@ from transformers.trainer import TRAINER_STATE_NAME
 from transformers.trainer_utils import PREFIX_CHECKPOINT_DIR
 
 from plait._core.errors import Error
-from plait._encoding.spec.batch import Batch
 from plait._loading.loader import Loader
 from plait._loading.loader.loader import whole_source
 from plait._loading.loader.streaming.source import StreamingSource
@@ -34,22 +33,6 @@ class _UpdateStart(NamedTuple):
     global_step: int
     loader_state: dict[str, Any]
     random_states: list[torch.Tensor]
-
-
-class _Endless:
-    """A streaming loader's passes, one after another, which Trainer takes for one epoch of `max_steps` updates."""
-
-    def __init__(self, loader: Loader) -> None:
-        self._loader = loader
-
-    def __iter__(self) -> Iterator[Batch]:
-        empty_passes = 0
-        while empty_passes < 2:  # the rest of a resumed epoch may be empty
-            empty_passes += 1
-            for batch in self._loader:
-                empty_passes = 0
-                yield batch
-        raise _no_batch(self._loader)
 
 
 class ExactEpochs(transformers.Trainer):  # type: ignore[misc]
@@ -83,7 +66,9 @@ class ExactEpochs(transformers.Trainer):  # type: ignore[misc]
         if self._streams:
             arguments.refuse_epochs(args)
         elif not len(dataloader):
-            raise _no_batch(dataloader)
+            raise Error(
+                f"{dataloader} has no batch to train on. Check the dataset's summary, and dataloader_drop_last."
+            )
         self._loader.set_epoch(dataloader.epoch)  # a subclass may have looked at some batches
         self._resumed_updates = 0
         if self._checkpoint:
@@ -103,8 +88,8 @@ class ExactEpochs(transformers.Trainer):  # type: ignore[misc]
 
     def _run_epoch(self, *, epoch: int, **kwargs: Any) -> None:
         self._hooks_called |= {"_run_epoch"}
-        if self._streams:
-            kwargs.update(train_dataloader=_Endless(self._loader))
+        if self._streams:  # Trainer takes the whole run for one epoch
+            kwargs.update(train_dataloader=self._loader.for_steps(kwargs["steps_in_epoch"]))
         else:
             self._loader.set_epoch(epoch)
         steps_done, self._steps_left = self._epoch_progress()
@@ -154,14 +139,14 @@ class ExactEpochs(transformers.Trainer):  # type: ignore[misc]
         saved = json.loads((checkpoint / _STATE_FILE).read_text(encoding="utf-8"))
         self._resumed_updates = saved["global_step"]
         if self.args.ignore_data_skip:
-            self._loader.set_epoch(saved["loader"]["epoch"])
+            self._loader.set_epoch(0 if self._streams else saved["loader"]["epoch"])
             return
         try:
             self._loader.load_state_dict(saved["loader"], changed=self._changed)
         except Error as error:
             cure = "ignore_data_skip=True does that, with the same repeats"
             if self._streams:
-                cure = "train() takes changed=True, and ignore_data_skip=True starts the epoch afresh"
+                cure = "train() takes changed=True, and ignore_data_skip=True starts the data afresh"
             raise Error(f"{error} In the Trainer, {cure}.") from None
         if not self._streams and not self._epoch_progress()[1]:
             self._loader.set_epoch(self._loader.epoch + 1)
@@ -207,10 +192,6 @@ class ExactEpochs(transformers.Trainer):  # type: ignore[misc]
         if max_steps > 0:
             return epoch + (done + max_steps - total) / (done + left), max_steps
         return epochs, total + max(math.ceil((epochs - epoch) * (done + left)) - done, 0)
-
-
-def _no_batch(loader: Loader) -> Error:
-    return Error(f"{loader} has no batch to train on. Check the dataset's summary, and dataloader_drop_last.")
 
 
 def _random_states(device: torch.device) -> list[torch.Tensor]:

@@ -176,3 +176,13 @@ def test_a_damaged_state_gives_an_error_of_plaits_own(tmp_path):
             except plait.Error:
                 continue
             assert sorted(flat(ids_of(loader))) == sorted(flat(run.rest)), (path, last)
+
+
+@pytest.mark.parametrize("weights", [None, {"a": 1}])
+def test_laps_that_were_dealt_ahead_do_not_outlive_a_change(tmp_path, weights):
+    first, second = write_shards(tmp_path, [200, 200])
+    loader = loader_of(plait.mix({"a": streamed([first], slice_bytes=99_999)}, weights={"a": 1}), batch_size=4)
+    seen = flat(ids_of(islice(loader, 5)))
+    resumed = loader_of(plait.mix({"a": streamed([first, second], slice_bytes=99_999)}, weights=weights), batch_size=4)
+    resumed.load_state_dict(loader.state_dict(), changed=True)
+    assert sorted(seen + flat(ids_of(resumed))) == all_ids([200, 200])

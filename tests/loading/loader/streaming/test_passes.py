@@ -13,7 +13,7 @@ from itertools import islice
 
 import numpy as np
 import pytest
-from shards import PACKED, SHARD, SPEC, all_ids, flat, ids_of, loader_of, streamed, write_shards
+from shards import DATASET, PACKED, SHARD, SPEC, all_ids, flat, ids_of, loader_of, streamed, write_shards
 from support import BERT, plain, sentence, unpadded, write_jsonl
 
 import plait
@@ -269,3 +269,26 @@ def test_workers_build_the_batches_of_a_users_field(folder, tmp_path):
         assert plain(here) == plain(there)
         for name in ("raw", "origins"):
             assert [getattr(batch.info, name) for batch in here] == [getattr(batch.info, name) for batch in there]
+
+
+def test_compressed_and_plain_shards_of_any_size_keep_their_shares_through_an_epoch(tmp_path):
+    write_shards(tmp_path / "small", [150] * 40, suffixes=[".jsonl.gz"])
+    write_shards(tmp_path / "large", [6000], first=DATASET, suffixes=[".jsonl.gz"])
+    write_shards(tmp_path / "plain", [6000], first=2 * DATASET)
+    ids = np.array(flat(ids_of(loader_of(streamed(sorted(tmp_path.iterdir())), batch_size=8))))
+    shares = [np.bincount(part // DATASET) / len(part) for part in np.array_split(ids, 4)]
+    assert np.abs(np.array(shares) - 1 / 3).max() < 0.1
+
+
+def test_one_long_file_that_cannot_be_entered_gets_a_warning(tmp_path):
+    write_shards(tmp_path, [3000], suffixes=[".jsonl.gz"])
+    with pytest.warns(UserWarning, match="nearly in its own order") as warned:
+        loader_of(streamed(tmp_path), batch_size=8)
+    assert warned[0].filename.endswith("shards.py")
+
+
+def test_for_steps_goes_on_from_loop_to_loop_and_from_epoch_to_epoch(folder):
+    loader = loader_of(streamed(folder), batch_size=100, shuffle=False)
+    steps = loader_of(streamed(folder), batch_size=100, shuffle=False).for_steps(15)
+    assert len(steps) == 15
+    assert ids_of(steps) + ids_of(islice(steps, 1)) + ids_of(steps) == (ids_of(loader) + ids_of(loader))[:31]

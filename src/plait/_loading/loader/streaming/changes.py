@@ -42,11 +42,13 @@ class Pairing:
     def unchanged(self) -> int:
         return int(np.count_nonzero(self.found != MISSING)) - len(self.changed)
 
+    def added(self, shards: Shards) -> Array:
+        return np.setdiff1d(np.arange(len(shards.shards)), self.found)
+
     def differences(self, shards: Shards) -> Iterator[str]:
-        added = np.setdiff1d(np.arange(len(shards.shards)), self.found)
         if len(self.changed):
             yield f"other content in {_names(shards, self.found[self.changed])}"
-        if len(added):
+        if len(added := self.added(shards)):
             yield f"no {_names(shards, added)}"
         if dropped := int(np.count_nonzero(self.found == MISSING)):
             yield f"{dropped:,} more shard{'s' if dropped > 1 else ''} than {shards.name}"

@@ -26,9 +26,19 @@ class Dealer:
     def __init__(self, shards: Sequence[Shard], world_size: int, *, shuffle: bool, is_endless: bool) -> None:
         self.world_size, self.shuffle, self.is_endless = world_size, shuffle, is_endless
         self.slices = np.array([max(shard.slices, 1) for shard in shards], np.int64)
+        self._sections = np.array([max(shard.sections, 1) for shard in shards], np.int64)
         self.is_sequential = np.array([shard.is_sequential for shard in shards], np.bool_)
         if shuffle:  # a small file is dealt as one slice, and gets a tail only if it turns out to have more
             self.is_sequential &= self.slices > 1
+
+    @property
+    def is_hardly_shuffled(self) -> bool:
+        """Whether most of the slices are in a few sections, each of which is far longer than a block."""
+        lengths = np.where(self.is_sequential, self.slices // self._sections, 0)
+        is_long = lengths > 2 * _MOST_TAILS
+        return bool(
+            self._sections[is_long].sum() < _FEWEST_TAILS and 2 * self.slices[is_long].sum() > self.slices.sum()
+        )
 
     def deal(self, account: Account, ranks: Sequence[int], size: int) -> Account:
         """Give each of these ranks a block of about `size` slices. If there are too few, the first ranks get them."""
@@ -124,14 +134,15 @@ class _Deal:
             for rank in tail.holders:
                 held[rank].append(number)
         has_unopened = self._open_tails(slots, tails, held)
+        waiting = int(self.dealer.unopened(self.account)[self.dealer.is_sequential].sum()) // self.dealer.world_size
         for rank, count in slots.items():
             if not has_unopened:
                 self._join_tails(rank, tails, held[rank])
             own = held[rank][: _MOST_TAILS if self.dealer.shuffle else 1]
             if not own:
                 continue
-            # A tail that ends makes room for the next. Once there is no next, all should end together.
-            weights = [1 if has_unopened else self.dealer.rest_of(self.account, tails[number]) for number in own]
+            # Each tail goes by what is left of it, and of the sections that wait for its place.
+            weights = [self.dealer.rest_of(self.account, tails[number]) + waiting // len(own) for number in own]
             for number, share in zip(own, self._spread(np.array(weights), count, rank).tolist(), strict=True):
                 tail = tails[number]
                 for index in range(tail.next, tail.next + share):
@@ -148,13 +159,20 @@ class _Deal:
         wishes = [(nth, rank) for rank, count in slots.items() for nth in range(len(held[rank]), min(most, count))]
         ranks = [rank for _, rank in sorted(wishes)[:total]]
         if dealer.shuffle:
-            counts = self._spread(unopened, len(ranks), "tails")
+            counts = self._by_size(unopened, len(ranks))
         else:
             counts = np.diff(np.minimum(offsets_of(unopened), len(ranks)))
         for rank, (shard, section) in zip(ranks, self._take_sections(counts), strict=True):
             held[rank].append(len(tails))
             tails.append(Tail(account.lap, shard, section, 0, (rank,)))
         return total > len(ranks)
+
+    def _by_size(self, unopened: Array, count: int) -> Array:
+        """Choose so many of each shard's unopened sections. A large one comes early, or it would fill the lap's end."""
+        sizes, counts = self.dealer.unopened(self.account), np.zeros_like(unopened)
+        while missing := count - int(counts.sum()):
+            counts = np.minimum(counts + self._spread(sizes * (counts < unopened), missing, "tails"), unopened)
+        return counts
 
     def _join_tails(self, rank: int, tails: list[Tail], own: list[int]) -> None:
         """Have a rank share others' tails. It must read each from its start, so it joins late only if it has none."""

@@ -189,6 +189,13 @@ class Account:
         left = Ragged(flags, self.left.offsets)
         return replace(self, left=left).keeping(left.reduce(np.logical_or))
 
+    def without_later_laps(self) -> Account:
+        """Take back all that was dealt beyond the oldest lap."""
+        if (lap := self.oldest_lap) >= self.lap:
+            return self
+        claims, tails = self.claims[self.claims["lap"] == lap], tuple(tail for tail in self.tails if tail.lap == lap)
+        return self.keeping(self.opened["lap"] == lap, lap=lap, taken=self.sections, claims=claims, tails=tails)
+
     def keeping(self, is_kept: Array, **changes: Any) -> Account:
         """Keep only some of the open slices."""
         lengths = self.left.lengths

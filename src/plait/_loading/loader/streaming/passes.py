@@ -239,7 +239,7 @@ class StreamingPass(Pass[Bookmark]):
         for shards, account, first in zip(self._mixture.datasets, ledger.accounts, first_laps, strict=True):
             is_through = account.unread_lap > account.lap and not account.read["rows"]
             if not len(account.opened) and (is_through or account.unread_lap > first + 1):
-                raise no_usable_record(shards)
+                raise no_usable_record(shards, account.tally.reasons)
 
     def _levelled(self, ledger: Ledger, wants: Sequence[Want]) -> Ledger:
         """Share out the end of a lap, where some ranks would run out before the others."""

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from plait._core.errors import Error, SpecError, show
+from plait._core.errors import Error, SpecError, show, visible
 from plait._core.hashing import fingerprint
 from plait._core.ragged import Array, Ragged
 from plait._core.randomness import salt
@@ -38,6 +38,10 @@ from plait._loading.loader.streaming.state import as_json, packed, read_ledger, 
 from plait._loading.loader.streaming.workers import Workers
 
 _LISTED = 1000  # skipped records
+_HARDLY_SHUFFLED = (
+    "{} will come nearly in its own order, since most of it is in very few files or row groups that can be read only "
+    "from their start. Unless it is shuffled already, split it, save it as plain JSON Lines, or stream a store of it."
+)
 
 
 @plan_source.register(StreamingDataset)
@@ -61,6 +65,9 @@ class StreamingSource(PlanSource[Bookmark]):
             Dealer(shards.shards, options.world_size, shuffle=settings.shuffle, is_endless=bool(mixture.weights))
             for shards in mixture.datasets
         ]
+        for shards, dealer in zip(mixture.datasets, self.dealers, strict=True):
+            if settings.shuffle and dealer.is_hardly_shuffled:
+                warnings.warn(_HARDLY_SHUFFLED.format(visible(shards.name)), stacklevel=5)
         self._idle_reader: SliceReader | None = None
         self._skipped: dict[tuple[int, int], tuple[int, Callable[[], list[Skipped]]]] = {}
         self._has_warned = False
@@ -72,7 +79,12 @@ class StreamingSource(PlanSource[Bookmark]):
         """Under weights, the datasets go on from where the epoch before left them."""
         numbers = range(len(self.dealers))
         before = previous.latest if previous and previous.ledger.epoch == epoch - 1 else None
-        if before is None or not before.step:
+        if before is None or not before.step + before.rounds:
+            if epoch and self.mixture.weights:
+                raise Error(
+                    f"Epoch {epoch} of a streaming mix with weights starts where epoch {epoch - 1} ended, which this "
+                    "loader does not know. Keep one loader for the whole run, or load the state of the one before."
+                )
             return Bookmark(Ledger(tuple(self._fresh_account(number, epoch) for number in numbers), epoch))
         accounts = []
         for number, account in zip(numbers, before.accounts, strict=True):
@@ -167,9 +179,13 @@ class StreamingSource(PlanSource[Bookmark]):
         return Account(seed, np.arange(len(sections)), sections, np.zeros_like(sections), lap, lap, Tally(lap))
 
     def _carried_over(self, dataset: int, pairing: Pairing | None, ledger: Ledger) -> Account:
-        account = self._fresh_account(dataset, ledger.epoch)
+        account, shards = self._fresh_account(dataset, ledger.epoch), self.mixture.datasets[dataset]
         if pairing:
-            account = pairing.carry_over(ledger.accounts[pairing.number], account, self.mixture.datasets[dataset])
+            saved = ledger.accounts[pairing.number]
+            # Later laps may be dealt already. They lack any new shard, and without weights they are not wanted.
+            if len(pairing.added(shards)) or not self.mixture.weights:
+                saved = saved.without_later_laps()
+            account = pairing.carry_over(saved, account, shards)
         return account if self.mixture.weights else replace(account, last_lap=account.lap)
 
     @cached_property

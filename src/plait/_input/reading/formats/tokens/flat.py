@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
 
-from plait._core.errors import Origin, RecordError
+from plait._core.errors import Origin, RecordError, visible
 from plait._core.ragged import Array, Ragged
 from plait._input.limits import MAX_RECORD_BYTES
 from plait._input.reading.formats.tokens.arrays import WRONG_TOKENIZER, TokenArray
@@ -33,6 +34,12 @@ class FlatTokens:
             controls, counts = np.unique(ids[np.isin(ids, list(vocabulary.other_controls))], return_counts=True)
             if counts.max(initial=0) > 1:
                 raise another_end_token(array.file.name, vocabulary.other_controls[int(controls[counts.argmax()])])
+            if len(head) < array.file.size:  # it may be one long text, so it cannot be refused
+                warnings.warn(
+                    f"{visible(array.file.name)} has no end token in its first {len(ids):,} ids. Unless it starts with "
+                    "so long a document, it was made with another tokenizer: plait.inspect shows its text.",
+                    stacklevel=2,
+                )
         return cls(array, vocabulary)
 
     def section(self, section: int, sections: int, most_bytes: int) -> Iterator[Documents]:
