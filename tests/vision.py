@@ -85,7 +85,7 @@ def _tokenizer(tokens, **options):
     return transformers.AutoTokenizer.from_pretrained(SMOL, extra_special_tokens=tokens, **options)
 
 
-def _without_video(kind, **arguments):
+def without_video(kind, **arguments):
     """Video processors need torchvision, so the class gets None for one, and does not check its arguments."""
     built = kind.__new__(kind)
     built.check_argument_for_proper_class = lambda name, argument: None
@@ -106,7 +106,7 @@ def _qwen(kind, patch_size):
     size = {"shortest_edge": 4 * (2 * patch_size) ** 2, "longest_edge": 24 * (2 * patch_size) ** 2}
     images = transformers.Qwen2VLImageProcessorPil(size=size, patch_size=patch_size)
     tokenizer = _tokenizer(_QWEN_TOKENS)
-    return _without_video(kind, image_processor=images, tokenizer=tokenizer, chat_template=_template(_QWEN_IMAGE))
+    return without_video(kind, image_processor=images, tokenizer=tokenizer, chat_template=_template(_QWEN_IMAGE))
 
 
 def _llava(kind, images):
@@ -122,7 +122,7 @@ def _llava(kind, images):
 
 def _internvl():
     tokens = {"start_image_token": "<img>", "end_image_token": "</img>", "context_image_token": "<IMG_CONTEXT>"}
-    return _without_video(
+    return without_video(
         transformers.InternVLProcessor,
         image_processor=transformers.GotOcr2ImageProcessorPil(size={"height": 32, "width": 32}, max_patches=6),
         tokenizer=_tokenizer(tokens | {"video_token": "<video>"}),

@@ -165,7 +165,7 @@ def _work_in(scope: Scope) -> Iterator[tuple[str, dict[str, int]]]:
     for node in scope.streams:
         arrays, stored = scope.as_drawn(node)
         starts, lengths = node.starts_and_lengths(arrays, stored)
-        counts = _work_of_rows(arrays[node.names.ids], starts, lengths, node.layout, node.sharing)
+        counts = _work_of_rows(node.sequences(arrays, stored).ids, starts, lengths, node.layout, node.sharing)
         if is_label := node.label_finder(arrays):
             counts["labelled"] = int(is_label(ranges(starts + node.shift, lengths)).sum())
         yield name_of(node), counts

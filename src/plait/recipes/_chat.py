@@ -38,6 +38,8 @@ def chat(
     template. Plain strings are joined as they are, and followed by the end token. Pass `escape=False` for text that is
     templated already, so that the names of control tokens in it become those tokens.
 
+    With a model's processor as `tok`, chats may have images, and a batch has all that the processor gives.
+
     Args:
         max_length: The most tokens in a row, by default the tokenizer's limit. The oldest exchanges are cut first.
         supervise: Learn every "assistant" turn, only the "last" one, or "all" tokens.
@@ -79,7 +81,8 @@ def preference(
 ) -> plait.Spec:
     """Train on a `chosen` and a `rejected` answer to a `prompt`. A batch has the group `pair` with `text`.
 
-    Each record gives two rows with `labels`, the chosen one first. Their prompts are cut alike.
+    Each record gives two rows with `labels`, the chosen one first. Their prompts are cut alike. With a model's
+    processor as `tok`, the prompts may have images.
 
     Args:
         max_length: The most tokens in a row. By default the tokenizer's limit.

@@ -216,13 +216,13 @@ def test_a_response_is_learnt_and_its_input_is_the_prompt():
         (user([{"document": {"name": "owls", "source": {}}}, {"text": "a"}]), "document"),
         ({"role": "user", "parts": [{"fileData": {"fileUri": "owl.png"}}, {"text": "a"}]}, "fileData"),
         (user([{"type": "tool_result", "tool_use_id": "1", "content": [{"type": "document"}]}]), "document"),
-        ({"type": "function_call_output", "call_id": "1", "output": [{"type": "input_image"}]}, "input_image"),
+        ({"type": "function_call_output", "call_id": "1", "output": [{"type": "input_image"}]}, "image"),
         (assistant([{"type": "server_tool_use", "name": "web_search", "input": {}}]), "server_tool_use"),
         ({"type": "web_search_call", "id": "ws_1"}, "web_search_call"),
     ],
 )
 def test_a_block_that_no_text_can_stand_for_is_refused(turn, kind):
-    with pytest.raises(plait.RecordError, match=rf"messages\[1\].*'{kind}'"):
+    with pytest.raises(plait.RecordError, match=rf"messages\[1\].*{kind}"):
         rows({"messages": [user("a"), turn, assistant("b")]})
 
 

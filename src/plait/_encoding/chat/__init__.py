@@ -11,6 +11,8 @@ Take the messages user "Hi" and assistant "Hello", under ChatML. `conversation` 
 
        <|im_start|>user\n«Hi»<|im_end|>\n<|im_start|>assistant\n«Hello»<|im_end|>\n
 
+   With a processor, `images` then puts each image's text in the place of its image token.
+
 3. `delimiters` learns from probe chats what comes before and after an assistant's turn.
 
        generation prompt  <|im_start|>assistant\n          stop  <|im_end|>

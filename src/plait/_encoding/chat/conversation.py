@@ -16,15 +16,17 @@ from plait._encoding.chat.checks import ChatChecker, check_arguments, check_only
 from plait._encoding.chat.cuts import ChatSlots, Exchanges, MessageBounds, exchange_starts
 from plait._encoding.chat.delimiters import TurnDelimiters
 from plait._encoding.chat.formatter import ChatFormatter
+from plait._encoding.chat.images import check_no_image_tokens, insert_images
 from plait._encoding.chat.markers import escape_controls, map_strings
 from plait._encoding.chat.options import VARIABLES_COLUMN
 from plait._encoding.chat.rendering import RenderedChat, insert_columns, render_chat
 from plait._encoding.chat.template import ChatTemplate
 from plait._encoding.chat.turns import Turn, TurnFinder
 from plait._encoding.text.backend import SENTINEL
-from plait._encoding.text.rendered import CharRange, Context, RenderedText, Span
+from plait._encoding.text.rendered import CharRange, Context, PlacedImage, RenderedText, Span
 from plait._encoding.text.slot import Slot
-from plait._encoding.text.tokenizer import NO_SPECIAL_TOKENS, Tokenizer
+from plait._encoding.text.tokenizer import NO_SPECIAL_TOKENS, SpecialTokens, Tokenizer
+from plait._encoding.vision.probing import processor_of
 from plait._input.messages.messages import Message
 from plait._input.messages.schemas import read_tools
 from plait._input.unread import is_filled
@@ -70,6 +72,7 @@ class ConversationRenderer:
 
     def __post_init__(self) -> None:
         self._bind_template_once = lru_cache(maxsize=64)(self._bind_template)
+        self._processor = processor_of(self.tokenizer)
 
     def render(self, record: ChatRecord, day: datetime.date | None) -> RenderedText:
         """Render a record. `day` is the date for a template that prints today's."""
@@ -104,13 +107,16 @@ class ConversationRenderer:
         # Render it, find the turns, and check that nothing was lost.
         chat, contexts = self._render_escaped(formatter, messages, tools, record.values, exchanges.last_answer)
         checker.check_texts(messages, chat, learnt)
+        images: Sequence[PlacedImage] = ()
+        if self._processor:
+            chat, images = insert_images(chat, messages, formatter, self._processor)
         finder = TurnFinder(delimiters, messages, chat, formatter.template.keywords)
         checker.check_calls(messages, chat.text, finder.turns)
         if tools:
             checker.check_tools(tools, formatter, chat, finder.turns)
 
         # Say what is learnt, and what a cut may take.
-        rendered = RenderedText([chat.text], [], NO_SPECIAL_TOKENS, contexts)
+        rendered = RenderedText([chat.text], [], self._special_tokens(chat.text), contexts, images=images)
         if self.inference:
             rendered.end_as_prompt()
         else:
@@ -120,6 +126,13 @@ class ConversationRenderer:
         rendered.notes = checker.notes
         self._allow_cuts(rendered, messages, chat, exchanges, MessageBounds(delimiters, messages, chat, finder))
         return rendered
+
+    def _special_tokens(self, text: str) -> SpecialTokens:
+        """A tokenizer adds none to a chat. A processor does, unless the template has written the BOS."""
+        bos = self.tokenizer.traits.named_tokens.get("bos_token")
+        if self._processor and self._processor.traits.adds_special_tokens and not (bos and text.startswith(bos)):
+            return self.tokenizer.special_tokens["single"]
+        return NO_SPECIAL_TOKENS
 
     @cached_property
     def _default_tools(self) -> Sequence[dict[str, Any]] | None:
@@ -174,6 +187,8 @@ class ConversationRenderer:
     ) -> tuple[RenderedChat, list[Context]]:
         """Escape the record's texts, put other columns' `values` into the messages before `answer`, and render."""
         messages = list(map(self._escape_message, messages))
+        if self._processor and not (self.slots.user.escape and self.slots.answer.escape):
+            check_no_image_tokens(messages, self._processor)
         texts, contexts = {}, []
         for name, text in values.items():
             slot = self.slots.columns[name]

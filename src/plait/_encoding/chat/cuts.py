@@ -87,7 +87,8 @@ class MessageBounds:
         """Return the ranges of each exchange but the last, oldest first. An exchange with a column's text stays."""
         chosen = [self._text_to_text(first, following) for first, following in pairwise(starts)]
         is_indented = any(self._messages[start].text[:1].isspace() for start in starts)
-        if is_indented or not all(chosen):
+        has_images = any(self._messages[start].images for start in starts)  # a header may differ before an image
+        if is_indented or has_images or not all(chosen):
             by_header = [self._header_to_header(first, following) for first, following in pairwise(starts)]
             if by_header[0] or not chosen[0]:
                 chosen = by_header
@@ -153,6 +154,8 @@ class MessageBounds:
         if texts is None or texts.start is None or header is None:
             return None
         indent = len(message.text) - len(message.text.lstrip())
+        if message.images:  # the processor may have written white space
+            indent = texts.start - len(self._text[: texts.start].rstrip())
         earliest = max(texts.start - indent - len(header), 0)
         found = self._text.rfind(header.rstrip(), earliest, texts.start)
         return found if found >= 0 and not self._text[found + len(header) : texts.start].strip() else None
@@ -211,7 +214,9 @@ class ChatSlots:
     def _slot_of(
         self, source: TextSource, message: Message, exchanges: Exchanges, cuts_after_answer: bool
     ) -> Slot | None:
-        """Return a text's slot, or None for what is not the record's own text: a separator, or a context's sentinel."""
+        """Return a text's slot, or None for what is not the record's own text: a separator, a sentinel or an image."""
+        if source.kind == "image":
+            return None
         if source.column is not None:
             slot = self.columns.get(source.column)
             return None if slot is None or slot.chunks else slot

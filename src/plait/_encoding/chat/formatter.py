@@ -13,7 +13,9 @@ from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 from plait._core.errors import Fault, show
+from plait._core.strings import common_start
 from plait._encoding.chat.template import ChatTemplate
+from plait._input.messages.images import IMAGE, parts_of
 from plait._input.messages.messages import Message
 from plait._input.messages.schemas import Path, parameter_paths
 from plait._input.messages.tools import Call, arguments_of, function_of, wrapped
@@ -57,6 +59,7 @@ class ChatFormatter:
     def __init__(self, template: ChatTemplate, variables: Mapping[str, Any], day: datetime.date | None) -> None:
         self.template, self._variables, self._day = template, variables, day
         self.dropped_from_schema = lru_cache(maxsize=4096)(self._dropped_from_schema)
+        self.before_image = lru_cache(self._before_image)
 
     def render(
         self,
@@ -131,6 +134,12 @@ class ChatFormatter:
                 return "the description"
         return None
 
+    def _before_image(self, image_token: str) -> str:
+        """Return what the template writes for an image before its token, such as "<|vision_start|>"."""
+        with_image = self.probe([Message("user", IMAGE + QUESTION, images=[None])]).partition(image_token)[0]
+        without = self.probe([Message("user", QUESTION)]).partition(QUESTION)[0]
+        return with_image.removeprefix(common_start([with_image, without]))
+
     def _fit_call(self, call: Call) -> Call:
         given, arguments = call["function"]["arguments"], arguments_of(call)
         if not isinstance(arguments, dict):
@@ -142,7 +151,11 @@ class ChatFormatter:
         return call | {"function": call["function"] | {"arguments": arguments}}
 
     def _as_dict(self, message: Message) -> dict[str, Any]:
-        result = {"role": message.role, "content": _as_blocks(message.text) if self._wants_blocks else message.text}
+        content = _as_blocks(message.text) if self._wants_blocks else message.text
+        if message.images:
+            parts = parts_of(message.text)
+            content = [{"type": "image"} if part == IMAGE else {"type": "text", "text": part} for part in parts]
+        result = {"role": message.role, "content": content}
         if message.reasoning is not None:  # as transformers does, give it each name that templates know it by
             keys = ("reasoning_content", "thinking", *message.reasoning_keys)
             if self.template.keys.isdisjoint(keys):

@@ -28,7 +28,7 @@ _ESCAPE, GENERATION_START, GENERATION_END = (
     f"{MARKER_PREFIX}{code:08}" for code in (_ESCAPE_CODE, _GENERATION_START_CODE, _GENERATION_END_CODE)
 )
 
-TextKind = Literal["text", "reasoning", "argument", "result"]
+TextKind = Literal["text", "reasoning", "argument", "result", "image"]
 
 
 class TextSource(NamedTuple):
@@ -37,12 +37,14 @@ class TextSource(NamedTuple):
     Attributes:
         column: The column whose text was put into the message, "" for a separator, or None for the message's own text.
         fragment: Tells apart several texts of one message that are alike in all else.
+        part: In a message with images, the number of the part within that fragment.
     """
 
     message: int
     kind: TextKind = "text"
     column: str | None = None
     fragment: int = 0
+    part: int = 0
 
 
 class TextMarker:

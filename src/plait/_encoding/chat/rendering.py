@@ -13,6 +13,7 @@ from plait._encoding.chat.formatter import ChatFormatter
 from plait._encoding.chat.markers import TextKind, TextMarker, TextSource, align, map_strings, remove_markers
 from plait._encoding.chat.template import THINK_END
 from plait._encoding.text.rendered import CharRange
+from plait._input.messages.images import IMAGE, NEXT_PART, parts_of
 from plait._input.messages.messages import Message
 
 _RESULT_KEY = re.compile("tool_(response|result|output)s?")  # some templates take results in the message that calls
@@ -119,13 +120,26 @@ def render_chat(
     return RenderedChat(unmarked.text, located, dropped, unmarked.escaped, marked.generation_blocks, prompt_before)
 
 
+def _mark_parts(marker: TextMarker, text: str, source: TextSource) -> str:
+    """Mark each text beside a message's images by itself, so that no span holds an image."""
+    parts = enumerate(parts_of(text))
+    return NEXT_PART.join(part if part == IMAGE else marker.mark(part, source._replace(part=n)) for n, part in parts)
+
+
 def _mark_message(
     marker: TextMarker, index: int, message: Message, fragments: Sequence[Fragment] | None, *, mark_blank: bool
 ) -> Message:
     if fragments:
-        texts = [marker.mark(text, TextSource(index, "text", column, n)) for n, (text, column) in enumerate(fragments)]
+        texts = [
+            _mark_parts(marker, text, TextSource(index, "text", column, number))
+            if message.images and column is None
+            else marker.mark(text, TextSource(index, "text", column, number))
+            for number, (text, column) in enumerate(fragments)
+        ]
         return message._replace(text="".join(texts))
-    if message.role == "assistant":
+    if message.images:
+        text = _mark_parts(marker, message.text, TextSource(index))
+    elif message.role == "assistant":
         thought, think_end, answer = message.text.rpartition(THINK_END)
         if thought:
             thought = marker.mark(thought, TextSource(index, "reasoning", fragment=1))

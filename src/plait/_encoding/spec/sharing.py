@@ -15,8 +15,6 @@ from plait._encoding.fields.streams.stream import StreamNode
 from plait._encoding.spec.compiled import CompiledSpec
 from plait._encoding.spec.rows import PlanRows, footprints
 
-_TELL_TOKENS_APART = frozenset({"token_type_ids", "position_ids"})
-
 
 def distinct_footprint(
     compiled: CompiledSpec, arrays: Arrays, rows: PlanRows, *, epoch: Epoch | None, seed: int
@@ -75,9 +73,9 @@ def _sharing(nodes: list[Node]) -> list[StreamNode]:
         and node.sharing == "prefixes"
         and not node.varies
         and not (node.layout.left and node.layout.first_position is None)  # its positions depend on the padding
-        and _TELL_TOKENS_APART.isdisjoint(set(node.inputs) - set(node.layout_keys()))
+        and not node.tells_equal_tokens_apart
     ]
 
 
 def _sequences(node: StreamNode, arrays: Arrays, rows: Array) -> Sequences:
-    return Sequences(arrays[node.names.ids], *node.starts_and_lengths(arrays, node.stored_rows(arrays, rows)))
+    return node.sequences(arrays, node.stored_rows(arrays, rows))

@@ -9,6 +9,7 @@ from functools import cached_property
 from plait._core.errors import Fault, RecordError, show
 from plait._core.notes import Note, NoteCounts
 from plait._encoding.fields.items import RecordItems
+from plait._input.messages.image_columns import IMAGE_COLUMNS
 from plait._input.reading.files.splits import split_of, split_words
 from plait._input.records import Adapted
 from plait._input.unread import Needed, is_filled, is_needed, is_weight, seems_to_matter, unread
@@ -74,6 +75,8 @@ def _passed_over(column: str, can_be_kept: bool) -> Fault:
         "Give it a name that is read with Source(rename=), or act on it with map=. "
         f"If the batch is right without it, {keep}leave it out with Source(drop=[{show(column)}])"
     )
+    if column in IMAGE_COLUMNS:
+        cure = f"For a chat's images, pass the model's processor in the tokenizer's place. Otherwise: {cure}"
     return Fault("unread column", column, problem, cure)
 
 

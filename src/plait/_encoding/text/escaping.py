@@ -8,12 +8,15 @@ each control token goes by an alias, and `with_aliases` renames only the control
 from __future__ import annotations
 
 import re
+from dataclasses import replace
+from functools import lru_cache
 
 import numpy as np
 
 from plait._core.errors import Fault, show
 from plait._encoding.text.backend import SENTINEL, Backend
-from plait._encoding.text.rendered import CharRange, RenderedText
+from plait._encoding.text.rendered import CharRange, RenderedText, Span
+from plait._encoding.text.slot import Slot
 from plait._encoding.text.tokenizer import SpecialTokens, Tokenizer, Traits
 
 _MOST_STRAY_TOKENS = 2
@@ -39,6 +42,21 @@ def intended_controls(rendered: RenderedText, backend: Backend) -> list[list[Cha
             names = sorted({*names, *(match.span() for match in re.finditer(re.escape(rendered.unescaped), text))})
         found.append(names)
     return found
+
+
+def count_intended_controls(rendered: RenderedText, backend: Backend) -> int:
+    """Count what `intended_controls` finds. An image's text may have thousands, and recurs, so it is searched once."""
+    in_images = 0
+    if rendered.images:
+        in_images = sum(_count_controls(rendered.segments[0][start:end], backend) for start, end, _ in rendered.images)
+        passed_over = [Span(0, start, end, "", Slot()) for start, end, _ in rendered.images]
+        rendered = replace(rendered, spans=rendered.spans + passed_over)
+    return in_images + sum(map(len, intended_controls(rendered, backend)))
+
+
+@lru_cache(maxsize=1024)
+def _count_controls(text: str, backend: Backend) -> int:
+    return len(backend.control_pattern.findall(text))
 
 
 def with_aliases(rendered: RenderedText, backend: Backend) -> list[str]:

@@ -13,6 +13,7 @@ from plait._core.notes import Note
 from plait._core.ragged import Array
 from plait._encoding.text.slot import Slot
 from plait._encoding.text.tokenizer import SpecialTokens, Tokenizer
+from plait._input.images import StoredImage
 
 DUMMY_ANSWER = "yes"
 
@@ -24,7 +25,7 @@ class Kind(IntEnum):
     """What made a token. Stores hold these numbers.
 
     `TEMPLATE` is the template's own text or a special token. `CONTENT` is the record's text, and `SUPERVISED` is an
-    answer to learn. A `PLACEHOLDER` stands for text that a second encoder reads.
+    answer to learn. A `PLACEHOLDER` stands for an image, or for text that a second encoder reads.
     """
 
     TEMPLATE = 0
@@ -60,6 +61,14 @@ class Context(NamedTuple):
     slot: Slot
 
 
+class PlacedImage(NamedTuple):
+    """The characters of a chat that the processor wrote for an image."""
+
+    start: int
+    end: int
+    image: StoredImage
+
+
 @dataclass(slots=True)
 class RenderedText:
     """One row's text just before it is tokenized, and which of its characters came from the record.
@@ -82,6 +91,7 @@ class RenderedText:
         word_starts: For each column that is a list of words, where each word starts in the column's text.
         notes: The notes to count for the record.
         unescaped: A control token that columns may name although they are escaped, such as a "[MASK]" to fill in.
+        images: In a chat, its images. They lie in no span, so only a whole exchange's cut can take one.
     """
 
     segments: list[str]
@@ -95,6 +105,7 @@ class RenderedText:
     word_starts: Mapping[str, Array] | None = None
     notes: Sequence[Note] = ()
     unescaped: str | None = None
+    images: Sequence[PlacedImage] = ()
 
     @property
     def is_only_columns(self) -> bool:

@@ -129,6 +129,11 @@ class TokenRow:
         base, end = self.segment_starts[span.segment], len(self.ids)
         return min(first + base, end), min(stop + base, end)
 
+    def image_tokens(self, start: int, end: int) -> tuple[int, int]:
+        """Return the range of the tokens of an image's text. White space at its edges may join a neighbour's token."""
+        text = self.tokenized.rendered.segments[0][start:end]
+        return self.touching(0, end - len(text.lstrip()), start + len(text.rstrip()))
+
     def moved(self, position: int) -> int:
         """Return where a position ends up once the edits are made."""
         return position + sum(len(edit.ids) - (edit.stop - edit.start) for edit in self.edits if edit.stop <= position)
@@ -167,6 +172,8 @@ class TokenRow:
             kinds[first:stop] = Kind.SUPERVISED.value
         for start, end in rendered.turns:
             kinds[slice(*self._generated_tokens(backend, 0, start, end))] = Kind.SUPERVISED.value
+        for start, end, _ in rendered.images:
+            kinds[slice(*self.image_tokens(start, end))] = Kind.PLACEHOLDER.value
 
     def _generated_tokens(self, backend: Backend, segment: int, start: int, end: int) -> tuple[int, int]:
         """Return the range of an answer's tokens, from where its prompt would end in inference.

@@ -78,6 +78,7 @@ class Traits:
         first_position: The position id of a row's first token.
         named_tokens: The tokens that have a role, such as {"eos_token": "</s>"}.
         lacks_target_language: Whether this is a translation tokenizer whose `tgt_lang` is not set.
+        processor: The `ProcessorTraits` of the processor that it came with, as a dict.
     """
 
     digest: str
@@ -95,6 +96,7 @@ class Traits:
     named_tokens: Mapping[str, str]
     truncation_side: str = "right"
     lacks_target_language: bool = False
+    processor: Mapping[str, Any] | None = None
 
 
 @dataclass(eq=False)

@@ -15,7 +15,7 @@ import numpy as np
 from plait._core.errors import Fault
 from plait._core.ragged import Array
 from plait._encoding.text.backend import SENTINEL, Backend
-from plait._encoding.text.escaping import inescapable_fault, intended_controls, with_aliases
+from plait._encoding.text.escaping import count_intended_controls, inescapable_fault, with_aliases
 from plait._encoding.text.offsets import Offsets
 from plait._encoding.text.rendered import CharRange, RenderedText, Span
 from plait._encoding.text.split_points import SplitPoints
@@ -157,7 +157,7 @@ def _needs_only_edges(rendered: RenderedText) -> bool:
 
 def _finish(text: Tokenized, controls: int, backend: Backend, limit: int | None) -> bool:
     """Return True if the text is done or has a fault. Otherwise set it up for another pass."""
-    if controls and controls > sum(map(len, intended_controls(text.rendered, backend))):
+    if controls and controls > count_intended_controls(text.rendered, backend):
         if text.is_escaped:
             text.fault = inescapable_fault(text.rendered)
             return True
@@ -257,6 +257,7 @@ def _without(rendered: RenderedText, segment: int, start: int, stop: int) -> Ren
         turns=shift_all(rendered.turns),
         exchanges=list(map(shift_all, rendered.exchanges)),
         after_answer=shift_all(rendered.after_answer),
+        images=[each._replace(start=shift(each.start), end=shift(each.end)) for each in rendered.images],
     )
 
 

@@ -7,10 +7,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from plait._input.messages.images import IMAGE, KEYS_OF_AN_IMAGE, image_in, join_parts
 from plait._input.unread import is_filled
 
 UNREAD_BLOCK = "plait: a block that is not read"
-"""Under this key a message holds a block that cannot be read, such as an image. The message is then refused."""
+"""Under this key a message holds a block that cannot be read, such as a video. The message is then refused."""
+IMAGES = "plait: the images in blocks"
 
 TEXT_TYPES = ("text", "input_text", "output_text")
 _REASONING_TYPES = ("thinking", "reasoning", "reasoning_text", "summary_text")
@@ -23,7 +25,8 @@ class Content:
     """The blocks of one message, sorted by kind. Calls and results are in OpenAI's form.
 
     Attributes:
-        keys: Keys to add to the message: the unknown keys of its text blocks, and the first block that cannot be read.
+        texts: Its texts, and `IMAGE` in the place of each image.
+        keys: Keys to add to the message: its images, its blocks' unknown keys, and the first block that cannot be read.
     """
 
     texts: list[str] = field(default_factory=list)
@@ -40,13 +43,24 @@ class Content:
                 content.keys.setdefault(UNREAD_BLOCK, [block])
         return content
 
+    @property
+    def text(self) -> str:
+        return join_parts(self.texts)
+
     def add(self, given: dict[str, Any]) -> bool:
         """Add a block, and tell whether its kind is known."""
         block = without_nulls(given)
         kind = block.get("type")
-        return (
-            self._add_words(block, kind) or self._add_call(given) or self._add_result(block) or _is_blank(block, kind)
-        )
+        is_shown = self._add_image(block) or self._add_words(block, kind)
+        return is_shown or self._add_call(given) or self._add_result(block) or _is_blank(block, kind)
+
+    def _add_image(self, block: dict[str, Any]) -> bool:
+        if (image := image_in(block)) is None:
+            return False
+        self.texts.append(IMAGE)
+        self.keys.setdefault(IMAGES, []).append(image)
+        self.keys |= {f"part.{key}": block[key] for key in block if key not in KEYS_OF_AN_IMAGE}
+        return True
 
     def _add_words(self, block: dict[str, Any], kind: object) -> bool:
         text = block.get("text")
@@ -104,7 +118,7 @@ def as_result(id: object, output: object, name: object = None) -> dict[str, Any]
     keys: dict[str, Any] = {}
     if isinstance(output, list | tuple):
         content = Content.of([_json_as_text(block) for block in output])
-        output, keys = "".join(content.texts), content.keys
+        output, keys = content.text, content.keys
     own = {"role": "tool", "content": "" if output is None else output, "tool_call_id": id, "name": name}
     return without_nulls(own) | keys
 

@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from plait._core.errors import Fault, not_among, show
-from plait._input.messages.blocks import TEXT_TYPES, UNREAD_BLOCK, Content, kind_of
+from plait._input.messages.blocks import IMAGES, TEXT_TYPES, UNREAD_BLOCK, Content, kind_of
 from plait._input.messages.metadata import ROLES, WEIGHTS, spelling_of, switches
 from plait._input.messages.nulls import without_added_nulls
 from plait._input.messages.providers import BLOCK_REASONING, REASONING_KEYS, standard_turns
@@ -22,7 +22,8 @@ IN_PROMPT = "plait: in the prompt"
 INLINE_CALL = "<tool_call>"
 INLINE_RESULT = "<tool_response>"
 
-_MEDIA_TYPES = ("image", "image_url", "input_image", "input_audio", "input_file")
+_VIDEO_OR_AUDIO = ("video", "video_url", "input_video", "audio", "audio_url", "input_audio")
+_MEDIA_TYPES = ("image", "image_url", "input_image", "input_file", *_VIDEO_OR_AUDIO)
 _THOUGHT_BEFORE_A_CALL = re.compile(r"\s*<think>(.*?)</think>", re.DOTALL)
 
 
@@ -34,6 +35,7 @@ class Message(NamedTuple):
         reasoning_keys: The keys under which the file has the reasoning.
         switched_off, switched_on: Whether a flag such as `"loss": false` says not to learn the message, or to learn it.
         in_prompt: Whether the message comes before a record's completion, and so is not learnt.
+        images: Its images, in order. Its text has `IMAGE` in the place of each.
     """
 
     role: str
@@ -45,6 +47,7 @@ class Message(NamedTuple):
     switched_off: bool = False
     in_prompt: bool = False
     switched_on: bool = False
+    images: Sequence[Any] = ()
 
     @property
     def is_learnt(self) -> bool:
@@ -82,8 +85,8 @@ def _message(turn: Any, field: str) -> Message:
     if role == "tool":
         content = _result(content, rest)
     if UNREAD_BLOCK in rest:
-        problem = f"it has a part that is no text, reasoning, call or result: {show(kind_of(rest[UNREAD_BLOCK][0]))}"
-        raise Fault("unread part", field, problem, "Turn it into text with map=, or skip it with on_error='skip'")
+        raise _unread_part(kind_of(rest[UNREAD_BLOCK][0]), field)
+    images = rest.pop(IMAGES, ())
     calls = _pop_calls(rest, field)
     if spelling == "function_call":
         if isinstance(content, str) and (thought := _THOUGHT_BEFORE_A_CALL.match(content)):  # as LLaMA-Factory has it
@@ -104,7 +107,16 @@ def _message(turn: Any, field: str) -> Message:
     # Files give every message the weight 1, so a weight does not ask for a message to be learnt.
     is_on = any(on for flag, on in flags.items() if flag not in (*WEIGHTS, "label"))
     is_off = not all(flags.values())
-    return Message(role, _text(content, field), reasoning, calls, extras, keys, is_off, in_prompt, is_on and not is_off)
+    text = _text(content, field)
+    return Message(role, text, reasoning, calls, extras, keys, is_off, in_prompt, is_on and not is_off, images)
+
+
+def _unread_part(kind: object, field: str) -> Fault:
+    if kind in _VIDEO_OR_AUDIO:
+        problem = f"it has a part of the type {show(kind)}, and plait reads no video or audio"
+        return Fault("unread part", field, problem, "Give a video's frames as images, or skip it with on_error='skip'")
+    problem = f"it has a part that is no text, image, reasoning, call or result: {show(kind)}"
+    return Fault("unread part", field, problem, "Turn it into text with map=, or skip it with on_error='skip'")
 
 
 def _known_role(turn: object, field: str) -> str:
@@ -142,7 +154,7 @@ def _result(result: Any, rest: dict[str, Any]) -> Any:
     if is_list and result and all(map(_is_block, result)):
         content = Content.of(result)
         rest |= content.keys
-        return "".join(content.texts)
+        return content.text
     is_data = is_list or isinstance(result, dict | int | float)
     return json.dumps(result, ensure_ascii=False, default=str) if is_data else result
 

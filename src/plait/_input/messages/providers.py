@@ -10,7 +10,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from plait._input.messages.blocks import UNREAD_BLOCK, Content, as_call, as_result, without_nulls
+from plait._input.messages.blocks import IMAGES, UNREAD_BLOCK, Content, as_call, as_result, without_nulls
 from plait._input.messages.metadata import ROLES, is_switched_off, role_of, spelling_of, switches
 
 BLOCK_REASONING = "plait: reasoning in blocks"
@@ -87,7 +87,7 @@ def _is_call_role(turn: dict[str, Any]) -> bool:
 def _from_blocks(turn: dict[str, Any], blocks: Sequence[Any]) -> list[_Entry]:
     """Convert a message whose content is blocks. Each tool result becomes a message, before what the user says."""
     content = Content.of(blocks)
-    own = turn | {"content": "".join(content.texts)} | content.keys
+    own = turn | {"content": content.text} | content.keys
     if any(content.thoughts):
         own[BLOCK_REASONING] = "".join(content.thoughts)
     if content.calls:
@@ -168,8 +168,9 @@ def _merged(earlier: _Entry, later: dict[str, Any]) -> dict[str, Any]:
     for key in REASONING_KEYS:
         if first.get(key) and later.get(key):
             turn[key] = f"{first[key]}\n\n{later[key]}"
-    if first.get("tool_calls") and later.get("tool_calls"):
-        turn["tool_calls"] = [*first["tool_calls"], *later["tool_calls"]]
+    for key in ("tool_calls", IMAGES):
+        if first.get(key) and later.get(key):
+            turn[key] = [*first[key], *later[key]]
     # Reasoning without flags takes those of its answer, and a call those of the call before it. Otherwise flags that
     # disagree become a list, which is refused as unclear.
     follows = (not switches(first) and not _says_something(first)) or (earlier.fragment and not switches(later))

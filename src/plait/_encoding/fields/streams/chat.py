@@ -28,6 +28,7 @@ from plait._encoding.chat.plain import PlainChat
 from plait._encoding.fields.items import Items, SomeItems
 from plait._encoding.fields.node import EncodeState, Placement, compile_field
 from plait._encoding.fields.reading import read_texts
+from plait._encoding.fields.streams.chat_images import ImageColumns, refuse_images
 from plait._encoding.fields.streams.rendered import RenderedNode
 from plait._encoding.fields.streams.renderer import (
     AllowedAnswers,
@@ -39,7 +40,10 @@ from plait._encoding.fields.streams.renderer import (
 from plait._encoding.fields.streams.unique_rows import short_identity
 from plait._encoding.text.rendered import RenderedText
 from plait._encoding.text.slot import Slot
-from plait._encoding.text.tokenizer import NO_SPECIAL_TOKENS, Tokenizer, TokenizerLike
+from plait._encoding.text.tokenizer import NO_SPECIAL_TOKENS, TokenizerLike
+from plait._encoding.vision.probing import processor_of, tokenizer_of
+from plait._input.images import StoredImage
+from plait._input.messages.image_columns import IMAGE_COLUMNS
 from plait._input.messages.messages import Message, read_messages
 from plait._input.messages.schemas import read_tools
 
@@ -52,6 +56,8 @@ class Chat(RenderedStream):
     An over-long chat loses its oldest exchanges, then the start of the last question. In `slots`, "user" and
     "assistant" rule that last exchange, and with `escape=False` all turns of their role. Any other slot is a column
     whose text goes where a user turn says `{name}`, or else before the first user turn's text.
+
+    With a model's processor as its `tokenizer`, messages may have images: in their parts, or in a column `images`.
 
     Args:
         supervise: Every "assistant" turn through its stop token, only the "last", or "all" tokens. Each passes
@@ -87,7 +93,7 @@ class Chat(RenderedStream):
             raise SpecError(
                 f"turns='split' learns each assistant turn in its own row. Leave out supervise={self.supervise!r}."
             )
-        object.__setattr__(self, "tokenizer", Tokenizer.of(self.tokenizer))
+        object.__setattr__(self, "tokenizer", tokenizer_of(self.tokenizer))
         templates = templates_of(self.tokenizer, self.chat_template)
         if not (templates or self.plain):
             raise SpecError("The tokenizer has no chat template. Use that of a chat model, or pass chat_template=.")
@@ -125,6 +131,7 @@ class ChatRenderer(Renderer):
         answer_slot = field.slots.get("assistant", Slot(supervise=True))
         _check_placement(field, where, answer_slot)
         self._field, self.tokenizer = field, field.tokenizer
+        self.processor = processor_of(self.tokenizer)
         self.special_tokens = (
             [NO_SPECIAL_TOKENS, self.tokenizer.special_tokens["single"]] if field.plain else [NO_SPECIAL_TOKENS]
         )
@@ -158,7 +165,7 @@ class ChatRenderer(Renderer):
             reads[field.tools] = True
         reads |= {name: slot.optional for name, slot in self.slots.items()}
         self.reads = reads | {field.column: bool(field.plain)}
-        self.also_reads = (VARIABLES_COLUMN,)
+        self.also_reads = (VARIABLES_COLUMN, *(IMAGE_COLUMNS if self.processor else ()))
         self._name = where.name
 
     @cached_property
@@ -197,6 +204,9 @@ class ChatRenderer(Renderer):
         tools = items.column(field.tools) if field.tools else [None] * len(items)
         plain_texts = self._read_plain(items, [item for item, each in enumerate(conversations) if each is None])
 
+        has_markers = field.slots.get("user", Slot()).escape != "always"
+        images = ImageColumns(items, field.column, markers=has_markers) if self.processor else None
+
         chats = []
         for item, conversation in enumerate(conversations):
             values = {name: column[item] for name, column in texts.items()} | plain_texts.get(item, {})
@@ -206,9 +216,12 @@ class ChatRenderer(Renderer):
                 own_variables = read_variables(variables[item], VARIABLES_COLUMN)
                 if conversation is not None:
                     messages = read_messages(conversation, field.column, own_tools)
+                    messages = images.put_into(messages, item) if images else refuse_images(messages, field.column)
                     chat = ChatRecord(messages, own_tools, own_variables, values)
                 elif own_tools or own_variables:
                     raise _no_template(str(field.tools) if own_tools else VARIABLES_COLUMN)
+                elif images and images.of(item)[1]:
+                    raise _no_template(images.of(item)[0])
             except Fault as fault:
                 items.fail(item, fault)
             chats.append(chat)
@@ -258,6 +271,8 @@ def _check_placement(field: Chat, where: Placement, answer_slot: Slot) -> None:
         raise SpecError("The 'assistant' slot is an answer. Write Slot(supervise=True, ...).")
     if answer_slot.choices and field.plain:
         raise SpecError("Choices have other tokens in a chat than in plain text. Leave out plain=.")
+    if field.tokenizer.traits.processor and any(slot.chunks for slot in field.slots.values()):
+        raise SpecError(f"{where.name!r} has a slot with chunks, and so can have no images. Pass processor.tokenizer.")
     if field.turns == "split" and where.in_group:
         raise SpecError(f"{where.name!r} is in a group, whose members have one row each. Leave out turns='split'.")
     for request in where.requests:
@@ -294,4 +309,6 @@ def _split_turns(
 
 
 def _as_json(value: Any) -> Any:
+    if isinstance(value, StoredImage):
+        return value.checksum.hex()
     return value.tolist() if hasattr(value, "tolist") else repr(value)

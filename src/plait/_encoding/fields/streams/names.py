@@ -26,6 +26,8 @@ class StreamArrayNames:
         random_keys: For each token, the hash from which masking draws.
         crop: For each row, where its slot with random crops starts, its tokens, and how many of those fit.
         starts, ends, words: For each token, its characters and its word in its slot's text.
+        images, image_texts: For each row of a chat, its images, and a hash of the text that each one was given.
+        ids_by_image: The ids again, with a hash of its image for each token of an image.
     """
 
     def __init__(self, path: str) -> None:
@@ -36,6 +38,8 @@ class StreamArrayNames:
         self.gold, self.random_keys, self.crop = f"{path}.gold", f"{path}.lots", f"{path}.crop"
         self.row_bounds, self.record_key = f"{path}.rows.offsets", f"{path}.rows.key"
         self.starts, self.ends, self.words = f"{path}.starts", f"{path}.ends", f"{path}.words"
+        self.images, self.image_texts = f"{path}.images", f"{path}.image_texts"
+        self.ids_by_image = f"{path}.ids_by_image"
 
     def aligned(self, number: int) -> str:
         """Return the name of one of the arrays that `Tokens` stores beside its ids."""

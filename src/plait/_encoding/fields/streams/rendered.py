@@ -12,12 +12,14 @@ import numpy as np
 from plait._core.arrays import Arrays, ragged_in
 from plait._core.errors import Blank, Fault, SpecError
 from plait._core.hashing import row_keys
+from plait._core.prefixes import Sequences
 from plait._core.ragged import Array, Ragged, count_in_ranges, offsets_of, owners, starts_and_lengths
 from plait._core.randomness import hash_with
 from plait._core.trie import Sharing
 from plait._encoding.fields.deduplicator import Deduplicator
 from plait._encoding.fields.items import Items, SomeItems
 from plait._encoding.fields.node import BatchContext, ContentKeys, EncodeState, FieldArrays, Placement, Request
+from plait._encoding.fields.streams.chat_images import ChatImages
 from plait._encoding.fields.streams.choices import Choices
 from plait._encoding.fields.streams.chunks import ChunkedContext
 from plait._encoding.fields.streams.features import Feature, Labels, TokenOffsets, TypeIds
@@ -61,6 +63,8 @@ class RenderedNode(StreamNode):
         )
         self._has_kinds = renderer.has_answer or chunks is not None or self._learns_windows
         self._encode_options = self._choose_encode_options(chunks)
+        self._images = ChatImages(self.names, renderer.processor) if renderer.processor else None
+        self.reads_images = self.is_slow_to_lay_out = self._images is not None
         self._features = self._choose_features()
         self.inputs = (*self.layout_keys(), *(key for feature in self._features for key in feature.inputs))
         self.extras = tuple(key for feature in self._features for key in feature.extras)
@@ -100,7 +104,9 @@ class RenderedNode(StreamNode):
 
     def _choose_features(self) -> list[Feature]:
         renderer, names, features = self.renderer, self.names, list[Feature]()
-        if self.tokenizer.traits.takes_types:
+        if self._images:
+            features.append(self._images)
+        elif self.tokenizer.traits.takes_types:
             features.append(TypeIds(names, renderer.special_tokens))
         if (renderer.has_answer or renderer.learns_all) and not self.is_prompt:
             features.append(Labels(names, shift=self.shift, learns_all=renderer.learns_all, has_kinds=self._has_kinds))
@@ -169,6 +175,8 @@ class RenderedNode(StreamNode):
         return [self.where.new_tokens or 0] * len(golds) if self.is_prompt else None
 
     def _fault_of(self, golds: list[int], number: int, token_row: TokenRow) -> Fault | None:
+        if self._images and (fault := self._images.check(token_row)):
+            return fault
         if self.choices:
             for window in token_row.windows or [token_row]:
                 if fault := self.choices.check(window, golds[number]):
@@ -190,6 +198,8 @@ class RenderedNode(StreamNode):
             arrays[names.kinds] = joined(windows, kinds_of, np.uint8)
         for feature in self._features:
             arrays |= feature.encode(token_rows)
+        if self._images:
+            arrays[names.key] = self._images.row_keys(token_rows, arrays[names.key])
         if self.context:
             context_arrays, context_keys = self.context.encode(windows, state)
             arrays |= context_arrays | {names.key: hash_with(arrays[names.key], context_keys)}
@@ -228,6 +238,14 @@ class RenderedNode(StreamNode):
             golds = batch.arrays[self.names.gold][own.stored]
             out["choices"] = self.choices.lay_out(golds, own.layout, filler=batch.filler)
 
+    def sequences(self, arrays: Arrays, stored: Array) -> Sequences:
+        by_ids = super().sequences(arrays, stored)
+        return replace(by_ids, ids=arrays[self.names.ids_by_image]) if self._images else by_ids
+
+    @property
+    def tells_equal_tokens_apart(self) -> bool:
+        return not self._images and super().tells_equal_tokens_apart  # a processor's types follow from the ids
+
     @property
     def sharing(self) -> Sharing:
         if self.context:
@@ -261,6 +279,8 @@ class RenderedNode(StreamNode):
 
 def _layout_settings(field: RenderedStream, renderer: Renderer) -> LayoutSettings:
     """Pad a prompt on the left, so that every row ends where its answer starts. A decoder's own stream is not moved."""
+    if renderer.processor and field.position_ids is None:
+        field = replace(field, position_ids=False)  # a model may count an image's positions in its own way
     if renderer.is_prompt and field.shift:
         field = replace(field, layout="padded")
     elif renderer.is_prompt:

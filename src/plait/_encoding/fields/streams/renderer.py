@@ -18,6 +18,7 @@ from plait._encoding.fields.streams.stream import Stream
 from plait._encoding.text.rendered import RenderedText
 from plait._encoding.text.slot import Slot
 from plait._encoding.text.tokenizer import SpecialTokens, Tokenizer
+from plait._encoding.vision.running import Processor
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,6 +92,7 @@ class Renderer(ABC):
         offset_slots: The columns for whose tokens the stream has `offsets`. None if it has none.
         borrows: The streams whose tokens the text holds.
         opening: The template's own words before its first column.
+        processor: What turns the text's images into tokens and pixels. None if it may have no images.
         reads_today: Whether the text depends on the day on which it is rendered.
     """
 
@@ -111,6 +113,7 @@ class Renderer(ABC):
     offset_slots: Collection[str] | None = None
     borrows: tuple[str, ...] = ()
     opening = ""
+    processor: Processor | None = None
 
     @property
     def reads_today(self) -> bool:

@@ -15,6 +15,7 @@ from plait._core.arrays import Arrays, ragged_in
 from plait._core.errors import SpecError
 from plait._core.footprint import Footprint
 from plait._core.padding import IGNORED, padded_width
+from plait._core.prefixes import Sequences
 from plait._core.ragged import Array, Ragged, starts_and_lengths
 from plait._core.randomness import Epoch
 from plait._core.trie import Sharing
@@ -142,6 +143,11 @@ class StreamNode(Node):
         return []
 
     @property
+    def tells_equal_tokens_apart(self) -> bool:
+        """Whether it has type ids or positions of its own, by which rows with equal `sequences` may still differ."""
+        return not {"token_type_ids", "position_ids"}.isdisjoint(set(self.inputs) - set(self.layout_keys()))
+
+    @property
     def has_labels(self) -> bool:
         return "labels" in self.inputs or "shift_labels" in self.inputs
 
@@ -160,6 +166,10 @@ class StreamNode(Node):
         """Return where each stored row's inputs start among the ids, and how many they are."""
         starts, lengths = starts_and_lengths(arrays[self.names.offsets], stored)
         return starts, lengths - 1 if self.shift else lengths
+
+    def sequences(self, arrays: Arrays, stored: Array) -> Sequences:
+        """Return the stored rows as numbers that are equal just where a model's inputs are."""
+        return Sequences(arrays[self.names.ids], *self.starts_and_lengths(arrays, stored))
 
     def has_tokens(self, arrays: Arrays) -> bool:
         return True

@@ -1,0 +1,314 @@
+"""Chats with images, against the model's own processor."""
+
+import base64
+import copy
+import io
+import random
+from itertools import chain
+
+import numpy as np
+import pytest
+import transformers
+import vision
+from support import SMOL, plain, tokenizer, unpadded
+from vision import FAMILIES, jpeg, png
+
+import plait
+from plait import recipes
+
+pytestmark = pytest.mark.newest
+WIDE, TALL, SQUARE, TURNED = png(90, 40, 1), png(30, 70, 2), png(64, 64, 3), jpeg(100, 30, 4, orientation=6)
+
+
+def message(role, *parts):
+    content = [{"type": "text", "text": p} if isinstance(p, str) else {"type": "image", "image": p} for p in parts]
+    return {"role": role, "content": content}
+
+
+def user(*parts):
+    return message("user", *parts)
+
+
+def answer(*parts):
+    return message("assistant", *parts)
+
+
+CHATS = [
+    [user(WIDE, "What is this?"), answer("A wide one.")],
+    [user("No picture here."), answer("None.")],
+    [user("Compare", TALL, "with\n", TURNED, SQUARE), answer("They differ."), user(WIDE), answer("Wide again.")],
+    [message("system", "Be brief."), user("Look:\n", TURNED, "\nWell?"), answer("Turned.")],
+]
+
+
+def expected(processor, chats, **options):
+    """What the processor makes of these chats, with each image loaded as transformers loads a file."""
+    chats = list(map(copy.deepcopy, chats))
+    for part in (part for chat in chats for turn in chat for part in turn["content"] if "image" in part):
+        part["image"] = transformers.image_utils.load_image(vision.Image.open(io.BytesIO(part["image"])))
+    options |= {"tokenize": True, "return_dict": True, "return_tensors": "np", "processor_kwargs": {"padding": True}}
+    return dict(processor.apply_chat_template(chats, **options))
+
+
+def collate(spec, chats):
+    return spec.collate([{"messages": chat} for chat in chats], return_tensors="np")
+
+
+def assert_same(stream, wanted):
+    assert stream.keys() - {"labels"} == wanted.keys()
+    for key, values in wanted.items():
+        np.testing.assert_array_equal(stream[key], values, err_msg=key, strict=True)
+
+
+def learnt(processor, stream):
+    return [processor.tokenizer.decode(row[row != -100]) for row in stream["labels"]]
+
+
+@pytest.fixture(params=FAMILIES)
+def processor(request):
+    return vision.processor(request.param)
+
+
+@pytest.fixture
+def smolvlm():
+    return vision.processor("smolvlm")
+
+
+@pytest.fixture
+def qwen():
+    return vision.processor("qwen2_5_vl")
+
+
+@pytest.mark.parametrize("chosen", [[0, 1, 2, 3], [1], [1, 3], [0, 1, 0]], ids=str)
+def test_a_batch_is_the_processors(processor, chosen):
+    chats = [CHATS[number] for number in chosen]
+    batch = collate(recipes.chat(processor), chats)
+    assert_same(batch, expected(processor, chats))
+    assert batch.main.keys() == batch.keys()
+
+
+def test_only_the_answers_are_learnt(processor):
+    stop = "<end_of_utterance>" if "Idefics" in type(processor).__name__ else "<|im_end|>"
+    texts = learnt(processor, collate(recipes.chat(processor), CHATS))
+    answers = [["A wide one."], ["None."], ["They differ.", "Wide again."], ["Turned."]]
+    assert [[turn.strip() for turn in text.split(stop)[:-1]] for text in texts] == answers
+
+
+def test_images_of_any_size_have_the_processors_tokens(processor):
+    rng = random.Random(0)
+    sizes = [(1, 9), (9, 3), (300, 7), *((rng.randint(5, 300), rng.randint(5, 300)) for _ in range(25))]
+    chats = [[user(png(*size), "Size?"), answer("Any.")] for size in sizes]
+    assert_same(collate(recipes.chat(processor), chats), expected(processor, chats))
+
+
+def test_the_real_smolvlm():
+    processor = transformers.AutoProcessor.from_pretrained(vision.SMOLVLM)
+    chats = [[user(jpeg(640, 200, orientation=8), "What?"), answer("Blocks.")]]
+    assert_same(collate(recipes.chat(processor), chats), expected(processor, chats))
+
+
+def test_tokens_that_depend_on_the_chats_other_images():
+    """LLaVA-OneVision tiles an image only if its chat has no other."""
+    base = vision.processor("llava_next")
+    images = transformers.LlavaOnevisionImageProcessorPil(
+        size={"height": 16, "width": 16}, image_grid_pinpoints=base.image_processor.image_grid_pinpoints
+    )
+    processor = vision.without_video(
+        transformers.LlavaOnevisionProcessor,
+        image_processor=images,
+        tokenizer=base.tokenizer,
+        num_image_tokens=4,
+        chat_template=base.chat_template,
+    )
+    assert_same(collate(recipes.chat(processor), CHATS), expected(processor, CHATS))
+    chat = [user(WIDE, "One?"), answer("Yes."), user(TALL, "Two?"), answer("Yes.")]
+    limit = expected(processor, [chat])["input_ids"].size - 1
+    with pytest.raises(plait.RecordError, match="would then give the others other tokens"):
+        collate(recipes.chat(processor, max_length=limit), [chat])
+
+
+def test_a_processor_whose_tokens_depend_on_the_batch_is_refused():
+    processor = copy.copy(vision.processor("llava"))
+    processor.image_processor = transformers.CLIPImageProcessorPil(
+        size={"shortest_edge": 16}, do_center_crop=False, do_pad=True
+    )
+    with pytest.raises(plait.SpecError, match="cannot give exactly what LlavaProcessor gives"):
+        recipes.chat(processor)
+
+
+def test_crops_that_come_with_words():
+    processor = copy.copy(vision.processor("gemma3"))
+    processor.images_kwargs = processor.images_kwargs | {"do_pan_and_scan": True, "pan_and_scan_min_crop_size": 16}
+    batch = collate(recipes.chat(processor), CHATS)
+    assert "some crops" in processor.tokenizer.decode(batch["input_ids"][0])
+    assert_same(batch, expected(processor, CHATS))
+
+
+ENCODED = base64.b64encode(WIDE).decode()
+URL = f"data:image/png;base64,{ENCODED}"
+ASKED, ANSWERED = {"type": "text", "text": "What is this?"}, {"role": "assistant", "content": "A wide one."}
+
+
+def asking(part):
+    return {"messages": [{"role": "user", "content": [part, ASKED]}, ANSWERED]}
+
+
+FORMS = {
+    "TRL": asking({"type": "image", "text": None}) | {"images": [WIDE]},
+    "TRL, one image": asking({"type": "image"}) | {"image": vision.picture(90, 40, 1)},
+    "TRL, plain content": {"messages": [{"role": "user", "content": "What is this?"}, ANSWERED], "images": [WIDE]},
+    "TRL, a completion": {"prompt": [user(WIDE, "What is this?")], "completion": [ANSWERED]},
+    "datasets": asking({"type": "image"}) | {"images": [{"bytes": WIDE, "path": "gone.png"}]},
+    "LLaMA-Factory": {"messages": [{"role": "user", "content": "<image>What is this?"}, ANSWERED], "images": [URL]},
+    "Alpaca": {"instruction": "<image>What is this?", "output": "A wide one.", "images": f'["{URL}"]'},
+    "LLaVA": {
+        "conversations": [{"from": "human", "value": "<image>What is this?"}, {"from": "gpt", "value": "A wide one."}],
+        "image": WIDE,
+    },
+    "OpenAI": asking({"type": "image_url", "image_url": {"url": URL, "detail": "high"}}),
+    "Responses": asking({"type": "input_image", "image_url": URL}),
+    "Anthropic": asking({"type": "image", "source": {"type": "base64", "media_type": "image/png", "data": ENCODED}}),
+    "Gemini": asking({"inlineData": {"mimeType": "image/png", "data": ENCODED}}),
+    "Bedrock": asking({"image": {"format": "png", "source": {"bytes": WIDE}}}),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_each_way_to_store_an_image(smolvlm, form):
+    spec, wanted = recipes.chat(smolvlm), expected(smolvlm, CHATS[:1])
+    assert_same(spec.collate([FORMS[form]], return_tensors="np"), wanted)
+    assert_same(next(iter(plait.Loader(plait.prepare([FORMS[form]], spec), batch_size=1, return_tensors="np"))), wanted)
+
+
+def with_text(text, **columns):
+    return {"messages": [{"role": "user", "content": text}, ANSWERED], **columns}
+
+
+@pytest.mark.parametrize(
+    ("record", "problem"),
+    [
+        (with_text("<image> and <image>", images=[WIDE]), "count of images is 1 .* markers .* is 2"),
+        (with_text("<image>", images=[WIDE, TALL]), "count of images is 2 .* markers .* is 1"),
+        (with_text("What is <image>?"), "Give the images in the column 'images'.*escape='always'"),
+        (asking({"type": "image"}), "count of images is 0 .* parts"),
+        (asking({"type": "image", "image": WIDE}) | {"images": [TALL]}, "count of images is 1 .* parts .* is 0"),
+        (with_text("<image>", images=[WIDE], image=TALL), "both this column and 'image'"),
+        (with_text("<image><image>", images=[WIDE, b"no image"]), r"images\[1\].*none of the formats"),
+        (with_text("<image>", images=[png(1500, 6)]), "refuses images of 1500 by 6 pixels"),
+        (with_text("A \ufdd4 sign"), "noncharacter"),
+        (asking({"type": "video", "video": "a.mp4"}), "reads no video or audio"),
+        (asking({"type": "input_audio", "input_audio": {"data": ""}}), "reads no video or audio"),
+        (with_text("<video>What?", videos=["a.mp4"]), "videos"),
+        ({"prompt": "What?", "completion": "That.", "images": [WIDE]}, "as messages"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+@pytest.mark.filterwarnings("ignore:Skipped 1 of 2")
+def test_a_bad_record(qwen, record, problem):
+    with pytest.raises(plait.RecordError, match=problem):
+        recipes.chat(qwen).collate([record], return_tensors="np")
+    data = plait.prepare([record, FORMS["TRL"]], recipes.chat(qwen), on_error="skip")
+    [batch] = plait.Loader(data, batch_size=2, return_tensors="np")
+    assert_same(batch, expected(qwen, CHATS[:1]))
+
+
+def test_an_image_that_the_template_leaves_out(qwen):
+    template = qwen.chat_template.replace("part.type == 'image'", "part.type == 'image' and message.role == 'user'")
+    with pytest.raises(plait.RecordError, match=r"count of images is 1, and that of <\|image_pad\|>"):
+        collate(recipes.chat(qwen, chat_template=template), [[user("Draw."), answer("Here:", WIDE)]])
+
+
+@pytest.mark.parametrize("form", ["TRL", "LLaMA-Factory", "OpenAI"])
+def test_a_tokenizer_refuses_images(form):
+    with pytest.raises(plait.RecordError, match="processor in the tokenizer's place"):
+        recipes.chat(tokenizer(SMOL)).collate([FORMS[form]], return_tensors="np")
+
+
+def test_a_text_never_becomes_an_image_token(processor):
+    token = getattr(processor.tokenizer, "image_token", processor.image_token)
+    chat = [user(WIDE, f"Is {token} a token?"), answer(f"Yes, {token} is.")]
+    batch, id = collate(recipes.chat(processor), [chat]), processor.tokenizer.convert_tokens_to_ids(token)
+    assert (batch["input_ids"] == id).sum() == (expected(processor, CHATS[:1])["input_ids"] == id).sum()
+    assert f"Is {token} a token?" in processor.tokenizer.decode(batch["input_ids"][0])
+    with pytest.raises(plait.RecordError, match="only an image may give"):
+        collate(recipes.chat(processor, escape=False), [chat])
+
+
+def test_a_marker_may_be_declared_text(smolvlm):
+    batch = recipes.chat(smolvlm, escape="always").collate([with_text("<image> is SVG.")], return_tensors="np")
+    assert smolvlm.image_token_id not in batch["input_ids"]
+
+
+@pytest.mark.parametrize("supervise", ["assistant", "all"])
+def test_image_tokens_are_never_labels(smolvlm, supervise):
+    chat = [user(WIDE, "Turn it."), answer("Here:", TALL, "Done.")]
+    batch = collate(recipes.chat(smolvlm, supervise=supervise), [chat])
+    assert_same(batch, expected(smolvlm, [chat]))
+    assert learnt(smolvlm, batch)[0].strip().endswith("Here:Done.<end_of_utterance>")
+    assert smolvlm.image_token_id not in batch["labels"]
+
+
+@pytest.mark.parametrize("system", [[], [message("system", "Be brief.")]], ids=["no system", "system"])
+@pytest.mark.parametrize("first", [(WIDE, "One?"), ("One?", WIDE), (WIDE,), ("One?",)], ids=range(4))
+def test_an_exchange_takes_its_images_along(processor, system, first):
+    exchanges = [[user(*first), answer("1")], [user("Two?"), answer("2")], [user(TALL, "Three?"), answer("3")]]
+    exchanges.append([user("Four?", SQUARE), answer("4")])
+    whole = list(chain(system, *exchanges))
+    for dropped in (1, 2, 3):
+        wanted = expected(processor, [list(chain(system, *exchanges[dropped:]))])
+        assert_same(collate(recipes.chat(processor, max_length=wanted["input_ids"].size), [whole]), wanted)
+
+
+def test_a_system_message_inside_the_first_turn_stays_apart_from_what_follows():
+    """As under Gemma's template. The line breaks before its image share a token with those after the system's text."""
+    processor = vision.processor("gemma3")
+    template = processor.chat_template.replace("in messages", "in messages[1:]").replace(
+        "{% if message.content is",
+        "{% if loop.first %}{{ messages[0].content + '\n\n' }}{% endif %}{% if message.content is",
+    )
+    chat = [message("system", "Be brief."), user(WIDE, "One?"), answer("1"), user("Two?"), answer("2")]
+    batch = collate(recipes.chat(processor, chat_template=template, max_length=24), [chat])
+    assert processor.tokenizer.decode(batch["input_ids"][0]).split()[1:4] == ["Be", "brief.", "Two?<|im_end|>"]
+    assert "pixel_values" not in batch
+
+
+def test_a_cut_takes_the_text_around_an_image_and_never_the_image(qwen):
+    chat = [user("before " * 3000, WIDE, " after" * 3000, TALL), answer("Yes.")]
+    batch, wanted = collate(recipes.chat(qwen, max_length=200), [chat]), expected(qwen, [chat])
+    assert batch["input_ids"].size == 200
+    assert batch["mm_token_type_ids"].sum() == wanted["mm_token_type_ids"].sum()
+    assert np.array_equal(batch["pixel_values"], wanted["pixel_values"])
+    assert learnt(qwen, batch) == ["Yes.<|im_end|>"]
+    with pytest.raises(plait.RecordError, match="after every allowed cut"):
+        collate(recipes.chat(qwen, max_length=30), [chat])
+
+
+def test_split_turns_have_the_images_so_far(processor):
+    batch = collate(recipes.chat(processor, turns="split"), [CHATS[2], CHATS[1]])
+    assert_same(batch, expected(processor, [CHATS[2][:2], CHATS[2], CHATS[1]]))
+
+
+def test_a_prompt_for_inference(processor):
+    batch = collate(recipes.chat(processor).for_inference(max_new_tokens=4), CHATS)
+    wanted = expected(processor, [chat[:-1] for chat in CHATS], add_generation_prompt=True)
+    assert batch.keys() == wanted.keys()
+    assert unpadded(batch) == unpadded(wanted)
+    assert np.array_equal(batch["pixel_values"], wanted["pixel_values"])
+
+
+def test_a_pack(processor):
+    batch, wanted = collate(recipes.chat(processor, layout="packed"), CHATS), expected(processor, CHATS)
+    for key in wanted.keys() - {"attention_mask"}:
+        by_token = wanted[key].shape == wanted["input_ids"].shape
+        assert plain(batch.main[key]) == ([list(chain(*unpadded(wanted, key)))] if by_token else plain(wanted[key]))
+
+
+def pair(image):
+    return {"prompt": [user(image, "Which?")], "chosen": [answer("This one.")], "rejected": [answer("No.")]}
+
+
+def test_both_sides_of_a_pair_have_the_image(processor):
+    by_column = {"prompt": [{"role": "user", "content": "<image>Which?"}], "chosen": "This one.", "rejected": "No."}
+    batch = recipes.preference(processor).collate([pair(WIDE), by_column | {"images": [TALL]}], return_tensors="np")
+    chats = [each["prompt"] + each[side] for each in (pair(WIDE), pair(TALL)) for side in ("chosen", "rejected")]
+    assert_same(batch["pair"]["text"], expected(processor, chats))
