@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from pictures import clip, image_spec, opened
 from support import write_jsonl
-from vision import jpeg, png
+from vision import jpeg, png, processor
 
 import plait
 
@@ -53,3 +53,23 @@ def test_a_changed_image_is_a_finding(tmp_path):
     [finding] = report.to_dict()["findings"]
     assert re.match(r"A loader would stop at record 0, field 'image': .*a.png has changed", finding)
     assert not thumbnails(report)
+
+
+@pytest.mark.parametrize("inference", [False, True])
+@pytest.mark.parametrize("family", ["smolvlm", "qwen2_5_vl"])
+def test_a_chats_images_are_shown_and_the_tokens_of_each_are_folded(family, inference):
+    messages = [{"role": "user", "content": "<image>Or <image>?"}, {"role": "assistant", "content": "Both."}]
+    spec = plait.recipes.chat(processor(family))
+    record = {"messages": messages, "images": [png(90, 60), jpeg(70, 40, orientation=6)]}
+    report = plait.inspect([record], spec.for_inference() if inference else spec)
+    assert [each.size for each in thumbnails(report)] == [(90, 60), (40, 70)]
+    [line] = report.to_dict()["records"][0]["lines"]
+    assert [run["kind"] for run in line["runs"]].count("placeholder") == 2
+    assert processor(family).image_token not in report.to_text(color=False, width=2000)
+
+
+def test_an_image_that_both_answers_share_is_shown_once():
+    answers = {side: [{"role": "assistant", "content": side}] for side in ("chosen", "rejected")}
+    record = {"prompt": [{"role": "user", "content": "<image>What?"}], **answers, "images": [png(90, 60)]}
+    report = plait.inspect([record], plait.recipes.preference(processor("llava")))
+    assert [each.size for each in thumbnails(report)] == [(90, 60)]

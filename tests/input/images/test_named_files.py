@@ -1,5 +1,6 @@
 """What a record may read, where its paths count from, and that the cache follows the images."""
 
+import json
 import multiprocessing
 import shutil
 import threading
@@ -9,9 +10,9 @@ from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import numpy as np
 import pytest
-from pictures import assert_pixels, clip, expected, image_spec, pixels
+from pictures import assert_pixels, clip, expected, image_spec, opened, pixels
 from support import write_jsonl
-from vision import png
+from vision import png, processor
 
 import plait
 
@@ -208,3 +209,13 @@ def test_a_tables_paths_count_from_the_tables_file(tmp_path, way):
             data = plait.prepare(path, spec, tables={"photos": table}, streaming=way == "streaming")
             [batch] = plait.Loader(data, batch_size=1, return_tensors="np")
         np.testing.assert_array_equal(batch["photos"]["image"]["pixel_values"], expected(file, OTHER))
+
+
+def test_the_cache_follows_an_image_inside_a_chat_that_a_cell_holds_as_json(tmp_path):
+    parts = [{"type": "image_url", "image_url": {"url": "a.png"}}, {"type": "text", "text": "What?"}]
+    messages = json.dumps([{"role": "user", "content": parts}, {"role": "assistant", "content": "Blocks."}])
+    path = write_jsonl(folder_with(tmp_path / "one", ONE), [{"messages": messages}])
+    for file in (ONE, OTHER):
+        path.with_name("a.png").write_bytes(file)
+        wanted = processor("llava").image_processor([opened(file)], return_tensors="np")["pixel_values"]
+        np.testing.assert_array_equal(pixels(plait.prepare(path, plait.recipes.chat(processor("llava")))), wanted)

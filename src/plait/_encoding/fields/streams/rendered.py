@@ -34,6 +34,7 @@ from plait._encoding.text.rendered import REPEATED, Kind, RenderedText, infer_ki
 from plait._encoding.text.slot import Chunks
 from plait._encoding.text.token_row import TokenRow
 from plait._encoding.text.tokenizer import Tokenizer
+from plait._input.images import StoredImage, images_in
 
 _Counts = Array | Sequence[int]
 
@@ -257,12 +258,18 @@ class RenderedNode(StreamNode):
         labels = next((feature for feature in self._features if isinstance(feature, Labels | Masker)), None)
         return partial(labels.are_labels, arrays) if labels else None
 
+    def images(self, arrays: Arrays, rows: Array) -> list[list[StoredImage]]:
+        if not self._images:
+            return super().images(arrays, rows)
+        return images_in(arrays, self.names.images, self.stored_rows(arrays, rows))
+
     def token_kinds(self, arrays: Arrays, indices: Array, texts: Sequence[str]) -> Array:
         if self._has_kinds:
             kinds = arrays[self.names.kinds].take(indices) % REPEATED
             return np.where(kinds == Kind.SUPERVISED, Kind.CONTENT, kinds)
         kinds = infer_kinds(self.tokenizer, arrays[self.names.ids].take(indices))
-        return np.where(self.renderer.are_template_tokens(texts), Kind.TEMPLATE, kinds)
+        kinds = np.where(self.renderer.are_template_tokens(texts), Kind.TEMPLATE, kinds)
+        return np.where(self._images.are_of_images(arrays, indices), Kind.PLACEHOLDER, kinds) if self._images else kinds
 
     def are_blank(self, arrays: Arrays, stored: Array) -> Array:
         if not self._has_kinds:
