@@ -4,6 +4,7 @@ import base64
 import copy
 import io
 import random
+from dataclasses import dataclass
 from itertools import chain
 
 import numpy as np
@@ -136,6 +137,31 @@ def test_a_processor_whose_tokens_depend_on_the_batch_is_refused():
         recipes.chat(processor)
 
 
+def test_a_processor_that_its_settings_do_not_describe_is_refused():
+    """What `from_pretrained` was given stays in the tokenizer, and overrules the image processor."""
+    processor = transformers.AutoProcessor.from_pretrained(
+        vision.SMOLVLM, size={"longest_edge": 64}, do_normalize=False
+    )
+    processor.image_processor.do_normalize = True
+    with pytest.raises(plait.SpecError, match="gives other pixel_values"):
+        recipes.chat(processor)
+
+
+def test_a_stream_whose_ids_alone_are_used_takes_no_processor(qwen):
+    @dataclass(frozen=True)
+    class Ids(plait.Field):
+        chat: plait.Chat
+
+        def reads(self):
+            return {"ids": self.chat}
+
+        def lay_out(self, stored, keys):
+            return stored["ids"].pad(0)
+
+    with pytest.raises(plait.SpecError, match=r"processor\.tokenizer"):
+        plait.Spec({"ids": Ids(plait.Chat("messages", qwen))})
+
+
 def test_crops_that_come_with_words():
     processor = copy.copy(vision.processor("gemma3"))
     processor.images_kwargs = processor.images_kwargs | {"do_pan_and_scan": True, "pan_and_scan_min_crop_size": 16}
@@ -234,6 +260,11 @@ def test_a_text_never_becomes_an_image_token(processor):
         collate(recipes.chat(processor, escape=False), [chat])
 
 
+def test_nor_does_a_plain_string(qwen):
+    with pytest.raises(plait.RecordError, match="only an image may give"):
+        recipes.chat(qwen, escape=False).collate([{"prompt": "a<|image_pad|>", "completion": "b"}], return_tensors="np")
+
+
 def test_a_marker_may_be_declared_text(smolvlm):
     batch = recipes.chat(smolvlm, escape="always").collate([with_text("<image> is SVG.")], return_tensors="np")
     assert smolvlm.image_token_id not in batch["input_ids"]
@@ -250,7 +281,9 @@ def test_image_tokens_are_never_labels(smolvlm, supervise):
 
 @pytest.mark.parametrize("system", [[], [message("system", "Be brief.")]], ids=["no system", "system"])
 @pytest.mark.parametrize("first", [(WIDE, "One?"), ("One?", WIDE), (WIDE,), ("One?",)], ids=range(4))
-def test_an_exchange_takes_its_images_along(processor, system, first):
+@pytest.mark.parametrize("family", ["smolvlm", "qwen2_5_vl", "llava", "gemma3"])
+def test_an_exchange_takes_its_images_along(family, system, first):
+    processor = vision.processor(family)
     exchanges = [[user(*first), answer("1")], [user("Two?"), answer("2")], [user(TALL, "Three?"), answer("3")]]
     exchanges.append([user("Four?", SQUARE), answer("4")])
     whole = list(chain(system, *exchanges))

@@ -159,3 +159,10 @@ def test_a_prefix_is_shared_only_through_the_same_image(family):
     length = spec.collate([pair(0)], return_tensors="np")["pair"]["text"]["input_ids"].shape[1]
     assert count([0, 0], length + 12) == 1
     assert count([0, 1], length + 12) == 2
+
+
+def test_inspect_shows_a_pairs_image_once():
+    pair = {"prompt": record(png(60, 40))["messages"][:1], "chosen": "a", "rejected": "b", "image": png(60, 40)}
+    report = plait.inspect([pair], recipes.preference(vision.processor("qwen2_5_vl")))
+    assert "image of 60 × 40" in report.to_text(color=False)
+    assert report.to_dict()["findings"] == []

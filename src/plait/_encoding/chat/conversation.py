@@ -16,7 +16,7 @@ from plait._encoding.chat.checks import ChatChecker, check_arguments, check_only
 from plait._encoding.chat.cuts import ChatSlots, Exchanges, MessageBounds, exchange_starts
 from plait._encoding.chat.delimiters import TurnDelimiters
 from plait._encoding.chat.formatter import ChatFormatter
-from plait._encoding.chat.images import check_no_image_tokens, insert_images
+from plait._encoding.chat.images import insert_images
 from plait._encoding.chat.markers import escape_controls, map_strings
 from plait._encoding.chat.options import VARIABLES_COLUMN
 from plait._encoding.chat.rendering import RenderedChat, insert_columns, render_chat
@@ -187,8 +187,6 @@ class ConversationRenderer:
     ) -> tuple[RenderedChat, list[Context]]:
         """Escape the record's texts, put other columns' `values` into the messages before `answer`, and render."""
         messages = list(map(self._escape_message, messages))
-        if self._processor and not (self.slots.user.escape and self.slots.answer.escape):
-            check_no_image_tokens(messages, self._processor)
         texts, contexts = {}, []
         for name, text in values.items():
             slot = self.slots.columns[name]

@@ -7,22 +7,13 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from itertools import accumulate
 
-from plait._core.errors import Fault, show
+from plait._core.errors import Fault
 from plait._encoding.chat.formatter import ChatFormatter
 from plait._encoding.chat.markers import TextSource
 from plait._encoding.chat.rendering import LocatedText, RenderedChat
 from plait._encoding.text.rendered import PlacedImage
 from plait._encoding.vision.running import Processor
 from plait._input.messages.messages import Message
-
-
-def check_no_image_tokens(messages: Sequence[Message], processor: Processor) -> None:
-    """Refuse texts that are not escaped and name a token that stands for an image, since no image would go with it."""
-    for index, message in enumerate(messages):
-        for token in processor.traits.placeholders:
-            if token in message.text or token in (message.reasoning or ""):
-                problem = f"its text has {show(token)}, a token that only an image may give"
-                raise Fault("control token", f"[{index}]", problem, "Remove it, or leave out escape=False")
 
 
 def insert_images(

@@ -67,6 +67,8 @@ def check_held_stream(stream: Field, name: str, holder: str) -> None:
         raise SpecError(
             f"{holder!r} is given the ids of {name!r} once, so cut='random' cannot work. Crop in lay_out()."
         )
+    if (tokenizer := getattr(stream, "tokenizer", None)) and tokenizer.traits.processor:
+        raise SpecError(f"{holder!r} is given only the ids of {name!r}, and not its images. Pass processor.tokenizer.")
     if chosen:
         raise SpecError(
             f"{holder!r} is given only the ids of {name!r} and lays them out itself, so {chosen[0]}= would have no "

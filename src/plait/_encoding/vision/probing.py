@@ -86,6 +86,9 @@ def _with_proof(given: Any, plain: Tokenizer, settings: Settings) -> Tokenizer:
     placeholders = [name for name, id in plain.traits.controls.items() if id in typed or name in named]
     pixel_keys = [key for key in arrays if key not in by_token]
     traits = ProcessorTraits(settings, token, placeholders, adds_special_tokens, token_types, pixel_keys, stand_in)
+    pixels = Processor(plain, traits).process(images).pixels
+    if differing := [key for key in pixel_keys if not np.array_equal(pixels[key], arrays[key])]:
+        raise _cannot_follow(given, f"a copy that is made from its settings gives other {differing[0]}")
     side = "right" if is_real[:, 0].all() else "left"  # a processor may overrule its tokenizer
     return replace(plain, traits=replace(plain.traits, processor=asdict(traits), padding_side=side))
 
@@ -124,5 +127,6 @@ def _types(given: Any, key: str, ids: Array, types: Array) -> list[list[int]]:
 def _cannot_follow(given: Any, why: str) -> SpecError:
     return SpecError(
         f"plait cannot give exactly what {type(given).__name__} gives, since {why}. "
-        "Upgrade transformers if it is old. For chats of text alone, pass processor.tokenizer."
+        "Change no setting after from_pretrained(), and upgrade transformers if it is old. "
+        "For chats of text alone, pass processor.tokenizer."
     )

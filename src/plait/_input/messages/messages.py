@@ -23,7 +23,7 @@ INLINE_CALL = "<tool_call>"
 INLINE_RESULT = "<tool_response>"
 
 _VIDEO_OR_AUDIO = ("video", "video_url", "input_video", "audio", "audio_url", "input_audio")
-_MEDIA_TYPES = ("image", "image_url", "input_image", "input_file", *_VIDEO_OR_AUDIO)
+_MEDIA_TYPES = ("image", "image_url", "input_image", "input_audio", "input_file")
 _THOUGHT_BEFORE_A_CALL = re.compile(r"\s*<think>(.*?)</think>", re.DOTALL)
 
 

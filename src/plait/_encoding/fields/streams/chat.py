@@ -28,7 +28,7 @@ from plait._encoding.chat.plain import PlainChat
 from plait._encoding.fields.items import Items, SomeItems
 from plait._encoding.fields.node import EncodeState, Placement, compile_field
 from plait._encoding.fields.reading import read_texts
-from plait._encoding.fields.streams.chat_images import ImageColumns, refuse_images
+from plait._encoding.fields.streams.chat_images import ImageColumns, refuse_image_tokens, refuse_images
 from plait._encoding.fields.streams.rendered import RenderedNode
 from plait._encoding.fields.streams.renderer import (
     AllowedAnswers,
@@ -182,6 +182,8 @@ class ChatRenderer(Renderer):
 
         def render(item: int, message_count: int | None = None) -> RenderedText:
             chat = chats[item]._replace(messages=chats[item].messages[:message_count])
+            if self.processor and not all(slot.escape for slot in self._field.slots.values()):
+                refuse_image_tokens(identities[item], column, self.processor)
             if self._plain and item in plain_items:
                 return self._plain.render(chat.values)
             if not chat.messages:  # the record is faulty, and has been reported
@@ -271,8 +273,8 @@ def _check_placement(field: Chat, where: Placement, answer_slot: Slot) -> None:
         raise SpecError("The 'assistant' slot is an answer. Write Slot(supervise=True, ...).")
     if answer_slot.choices and field.plain:
         raise SpecError("Choices have other tokens in a chat than in plain text. Leave out plain=.")
-    if field.tokenizer.traits.processor and any(slot.chunks for slot in field.slots.values()):
-        raise SpecError(f"{where.name!r} has a slot with chunks, and so can have no images. Pass processor.tokenizer.")
+    if field.tokenizer.traits.processor and (where.requests or any(slot.chunks for slot in field.slots.values())):
+        raise SpecError(f"{where.name!r} has chunks or lends its ids, so it takes no images. Pass processor.tokenizer.")
     if field.turns == "split" and where.in_group:
         raise SpecError(f"{where.name!r} is in a group, whose members have one row each. Leave out turns='split'.")
     for request in where.requests:

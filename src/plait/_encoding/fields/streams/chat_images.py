@@ -9,7 +9,7 @@ import numpy as np
 import xxhash
 
 from plait._core.arrays import Arrays, ragged_arrays, ragged_in
-from plait._core.errors import Fault
+from plait._core.errors import Fault, show
 from plait._core.ragged import Array, Ragged, ranges
 from plait._core.randomness import hash_with
 from plait._encoding.fields.items import Items
@@ -81,6 +81,14 @@ def refuse_images(messages: list[Message], column: str) -> list[Message]:
             cure = "Pass the model's processor in the tokenizer's place, or skip it with on_error='skip'"
             raise Fault("unread part", f"{column}[{index}]", "it has an image, which a tokenizer cannot read", cure)
     return messages
+
+
+def refuse_image_tokens(text: str, column: str, processor: Processor) -> None:
+    """Refuse a text that is not escaped and names a token that stands for an image, since no image would go with it."""
+    for token in processor.traits.placeholders:
+        if token in text:
+            problem = f"its text has {show(token)}, a token that only an image may give"
+            raise Fault("control token", column, problem, "Remove it, or leave out escape=False")
 
 
 class _KeptImage(NamedTuple):

@@ -24,11 +24,10 @@ from plait._encoding.fields.streams.choices import Choices
 from plait._encoding.fields.streams.chunks import ChunkedContext
 from plait._encoding.fields.streams.features import Feature, Labels, TokenOffsets, TypeIds
 from plait._encoding.fields.streams.masking import Masker
-from plait._encoding.fields.streams.renderer import RenderedStream, Renderer
-from plait._encoding.fields.streams.stream import StreamNode, layout_settings_of
+from plait._encoding.fields.streams.renderer import RenderedStream, Renderer, layout_for
+from plait._encoding.fields.streams.stream import StreamNode
 from plait._encoding.fields.streams.token_rows import all_windows, as_encoded_stream, joined, token_arrays, windows_of
 from plait._encoding.fields.streams.unique_rows import NewRows
-from plait._encoding.layouts.layout import LayoutSettings
 from plait._encoding.text.encoding import EncodeOptions, encode_texts
 from plait._encoding.text.rendered import REPEATED, Kind, RenderedText, infer_kinds
 from plait._encoding.text.slot import Chunks
@@ -53,7 +52,7 @@ class RenderedNode(StreamNode):
         self.pad_id = self.tokenizer.pad_id
         self.is_prompt = renderer.is_prompt
         self.shift = int(field.shift and not self.is_prompt)
-        self.layout = _layout_settings(field, renderer)
+        self.layout = layout_for(field, renderer)
         self.varies = self.is_masked = renderer.masking is not None
         if renderer.has_windows or renderer.splits_turns:
             self.row_bounds = self.names.row_bounds
@@ -282,27 +281,6 @@ class RenderedNode(StreamNode):
 
         counts = count_in_ranges(are_content, *starts_and_lengths(arrays[self.names.offsets], stored))
         return (counts == 0) & counts.any()  # if no row has any, the template has only an answer
-
-
-def _layout_settings(field: RenderedStream, renderer: Renderer) -> LayoutSettings:
-    """Pad a prompt on the left, so that every row ends where its answer starts. A decoder's own stream is not moved."""
-    if renderer.processor and field.position_ids is None:
-        field = replace(field, position_ids=False)  # a model may count an image's positions in its own way
-    if renderer.is_prompt and field.shift:
-        field = replace(field, layout="padded")
-    elif renderer.is_prompt:
-        # `generate` makes its own position ids, and older versions never advance those that they are given. So only a
-        # stream with chunks or choices has them, which is meant for a plain forward pass.
-        has_positions = any(slot.chunks or slot.choices for slot in field.slots.values())
-        field = replace(
-            field,
-            layout="padded",
-            padding_side="left",
-            position_ids=has_positions if field.position_ids is None else field.position_ids,
-            width=field.width if field.layout == "padded" else None,
-        )
-    traits = renderer.tokenizer.traits
-    return layout_settings_of(field, "right" if field.shift else traits.padding_side, traits.first_position)
 
 
 def kinds_with_repeats(window: TokenRow) -> Array:

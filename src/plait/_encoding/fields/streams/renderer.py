@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +14,8 @@ from plait._core.ragged import Array
 from plait._encoding.fields.items import Items
 from plait._encoding.fields.node import EncodeState, Placement, Request
 from plait._encoding.fields.streams.masking import Masking
-from plait._encoding.fields.streams.stream import Stream
+from plait._encoding.fields.streams.stream import Stream, layout_settings_of
+from plait._encoding.layouts.layout import LayoutSettings
 from plait._encoding.text.rendered import RenderedText
 from plait._encoding.text.slot import Slot
 from plait._encoding.text.tokenizer import SpecialTokens, Tokenizer
@@ -133,3 +134,24 @@ class Renderer(ABC):
     def blank_rows(self) -> list[RenderedText]:
         """Render the rows that records without any text give, for a stream whose store does not mark them."""
         return []
+
+
+def layout_for(field: RenderedStream, renderer: Renderer) -> LayoutSettings:
+    """Pad a prompt on the left, so that every row ends where its answer starts. A decoder's own stream is not moved."""
+    if renderer.processor and field.position_ids is None:
+        field = replace(field, position_ids=False)  # a model may count an image's positions in its own way
+    if renderer.is_prompt and field.shift:
+        field = replace(field, layout="padded")
+    elif renderer.is_prompt:
+        # `generate` makes its own position ids, and older versions never advance those that they are given. So only a
+        # stream with chunks or choices has them, which is meant for a plain forward pass.
+        has_positions = any(slot.chunks or slot.choices for slot in field.slots.values())
+        field = replace(
+            field,
+            layout="padded",
+            padding_side="left",
+            position_ids=has_positions if field.position_ids is None else field.position_ids,
+            width=field.width if field.layout == "padded" else None,
+        )
+    traits = renderer.tokenizer.traits
+    return layout_settings_of(field, "right" if field.shift else traits.padding_side, traits.first_position)
