@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import xxhash
 
-from plait._core.arrays import Arrays, ragged_arrays, ragged_in
+from plait._core.arrays import ragged_arrays, ragged_in
 from plait._core.errors import Fault, show
 from plait._core.ragged import Array, Ragged, ranges
 from plait._core.randomness import hash_with
@@ -135,10 +135,6 @@ class ChatImages(Feature):
             np.array([each.image.key for row in rows for each in row], np.uint64), list(map(len, rows))
         )
         return keys + Ragged(hash_with(images.values, ranges(0, images.lengths)), images.offsets).reduce(np.add)
-
-    def are_of_images(self, arrays: Arrays, indices: Array) -> Array:
-        """Say for each of these stored tokens whether the processor wrote it for an image."""
-        return arrays[self._names.ids_by_image].take(indices) >= _NO_TOKEN
 
     def lay_out(self, rows: StreamRows, batch: BatchContext, stream: dict[str, Any]) -> None:
         for key, pairs in self._processor.traits.token_types.items():

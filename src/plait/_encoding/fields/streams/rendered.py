@@ -267,8 +267,7 @@ class RenderedNode(StreamNode):
             kinds = arrays[self.names.kinds].take(indices) % REPEATED
             return np.where(kinds == Kind.SUPERVISED, Kind.CONTENT, kinds)
         kinds = infer_kinds(self.tokenizer, arrays[self.names.ids].take(indices))
-        kinds = np.where(self.renderer.are_template_tokens(texts), Kind.TEMPLATE, kinds)
-        return np.where(self._images.are_of_images(arrays, indices), Kind.PLACEHOLDER, kinds) if self._images else kinds
+        return np.where(self.renderer.are_template_tokens(texts), Kind.TEMPLATE, kinds)
 
     def are_blank(self, arrays: Arrays, stored: Array) -> Array:
         if not self._has_kinds:
