@@ -47,6 +47,13 @@ def jpeg(width, height, seed=0, orientation=1):
     return file.getvalue()
 
 
+def chat(*seeds, answer="Blocks."):
+    """A record with a picture for each seed. Their sizes differ too."""
+    question = "<image>" * len(seeds) + "What?"
+    messages = [{"role": "user", "content": question}, {"role": "assistant", "content": answer}]
+    return {"messages": messages, "images": [png(40 + 20 * seed, 40, seed) for seed in seeds]}
+
+
 @cache
 def processor(family):
     """Shared between tests, so copy it before you change it. SmolVLM's has small tiles here, to be quick."""

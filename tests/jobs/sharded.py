@@ -6,22 +6,14 @@ from pathlib import Path
 
 import torch
 import transformers
-from accelerate import Accelerator, DistributedType, PartialState
+from accelerate import Accelerator
 from architectures import as_padded, batch_for, build
+from sharding import SHARDING, ShardingAccelerator, whole_weights
 from tiny import arguments, language_data, language_model
 from torch.distributed.fsdp import fully_shard
 
 import plait
 from plait.integrations import Trainer
-
-
-class ShardingAccelerator(Accelerator):
-    """accelerate shards only on GPUs, and would fall back to DDP here."""
-
-    def __init__(self, *args, fsdp_plugin=None, **kwargs):
-        super().__init__(*args, fsdp_plugin=fsdp_plugin, **kwargs)
-        self.state.distributed_type = PartialState().distributed_type = DistributedType.FSDP
-        self.state.fsdp_plugin = fsdp_plugin
 
 
 def loss_in_parts(model, batch):
@@ -34,14 +26,9 @@ def loss_at_labels(model, batch):
     return -plait.ops.label_log_probs(model, batch.main).sum() / (batch["labels"][:, 1:] != -100).sum()
 
 
-def whole_weights(model):
-    return torch.cat([parameter.full_tensor().detach().flatten() for parameter in model.parameters()])
-
-
 def trained(model, data, **options):
-    sharding = {"fsdp": True, "fsdp_config": {"version": 2, "cpu_ram_efficient_loading": False}}
     batches = {"per_device_train_batch_size": 2, "per_device_eval_batch_size": 1, "gradient_accumulation_steps": 2}
-    args = arguments(folder, num_train_epochs=1, **batches, **sharding)
+    args = arguments(folder, num_train_epochs=1, **batches, **SHARDING)
     trainer = Trainer(model, args, train_dataset=data, **options)
     trainer.train()
     return trainer

@@ -73,6 +73,7 @@ def check_packing(
         tables: As for `spec.collate`.
         tolerance: The relative difference that still matches. By default the model's rounding is measured.
     """
+    from plait._model.images import why_images_cannot_be_packed
     from plait._model.pack_trial import PackTrial
     from plait._model.ranks import is_distributed
     from plait._model.trials import evaluating
@@ -85,6 +86,8 @@ def check_packing(
         return PackingCheck(False, inf, {"layout": "padded"}, f"{name} cannot be packed: {problem}. {_PAD}")
 
     packed = replace(node.layout.packed or Packed(), max_rows=None)
+    if node.reads_images and (reason := why_images_cannot_be_packed(model, has_mask=bool(packed.mask))):
+        return PackingCheck(False, inf, {"layout": "padded"}, f"{name} cannot be packed with its images: {reason}")
     first = node.layout.first_position
     if first is None:
         first = node.tokenizer.traits.first_position if node.tokenizer else 0
@@ -101,6 +104,8 @@ def check_packing(
         for candidate, position in _candidates(config, _mask_dtype(model), first):
             layout = replace(candidate, rows=packed.rows)
             is_new = (layout, position) != (packed, first)
+            if layout.mask and node.reads_images:
+                continue
             if is_new and not _compare(trial, config, layout, position, node.limit, tolerance).problem:
                 options["layout"] = replace(layout, max_rows=(node.layout.packed or Packed()).max_rows)
                 if position != first:

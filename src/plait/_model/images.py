@@ -16,7 +16,13 @@ from torch import Tensor
 from torch.nn import Module
 
 from plait._core.errors import Error
-from plait._model.anatomy import multimodal_backbones_of, parameters_of, transformers_models
+from plait._model.anatomy import (
+    has_flash_attention,
+    multimodal_backbones_of,
+    parameters_of,
+    towers_of,
+    transformers_models,
+)
 from plait._model.forwards import installed, is_traced
 from plait._model.trials import describe_error
 
@@ -76,6 +82,9 @@ def why_images_cannot_be_packed(model: Module, *, has_mask: bool, has_dimensions
         return f"it counts an image's positions in three dimensions, and a pack's positions count tokens. {cure}"
     if any(masks_by_token_type(each) and each not in compacted for each in multimodal.values()):
         return f"it lets an image's tokens see each other, and in a pack it looks for them in the wrong columns. {cure}"
+    towers = [tower for each in multimodal.values() for tower in towers_of(each)]
+    if any(has_flash_attention(tower.config) and not installed(tower) for tower in towers):
+        return f"its vision tower's flash attention may take the pack's bounds for those of its images. {cure}"
     return None
 
 

@@ -27,6 +27,7 @@ from plait._encoding.spec.assembling import Assembler
 from plait._encoding.spec.batch import Batch
 from plait._loading.loader import Loader
 from plait._loading.loader.loader import whole_source
+from plait.integrations._images import have_images
 
 _TOKENS_AT_ONCE = 2**22  # with their padding
 
@@ -64,6 +65,11 @@ def _has_tokens(column: pa.ChunkedArray) -> bool:
 
 def _table(records: RecordSet, rows: Array, epochs: Array, seed: int) -> pa.Table:
     assembler, stream = _plainly_padded(records)
+    if have_images(records).any():
+        raise SpecError(
+            "to_datasets cannot give images, and their tokens would be learnt without them. Train with plait's "
+            "Trainer or a Loader, or give the other trainer the records themselves and plait.compact(model)."
+        )
     longest = records.footprints(rows, epoch=None, seed=seed)[stream.path].longest.max()
     batch_size = max(_TOKENS_AT_ONCE // (int(longest) + 1), 1)
     plan = Ragged(rows, np.append(np.arange(0, len(rows), batch_size), len(rows)))

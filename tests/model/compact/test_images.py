@@ -1,6 +1,7 @@
 """Compacted models on the processors' own batches with images, against the plain call."""
 
 import copy
+import pickle
 from functools import cache
 
 import pytest
@@ -114,6 +115,38 @@ def test_left_padding_checkpointing_eager_attention_and_logits_at_the_labels(fam
         loss = -ops.label_log_probs(model, batch).sum() / (batch["labels"] != -100).sum()
         assert_equal(loss_and_gradients(model, loss), expected, tolerance=1e-3)
     assert not plait.savings(compact).unchanged
+
+
+def test_an_adapter_on_the_tower_and_the_text_may_come_after_compact_and_pickling():
+    peft = pytest.importorskip("peft")
+    compact, plain = twins("smolvlm")
+    batch = padded("smolvlm", PAIRS)
+    compact(**batch)
+    outcomes = []
+    for model in (compact := pickle.loads(pickle.dumps(compact)), plain):
+        torch.manual_seed(0)
+        adapted = peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"], init_lora_weights=False))
+        outcomes.append(outcome(adapted.train(), batch))
+    assert_equal(*outcomes, tolerance=1e-3)
+    assert plait.savings(compact).computed == 2 * distinct_prefixes("smolvlm", PAIRS)
+
+
+def test_a_tower_with_flash_attention_never_gets_a_packs_bounds():
+    def attention(module, query, key, value, mask, **options):
+        assert "cu_seq_lens_q" not in options
+        return torch.nn.functional.scaled_dot_product_attention(query, key, value).transpose(1, 2), None
+
+    transformers.AttentionInterface.register("flash_in_a_tower", attention)
+    compact, plain = twins("llava")
+    batch = padded("llava", PAIRS)
+    expected = outcome(plain, batch)
+    for model in (compact, plain):
+        model.model.vision_tower.config._attn_implementation = "flash_in_a_tower"
+    assert_equal(pack_outcome(compact, packed(batch)), expected, tolerance=1e-3)
+    with pytest.raises(AssertionError):
+        plain(**packed(batch))
+    with pytest.raises(plait.Error, match="may take the pack's bounds"):
+        ops.label_log_probs(plain, packed(batch))
 
 
 def test_the_tower_gets_only_the_distinct_images():

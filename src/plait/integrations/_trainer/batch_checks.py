@@ -16,6 +16,7 @@ from plait._encoding.spec.batch import MODEL_INPUTS, Batch
 from plait._input.unread import is_weight, seems_to_matter
 from plait._model.anatomy import is_compiled, is_stock, predicts_next
 from plait._model.guard import check_virtual_tokens, checked_calls
+from plait._model.images import has_images
 
 
 def streams_in(entries: Mapping[str, Any], path: str = "") -> Iterator[tuple[str, Mapping[str, Any]]]:
@@ -38,7 +39,8 @@ class CallChecker:
         """Check the calls within the block. Each `purpose` gets its own check, since other code makes its calls."""
         streams = dict(streams_in(batch))
         dataset = batch.info.datasets[0] if batch.info.datasets else ""
-        cases = {(purpose, dataset, path, layout) for path, each in streams.items() if (layout := _layout_of(each))}
+        layouts = {path: (_layout_of(each), has_images(each)) for path, each in streams.items()}
+        cases = {(purpose, dataset, path, layout) for path, layout in layouts.items() if any(layout)}
         if cases <= self._passed:
             yield
             return

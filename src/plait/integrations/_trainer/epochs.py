@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import json
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -21,6 +21,8 @@ from plait._core.errors import Error
 from plait._loading.loader import Loader
 from plait._loading.loader.loader import whole_source
 from plait._loading.loader.streaming.source import StreamingSource
+from plait._model.anatomy import transformers_models
+from plait._model.forwards import intercepting
 from plait.integrations._trainer import arguments
 from plait.integrations._trainer.hooks import incompatible
 
@@ -123,7 +125,8 @@ class ExactEpochs(transformers.Trainer):  # type: ignore[misc]
             (folder / _STATE_FILE).write_text(json.dumps(saved), encoding="utf-8")
         current = _random_states(self.args.device)
         _set_random_states(self.args.device, start.random_states)
-        super()._save_checkpoint(model, trial)
+        with intercepting(transformers_models(self.model).values(), _save_under_own_names, "save_pretrained"):
+            super()._save_checkpoint(model, trial)
         _set_random_states(self.args.device, current)
         # save_total_limit may have removed the whole folder.
         if self.args.should_save and folder.exists() and not (folder / TRAINER_STATE_NAME).exists():
@@ -192,6 +195,15 @@ class ExactEpochs(transformers.Trainer):  # type: ignore[misc]
         if max_steps > 0:
             return epoch + (done + max_steps - total) / (done + left), max_steps
         return epochs, total + max(math.ceil((epochs - epoch) * (done + left)) - done, 0)
+
+
+def _save_under_own_names(_model: Any, save: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Keep the weights' names in a checkpoint.
+
+    transformers saves many multimodal models' weights under older names. Trainer resumes by the present ones, and would
+    go on with the weights that the model had before training.
+    """
+    return save(*args, **kwargs, save_original_format=False)
 
 
 def _random_states(device: torch.device) -> list[torch.Tensor]:

@@ -15,9 +15,10 @@ from plait._core.errors import Error
 from plait._core.padding import IGNORED
 from plait._core.ragged import Ragged
 from plait._core.trees import map_leaves
-from plait._encoding.spec.batch import Batch
+from plait._encoding.spec.batch import MODEL_INPUTS, Batch
 from plait._loading.loader import Loader, Outputs
 from plait._loading.loader.collect import Collector
+from plait._model.images import has_images
 from plait._model.padding import is_left_padded
 
 
@@ -150,8 +151,13 @@ def generate(model: Any, inputs: Mapping[str, Any], options: Mapping[str, Any]) 
     in_prompt = mask.bool()
     if labels is not None:
         in_prompt, labels = _split_off_last_answers(in_prompt, labels)
+    others = {}
+    if has_images(inputs):  # the images all stand in the prompts, and their tokens' types move with them
+        others = {name: each for name, each in inputs.items() if name not in MODEL_INPUTS or "token_type" in name}
+        for name in [name for name in others if "token_type" in name]:
+            others[name], _ = _repadded(others[name], in_prompt, 0, pad_left=True)
     ids, mask = _repadded(ids, in_prompt, 0, pad_left=True)
-    return model.generate(input_ids=ids, attention_mask=mask.long(), **options)[:, ids.shape[1] :], labels
+    return model.generate(input_ids=ids, attention_mask=mask.long(), **others, **options)[:, ids.shape[1] :], labels
 
 
 def _split_off_last_answers(real: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:

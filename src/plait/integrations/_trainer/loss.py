@@ -14,7 +14,7 @@ from plait._core.errors import Error, show
 from plait._core.padding import IGNORED
 from plait._encoding.spec.batch import Batch
 from plait._model.anatomy import is_masked_lm, is_stock, predicts_next, unwrapped
-from plait.integrations._trainer import batch_checks, default_loss, hooks
+from plait.integrations._trainer import batch_checks, default_loss, hooks, images
 from plait.integrations._trainer.data_checks import is_classifier
 from plait.integrations._trainer.epochs import ExactEpochs
 from plait.integrations._trainer.evaluation import Evaluation, RunningMeans
@@ -25,6 +25,7 @@ _LOGGED_BY_TRAINER = ("epoch", "step", "grad_norm", "learning_rate", "runtime")
 class WeightedLoss(ExactEpochs):
     loss_is_scaled_for_ga = False
     _evaluation: Evaluation | None = None  # while a dataset is evaluated or predicted
+    _why_ranks_need_images: str | None = None  # if either all ranks' batches must have images, or none
     _predicting = False  # within `predict`, where a batch may lack labels
 
     def __init__(
@@ -56,6 +57,8 @@ class WeightedLoss(ExactEpochs):
         if self.is_in_train and "get_batch_samples" not in self._hooks_called:  # the run's first update
             hooks.require_ddp(self.accelerator, self.model_wrapped)
         batches, _ = super().get_batch_samples(epoch_iterator, num_batches, device)
+        if self._why_ranks_need_images:
+            images.require_ranks_alike(batches, self.accelerator, self._why_ranks_need_images)
         counts = torch.tensor([sum(map(self._weight_of, batches))], device=device)
         self._targets_per_rank = self.accelerator.gather(counts).sum().item() / self.args.world_size
         return batches, None

@@ -23,7 +23,7 @@ from plait._encoding.spec import Spec
 from plait._encoding.spec.batch import Batch
 from plait._loading.loader import Loader
 from plait._model.anatomy import is_stock, unwrapped
-from plait.integrations._trainer import arguments, data_checks, default_loss, distinct_budget, evaluation, hooks
+from plait.integrations._trainer import arguments, data_checks, default_loss, distinct_budget, evaluation, hooks, images
 from plait.integrations._trainer.loss import WeightedLoss
 from plait.integrations._trainer.specs import save_specs
 
@@ -118,7 +118,9 @@ class Trainer(WeightedLoss):
         """Save the model with the training set's spec."""
         super().save_model(output_dir, _internal_call=True)  # first, as a spec adds a tokenizer only if there is none
         if self.args.should_save and (trained := _rows_of(self.train_dataset)) is not None:
-            save_specs(trained, Path(output_dir or self.args.output_dir))
+            directory = Path(output_dir or self.args.output_dir)
+            images.save_processor(trained, self.processing_class, directory)
+            save_specs(trained, directory)
         if self.args.push_to_hub and not _internal_call:
             self.push_to_hub(commit_message="Model save", revision=self.args.hub_revision)
 
@@ -226,6 +228,8 @@ class Trainer(WeightedLoss):
             require_dataset(data, "A dataset to evaluate or predict on")
         if (rows := _rows_of(data)) is None:
             return
+        if self.args.world_size > 1 and images.reads_chat_images(rows) and (is_trained_on or self._is_sharded):
+            self._why_ranks_need_images = images.keep_ranks_in_step(self, rows, is_sharded=self._is_sharded)
         head, trained = unwrapped(self._bare_model), _rows_of(self.train_dataset)
         has_default_loss = not (self._loss_fn or self.compute_loss_func or self._has_own_compute_loss)
         shares_one_head = has_default_loss or not rows.separate  # the user's loss may have a head for each dataset
@@ -240,6 +244,7 @@ class Trainer(WeightedLoss):
             if records.spec in self._checked_specs:
                 continue
             data_checks.require_models_tokenizer(records.compiled, head, self.processing_class)
+            images.require_same_processor(records.compiled, self.processing_class)
             if head is not None and is_stock(head) and has_default_loss:
                 data_checks.require_hidden_labels(head, records.compiled)
             self._custom_fields.update(node.name for node in records.compiled.custom_nodes)

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from plait._core.errors import SpecError, show
 from plait._encoding.spec.batch import Batch
+from plait._model.images import has_images
 from plait.integrations.sentence_transformers._library import NO_CROSS_ENCODER
 
 _LABELS = ("label", "labels", "score", "scores")
@@ -37,6 +38,11 @@ class Collator:
                 "Collator takes the batches of a prepared dataset, not rows of texts. Pass Records(data) to the "
                 f"trainer, and batch_sampler=Sampler in its arguments. {NO_CROSS_ENCODER}"
             )
+        if _holds_images(batch):
+            raise SpecError(
+                "Collator gives the library's losses only text, so the batch's images would be left out. Train with "
+                "plait's Trainer and a loss_fn, or on the records themselves with the library's own collator."
+            )
         info = getattr(batch, "info", None)
         prompts = info._details.prompts if info else {}
         dataset = info.datasets[0] if info and info.datasets else ""
@@ -59,6 +65,10 @@ def route_of(routes: Mapping[str, Any], dataset: str, path: str) -> str | None:
     own = routes[dataset] if isinstance(routes.get(dataset), Mapping) else routes
     route = own.get(path or "main") or own.get(path.partition(".")[0])
     return route if isinstance(route, str) else None
+
+
+def _holds_images(fields: Mapping[str, Any]) -> bool:
+    return has_images(fields) or any(_holds_images(each) for each in fields.values() if isinstance(each, Mapping))
 
 
 def _is_stream(field: object) -> bool:

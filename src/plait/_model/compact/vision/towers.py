@@ -24,6 +24,7 @@ from plait._model.compact.router import Router
 from plait._model.compact.settings import ModuleScan
 from plait._model.compact.vision.copies import ImageTensors, take_runs
 from plait._model.forwards import Forward, is_traced, lock_of, named_arguments, plain_forward
+from plait._model.packs import FLASH_BOUNDS
 from plait._model.ranks import gathers_weights
 from plait._model.trials import MARGIN, NEGLIGIBLE, NUDGE, differences, evaluating
 
@@ -43,6 +44,8 @@ class TowerForward(Forward):
         self._found: dict[Any, Arrangement | None] = {}
 
     def __call__(self, module: Any, /, *args: Any, **kwargs: Any) -> Any:
+        # Many models hand the text's keywords to their tower, whose flash attention would cut its patches by them.
+        kwargs = {name: value for name, value in kwargs.items() if name not in FLASH_BOUNDS}
         if is_traced() or self._router.share is False or torch._C._are_functorch_transforms_active():  # noqa: SLF001
             return plain_forward(module)(*args, **kwargs)
         with lock_of(module):
