@@ -16,7 +16,9 @@ DEVICE = torch.device("cuda" if torch.cuda.is_available() else "cpu")
 
 def flags(description, *, sample, model, steps, batch_size, learning_rate):
     parser = argparse.ArgumentParser(description=description, formatter_class=argparse.ArgumentDefaultsHelpFormatter)
-    parser.add_argument("--data", default=str(files("plait") / "_sample" / sample), help="a file, a folder or a glob")
+    if sample:
+        default = str(files("plait") / "_sample" / sample)
+        parser.add_argument("--data", default=default, help="a file, a folder or a glob")
     parser.add_argument("--model", default=model, help="a hub name or a folder")
     parser.add_argument("--steps", type=int, default=steps, help="training steps")
     parser.add_argument("--batch-size", type=int, default=batch_size, help="records a step")

@@ -79,6 +79,17 @@ def test_a_student_comes_nearer_to_its_teacher_than_one_with_misaligned_values(m
 
 
 @pytest.mark.newest
+def test_a_model_names_pictures_better_than_one_that_saw_them_shuffled(tmp_path, monkeypatch, capsys):
+    import vision
+
+    vision.model("smolvlm", hidden_size=32).save_pretrained(tmp_path)
+    vision.processor("smolvlm").save_pretrained(tmp_path)
+    flags = "--model", tmp_path, "--pixels", 16, "--steps", 20, "--learning-rate", 0.01
+    before, after, control = run_example("pictures", monkeypatch, capsys, *flags)
+    assert after > max(before, control)
+
+
+@pytest.mark.newest
 def test_grpo_raises_a_reward_that_shuffled_rewards_do_not(models, monkeypatch):
     monkeypatch.syspath_prepend(EXAMPLES)
     grpo = runpy.run_path(str(EXAMPLES / "grpo.py"))

@@ -300,6 +300,25 @@ def test_a_pack_that_would_hide_an_image_from_itself_is_refused():
             call()
 
 
+def test_rows_share_a_prompt_whose_tokens_see_each_other_only_if_all_of_it_is_equal():
+    sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2}
+    text = {"model_type": "gemma", "num_key_value_heads": 1, "head_dim": 8, "use_bidirectional_attention": False}
+    config = transformers.PaliGemmaConfig(
+        text_config=sizes | text | {"vocab_size": 100, "initializer_range": 0.3},
+        vision_config=sizes | {"image_size": 8, "patch_size": 4, "vision_use_head": False},
+        image_token_index=99,
+        projection_dim=16,
+    )
+    plain = transformers.PaliGemmaForConditionalGeneration(config).eval()
+    compact = plait.compact(copy.deepcopy(plain))
+    ids = torch.tensor([[99] * 4 + row for row in ([5, 6, 7, 8], [5, 6, 7, 9], [5, 4, 7, 8])])
+    in_answer = (torch.arange(8) >= 6).expand(3, -1)
+    batch = {"input_ids": ids, "attention_mask": torch.ones_like(ids), "labels": ids.where(in_answer, -100)}
+    batch |= {"token_type_ids": in_answer.long(), "pixel_values": torch.randn(1, 3, 8, 8).repeat(3, 1, 1, 1)}
+    assert_equal(outcome(compact, batch), outcome(plain, batch), tolerance=1e-3)
+    assert plait.savings(compact).computed == 8 + 1 + 8
+
+
 def test_a_model_that_attends_to_its_images_goes_through_unchanged_and_takes_no_pack():
     sizes = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 2}
     text = sizes | {"num_attention_heads": 2, "num_key_value_heads": 1, "cross_attention_layers": [1]}
