@@ -84,8 +84,8 @@ def _plainly_padded(records: RecordSet) -> tuple[Assembler, StreamNode]:
     compiled = copy.copy(records.compiled)
     if compiled.custom_nodes:
         raise SpecError(
-            f"to_datasets cannot take {compiled.custom_nodes[0].name!r}, a field of your own, since it cannot tell "
-            "that field's padding from its values. Train with plait's Trainer or a Loader."
+            f"to_datasets cannot take {compiled.custom_nodes[0].name!r}, a field of your own, an Image or an Array, "
+            "since it cannot tell that field's padding from its values. Train with plait's Trainer or a Loader."
         )
     own = next(iter(compiled.streams.values()), None)
     if own is None or len(compiled.streams) > 1 or compiled.groups or own.keys != (own.name,):

@@ -39,7 +39,7 @@ def test_files_become_records_that_prepare_without_a_word(form, tmp_path, recwar
     header, line = FORMS[form]
     (tmp_path / "qrels").write_bytes((header + "".join(line.format(*each) for each in JUDGED)).encode())
     run = "".join(f"{query} Q0 {passage} 0 {score} bm25\n" for query, passage, score in RUN)
-    (tmp_path / "run.gz").write_bytes(gzip.compress(run.encode()))
+    (tmp_path / "run.gz").write_bytes(gzip.compress(run.encode(), mtime=0))
     queries = save(
         tmp_path / "queries.jsonl", [{"_id": id, "text": text, "metadata": {}} for id, text in QUERIES.items()]
     )
@@ -109,7 +109,7 @@ def test_a_querys_own_id_comes_before_that_of_its_row():
 
 
 @pytest.mark.parametrize(
-    ("name", "content"), [("qrels.gz", gzip.compress(b"")[:10] + b"\xff" * 20), ("qrels.xz", b"x" * 30)]
+    ("name", "content"), [("qrels.gz", gzip.compress(b"", mtime=0)[:10] + b"\xff" * 20), ("qrels.xz", b"x" * 30)]
 )
 def test_a_damaged_compressed_file_is_refused(name, content, tmp_path):
     (tmp_path / name).write_bytes(content)

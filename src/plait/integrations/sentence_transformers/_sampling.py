@@ -46,8 +46,8 @@ class Records(datasets.Dataset):  # type: ignore[misc]
         record_sets = data._records.named_datasets.values()
         if own := [node.name for records in record_sets for node in records.compiled.custom_nodes]:
             raise SpecError(
-                f"Records cannot take {own[0]!r}, a field of your own, since nothing shows that the model's encode "
-                "would make the same of a text. Train with plait.integrations.Trainer and a loss_fn."
+                f"Records cannot take {own[0]!r}, a field of your own, an Image or an Array, since nothing shows that "
+                "the model's encode would make the same of it. Train with plait.integrations.Trainer and a loss_fn."
             )
         identity = fingerprint([records.fingerprints for records in record_sets])
         super().__init__(pa.table({"record": numbers}), fingerprint=identity)

@@ -124,9 +124,9 @@ def test_another_encoding_is_refused_until_it_is_named(name, content, encoding):
 @pytest.mark.parametrize(
     ("name", "content", "words"),
     [
-        ("cut.jsonl.gz", gzip.compress(b'{"text": "a"}\n' * 99)[:-9], "cannot be read as gzip"),
+        ("cut.jsonl.gz", gzip.compress(b'{"text": "a"}\n' * 99, mtime=0)[:-9], "cannot be read as gzip"),
         ("plain.jsonl.gz", b'{"text": "a"}\n', "cannot be read as gzip"),
-        ("packed.jsonl", gzip.compress(b'{"text": "a"}\n'), "Add .gz"),
+        ("packed.jsonl", gzip.compress(b'{"text": "a"}\n', mtime=0), "Add .gz"),
         ("pointer.jsonl", b"version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
         ("sheet.xlsx", b"PK\x03\x04", "Save it as"),
     ],
