@@ -5,6 +5,7 @@ import copy
 import io
 import random
 from dataclasses import dataclass
+from functools import partial
 from itertools import chain
 
 import numpy as np
@@ -299,10 +300,10 @@ def test_a_system_message_inside_the_first_turn_stays_apart_from_what_follows():
         "{% if message.content is",
         "{% if loop.first %}{{ messages[0].content + '\n\n' }}{% endif %}{% if message.content is",
     )
-    chat = [message("system", "Be brief."), user(WIDE, "One?"), answer("1"), user("Two?"), answer("2")]
-    batch = collate(recipes.chat(processor, chat_template=template, max_length=24), [chat])
-    assert processor.tokenizer.decode(batch["input_ids"][0]).split()[1:4] == ["Be", "brief.", "Two?<|im_end|>"]
-    assert "pixel_values" not in batch
+    chat = [message("system", "Be brief."), user(WIDE, "One?"), answer("1"), user("Two?", TALL), answer("2")]
+    batch = collate(recipes.chat(processor, chat_template=template, max_length=36), [chat])
+    assert processor.tokenizer.decode(batch["input_ids"][0]).split()[1:4] == ["Be", "brief.", "Two?"]
+    assert len(batch["pixel_values"]) == 1
 
 
 def test_a_cut_takes_the_text_around_an_image_and_never_the_image(qwen):
@@ -314,6 +315,36 @@ def test_a_cut_takes_the_text_around_an_image_and_never_the_image(qwen):
     assert learnt(qwen, batch) == ["Yes.<|im_end|>"]
     with pytest.raises(plait.RecordError, match="after every allowed cut"):
         collate(recipes.chat(qwen, max_length=30), [chat])
+
+
+@pytest.mark.parametrize("kind", ["whole", "split", "pair"])
+def test_a_cut_never_takes_all_of_a_rows_images(qwen, kind):
+    def record(*first):
+        prompt = [user(*first), answer("A cat."), user("Its colour?")]
+        if kind == "pair":
+            return {"prompt": prompt, "chosen": [answer("Black.")], "rejected": [answer("White.")]}
+        return {"messages": [*prompt, answer("Black.")]}
+
+    recipe = recipes.preference if kind == "pair" else partial(recipes.chat, turns=kind)
+    records = [record(WIDE, "What is this?"), record("What purrs?")]
+    with pytest.raises(plait.RecordError, match=r"without any of its images.*too_long='skip'"):
+        recipe(qwen, max_length=50).collate(records, return_tensors="np")
+    with pytest.warns(UserWarning, match="Skipped 1 of 2"):
+        data = plait.prepare(records, recipe(qwen, max_length=50, too_long="skip"))
+    assert [(each.number, each.reason) for each in data.summary.skipped_records()] == [(0, "too long")]
+
+
+@pytest.mark.parametrize("cut", ["start", "end", "middle"])
+@pytest.mark.parametrize("size", [30, 900])  # most of a long text is never tokenized
+def test_the_texts_around_images_are_cut_as_one(qwen, cut, size):
+    texts = [" one" * size, " two" * 40, " three" * size]
+    chat = [user(texts[0], WIDE, texts[1], TALL, texts[2]), answer("Yes.")]
+    [whole] = expected(qwen, [chat])["input_ids"]
+    words = np.flatnonzero(np.isin(whole, qwen.tokenizer.encode(" one two three")))
+    for keep in (66, 80):
+        lost = {"start": words[:-keep], "end": words[keep:], "middle": words[keep // 2 : -keep // 2]}[cut]
+        field = plait.Chat("messages", qwen, max_length=len(whole) - len(lost), slots={"user": plait.Slot(cut=cut)})
+        assert plain(collate(plait.Spec({"chat": field}), [chat])["input_ids"]) == [np.delete(whole, lost).tolist()]
 
 
 def test_split_turns_have_the_images_so_far(processor):

@@ -150,17 +150,33 @@ def _cuttables(row: TokenRow) -> list[_Cuttable]:
 def _cut_longest_first(row: TokenRow, cuttables: list[_Cuttable], wanted: int) -> int:
     """Delete up to `wanted` tokens from slots of one order, and return how many went."""
     omissions = row.tokenized.omissions
-    full_sizes = [each.size + (omissions[each.span].tokens if each.span in omissions else 0) for each in cuttables]
+    texts = _by_text(row, cuttables)
+    full_sizes = [
+        sum(part.size + (omissions[part.span].tokens if part.span in omissions else 0) for part in parts)
+        for parts in texts
+    ]
     room = sum(cuttable.size for cuttable in cuttables) - wanted
     deleted = 0
-    for cuttable, keep in zip(cuttables, _share_room(full_sizes, room), strict=True):
-        if keep >= cuttable.size:
-            continue
-        if cuttable.span is not None:
-            deleted += _cut_span(row, cuttable, cuttable.span, keep)
-        elif row.context:
-            deleted += _cut_context(row, row.context, keep)
+    for parts, keep in zip(texts, _share_room(full_sizes, room), strict=True):
+        start, stop = lost_range(sum(part.size for part in parts), keep, parts[0].slot.cut)
+        for part in parts:
+            first, end = max(start, 0), min(stop, part.size)
+            if first < end and part.span is not None:
+                deleted += _cut_span(row, part, part.span, first, end)
+            elif first < end and row.context:
+                deleted += _cut_context(row, row.context, keep)
+            start, stop = start - part.size, stop - part.size
     return deleted
+
+
+def _by_text(row: TokenRow, cuttables: list[_Cuttable]) -> list[list[_Cuttable]]:
+    """Gather the parts of each text. Only a message has several."""
+    spans = row.tokenized.rendered.spans
+    texts: dict[str | int | None, list[_Cuttable]] = {}
+    for each in cuttables:
+        key = spans[each.span].name if each.span is not None and spans[each.span].is_part else each.span
+        texts.setdefault(key, []).append(each)
+    return list(texts.values())
 
 
 def _share_room(sizes: Sequence[int], room: int) -> list[int]:
@@ -173,16 +189,17 @@ def _share_room(sizes: Sequence[int], room: int) -> list[int]:
     return kept
 
 
-def _cut_span(row: TokenRow, cuttable: _Cuttable, index: int, keep: int) -> int:
+def _cut_span(row: TokenRow, cuttable: _Cuttable, index: int, start: int, stop: int) -> int:
+    """Delete a span's tokens from `start` up to `stop`, which count from its first, and return how many went."""
     if cuttable.slot.cut == "random":  # the row keeps these tokens, and each epoch draws which so many it loses
-        start, stop = cuttable.start + keep, cuttable.start + cuttable.size
+        end = cuttable.start + cuttable.size
+        start, stop = end - (stop - start), end
         row.cuts.append((start, stop - start, row.ids[start:stop]))
         return stop - start
     omitted = 0
     if omission := row.tokenized.omissions.get(index):  # estimated from the span's own tokens a character
         span = row.tokenized.rendered.spans[index]
         omitted = (omission.stop - omission.start) * cuttable.size // (span.end - span.start)
-    start, stop = lost_range(cuttable.size, keep, cuttable.slot.cut)
     row.delete(cuttable.start + start, cuttable.start + stop, omitted)
     return stop - start
 

@@ -44,13 +44,18 @@ def infer_kinds(tokenizer: Tokenizer, ids: Array) -> Array:
 
 
 class Span(NamedTuple):
-    """The characters of a segment that the column `name` filled."""
+    """The characters of a segment that the column `name` filled.
+
+    Attributes:
+        is_part: Whether a cut takes it and the other parts of that name as one text. Images may lie between them.
+    """
 
     segment: int
     start: int
     end: int
     name: str
     slot: Slot
+    is_part: bool = False
 
 
 class Context(NamedTuple):

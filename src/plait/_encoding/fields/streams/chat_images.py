@@ -109,15 +109,19 @@ class ChatImages(Feature):
         self.token_arrays = (names.images, names.ids_by_image)
 
     def check(self, token_row: TokenRow) -> Fault | None:
-        """Refuse a row whose cut took an image on which the tokens of another depend."""
+        """Refuse a row whose cut took all its images, or one on which the tokens of another depend."""
         kept = _kept_images(token_row)
-        if not 0 < len(kept) < len(token_row.tokenized.rendered.images):
+        if len(kept) == len(token_row.tokenized.rendered.images):
             return None
+        cure = "Raise max_length, lower the processor's resolution, or skip such records with too_long='skip'"
+        if not kept:
+            problem = "the cut would leave it without any of its images, though the rest may speak of them"
+            return Fault("too long", None, problem, cure)
         sizes = tuple((each.image.width, each.image.height) for each in kept)
         if self._processor.image_texts(sizes) == tuple(each.text for each in kept):
             return None
         problem = "the cut takes one of its images, and this processor would then give the others other tokens"
-        return Fault("too long", None, problem, "Raise max_length, or skip such records with too_long='skip'")
+        return Fault("too long", None, problem, cure)
 
     def encode(self, token_rows: Sequence[TokenRow | None]) -> dict[str, Array]:
         names, rows = self._names, [[] if each is None else _kept_images(each) for each in token_rows]
