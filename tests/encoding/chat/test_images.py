@@ -185,6 +185,7 @@ FORMS = {
     "TRL, one image": asking({"type": "image"}) | {"image": vision.picture(90, 40, 1)},
     "TRL, plain content": {"messages": [{"role": "user", "content": "What is this?"}, ANSWERED], "images": [WIDE]},
     "TRL, a completion": {"prompt": [user(WIDE, "What is this?")], "completion": [ANSWERED]},
+    "TRL, an index": asking({"type": "image", "index": 0, "max_pixels": None, "width": 90}) | {"images": [WIDE]},
     "datasets": asking({"type": "image"}) | {"images": [{"bytes": WIDE, "path": "gone.png"}]},
     "LLaMA-Factory": {"messages": [{"role": "user", "content": "<image>What is this?"}, ANSWERED], "images": [URL]},
     "Alpaca": {"instruction": "<image>What is this?", "output": "A wide one.", "images": f'["{URL}"]'},
@@ -222,6 +223,14 @@ def with_text(text, **columns):
         (with_text("<image>", images=[WIDE], image=TALL), "both this column and 'image'"),
         (with_text("<image><image>", images=[WIDE, b"no image"]), r"images\[1\].*none of the formats"),
         (with_text("<image>", images=[png(1500, 6)]), "refuses images of 1500 by 6 pixels"),
+        (asking({"type": "image", "index": 1}) | {"images": [WIDE]}, "index 1, and the count of images is 1"),
+        (asking({"type": "image", "index": -1}) | {"images": [WIDE]}, "index -1"),
+        (asking({"type": "image", "index": 1}) | {"images": [WIDE, TALL]}, "count of images is 2 .* parts .* is 1"),
+        (asking({"type": "image", "image": WIDE, "resized_height": 28}), "'resized_height' of an image"),
+        (asking({"type": "image", "image": WIDE, "caption": "Wide."}), "'caption' of an image"),
+        (asking({"type": "image_url", "image_url": {"url": URL, "max_pixels": 784}}), "'max_pixels' of an image"),
+        ({"messages": [user(WIDE, "<image>What?"), ANSWERED]}, "also the marker <image>.*Remove the marker"),
+        (with_text("<image>", images=[[WIDE, TALL]]), "Flatten it"),
         (with_text("A \ufdd4 sign"), "noncharacter"),
         (asking({"type": "video", "video": "a.mp4"}), "reads no video or audio"),
         (asking({"type": "input_audio", "input_audio": {"data": ""}}), "reads no video or audio"),
@@ -239,6 +248,60 @@ def test_a_bad_record(qwen, record, problem):
     assert_same(batch, expected(qwen, CHATS[:1]))
 
 
+@pytest.mark.parametrize(("indices", "shown"), [((1, 0), (1, 0)), ((1.0, 0, 1), (1, 0, 1)), ((None, 0), (1, 0))])
+def test_a_parts_index_names_its_image(qwen, indices, shown):
+    images, parts = [WIDE, TALL], [{"type": "image", "index": index} for index in indices]
+    batch = recipes.chat(qwen).collate([with_text(parts, images=images)], return_tensors="np")
+    assert_same(batch, expected(qwen, [[user(*(images[number] for number in shown)), answer("A wide one.")]]))
+
+
+def test_a_rejected_side_has_no_images_of_its_own(qwen):
+    record = with_text("<image>", rejected_response="No.", images=[WIDE], rejected_images=[TALL])
+    with pytest.raises(plait.RecordError, match="share their prompt and its images") as error:
+        recipes.preference(qwen).collate([record], return_tensors="np")
+    assert "drop=" not in str(error.value)
+
+
+@pytest.mark.parametrize("family", ["gemma3", "smolvlm"])
+def test_the_template_gets_the_records_own_parts(family):
+    processor = vision.processor(family)
+    chats = [
+        [message("system", " Be ", " brief. "), user("", WIDE, ""), answer(" Wide. ")],
+        [user(" One, ", "", " two\n"), answer("Three, ", " four."), user(""), answer("Five.")],
+    ]
+    batch = collate(recipes.chat(processor), chats)
+    assert_same(batch, expected(processor, chats))
+    assert all(word in learnt(processor, batch)[1] for word in ("Three", "four", "Five"))
+
+
+def test_parts_do_not_add_up_to_a_control_token(qwen):
+    batch = collate(recipes.chat(qwen), [[user("a <|image", "_pad|> b"), answer("Yes.")]])
+    assert qwen.image_token_id not in batch["input_ids"]
+
+
+@pytest.mark.parametrize(
+    "written", ["message.content", "'' + message.content", "message.content[0].text or message.content"]
+)
+def test_parts_are_joined_for_a_template_that_takes_no_list(qwen, written):
+    template = qwen.chat_template.replace("content is string", "content is string or message.role != 'user'")
+    spec = recipes.chat(qwen, chat_template=template.replace("{{ message.content }}", "{{ " + written + " }}"))
+    chat = [message("system", "Be ", "brief."), user(WIDE, "What?"), answer("Wi", "de.")]
+    assert_same(collate(spec, [chat]), expected(qwen, [chat]))
+
+
+def test_results_that_are_put_in_order_keep_their_images(qwen):
+    template = qwen.chat_template.replace("{{ '<|im_end|>", "{{ message.tool_calls or '' }}{{ '<|im_end|>")
+    calls = [{"id": id, "type": "function", "function": {"name": "look", "arguments": {}}} for id in "ab"]
+
+    def batch(ids, images):
+        results = [{"role": "tool", "tool_call_id": id, "content": f"{id}: <image>"} for id in ids]
+        chat = [user("Look."), {"role": "assistant", "tool_calls": calls}, *results, ANSWERED]
+        spec = recipes.chat(qwen, chat_template=template)
+        return spec.collate([{"messages": chat, "images": images}], return_tensors="np")
+
+    assert plain(batch("ba", [TALL, WIDE]).main) == plain(batch("ab", [WIDE, TALL]).main)
+
+
 def test_an_image_that_the_template_leaves_out(qwen):
     template = qwen.chat_template.replace("part.type == 'image'", "part.type == 'image' and message.role == 'user'")
     with pytest.raises(plait.RecordError, match=r"count of images is 1, and that of <\|image_pad\|>"):
@@ -254,11 +317,12 @@ def test_a_tokenizer_refuses_images(form):
 def test_a_text_never_becomes_an_image_token(processor):
     token = getattr(processor.tokenizer, "image_token", processor.image_token)
     chat = [user(WIDE, f"Is {token} a token?"), answer(f"Yes, {token} is.")]
-    batch, id = collate(recipes.chat(processor), [chat]), processor.tokenizer.convert_tokens_to_ids(token)
+    spec = recipes.chat(processor, escape="always" if token == "<image>" else True)
+    batch, id = collate(spec, [chat]), processor.tokenizer.convert_tokens_to_ids(token)
     assert (batch["input_ids"] == id).sum() == (expected(processor, CHATS[:1])["input_ids"] == id).sum()
     assert f"Is {token} a token?" in processor.tokenizer.decode(batch["input_ids"][0])
     with pytest.raises(plait.RecordError, match="only an image may give"):
-        collate(recipes.chat(processor, escape=False), [chat])
+        collate(recipes.chat(processor, escape=False), [[user(WIDE, "Is it?"), chat[1]]])
 
 
 def test_nor_does_a_plain_string(qwen):

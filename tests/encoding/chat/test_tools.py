@@ -158,3 +158,15 @@ def test_broken_arguments_are_never_learnt_but_may_be_history(arguments):
         rows("qwen3", [with_turn(turn)])
     [(text, runs)] = rows("qwen3", [with_turn(turn | {"weight": 0})])
     assert ("Ob" in text, "Ob" in "".join(runs)) == (True, False)
+
+
+@pytest.mark.parametrize(("ids", "shown"), [(("b", "a"), ["Dry.", "Wet."]), (("b", None), ["Wet.", "Dry."])])
+def test_results_follow_their_calls_if_each_names_its_own(ids, shown):
+    calls = [call({"town": town}) | {"id": id} for id, town in (("a", "Oban"), ("b", "Perth"))]
+    results = [
+        {"role": "tool", "tool_call_id": id, "content": text} for id, text in zip(ids, ("Wet.", "Dry."), strict=True)
+    ]
+    record = {"messages": [user("Rain?"), assistant("", tool_calls=calls), *results, assistant("Yes.")]}
+    tok = chat_tokenizer("qwen3")
+    text = tok.decode(all_of([record], plait.recipes.chat(tok))[0]["input_ids"][0])
+    assert sorted(shown, key=text.index) == shown

@@ -21,6 +21,7 @@ from plait._encoding.chat.markers import TextSource
 from plait._encoding.chat.rendering import RenderedChat
 from plait._encoding.chat.template import ChatTemplate
 from plait._encoding.chat.turns import Turn
+from plait._input.messages.images import IMAGE_KEY
 from plait._input.messages.messages import Message
 from plait._input.messages.metadata import FLAGS, refuse_broken_off
 from plait._input.messages.providers import REASONING_KEYS
@@ -42,6 +43,10 @@ _REASONING_WORDS = frozenset({"thought", "think", "thinking", "reasoning", "rati
 _FLAG_WORDS = JUDGMENTS | {
     "train", "training", "learn", "supervise", "ignore", "skip", "correct", "rejected", "feedback"
 }  # fmt: skip
+_PICTURE_WORDS = _TEXT_WORDS | {
+    "caption", "alt", "description", "title", "ocr",
+    "resize", "resized", "min", "max", "pixel", "scale", "crop", "box", "bbox", "rotate", "rotation", "tile", "patch",
+}  # fmt: skip
 
 
 @dataclass
@@ -60,6 +65,9 @@ class ChatChecker:
             where = f"[{index}]"
             for key, value in message.extras.items():
                 name = str(key)
+                if name.startswith(IMAGE_KEY):
+                    self._check_key_of_image(name.removeprefix(IMAGE_KEY), value, where)
+                    continue
                 if index in learnt and is_filled(value):
                     _check_flag(name, value, where, is_read=key in template.keys)
                 if key in template.keys:
@@ -69,6 +77,17 @@ class ChatChecker:
                 if _may_be_reasoning(name, value) and index in learnt and not message.reasoning:
                     self.drop("reasoning", f"the reasoning under {show(name)}, a key that it does not read", where)
                 self.notes.append(unread("message key", name, matters=False))
+
+    def _check_key_of_image(self, name: str, value: object, where: str) -> None:
+        if is_filled(value) and is_needed(name, frozenset(), _PICTURE_WORDS):
+            problem = (
+                f"nothing reads the key {show(name)} of an image's part, which may hold a text or change the image"
+            )
+            cure = (
+                "With map=, apply it to the image or make it a part of text, and remove it. Or set it in the processor"
+            )
+            raise Fault("unread key", where, problem, cure)
+        self.notes.append(unread("key of an image", name, matters=False))
 
     def check_texts(self, messages: Sequence[Message], chat: RenderedChat, learnt: Collection[int]) -> None:
         """Account for each text whose markers did not come through."""

@@ -17,7 +17,7 @@ from plait._encoding.chat.cuts import ChatSlots, Exchanges, MessageBounds, excha
 from plait._encoding.chat.delimiters import TurnDelimiters
 from plait._encoding.chat.formatter import ChatFormatter
 from plait._encoding.chat.images import insert_images
-from plait._encoding.chat.markers import escape_controls, map_strings
+from plait._encoding.chat.markers import escape_controls, map_strings, spells_a_control
 from plait._encoding.chat.options import VARIABLES_COLUMN
 from plait._encoding.chat.rendering import RenderedChat, insert_columns, render_chat
 from plait._encoding.chat.template import ChatTemplate
@@ -203,7 +203,8 @@ class ConversationRenderer:
 
     def _escape_message(self, message: Message) -> Message:
         slot = self.slots.answer if message.role == "assistant" else self.slots.user
-        text = self._escape(message.text, slot)
+        is_at_risk = message.is_split and slot.escape and spells_a_control(message.text, self.slots.control_pattern)
+        text = self._escape(message.joined if is_at_risk else message.text, slot)
         if message.reasoning or message.calls or message.extras:
             reasoning, calls, extras = self._escape([message.reasoning, message.calls, message.extras], slot)
             return message._replace(text=text, reasoning=reasoning, calls=calls, extras=extras)

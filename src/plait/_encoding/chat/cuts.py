@@ -188,7 +188,7 @@ class ChatSlots:
             if slot and source == previous and not self.control_pattern.search(chat.text, spans[-1].end, start):
                 spans[-1] = spans[-1]._replace(end=end)  # only a keyword lies between these two runs of one text
             elif slot:
-                is_part = bool(messages[source.message].images) and source.kind == "text" and source.column is None
+                is_part = messages[source.message].is_split and source.kind == "text" and source.column is None
                 spans.append(Span(0, start, end, source.column or f"{name}[{source.message}]", slot, is_part))
             previous = source
         return list(self.split_at_controls(spans, chat.text))

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from plait._core.errors import Fault, show
 from plait._core.strings import common_start
 from plait._encoding.chat.template import ChatTemplate
-from plait._input.messages.images import IMAGE, parts_of
+from plait._input.messages.images import IMAGE, NEXT_PART, parts_of
 from plait._input.messages.messages import Message
 from plait._input.messages.schemas import Path, parameter_paths
 from plait._input.messages.tools import Call, arguments_of, function_of, wrapped
@@ -59,6 +59,7 @@ class ChatFormatter:
     def __init__(self, template: ChatTemplate, variables: Mapping[str, Any], day: datetime.date | None) -> None:
         self.template, self._variables, self._day = template, variables, day
         self.dropped_from_schema = lru_cache(maxsize=4096)(self._dropped_from_schema)
+        self._takes_parts = lru_cache(self._shows_parts)
         self.before_image = lru_cache(self._before_image)
 
     def render(
@@ -84,16 +85,18 @@ class ChatFormatter:
             return ""
 
     def fit_messages(self, messages: Sequence[Message]) -> list[Message]:
-        """Give each call's arguments the template's format, and make "developer" "system" if the template lacks it."""
+        """Give calls' arguments the template's format, and do without "developer" or parts if it lacks those."""
         fitted = list(messages)
         for index, message in enumerate(messages):
-            if message.calls and "tool_calls" not in self.template.source:
+            if message.calls and not self._has_calls:
                 problem = "the record has tool_calls, which the chat template would drop"
                 raise Fault("dropped text", f"[{index}]", problem, "Pass a chat_template= that renders them")
             if message.calls:
                 fitted[index] = message._replace(calls=list(map(self._fit_call, message.calls)))
             elif message.role == "developer" and not self._shows_developer:
                 fitted[index] = message._replace(role="system")
+            if message.in_parts and not message.images and not self._takes_parts(fitted[index].role, message.is_split):
+                fitted[index] = fitted[index]._replace(text=message.joined, in_parts=False)
         return fitted
 
     def fit_tools(self, tools: Sequence[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -152,7 +155,7 @@ class ChatFormatter:
 
     def _as_dict(self, message: Message) -> dict[str, Any]:
         content = _as_blocks(message.text) if self._wants_blocks else message.text
-        if message.images:
+        if message.images or message.in_parts:
             parts = parts_of(message.text)
             content = [{"type": "image"} if part == IMAGE else {"type": "text", "text": part} for part in parts]
         result = {"role": message.role, "content": content}
@@ -168,6 +171,19 @@ class ChatFormatter:
         if message.extras:
             result.update(message.extras)
         return result
+
+    def _shows_parts(self, role: str, several: bool) -> bool:
+        """Whether this role's `content` may be a list, which some templates refuse, cut short or print as it is."""
+        text = FOLLOW_UP + NEXT_PART + RESULT if several else RESULT
+        question, own = Message("user", QUESTION), probe_message(role, text)._replace(in_parts=True)
+        before = {"assistant": [question], "tool": [question, *self.fit_messages([probe_answer(self._has_calls)])]}
+        chat = [own, question] if own.is_instruction else [*before.get(role, ()), own]
+        output = self._probe_dicts(list(map(self._as_dict, chat)))
+        return all(part in output for part in parts_of(text)) and f"'text': '{RESULT}'" not in output.replace('"', "'")
+
+    @property
+    def _has_calls(self) -> bool:
+        return "tool_calls" in self.template.source
 
     def _probe_tool(self, tool: dict[str, Any]) -> list[str]:
         """Render one tool with a system message and without, since some templates need one and some refuse one."""

@@ -18,6 +18,7 @@ from typing import Any, Literal, NamedTuple
 
 from plait._core.errors import Fault
 from plait._encoding.text.rendered import CharRange
+from plait._input.messages.images import NEXT_PART
 
 MARKER_PREFIX = "7304958162083541"  # no end of it is also its start, so a record's digits cannot run into a marker
 
@@ -37,7 +38,7 @@ class TextSource(NamedTuple):
     Attributes:
         column: The column whose text was put into the message, "" for a separator, or None for the message's own text.
         fragment: Tells apart several texts of one message that are alike in all else.
-        part: In a message with images, the number of the part within that fragment.
+        part: In a message of several parts, the number of the part within that fragment.
     """
 
     message: int
@@ -75,6 +76,12 @@ class TextMarker:
 def escape_controls(text: str, control_pattern: re.Pattern[str]) -> str:
     """Put an escape marker after the first character of each control token's name."""
     return control_pattern.sub(lambda name: name[0][0] + _ESCAPE + name[0][1:], text)
+
+
+def spells_a_control(text: str, control_pattern: re.Pattern[str]) -> bool:
+    """Whether a control token's name runs across a message's parts, once a template has trimmed and joined those."""
+    joined = "".join(part.strip() for part in text.split(NEXT_PART))
+    return len(control_pattern.findall(joined)) > len(control_pattern.findall(text))
 
 
 def map_strings(value: Any, change: Callable[[str], str], *, keys: bool) -> Any:

@@ -121,7 +121,7 @@ def render_chat(
 
 
 def _mark_parts(marker: TextMarker, text: str, source: TextSource) -> str:
-    """Mark each text beside a message's images by itself, so that no span holds an image."""
+    """Mark each of a message's parts by itself, so that no span holds an image."""
     parts = enumerate(parts_of(text))
     return NEXT_PART.join(part if part == IMAGE else marker.mark(part, source._replace(part=n)) for n, part in parts)
 
@@ -132,12 +132,12 @@ def _mark_message(
     if fragments:
         texts = [
             _mark_parts(marker, text, TextSource(index, "text", column, number))
-            if message.images and column is None
+            if message.is_split and column is None
             else marker.mark(text, TextSource(index, "text", column, number))
             for number, (text, column) in enumerate(fragments)
         ]
         return message._replace(text="".join(texts))
-    if message.images:
+    if message.is_split:
         text = _mark_parts(marker, message.text, TextSource(index))
     elif message.role == "assistant":
         thought, think_end, answer = message.text.rpartition(THINK_END)

@@ -77,6 +77,11 @@ def _passed_over(column: str, can_be_kept: bool) -> Fault:
     )
     if column in IMAGE_COLUMNS:
         cure = f"For a chat's images, pass the model's processor in the tokenizer's place. Otherwise: {cure}"
+    elif column.removeprefix("rejected_") in IMAGE_COLUMNS:
+        cure = (
+            "A pair's sides share their prompt and its images. With map=, make a later turn's images parts of that "
+            "side's messages, and remove the column where it repeats 'images'. Skip other pairs with on_error='skip'"
+        )
     return Fault("unread column", column, problem, cure)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from plait._input.messages.images import IMAGE, KEYS_OF_AN_IMAGE, image_in, join_parts
+from plait._input.messages.images import IMAGE, image_in, join_parts, unread_keys_of
 from plait._input.unread import is_filled
 
 UNREAD_BLOCK = "plait: a block that is not read"
@@ -59,7 +59,7 @@ class Content:
             return False
         self.texts.append(IMAGE)
         self.keys.setdefault(IMAGES, []).append(image)
-        self.keys |= {f"part.{key}": block[key] for key in block if key not in KEYS_OF_AN_IMAGE}
+        self.keys |= unread_keys_of(block)
         return True
 
     def _add_words(self, block: dict[str, Any], kind: object) -> bool:

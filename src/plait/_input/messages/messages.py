@@ -5,15 +5,17 @@ from __future__ import annotations
 import json
 import re
 from collections.abc import Mapping, Sequence
+from itertools import groupby
 from typing import Any, NamedTuple
 
 from plait._core.errors import Fault, not_among, show
 from plait._input.messages.blocks import IMAGES, TEXT_TYPES, UNREAD_BLOCK, Content, kind_of
+from plait._input.messages.images import NEXT_PART, JoinedParts
 from plait._input.messages.metadata import ROLES, WEIGHTS, spelling_of, switches
 from plait._input.messages.nulls import without_added_nulls
 from plait._input.messages.providers import BLOCK_REASONING, REASONING_KEYS, standard_turns
 from plait._input.messages.schemas import Tool
-from plait._input.messages.tools import Call, from_json_text, read_calls
+from plait._input.messages.tools import Call, answered_call, from_json_text, read_calls
 
 IN_PROMPT = "plait: in the prompt"
 """An adapter sets this key on the messages that come before a completion."""
@@ -36,6 +38,7 @@ class Message(NamedTuple):
         switched_off, switched_on: Whether a flag such as `"loss": false` says not to learn the message, or to learn it.
         in_prompt: Whether the message comes before a record's completion, and so is not learnt.
         images: Its images, in order. Its text has `IMAGE` in the place of each.
+        in_parts: Whether a template gets it as a list of parts. Its text has `NEXT_PART` between them.
     """
 
     role: str
@@ -48,6 +51,17 @@ class Message(NamedTuple):
     in_prompt: bool = False
     switched_on: bool = False
     images: Sequence[Any] = ()
+    in_parts: bool = False
+
+    @property
+    def joined(self) -> str:
+        """Its text, with nothing between the parts."""
+        return self.text.replace(NEXT_PART, "")
+
+    @property
+    def is_split(self) -> bool:
+        """Whether its text is in several parts, or has an image."""
+        return bool(self.images) or (self.in_parts and NEXT_PART in self.text)
 
     @property
     def is_learnt(self) -> bool:
@@ -58,8 +72,11 @@ class Message(NamedTuple):
         return self.role in ("system", "developer")
 
 
-def read_messages(conversation: object, field: str, tools: Sequence[Tool] | None) -> list[Message]:
-    """Read a list of `role`/`content` or `from`/`value` objects, or of a provider's own messages."""
+def read_messages(conversation: object, field: str, tools: Sequence[Tool] | None, *, keep_parts: bool) -> list[Message]:
+    """Read a list of `role`/`content` or `from`/`value` objects, or of a provider's own messages.
+
+    `keep_parts` is for a processor, whose template may write a list of texts otherwise than their joined text.
+    """
     if isinstance(conversation, str) and conversation.lstrip().startswith("["):  # as a table's cell holds it
         conversation = from_json_text(conversation, field)
     if not isinstance(conversation, list | tuple) or not conversation:
@@ -70,10 +87,38 @@ def read_messages(conversation: object, field: str, tools: Sequence[Tool] | None
         for number, turn in enumerate(conversation)
     ]
     turns = without_added_nulls(standard_turns(turns), tools, field)
-    return [_message(turn, f"{field}[{number}]") for number, turn in enumerate(turns)]
+    return [_message(turn, f"{field}[{number}]", keep_parts) for number, turn in enumerate(turns)]
 
 
-def _message(turn: Any, field: str) -> Message:
+def with_results_in_order(messages: list[Message]) -> list[Message]:
+    """Sort each run of tool results into the order of their calls, since most templates show no ids.
+
+    A column's images go by the record's own order, so they must be in the messages by now.
+    """
+    if not any(len(message.calls) > 1 for message in messages):
+        return messages
+    ordered: list[Message] = []
+    calls: list[Call] = []
+    for role, run in groupby(messages, lambda message: message.role):
+        own = list(run)
+        if role == "assistant":
+            calls = [call for message in own for call in message.calls]
+        ordered += _in_order_of(calls, own) if role == "tool" else own
+    return ordered
+
+
+def _in_order_of(calls: list[Call], results: list[Message]) -> list[Message]:
+    """Sort the results, and remove their calls from `calls`. Leave them as they are unless each names its call."""
+    numbers, waiting = [], list(range(len(calls)))
+    for result in results:
+        if (call := answered_call(calls, result.extras)) is None:
+            return results
+        numbers.append(waiting.pop(calls.index(call)))
+        calls.remove(call)
+    return [result for _, result in sorted(zip(numbers, results, strict=True))]
+
+
+def _message(turn: Any, field: str, keep_parts: bool) -> Message:
     spelling = _known_role(turn, field)
     role = ROLES[spelling]
     # Columnar formats give every message each key that any message has.
@@ -108,7 +153,10 @@ def _message(turn: Any, field: str) -> Message:
     is_on = any(on for flag, on in flags.items() if flag not in (*WEIGHTS, "label"))
     is_off = not all(flags.values())
     text = _text(content, field)
-    return Message(role, text, reasoning, calls, extras, keys, is_off, in_prompt, is_on and not is_off, images)
+    message = Message(role, text, reasoning, calls, extras, keys, is_off, in_prompt, is_on and not is_off, images)
+    if keep_parts and isinstance(content, JoinedParts) and NEXT_PART not in content:
+        return message._replace(text=NEXT_PART.join(content.parts), in_parts=True)
+    return message
 
 
 def _unread_part(kind: object, field: str) -> Fault:
@@ -169,4 +217,4 @@ def _text(value: object, field: str) -> str:
     if not isinstance(value, str):
         problem = f"a message's content is text, not {show(value)}"
         raise Fault("wrong type", field, problem, "Give it a string under 'content' or 'value'")
-    return value
+    return str(value)

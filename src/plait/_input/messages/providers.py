@@ -6,12 +6,12 @@ understood stays as it is, for `messages` to refuse.
 
 from __future__ import annotations
 
-import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from plait._input.messages.blocks import IMAGES, UNREAD_BLOCK, Content, as_call, as_result, without_nulls
 from plait._input.messages.metadata import ROLES, is_switched_off, role_of, spelling_of, switches
+from plait._input.messages.tools import Call, answered_call
 
 BLOCK_REASONING = "plait: reasoning in blocks"
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning", BLOCK_REASONING)
@@ -23,20 +23,12 @@ class _Entry(NamedTuple):
 
     Attributes:
         fragment: Whether it is only a call or reasoning, which forms one assistant's turn with its neighbours.
-        names_its_call: Whether it is a tool's result that says which call it answers, and so may come in any order.
+        names_its_call: Whether it is a tool's result that says which call it answers.
     """
 
     turn: Any
     fragment: bool = False
     names_its_call: bool = False
-
-
-class _OpenCall(NamedTuple):
-    """A call that waits for its result."""
-
-    number: int
-    id: object
-    name: object
 
 
 def standard_turns(turns: Sequence[Any]) -> list[Any]:
@@ -50,7 +42,7 @@ def standard_turns(turns: Sequence[Any]) -> list[Any]:
                 entries.append(entry)
     if not any(entry.fragment or entry.names_its_call for entry in entries):
         return [entry.turn for entry in entries]
-    return [_marked_if_broken_off(entry) for entry in _with_results_in_order(entries)]
+    return [_marked_if_broken_off(entry) for entry in _with_results_named(entries)]
 
 
 def _entries_of(given: Any) -> list[_Entry]:
@@ -190,35 +182,19 @@ def _marked_if_broken_off(entry: _Entry) -> Any:
     return entry.turn | {"status": "incomplete"} if is_broken_off else entry.turn
 
 
-def _with_results_in_order(entries: list[_Entry]) -> list[_Entry]:
-    """Sort each run of tool results into the order of their calls, and give each result its tool's name.
-
-    Most templates show no ids, so only the order says which call a result answers. Some templates ask for the name.
-    """
-    calls: list[_OpenCall] = []
-    keyed: list[tuple[int, float, _Entry]] = []
-    run = 0
+def _with_results_named(entries: list[_Entry]) -> Iterator[_Entry]:
+    """Give each tool result the name of its tool, since some templates ask for that."""
+    calls: list[Call] = []
     for entry in entries:
-        if not entry.names_its_call:
-            run += 1
-            if role_of(entry.turn) == "assistant":
-                calls = _calls_of(entry.turn)
-            keyed.append((run, -1, entry))
-        elif call := _answered(calls, entry.turn):
+        if role_of(entry.turn) == "assistant":
+            calls = _calls_of(entry.turn)
+        if entry.names_its_call and (call := answered_call(calls, entry.turn)):
             calls.remove(call)
-            keyed.append((run, call.number, entry._replace(turn={"name": call.name} | entry.turn)))
+            yield entry._replace(turn={"name": call["function"].get("name")} | entry.turn)
         else:
-            keyed.append((run, math.inf, entry))
-    return [entry for _, _, entry in sorted(keyed, key=lambda item: item[:2])]
+            yield entry
 
 
-def _calls_of(turn: dict[str, Any]) -> list[_OpenCall]:
+def _calls_of(turn: dict[str, Any]) -> list[Call]:
     calls = turn["tool_calls"] if isinstance(turn.get("tool_calls"), list) else []
-    known = (call for call in calls if isinstance(call, dict) and isinstance(call.get("function"), dict))
-    return [_OpenCall(index, call.get("id"), call["function"].get("name")) for index, call in enumerate(known)]
-
-
-def _answered(calls: list[_OpenCall], result: dict[str, Any]) -> _OpenCall | None:
-    """Find the call that a result answers: by its id, or else the first call of that name, since Gemini has no ids."""
-    by_id = (call for call in calls if call.id and call.id == result.get("tool_call_id"))
-    return next(by_id, None) or next((call for call in calls if call.name == result.get("name")), None)
+    return [call for call in calls if isinstance(call, dict) and isinstance(call.get("function"), dict)]

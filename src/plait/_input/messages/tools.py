@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from plait._core.errors import Fault, show
@@ -32,6 +33,13 @@ def arguments_of(call: Call) -> Any:
         return parse_cell(given) if given.strip() else {}
     except ValueError:
         return given
+
+
+def answered_call(calls: Sequence[Call], result: Mapping[str, Any]) -> Call | None:
+    """Find the call that a result answers: by its id, or else the first call of that name, since Gemini has no ids."""
+    by_id = (call for call in calls if call.get("id") and call["id"] == result.get("tool_call_id"))
+    by_name = (call for call in calls if call["function"].get("name") == result.get("name"))
+    return next(by_id, None) or next(by_name, None)
 
 
 def wrapped(function: Any) -> dict[str, Any]:

@@ -44,7 +44,7 @@ from plait._encoding.text.tokenizer import NO_SPECIAL_TOKENS, TokenizerLike
 from plait._encoding.vision.probing import processor_of, tokenizer_of
 from plait._input.images import StoredImage
 from plait._input.messages.image_columns import IMAGE_COLUMNS
-from plait._input.messages.messages import Message, read_messages
+from plait._input.messages.messages import Message, read_messages, with_results_in_order
 from plait._input.messages.schemas import read_tools
 
 
@@ -217,9 +217,9 @@ class ChatRenderer(Renderer):
                 own_tools = read_tools(tools[item], field.tools or "")
                 own_variables = read_variables(variables[item], VARIABLES_COLUMN)
                 if conversation is not None:
-                    messages = read_messages(conversation, field.column, own_tools)
+                    messages = read_messages(conversation, field.column, own_tools, keep_parts=bool(images))
                     messages = images.put_into(messages, item) if images else refuse_images(messages, field.column)
-                    chat = ChatRecord(messages, own_tools, own_variables, values)
+                    chat = ChatRecord(with_results_in_order(messages), own_tools, own_variables, values)
                 elif own_tools or own_variables:
                     raise _no_template(str(field.tools) if own_tools else VARIABLES_COLUMN)
                 elif images and images.of(item)[1]:
@@ -248,8 +248,8 @@ class ChatRenderer(Renderer):
     def _last_answer(self, messages: Sequence[Message]) -> str:
         """Return the text of the last answer that is learnt. A prompt has one only if its last message is an answer."""
         if self.is_prompt:
-            return messages[-1].text if messages and messages[-1].role == "assistant" else ""
-        return next((message.text for message in reversed(messages) if message.is_learnt), "")
+            return messages[-1].joined if messages and messages[-1].role == "assistant" else ""
+        return next((message.joined for message in reversed(messages) if message.is_learnt), "")
 
     def _render_sample(self, answer: str) -> RenderedText:
         chat = ChatRecord([Message("user", "a"), Message("assistant", answer)], values=dict.fromkeys(self.slots, ""))
@@ -302,7 +302,7 @@ def _split_turns(
         if learnt and learnt[-1] < len(chat.messages) - 1:
             items.note(item, _AFTER_THE_LAST_ANSWER)
         rows += [(item, number + 1) for number in learnt] or [(item, None)]
-        answers += [chat.messages[number].text for number in learnt] or [""]
+        answers += [chat.messages[number].joined for number in learnt] or [""]
         sizes.append(max(len(learnt), 1))
     digests = [short_identity(identity) for identity in identities]
     return Unrendered(

@@ -23,7 +23,7 @@ from plait._encoding.vision.pixels import process_once_each
 from plait._encoding.vision.running import Processor
 from plait._input.images import StoredImage, image_arrays, images_in, read_image
 from plait._input.messages.image_columns import IMAGE_COLUMNS, images_in_column, with_images
-from plait._input.messages.images import IMAGE, IN_THE_COLUMN, NEXT_PART
+from plait._input.messages.images import IMAGE, NEXT_PART, InTheColumn
 from plait._input.messages.messages import Message
 
 _NO_TOKEN = 1 << 31  # no id has this bit
@@ -50,7 +50,7 @@ class ImageColumns:
     def put_into(self, messages: Sequence[Message], item: int) -> list[Message]:
         """Return the messages with all their images, as `StoredImage`s."""
         for index, message in enumerate(messages):
-            if message.text.count(IMAGE) != len(message.images) or (NEXT_PART in message.text and not message.images):
+            if message.text.count(IMAGE) != len(message.images) or (NEXT_PART in message.text and not message.is_split):
                 problem = "it has an image outside its content, or its text holds the noncharacter U+FDD4 or U+FDD5"
                 raise Fault("bad text", f"{self._conversation}[{index}]", problem, "Remove that")
         column, values = self.of(item)
@@ -63,7 +63,7 @@ class ImageColumns:
 
     def _image(self, value: Any, item: int, column: str, number: int) -> Any:
         """Read an image, once for all members of a record. A part that waits for the column's image stays."""
-        if isinstance(value, str) and value == IN_THE_COLUMN:
+        if isinstance(value, InTheColumn):
             return value
         key = (self._items.owner(item), id(value))
         if key not in self._read:
