@@ -60,6 +60,11 @@ def lookup(value: Any, path: str) -> Any:
     return None
 
 
+def has_column(record: Record | None, path: str) -> bool:
+    """Say whether a record has this column, even if it is null."""
+    return record is not None and (path in record or path.partition(".")[0] in record)
+
+
 def refuse_list_as_text(value: Any, column: str) -> None:
     """Refuse a text such as "['a', 'b']", which is how a CSV file holds a list."""
     if isinstance(value, str) and _LIST_AS_TEXT.match(value):

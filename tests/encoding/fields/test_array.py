@@ -273,3 +273,21 @@ def test_a_class_derived_from_it_is_saved_as_the_users_own(tmp_path):
 
 def test_inspect_shows_its_lengths():
     assert "audio.values" in str(plait.inspect(plait.prepare(records(), SPEC)))
+
+
+def test_a_large_whole_number_beside_a_float_stays_exact():
+    spec, records = Spec({"x": Array("x", "int64")}), [{"x": [2**53 + 1, 1.0]}]
+    [loaded] = plait.Loader(plait.prepare(records, spec), batch_size=1, return_tensors="np")
+    for batch in (loaded, spec.collate(records, return_tensors="np")):
+        assert batch["values"].tolist() == [[2**53 + 1, 1]]
+
+
+@pytest.mark.parametrize("wrap", [lambda row: row[None], lambda row: [row]])
+def test_masked_entries_are_refused(wrap):
+    spec = Spec({"x": Array("x", "int64", shape=(None, 2))})
+    masked, whole = ({"x": wrap(np.ma.array([1, 2], mask=[0, last]))} for last in (1, 0))
+    assert spec.collate([whole], return_tensors="np")["values"].tolist() == [[[1, 2]]]
+    with pytest.raises(plait.RecordError, match="masked"):
+        spec.collate([masked], return_tensors="np")
+    with pytest.raises(plait.RecordError, match=r"masked|not None"):
+        plait.prepare([masked], spec)

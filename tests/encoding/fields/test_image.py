@@ -179,3 +179,21 @@ def test_a_users_own_field_reads_images():
         list(plait.Loader(data, batch_size=3, return_tensors="np"))
     with pytest.raises(plait.RecordError, match=r"record 1, field 'image': Corners.lay_out\(\) refused it: it is unl"):
         spec.collate([{"image": FILES[0]}, {"image": png(13, 5)}], return_tensors="np")
+
+
+@pytest.mark.parametrize("member", [FILES[1], {"bytes": FILES[1], "path": None}, {"image": None}])
+def test_a_member_never_gets_the_querys_image_for_its_own(member):
+    image = plait.Image("image", clip())
+    spec = plait.Spec({"query": image, "found": plait.Group(plait.Take("found"), {"image": image})})
+    with pytest.raises(plait.Error, match=r"only repeat its record's 'image'|it is empty"):
+        spec.collate([{"image": FILES[0], "found": [member]}], return_tensors="np")
+
+
+def test_an_edited_image_that_a_constant_names_makes_a_new_store(tmp_path):
+    take = plait.Take("members", constants={"image": "logo.png"})
+    spec = plait.Spec({"group": plait.Group(take, {"image": plait.Image("image", clip())})})
+    path = write_jsonl(tmp_path / "rows.jsonl", [{"members": ["a"]}])
+    for file in FILES[:2]:
+        (tmp_path / "logo.png").write_bytes(file)
+        [batch] = plait.Loader(plait.prepare(path, spec), batch_size=1, return_tensors="np")
+        np.testing.assert_array_equal(batch["group"]["image"]["pixel_values"], expected(file))

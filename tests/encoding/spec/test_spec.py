@@ -157,3 +157,8 @@ def test_a_subclass_of_a_field_is_saved_as_that_field(tmp_path):
     data = plait.prepare([{"text": "a"}], plait.Spec({"query": Query(tokenizer(GPT2))}), out=tmp_path)
     expected = plait.Spec({"query": plait.Text("query: {text}", tokenizer(GPT2), max_length=8)})
     assert plait.load(data.path).spec == expected
+
+
+def test_a_function_is_no_adapter():
+    with pytest.raises(plait.SpecError, match=r"plait\.adapters.*map=function"):
+        plait.Spec({"x": plait.Value("x", "int64")}, adapter=lambda record: record)

@@ -112,11 +112,11 @@ class Dataset:
     ) -> tuple[Dataset, Dataset]:
         """Hold out a random `fraction` of the records, and return the rest and those. Both keep their order.
 
-        Records with the same tokens stay on one side, and in retrieval those with the same query.
+        Records with the same tokens or the same image stay on one side, and in retrieval those with the same query.
 
         Args:
-            by: Keep together the records that are equal in this stream, value or kept column instead. With False,
-                each record is drawn by its number alone.
+            by: Keep together the records that are equal in this stream, value or kept column instead, or with
+                "images" in a chat's first image. With False, each record is drawn by its number alone.
         """
         records = self._records
         is_held_out = held_out(records, fraction, seed, by)

@@ -6,6 +6,7 @@ import json
 
 import numpy as np
 
+from plait._core.arrays import RECORD_KEYS
 from plait._core.errors import SpecError, show, suggest
 from plait._core.hashing import row_keys
 from plait._core.ragged import Array, Ragged
@@ -18,10 +19,11 @@ _BLOCK = 8192  # kept columns that are parsed at a time
 
 
 def family_names(records: RecordSet) -> list[str]:
-    """List the added values, fields and kept columns that records can be grouped by."""
+    """List the added values, fields, subjects and kept columns that records can be grouped by."""
     nothing = np.zeros(0, np.int64)
     fields = [node.name for node in records.compiled.nodes if node.content_keys(records.arrays, nothing) is not None]
-    return [*(name for group, name in records.added if group is None), *fields, *records.compiled.keep]
+    subjects = [name for node in records.compiled.nodes for name in node.subject_names]
+    return [*(name for group, name in records.added if group is None), *fields, *subjects, *records.compiled.keep]
 
 
 def family_keys(records: RecordSet, name: str) -> Array:
@@ -33,6 +35,8 @@ def family_keys(records: RecordSet, name: str) -> Array:
     for node in compiled.nodes:
         if node.name == name and (found := node.content_keys(records.arrays, stored)) is not None:
             return found
+    if (found := compiled.subject_keys(records.arrays, stored, name)) is not None:
+        return np.where(found, found, records.arrays[RECORD_KEYS].take(stored))  # those with none are no family
     column, keys = list(compiled.keep).index(name), []
     for start in range(0, len(stored), _BLOCK):
         kept = kept_columns(records.arrays, stored[start : start + _BLOCK])

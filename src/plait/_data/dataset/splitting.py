@@ -38,6 +38,8 @@ def _why_inseparable(records: RecordSet, by: str | Literal[False] | None) -> str
     if by is False or len(records.usable) == 1:
         return "it has one record"
     shared = "query" if records.compiled.query else "tokens"
+    if any(keys.any() for keys in _subjects(records, records.locate(records.usable))):
+        shared += " or image as another"
     return f"all its records have the same {shared}. To split it all the same, pass by=False"
 
 
@@ -47,7 +49,10 @@ def _keys(records: RecordSet, by: str | Literal[False] | None) -> Array:
     if by is False:
         return own_keys
     if by is None:
-        return _first_copies(_contents(records, records.locate(records.usable)), own_keys)
+        stored = records.locate(records.usable)
+        contents = _contents(records, stored)
+        subjects = [np.where(keys, keys, contents) for keys in _subjects(records, stored)]
+        return _first_linked([contents, *subjects], own_keys)
     require_family_name([records], by, "by")
     return family_keys(records, by)
 
@@ -70,6 +75,28 @@ def _contents(records: RecordSet, stored: Array) -> Array:
             if (own := node.content_keys(arrays, stored)) is not None:
                 keys = hash_with(keys, own)
     return keys
+
+
+def _subjects(records: RecordSet, stored: Array) -> list[Array]:
+    return [keys for node in records.compiled.nodes for keys in node.subjects(records.arrays, stored).values()]
+
+
+def _first_linked(links: list[Array], stored: Array) -> Array:
+    """Return, for each record, the lowest stored row that a chain of records, each equal in some link, leads to."""
+    if len(links) == 1:
+        return _first_copies(links[0], stored)
+    order = stored.argsort()
+    firsts = np.arange(len(stored))  # records go by their place in that order
+    links = [_first_copies(link[order], firsts) for link in links]
+    while any((firsts != firsts[link]).any() for link in links):
+        for link in links:
+            one, other = firsts, firsts[link]
+            np.minimum.at(firsts, np.maximum(one, other), np.minimum(one, other))
+            while ((further := firsts[firsts]) != firsts).any():  # so a long chain takes few rounds
+                firsts = further
+    linked = np.empty_like(stored)
+    linked[order] = stored[order][firsts]
+    return linked
 
 
 def _first_copies(contents: Array, stored: Array) -> Array:

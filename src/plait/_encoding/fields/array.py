@@ -16,6 +16,7 @@ from plait._encoding.fields.field import Field
 from plait._encoding.fields.labels.value import DTYPES
 from plait._encoding.fields.reading import as_python, converter, exact_array
 from plait._encoding.text.cutting import lost_range
+from plait._input.reading.number_arrays import has_masked_entries, may_be_rounded
 
 _NO_RAW_MEDIA = "plait decodes no audio and no video: compute the features first, as with map="
 _MEDIA_KEYS = (
@@ -140,11 +141,13 @@ def _numbers(value: Any, dtype: str) -> NDArray[Any]:
         is_object = isinstance(value, Mapping) and value.keys().isdisjoint(_MEDIA_KEYS)
         cure = "Name the key that has them, as in 'column.key'" if is_object else _NO_RAW_MEDIA
         raise ValueError(f"it must be numbers, not {show(value)}. {cure}")
+    if has_masked_entries(value):
+        raise ValueError("some of its entries are masked. Give them numbers with filled(), or remove them")
     found = _as_numpy(value)
     if found.dtype.kind == "f" and not dtype.startswith("float"):
         with np.errstate(invalid="ignore"):
             whole = found.astype(np.int64)
-        found = whole if (whole == found).all() else found
+        found = whole if (whole == found).all() and not may_be_rounded(value, found) else found
     if (exact := exact_array(found, dtype)) is not None:
         return exact
 

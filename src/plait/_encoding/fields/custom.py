@@ -45,7 +45,8 @@ from plait._encoding.fields.node import (
 )
 from plait._encoding.fields.reading import read_images
 from plait._encoding.fields.streams.stream import Stream, StreamNode
-from plait._input.images import StoredImage
+from plait._encoding.fields.subjects import first_subjects, rows_of_records
+from plait._input.images import StoredImage, first_image_keys
 
 _TARGET_KEYS = ("label", "labels", "shift_labels")
 
@@ -77,7 +78,9 @@ class CustomNode(Node):
         if not self._image_names <= self._columns.keys():
             raise SpecError(f"{method_name(self.field, 'reads_images')} must list columns that reads() names.")
         self.reads_images = bool(self._image_names)
+        self.subject_names = (self.path.replace("/", "."),) if self.reads_images else ()
         self.array_columns = [column for name, column in self._columns.items() if name in self.field.reads_arrays()]
+        self.media_columns = {*self.array_columns, *(self._columns[name] for name in self._image_names)}
         self.streams = {
             name: self._compile_stream(name, source) for name, source in sources.items() if isinstance(source, Stream)
         }
@@ -158,6 +161,14 @@ class CustomNode(Node):
         lists = [values for values in stored.values() if isinstance(values, ImageList)]
         return [[image for own in lists if (image := own[row])] for row in range(len(rows))]
 
+    def subjects(self, arrays: Arrays, rows: Array) -> dict[str, Array]:
+        if not (names := self._names(arrays, IMAGES) if self.reads_images else []):
+            return {name: np.zeros(len(rows), np.uint64) for name in self.subject_names}
+        own = rows_of_records(arrays, self.row_bounds, rows)
+        stored = arrays[self.ref_array].take(own.values)
+        keys = np.stack([first_image_keys(arrays, f"{self.path}.{name}{IMAGES}", stored) for name in names], 1)
+        return dict.fromkeys(self.subject_names, first_subjects(Ragged(keys.ravel(), own.offsets * len(names))))
+
     def _read(self, items: Items, state: EncodeState) -> tuple[dict[str, Any], Array, Array]:
         """Return what `reads` names for each row, how many rows each item has, and whether a stream cut the item."""
         sizes, cut, ids = np.ones(len(items), np.int64), np.zeros(len(items), np.bool_), {}
@@ -175,7 +186,10 @@ class CustomNode(Node):
             name: each if self.streams[name] is self._windowed else each.take(item_of_row) for name, each in ids.items()
         }
         for name, column in self._columns.items():
-            values = items.column(column, inherit=name not in self._may_lack)
+            if name in self._may_lack:
+                values = items.column(column, inherit=False)
+            else:
+                values = items.media_column(column) if column in self.media_columns else items.column(column)
             if name in self._image_names:
                 values = read_images(items, column, values)
             for item, value in enumerate(values):

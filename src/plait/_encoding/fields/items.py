@@ -29,6 +29,10 @@ class Items(ABC):
     def column(self, path: str, *, inherit: bool = True) -> list[Any]:
         """Return a column, with None where it is missing. With `inherit`, a member that lacks it gets its record's."""
 
+    def media_column(self, path: str) -> list[Any]:
+        """Return a column of images or arrays. Members get their record's only if none of them has it, even as null."""
+        return self.column(path)
+
     @abstractmethod
     def access(self, item: int, column: str) -> FileAccess:
         """Return which files and URLs the item's value in this column may name."""
@@ -121,6 +125,10 @@ class SomeItems(Items):
 
     def column(self, path: str, *, inherit: bool = True) -> list[Any]:
         values = self._items.column(path, inherit=inherit) if self._chosen else []
+        return [values[item] for item in self._chosen]
+
+    def media_column(self, path: str) -> list[Any]:
+        values = self._items.media_column(path) if self._chosen else []
         return [values[item] for item in self._chosen]
 
     def access(self, item: int, column: str) -> FileAccess:

@@ -162,6 +162,7 @@ class Node(ABC):
         reads: The columns that it reads, each with whether a record may lack it.
         also_reads: Columns that it reads if a record has them, though no declaration names them.
         reads_images: Whether it reads images, as `_input/images` describes.
+        subject_names: The names under which it gives `subjects`.
         keys: The entries that it adds to the batch.
         varies: Whether a record's entries differ from one epoch to the next.
         token_arrays: Its large stored arrays, which joining stores does not copy. Each has an entry for each token,
@@ -173,6 +174,7 @@ class Node(ABC):
     reads: Mapping[str, bool]
     also_reads: tuple[str, ...] = ()
     reads_images = False
+    subject_names: tuple[str, ...] = ()
     keys: tuple[str, ...]
     varies = False
     is_slow_to_lay_out = False  # if so, a streaming loader's workers build the batches too
@@ -206,6 +208,13 @@ class Node(ABC):
     def content_keys(self, arrays: Arrays, rows: Array) -> Array | None:
         """Return a hash that is equal for records, or members, that a model cannot tell apart."""
         return None
+
+    def subjects(self, arrays: Arrays, rows: Array) -> dict[str, Array]:
+        """Return, by name, a hash of what each record or member is about, such as its image, or 0 if it has no such.
+
+        A split keeps records with one subject on one side. `by=`, `together=` and `distinct=` take these names.
+        """
+        return {}
 
 
 # A built-in field registers with `compile_field` in its own file, and with the other two if their defaults do not fit.

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, reduce
 from typing import Any
+
+import numpy as np
 
 from plait._core.arrays import Arrays
 from plait._core.errors import SpecError, show, suggest
@@ -130,6 +132,11 @@ class CompiledSpec:
         name = next((group.query.name for group in self.groups if group.query), column)
         return next((node for node in self.nodes if node.name == name), name)
 
+    def subject_keys(self, arrays: Arrays, stored: Array, name: str) -> Array | None:
+        """Return each record's subject of this name, from the first field that gives it one. None if no field can."""
+        found = [node.subjects(arrays, stored)[name] for node in self.nodes if name in node.subject_names]
+        return reduce(lambda first, later: np.where(first, first, later), found) if found else None
+
     @property
     def is_table(self) -> bool:
         """Whether the records are a table's rows, whose ids are stored."""
@@ -190,6 +197,7 @@ class CompiledSpec:
         read = read.union(SPLIT_COLUMNS if self.unread_check.learns else ())
         texts = [node for node in self.text_streams if is_text(node) and not node.where.in_group]
         kept = _with_top_columns(list(self.keep))
+        takes = [take for group in self.groups if group.reads_images for take in group.takes]
         return Wanted(
             names=read | kept,
             watches=self.unread_check,
@@ -202,6 +210,7 @@ class CompiledSpec:
             vocabulary=None if TOKENS_COLUMN in kept else vocabulary_of(self.nodes),
             has_images=self.reads_images,
             as_arrays=frozenset(column for node in self.custom_nodes for column in node.array_columns) - kept,
+            constants=tuple(str(value) for take in takes for _, value in sorted((take.constants or {}).items())),
         )
 
     def table_columns(self) -> Wanted:

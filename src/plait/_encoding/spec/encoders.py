@@ -15,6 +15,7 @@ from plait._core.errors import Fault, show
 from plait._core.notes import Note
 from plait._core.ragged import Array, Ragged
 from plait._encoding.fields.compiling import combine_keys
+from plait._encoding.fields.custom import CustomNode
 from plait._encoding.fields.groups.ids import RECORD_IDS, id_keys
 from plait._encoding.fields.groups.table import ACCESS, Table
 from plait._encoding.fields.items import RecordItems
@@ -23,7 +24,7 @@ from plait._encoding.fields.node import EncodeState, Node
 from plait._encoding.fields.streams.text import is_text
 from plait._encoding.spec.compiled import CompiledSpec
 from plait._input.images import as_json
-from plait._input.records import ID_COLUMNS, Record, id_of, lookup, paths_in
+from plait._input.records import ID_COLUMNS, Record, has_column, id_of, lookup, paths_in
 
 SAMPLE = 1000  # the rows of a table that show which streams can be tokenized ahead, without a record
 
@@ -98,6 +99,8 @@ class TableEncoder:
         self._streams = [node for node in compiled.all_streams.values() if node.path in streams]
         self._groups = [group for group in compiled.groups if group.table == table]
         self._others = raw_columns(compiled, table, streams)
+        custom = [node for node in _member_nodes(compiled, table) if isinstance(node, CustomNode)]
+        self._media = sorted({column for node in custom for column in node.media_columns})
         self._reads_images = any(group.reads_images for group in self._groups)
         self._adapt = compiled.adapter.table_row if compiled.adapter else None
         self._state, self._unread_check = EncodeState(fast=fast, is_table=True), compiled.unread_check
@@ -113,7 +116,7 @@ class TableEncoder:
         for node in self._streams:
             arrays |= node.encode(items, self._state).arrays
             del arrays[node.names.ref]  # members point at the rows by their number
-        raw = [{name: v for name in self._others if (v := lookup(row, name)) is not None} for row in items.records]
+        raw = list(map(self._raw, items.records))
         if self._reads_images:
             raw = [row | {ACCESS: items.access(number, "")} for number, row in enumerate(raw)]
         arrays |= ragged_arrays("/table.raw", _as_json_rows(raw, _with_images if self._reads_images else _plain))
@@ -123,6 +126,11 @@ class TableEncoder:
         arrays |= {"/table.id": id_keys, "/table.usable": _usable(items), "/table.overlong": too_long}
         self._unread_check.check(items, [*self._others, *ID_COLUMNS, "contents"], can_be_kept=False)
         return _encoded(arrays, items)
+
+    def _raw(self, row: Record) -> dict[str, Any]:
+        """Return what other fields read. A null image or array stays, so that the record's does not take its place."""
+        nulls = {name: None for name in self._media if has_column(row, name)}
+        return nulls | {name: value for name in self._others if (value := lookup(row, name)) is not None}
 
 
 def _require_equal_rows(compiled: CompiledSpec, arrays: Arrays, items: RecordItems) -> None:

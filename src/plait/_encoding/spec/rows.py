@@ -96,6 +96,8 @@ def distinct_keys(compiled: CompiledSpec, arrays: Arrays, stored: Array, names: 
             pieces.append(node.positive_keys(arrays, stored))
         elif node and (keys := node.content_keys(arrays, stored)) is not None:
             pieces.append(Ragged(keys, np.arange(len(stored) + 1)))
+        elif (keys := compiled.subject_keys(arrays, stored, name)) is not None:
+            pieces.append(Ragged.from_lengths(keys[keys != 0], (keys != 0).astype(np.int64)))
         else:
             raise SpecError(f"{show(name)} is no stream, value or group of the spec. {suggest(name, nodes)}.")
     return side_by_side(pieces, len(stored), np.uint64)[0]

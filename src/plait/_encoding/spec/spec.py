@@ -45,6 +45,11 @@ class Spec:
         keep: str | Sequence[str] = (),
         adapter: Adapter | None = None,
     ) -> None:
+        if adapter is not None and not isinstance(adapter, Adapter):
+            raise SpecError(
+                f"adapter must come from plait.adapters or be a recipe's, not {show(adapter)}. To change records with "
+                "a function, pass plait.Source(path, map=function)."
+            )
         if isinstance(fields, Mapping):
             fields = dict(fields)
             if main is None and len(fields) == 1:

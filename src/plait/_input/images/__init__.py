@@ -24,7 +24,16 @@ own, and the assembler finds the record and names it.
 """
 
 from plait._input.images.decoding import blank_image
-from plait._input.images.stored import StoredImage, image_arrays, images_in
+from plait._input.images.stored import StoredImage, first_image_keys, image_arrays, images_in
 from plait._input.images.values import as_json, is_pil_image, read_image
 
-__all__ = ["StoredImage", "as_json", "blank_image", "image_arrays", "images_in", "is_pil_image", "read_image"]
+__all__ = [
+    "StoredImage",
+    "as_json",
+    "blank_image",
+    "first_image_keys",
+    "image_arrays",
+    "images_in",
+    "is_pil_image",
+    "read_image",
+]

@@ -18,6 +18,7 @@ from plait._core.ragged import Array, Ragged, starts_and_lengths
 from plait._input.images.decoding import decode
 
 _HEADER = struct.Struct("<II16sQ?Q")  # width, height, checksum, file size, whether a path follows, and its length
+_KEY_BYTES = np.arange(8, 16)  # of a header: the start of its checksum
 
 
 @dataclass(frozen=True)
@@ -78,6 +79,15 @@ def images_in(arrays: Arrays, name: str, rows: Array) -> list[list[StoredImage]]
     starts, lengths = starts_and_lengths(arrays[f"{name}.offsets"], rows)
     bounds = zip(starts.tolist(), (starts + lengths).tolist(), strict=True)
     return [list(_images_of(arrays[name][start:stop].data)) if start < stop else [] for start, stop in bounds]
+
+
+def first_image_keys(arrays: Arrays, name: str, rows: Array) -> Array:
+    """Return the `key` of the first image that `image_arrays` stored for each of these rows, or 0 if it has none."""
+    starts, lengths = starts_and_lengths(arrays[f"{name}.offsets"], rows)
+    keys, filled = np.zeros(len(rows), np.uint64), lengths > 0
+    if filled.any():
+        keys[filled] = arrays[name].take((starts[filled, None] + _KEY_BYTES).ravel()).view("<u8")
+    return keys
 
 
 def _parts_of(image: StoredImage) -> tuple[bytes, bytes | memoryview]:

@@ -73,7 +73,8 @@ def hash_named_files(pieces: Iterable[Piece], wanted: Wanted) -> tuple[str, str]
     for number, (_, record) in enumerate(records_in(pieces)):
         if not isinstance(record, RecordWithAccess):
             continue
-        for place, text in enumerate(_texts_in([value for name, value in record.items() if name in wanted])):
+        values = [value for name, value in record.items() if name in wanted]
+        for place, text in enumerate(_texts_in([values, wanted.constants])):
             with suppress(Fault, OSError, ValueError):
                 if len(text) < _LONGEST_PATH and os.path.isfile(record.access.absolute(text) or ""):  # noqa: PTH113
                     path = record.access.permitted_path(text)

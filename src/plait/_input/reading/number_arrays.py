@@ -25,12 +25,28 @@ def arrays_in(record: Mapping[str, Any], columns: Collection[str]) -> dict[str, 
     arrays = {}
     for column in columns:
         try:
-            array = np.asarray(record.get(column))
+            array = np.asarray(value := record.get(column))
         except (ValueError, TypeError, RuntimeError):  # lists of unlike length, or a tensor that NumPy cannot take
             continue
-        if array.ndim and array.dtype.kind in "biuf":
+        if (
+            array.ndim
+            and array.dtype.kind in "biuf"
+            and not (has_masked_entries(value) or may_be_rounded(value, array))
+        ):
             arrays[column] = array.copy()
     return arrays
+
+
+def has_masked_entries(value: Any) -> bool:
+    """Say whether a NumPy mask hides any entry. `np.asarray` would drop that mask."""
+    if isinstance(value, list | tuple) and value and isinstance(value[0], np.ndarray):
+        return any(map(np.ma.is_masked, value))
+    return bool(np.ma.is_masked(value))
+
+
+def may_be_rounded(value: Any, array: Array) -> bool:
+    """Say whether NumPy may have rounded a large whole number of a list, to make an `array` of floats."""
+    return isinstance(value, list | tuple) and array.dtype == np.float64 and bool((abs(array) >= 2.0**53).any())
 
 
 def array_digest(array: Array) -> str:

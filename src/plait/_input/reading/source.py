@@ -97,6 +97,7 @@ class Wanted:
         vocabulary: The tokenizer's, if the spec takes files of token ids.
         has_images: Whether the spec reads images, which records may hold as objects or name as files.
         as_arrays: The columns in which readers may give NumPy arrays for lists of numbers.
+        constants: The spec's own texts that may name an image's file, as a record's do.
     """
 
     names: frozenset[str]
@@ -110,6 +111,7 @@ class Wanted:
     vocabulary: Vocabulary | None = None
     has_images: bool = False
     as_arrays: frozenset[str] = frozenset()
+    constants: tuple[str, ...] = ()
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.names)

@@ -28,6 +28,6 @@ def distinct_fields(specs: Sequence[CompiledSpec], distinct: bool | list[str]) -
     """Give each plan the fields that its spec has. A name that none has is kept, for the error that it raises."""
     if isinstance(distinct, bool):
         return [distinct] * len(specs)
-    known = [{node.name for node in compiled.nodes} for compiled in specs]
+    known = [{name for node in compiled.nodes for name in (node.name, *node.subject_names)} for compiled in specs]
     unknown = set(distinct).difference(*known)
     return [[name for name in distinct if name in own | unknown] for own in known]

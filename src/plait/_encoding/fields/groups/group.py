@@ -41,6 +41,7 @@ from plait._encoding.fields.streams.crops import CroppedNode
 from plait._encoding.fields.streams.stream import StreamNode
 from plait._encoding.fields.streams.text import is_text
 from plait._encoding.fields.streams.unique_rows import identities_of
+from plait._encoding.fields.subjects import common_subjects
 
 
 @suggests_options
@@ -121,6 +122,7 @@ class GroupNode(Node):
         self.reads = reads | {column: picker.take.optional for picker in self.pickers for column in picker.columns}
         self.also_reads = tuple(column for node in self.nodes for column in node.also_reads)
         self.reads_images = any(node.reads_images for node in self.nodes)
+        self.subject_names = tuple(name for node in self.nodes for name in node.subject_names)
         self._fields_vary = any(node.varies for node in self.nodes)
         self.varies = self._fields_vary or any(picker.varies for picker in self.pickers)
         self.token_arrays = (self.ids.text, *(name for node in self.nodes for name in node.token_arrays))
@@ -141,6 +143,8 @@ class GroupNode(Node):
                 encoded.append(_encode_with_table(node, members, table, state))
             else:
                 encoded.append(node.encode(members, state))
+        if not (self.where.inference and any(map(_reads_less_in_inference, self.nodes))):
+            members.refuse_unread_members()
         arrays = {name: values for each in encoded for name, values in each.arrays.items()}
         arrays[self.candidates.offsets] = members.offsets
         if self.candidates.is_sorted:
@@ -221,6 +225,14 @@ class GroupNode(Node):
             keys = hash_with(keys, other)
         return keys
 
+    def subjects(self, arrays: Arrays, rows: Array) -> dict[str, Array]:
+        """Return those that all of a record's members share, as the two sides of a pair do their prompt's image."""
+        if not self.subject_names:
+            return {}
+        starts, counts = self.candidates.of_records(arrays, rows)
+        found = (each for node in self.nodes for each in node.subjects(arrays, ranges(starts, counts)).items())
+        return {name: common_subjects(Ragged.from_lengths(keys, counts)) for name, keys in found}
+
     def positive_keys(self, arrays: Arrays, rows: Array) -> Ragged:
         """Return the keys of all of each record's members of the first Take."""
         starts, counts = self.candidates.of_role(arrays, rows, 0)
@@ -277,6 +289,11 @@ class GroupNode(Node):
             for node in self.nodes
             for path, stream in node.footprints(arrays, members.values, epoch, seed).items()
         }
+
+
+def _reads_less_in_inference(node: Node) -> bool:
+    """Say whether it may do without an answer or a label, which can be all that a member has of its own."""
+    return node.is_prompt if isinstance(node, StreamNode) else not isinstance(node, CustomNode)
 
 
 def _find_query(field: Group, where: Placement) -> StreamNode | ValueNode | CustomNode | None:

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from plait._core.errors import Fault, TooLong, show
+from plait._core.errors import Fault, SpecError, TooLong, show
 from plait._core.notes import Note
 from plait._core.ragged import Array
 from plait._encoding.fields.groups.table import Table
@@ -26,7 +26,17 @@ from plait._input.member_lists import (
     pop_ids,
     read_members,
 )
-from plait._input.records import COUNTS_AS, ID_COLUMNS, Record, id_text, lookup, missing, paths_in, refuse_list_as_text
+from plait._input.records import (
+    COUNTS_AS,
+    ID_COLUMNS,
+    Record,
+    has_column,
+    id_text,
+    lookup,
+    missing,
+    paths_in,
+    refuse_list_as_text,
+)
 from plait._input.unread import is_filled, is_needed, is_weight, unread
 
 _ID_LIKE = re.compile(r"(?=.*\d)[\w#:./-]{1,64}", re.ASCII)
@@ -54,6 +64,8 @@ class MemberItems(Items):
         self._linked: Sequence[Record | None] | None = None
         self._table_columns: Collection[str] = ()
         self._asked: set[str] = set()
+        self._gave_own = np.zeros(len(self), np.bool_)  # whether a field has read anything of the member or its row
+        self._inherited: dict[int, str] = {}  # by record, the first column that its members took from it
 
     def __len__(self) -> int:
         return self._bounds[-1]
@@ -147,9 +159,48 @@ class MemberItems(Items):
         values = self.own_column(path)
         if self._linked is not None:
             values = [lookup(row, path) if own is None else own for own, row in zip(values, self._linked, strict=True)]
+        if not self._gave_own.all():
+            self._gave_own |= np.array([value is not None for value in values], np.bool_)
         if inherit:
-            self._inherit(path, values)
+            self._inherit(path, values, self._records.inherited(path))
         return values
+
+    def media_column(self, path: str) -> list[Any]:
+        values, of_records = self.column(path, inherit=False), self._records.inherited(path)
+        for record, value in enumerate(of_records):
+            if value is not None and self._any_member_has(record, path):
+                of_records[record] = None
+        self._inherit(path, values, of_records)
+        return values
+
+    def _any_member_has(self, record: int, path: str) -> bool:
+        first, stop = record * len(self._takes), (record + 1) * len(self._takes)
+        own = [member for members in self._lists[first:stop] for member in members.objects or [members.lists]]
+        rows = self._linked[self._bounds[first] : self._bounds[stop]] if self._linked else ()
+        return any(has_column(each, path) for each in (*own, *rows))
+
+    def refuse_unread_members(self) -> None:
+        """Fail the members that are only a copy of their record, since the fields have read nothing of their own."""
+        if not self._inherited:
+            return
+        is_read = self._gave_own | ((self.table_rows >= 0) & bool(self._table_columns))
+        for item in (~is_read).nonzero()[0].tolist():
+            number, _ = self._locate(item)
+            record, role = divmod(number, len(self._takes))
+            if record in self.faults or (path := self._inherited.get(record)) is None:
+                continue
+            members, column = self._lists[number], self._list_names[role]
+            if members.size == 1 and column in (path, path.partition(".")[0]):  # the record's column is this member
+                continue
+            rename = f"as in Take({{{path!r}: {column!r}}})"
+            if list(members.lists) == ["text"] and "text" not in self._asked:  # no record with such a list can be right
+                raise SpecError(
+                    f"Fields see the members of {show(column)} as 'text', which none of them reads, so each member "
+                    f"would only repeat its record's {show(path)}. Read 'text', or name the members, {rename}."
+                )
+            problem = f"no field reads anything of this member, so it would only repeat its record's {show(path)}"
+            cure = f"Give it its own {show(path)}, or if the whole member is meant, name it, {rename}"
+            self.fail(item, Fault("unread member", None, problem, cure))
 
     def access(self, item: int, column: str) -> FileAccess:
         """A value from a table's row counts from the table's file, and any other from the record's."""
@@ -161,16 +212,17 @@ class MemberItems(Items):
                 return access_of(row)
         return self._records.access(self.owner(item), column)
 
-    def _inherit(self, path: str, values: list[Any]) -> None:
+    def _inherit(self, path: str, values: list[Any], of_records: list[Any]) -> None:
         """Fill in missing values from the members' records."""
         is_in_table = path in self._table_columns
         bounds = self._bounds[:: len(self._takes)]
-        for record, value in enumerate(self._records.inherited(path)):
+        for record, value in enumerate(of_records):
             if value is None:
                 continue
             for item in range(bounds[record], bounds[record + 1]):
                 if values[item] is None and not (is_in_table and self.table_rows[item] >= 0):
                     values[item] = value
+                    self._inherited.setdefault(record, path)
 
     def owner(self, item: int) -> int:
         return self._locate(item)[0] // len(self._takes)

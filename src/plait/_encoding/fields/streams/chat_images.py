@@ -34,7 +34,7 @@ class ImageColumns:
 
     def __init__(self, items: Items, conversation: str, *, markers: bool) -> None:
         self._items, self._conversation, self._markers = items, conversation, markers
-        self._columns = {name: items.column(name) for name in IMAGE_COLUMNS}
+        self._columns = {name: items.media_column(name) for name in IMAGE_COLUMNS}
         self._read: dict[tuple[int, int], tuple[Any, StoredImage]] = {}
 
     def of(self, item: int) -> tuple[str, list[Any]]:

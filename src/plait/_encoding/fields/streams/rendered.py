@@ -28,12 +28,13 @@ from plait._encoding.fields.streams.renderer import RenderedStream, Renderer, la
 from plait._encoding.fields.streams.stream import StreamNode
 from plait._encoding.fields.streams.token_rows import all_windows, as_encoded_stream, joined, token_arrays, windows_of
 from plait._encoding.fields.streams.unique_rows import NewRows
+from plait._encoding.fields.subjects import first_subjects, rows_of_records
 from plait._encoding.text.encoding import EncodeOptions, encode_texts
 from plait._encoding.text.rendered import REPEATED, Kind, RenderedText, infer_kinds
 from plait._encoding.text.slot import Chunks
 from plait._encoding.text.token_row import TokenRow
 from plait._encoding.text.tokenizer import Tokenizer
-from plait._input.images import StoredImage, images_in
+from plait._input.images import StoredImage, first_image_keys, images_in
 
 _Counts = Array | Sequence[int]
 
@@ -65,6 +66,7 @@ class RenderedNode(StreamNode):
         self._encode_options = self._choose_encode_options(chunks)
         self._images = ChatImages(self.names, renderer.processor) if renderer.processor else None
         self.reads_images = self.is_slow_to_lay_out = self._images is not None
+        self.subject_names = ("images",) if self._images else ()
         self._features = self._choose_features()
         self.inputs = (*self.layout_keys(), *(key for feature in self._features for key in feature.inputs))
         self.extras = tuple(key for feature in self._features for key in feature.extras)
@@ -261,6 +263,13 @@ class RenderedNode(StreamNode):
         if not self._images:
             return super().images(arrays, rows)
         return images_in(arrays, self.names.images, self.stored_rows(arrays, rows))
+
+    def subjects(self, arrays: Arrays, rows: Array) -> dict[str, Array]:
+        if not self._images:
+            return {}
+        own = rows_of_records(arrays, self.row_bounds, rows)
+        keys = first_image_keys(arrays, self.names.images, self.stored_rows(arrays, own.values))
+        return dict.fromkeys(self.subject_names, first_subjects(Ragged(keys, own.offsets)))
 
     def token_kinds(self, arrays: Arrays, indices: Array, texts: Sequence[str]) -> Array:
         if self._has_kinds:
