@@ -46,7 +46,7 @@ def with_datasets(folder, tokenizer, workers):
     return (batch["input_ids"] for batch in torch.utils.data.DataLoader(data, ROWS, num_workers=workers))
 
 
-def with_zephon(folder, tokenizer, runner):
+def with_zephon(folder, tokenizer):
     from zephon import Pipeline
     from zephon.io import Dataset
     from zephon.work import MixtureSpec, StaticMixtureWorkSource
@@ -57,7 +57,8 @@ def with_zephon(folder, tokenizer, runner):
     pipeline = Pipeline(work).tokenize(
         tokenizer, field="text", add_attention_mask=False, special_tokens="eos", parallelism=2
     )
-    pipeline = pipeline.pack_flat(WIDTH, algorithm="wrap", emit_positions=False).batch(ROWS).options(runner=runner)
+    pipeline = pipeline.pack_flat(WIDTH, algorithm="wrap", emit_positions=False).batch(ROWS)
+    pipeline = pipeline.options(runner="threads")  # its processes are slower on two cores
     return (batch.to_training()["input_ids"] for batch in pipeline)
 
 
@@ -70,8 +71,7 @@ def with_plait(folder, tokenizer, fast, workers):
 WAYS = {
     "`datasets`": partial(with_datasets, workers=0),
     "`datasets`, 2 workers": partial(with_datasets, workers=2),
-    "Zephon, 2 threads": partial(with_zephon, runner="threads"),
-    "Zephon, 2 processes": partial(with_zephon, runner="process"),
+    "Zephon, 2 threads": with_zephon,
     "plait": partial(with_plait, fast=False, workers=0),
     "plait, 2 workers": partial(with_plait, fast=False, workers=2),
     "plait, `fast=True`": partial(with_plait, fast=True, workers=0),
@@ -121,7 +121,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--documents", type=Path, nargs="+", required=True)
     parser.add_argument("--column", default="text")
-    parser.add_argument("--megabytes", type=int, default=48)
+    parser.add_argument("--megabytes", type=int, default=150)
     parser.add_argument("--rounds", type=int, default=1)
     parser.add_argument("--only", default="", help="a part of the names of the ways to run")
     args = parser.parse_args()

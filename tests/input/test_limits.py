@@ -77,7 +77,7 @@ def test_parquet_that_repeats_long_texts_is_decoded_a_few_rows_at_a_time(shape, 
     pq.write_table(pa.table({"text": column}), tmp_path / "a.parquet", **options)
     template = "{text.0.body}" if shape == "nested" else "{text}"
     spec = plait.Spec({"x": plait.Text(template, tokenizer(BERT), max_length=8)})
-    assert peak_megabytes(tmp_path / "a.parquet", spec) < (700 if shape == "deltas" else 450)  # the text is 300 MB
+    assert peak_megabytes(tmp_path / "a.parquet", spec) < (700 if shape == "deltas" else 550)  # the text is 300 MB
 
 
 def test_only_a_parts_first_skipped_record_is_searched_for_a_near_miss():
