@@ -77,7 +77,7 @@ def test_options_that_cannot_hold_are_refused():
     embeddings = {"inputs_embeds": torch.zeros(2, 3, 4, requires_grad=True), "attention_mask": torch.ones(2, 3)}
     for stream, options, message in [
         (padded(LENGTHS), {"parts": 2, "max_tokens": 9}, "Pass one of them"),
-        (pack, {"max_tokens": 9}, "a packed stream has one"),
+        (pack, {"max_tokens": 9}, "which a pack has joined"),
         (embeddings, {"unique": True}, "their own gradient"),
     ]:
         with pytest.raises(plait.Error, match=message):
