@@ -138,6 +138,7 @@ def test_no_record_comes_twice_until_nearly_all_of_its_dataset_have_come(folder,
     books = [each for each in ids if each // DATASET == 1]
     assert len(books) > 1000
     assert len(set(books[:740])) == 740  # of 800
+    assert max(Counter(books[:1500]).values()) == 2
 
 
 def test_a_new_loader_cannot_start_a_later_epoch_under_weights(folder):

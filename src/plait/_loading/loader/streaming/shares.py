@@ -23,8 +23,9 @@ _POOL_TOKENS, _POOL_ROWS = 1 << 20, 2048
 _FEWEST_BATCHES, _MOST_BATCHES = 16, 256
 _POOL_SLICES, _MOST_AT_HAND = 15, 1024  # just under half a block, and batches
 _MOST_SLICES = 64
+_LAPS_FOR_ONE_MORE = 4
 _SURE = 0.75  # of an estimate of what is left
-_SMALL_POOL = 4  # batches: for a rare dataset, and in the round in which a dataset's first lap ends
+_SMALL_POOL = 4  # batches: for a rare dataset, and in the round in which a dataset's lap ends
 
 
 class Want(NamedTuple):
@@ -100,14 +101,18 @@ def separate_wants(ledger: Ledger, unit: Measure, plans: Sequence[Settings]) -> 
 
 
 def before_repeats(ledger: Ledger, wants: Sequence[Want], plans: Sequence[PlanOptions], world_size: int) -> list[Want]:
-    """Make a round smaller, to end where a dataset's first lap does. A pool's rows come in any order, repeats too."""
+    """Make a round smaller, to end where a dataset's lap does, since a pool's rows come in any order.
+
+    A dataset that has gone round often may have several laps in one pool, or a tiny one would keep all rounds small.
+    """
     smaller = []
     for plan in plans:
         own, part = [wants[number] for number in plan.datasets], 1.0
         for number, (measure, size) in zip(plan.datasets, own, strict=True):
             account = ledger.accounts[number]
-            if size and account.oldest_lap == account.tally.lap < account.unread_lap:
-                part = min(part, _SURE * int(account.held(measure, world_size, account.oldest_lap).max()) / size)
+            last_lap = account.oldest_lap + (account.oldest_lap - account.tally.lap) // _LAPS_FOR_ONE_MORE
+            if size and last_lap < account.unread_lap:
+                part = min(part, _SURE * int(account.held(measure, world_size, last_lap).max()) / size)
         batches, cost = _pool_size(plan.settings, ledger)
         least = _SMALL_POOL / ((own[0].size / cost or 1) if len(own) == 1 else batches)
         smaller += [Want(measure, size * min(max(part, least), 1)) for measure, size in own]
