@@ -83,6 +83,13 @@ def after_one_step(rows):
     return weights(model)
 
 
+def end_job():
+    """Leave a job without finalizing Python, during which gloo's threads sometimes abort the process."""
+    torch.distributed.barrier()
+    sys.stdout.flush()
+    os._exit(0)
+
+
 def torchrun(job, *arguments, succeeds=True, ranks=2):
     """Run a script of `jobs` in processes that talk over the loopback interface."""
     with socket.socket() as probe:

@@ -8,7 +8,7 @@ import transformers
 import vision
 from accelerate import Accelerator
 from sharding import SHARDING, ShardingAccelerator, whole_weights
-from tiny import arguments, weights
+from tiny import arguments, end_job, weights
 
 import plait
 from plait.integrations import Trainer
@@ -42,3 +42,4 @@ run = trainer(copies_on_one_rank, per_device_train_batch_size=2, **SHARDING)
 run.train()
 found["fsdp"], found["savings"] = whole_weights(run.model), plait.savings(run.model)
 torch.save(found, folder / f"{torch.distributed.get_rank()}.pt")
+end_job()

@@ -10,7 +10,7 @@ import sys
 from pathlib import Path
 
 from mixes import contents, datasets
-from tiny import arguments, encoder
+from tiny import arguments, encoder, end_job
 
 import plait
 from plait.integrations import Trainer
@@ -35,3 +35,4 @@ sizes = {"batch_size": {"large": 4, "long": 2, "tiny": 3}}
 trainer = Trainer(encoder(), args, train_dataset=mixed, loss_fn=loss_fn, loader_options=sizes)
 trainer.train(resume_from_checkpoint=fatal_step is None)
 (folder / f"log-{rank}.json").write_text(json.dumps(trainer.state.log_history))
+end_job()

@@ -9,7 +9,7 @@ import transformers
 from accelerate import Accelerator
 from architectures import as_padded, batch_for, build
 from sharding import SHARDING, ShardingAccelerator, whole_weights
-from tiny import arguments, language_data, language_model
+from tiny import arguments, end_job, language_data, language_model
 from torch.distributed.fsdp import fully_shard
 
 import plait
@@ -87,3 +87,4 @@ for kind, options in {"llama": {}, "qwen3_5_text": {"layer_types": ["linear_atte
     found[kind] = sharded_first(kind, options)
 found["image"] = with_an_image_on_one_rank()
 torch.save(found, folder / f"{torch.distributed.get_rank()}.pt")
+end_job()

@@ -8,7 +8,7 @@ import torch
 from accelerate import Accelerator
 from lengths import prepared
 from lightning_module import QUIET, LanguageModule
-from tiny import arguments, encoder, language_data, language_model, nested_loss, weights
+from tiny import arguments, encoder, end_job, language_data, language_model, nested_loss, weights
 from transformers import TrainerCallback
 
 import plait
@@ -70,3 +70,4 @@ run = {"max_epochs": 3, "reload_dataloaders_every_n_epochs": 1, "enable_checkpoi
 lightning.Trainer(devices=2, strategy="ddp", **run, **QUIET).fit(module)
 found["lightning"] = module.seen
 torch.save(found, folder / f"{accelerator.process_index}.pt")
+end_job()
