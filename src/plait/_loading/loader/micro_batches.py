@@ -20,7 +20,7 @@ from plait._encoding.spec.sharing import distinct_footprint, require_free_shapes
 from plait._encoding.spec.targets import count_targets
 from plait._input.reading import Source
 from plait._loading.loader.same_records import require_same_updates
-from plait._loading.loader.world import find_rank, process_group, rank_in_group
+from plait._loading.loader.world import find_rank, from_each_rank, process_group, rank_in_group
 from plait._loading.planner import Settings, check_limits, count_steps
 from plait._loading.planner.cost import in_several_rows
 from plait._loading.planner.update import DistinctPlanner, PackedRowsPlanner, PaddedPlanner, UpdatePlanner
@@ -72,7 +72,7 @@ def micro_batches(
         return _Update(records, spec, settings, epoch, tables or {})
 
     if own and world_size > 1:
-        batches, targets = _own_share(make_update, rank, world_size, group)
+        batches, targets = _own_share(make_update, rank, group)
     else:
         update = make_update()
         if world_size > 1 and not is_rank_given and (distributed := process_group()):
@@ -151,21 +151,15 @@ class _RankSummary(NamedTuple):
     error: str | None = None
 
 
-def _own_share(make_update: Callable[[], _Update], rank: int, world_size: int, group: Any) -> tuple[list[Batch], int]:
+def _own_share(make_update: Callable[[], _Update], rank: int, group: Any) -> tuple[list[Batch], int]:
     """Agree with the other ranks on the number of batches. Return this rank's, and the targets of all."""
-
-    def gathered(value: Any) -> list[Any]:
-        values = [None] * world_size
-        process_group().all_gather_object(values, value, group)
-        return values
-
     try:
         update = make_update()
         report = _RankSummary(update.fewest_batches, update.targets)
     except Exception as error:
-        gathered(_RankSummary(error=str(error)))  # or the other ranks would wait for ever
+        from_each_rank(_RankSummary(error=str(error)), group)  # or the other ranks would wait for ever
         raise
-    reports: list[_RankSummary] = gathered(report)
+    reports: list[_RankSummary] = from_each_rank(report, group)
     for number, each in enumerate(reports):
         if each.error is not None:
             raise Error(f"Rank {number} could not batch its records: {each.error}")
@@ -175,7 +169,7 @@ def _own_share(make_update: Callable[[], _Update], rank: int, world_size: int, g
     batches = update.share(steps, 0, 1)
     if steps and not all(needs):  # a rank without records has nothing to make a filler from
         lender = needs.index(steps)
-        lent = gathered(update.filler() if rank == lender else None)[lender]
+        lent = from_each_rank(update.filler() if rank == lender else None, group)[lender]
         batches = batches or [copy.deepcopy(lent) for _ in range(steps)]
     return batches, sum(each.targets for each in reports)
 

@@ -12,7 +12,7 @@ from plait._data.dataset.views import Spread
 from plait._encoding.spec.batch import Batch
 from plait._loading.loader.dataset_source import DatasetSource
 from plait._loading.loader.loader import Loader, whole_source
-from plait._loading.loader.world import process_group
+from plait._loading.loader.world import from_each_rank, process_group
 
 T = TypeVar("T")
 
@@ -49,11 +49,7 @@ class WholeEpoch:
 
     def from_all_ranks(self, own: T) -> list[T]:
         """Return what each rank gives this call, in the ranks' order."""
-        shares = [own]
-        if self.ranks:
-            shares *= self.ranks.get_world_size()
-            self.ranks.all_gather_object(shares, own)
-        return shares
+        return from_each_rank(own) if self.ranks else [own]
 
 
 def without_gradients(fn: Callable[[Batch], Any], batch: Batch) -> Any:

@@ -1,4 +1,4 @@
-"""Which of how many processes this is."""
+"""Which of how many processes this is, and what the others have."""
 
 from __future__ import annotations
 
@@ -14,6 +14,14 @@ def process_group() -> Any:
     """Return `torch.distributed` if it is running. It cannot be running unless someone has imported it."""
     distributed = sys.modules.get("torch.distributed")
     return distributed if distributed and distributed.is_available() and distributed.is_initialized() else None
+
+
+def from_each_rank(own: Any, group: Any = None) -> list[Any]:
+    """Return what each rank of a running process group gives this call, in the ranks' order."""
+    distributed = process_group()
+    values = [None] * distributed.get_world_size(group)
+    distributed.all_gather_object(values, own, group)
+    return values
 
 
 def find_rank(rank: int | None, world_size: int | None) -> tuple[int, int]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import datetime
 import pickle
 from collections import Counter
-from collections.abc import Generator, Mapping, Sequence
+from collections.abc import Callable, Generator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -60,7 +60,8 @@ class FileShards(Shards):
         for source in self._sources:
             _require_sendable(source)
         arguments = self.spec, self._sources, self._files, self._table_stores, self._own_fields, self.options
-        return partial(_unpickled, skip=self._skip, fast=self._fast, slice_bytes=self._slice_bytes), arguments
+        make = partial(FileShards, *arguments, skip=self._skip, fast=self._fast, slice_bytes=self._slice_bytes)
+        return _unpickled, (self.spec, self._own_fields, make)
 
     def read(self, shard: int, section: int, sections: int) -> Generator[tuple[int, FileSlice], None, None]:
         file, request = self._files[shard].file, self._requests[self._files[shard].source]
@@ -116,17 +117,9 @@ class _Places:
         return self.offset.moved(origin) if self.offset else origin
 
 
-def _unpickled(
-    spec: Spec,
-    sources: Sequence[Source],
-    files: Sequence[ListedFile],
-    tables: Mapping[str, TableStore],
-    own_fields: OwnFieldTrial,
-    options: Mapping[str, Any],
-    **settings: Any,
-) -> FileShards:
+def _unpickled(spec: Spec, own_fields: OwnFieldTrial, make: Callable[[], FileShards]) -> FileShards:
     own_fields.require_same(spec._compiled)
-    return FileShards(spec, sources, files, tables, own_fields, options, **settings)
+    return make()
 
 
 def _require_sendable(source: Source) -> None:

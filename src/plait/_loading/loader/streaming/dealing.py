@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import cycle, islice
@@ -98,10 +98,7 @@ class _Deal:
         for shard, section in self._take_sections(counts):
             self._claim(next(self._turns), account.lap, shard, section, 0, has_tail=False)
         if in_tails:
-            slots: dict[int, int] = defaultdict(int)
-            for rank in islice(self._turns, in_tails):
-                slots[rank] += 1
-            self._deal_tails(slots)
+            self._deal_tails(Counter(islice(self._turns, in_tails)))
 
     def _claim(self, rank: int, lap: int, shard: int, section: int, index: int, *, has_tail: bool) -> None:
         self.claims.append((lap, self._blocks[rank], rank, shard, section, index, has_tail, 0, 0, 0, 0))

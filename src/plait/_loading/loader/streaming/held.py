@@ -14,7 +14,7 @@ from plait._core.arrays import RECORD_KEYS
 from plait._core.errors import Error
 from plait._core.hashing import array_fingerprint
 from plait._core.orders import random_order
-from plait._core.ragged import Array, ranges
+from plait._core.ragged import Array, owners, ranges
 from plait._core.randomness import hash_with, salt
 from plait._data.dataset.families import families_of_rows, family_keys, family_names
 from plait._data.dataset.summary import Skipped, Summary
@@ -156,7 +156,7 @@ class Holding:
             if count and self._settings.shuffle:
                 count = int(turns.searchsorted(turns[count - 1], "right"))
             is_enough, chosen, want = count < len(chosen), chosen[:count], want - int(amounts[:count].sum())
-            numbers = len(slices) + np.arange(len(own)).repeat(lengths)[chosen]
+            numbers = len(slices) + owners(lengths)[chosen]
             rows = np.concatenate([each.rows for each in own])[chosen]
             units = np.concatenate([each.amounts[unit] for each in own])[chosen]
             laps = np.full(count, account.opened["lap"][block[0]])

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from plait._core.errors import Error, SpecError
 from plait._loading.loader.source import LoaderOptions
-from plait._loading.loader.world import process_group, rank_in_group
+from plait._loading.loader.world import from_each_rank, process_group, rank_in_group
 
 T = TypeVar("T")
 
@@ -31,15 +31,10 @@ class Ranks:
         try:
             result = compute()
         except Exception as error:
-            self._exchange((None, f"{type(error).__name__}: {error}"))
+            from_each_rank((None, f"{type(error).__name__}: {error}"), self._group)
             raise
-        results = self._exchange((result, None))
+        results = from_each_rank((result, None), self._group)
         for rank, (_, failure) in enumerate(results):
             if failure is not None:
                 raise Error(f"Rank {rank} could not go on. {failure}")
         return [result for result, _ in results]
-
-    def _exchange(self, own: tuple[Any, str | None]) -> list[Any]:
-        values: list[Any] = [None] * self.count
-        process_group().all_gather_object(values, own, self._group)
-        return values
